@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Set before any cloud client loads, so that none looks for a metadata server.
+os.environ.update(
+    NO_GCE_CHECK="true",
+    AWS_EC2_METADATA_DISABLED="true",
+    STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
+    GCE_METADATA_HOST="127.0.0.1:9",
+    GCE_METADATA_IP="127.0.0.1:9",
+    KUBECONFIG=os.devnull,
+    HF_HUB_DISABLE_TELEMETRY="1",
+)
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real data and tools beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not (folder / "data").is_dir():
+        pytest.skip("the real data in ../shared/data is absent")
+    return folder
