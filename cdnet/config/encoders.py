@@ -1,0 +1,82 @@
+"""Names of encoders that need no training: `MODEL@SCALE`."""
+
+from dataclasses import dataclass
+
+from cdnet.config.pretrain import TRAINED
+from cdnet.errors import Refusal
+from cdnet.geometry import CONTEXT_FACTOR, TILE_MPP
+
+_GRIDS = (4, 2, 1)
+_SCALES = "@20x, @10x or @5x (or in µm per pixel: @0.5, @1 or @2)"
+
+# timm's default `resnet18` has other weights than torchvision's, which the paper used.
+_ALIASES = dict.fromkeys(("resnet18", "resnet18-imagenet"), "resnet18.tv_in1k")
+
+
+@dataclass(frozen=True)
+class FrozenSpec:
+    """A published model and the scale at which it sees tissue."""
+
+    source: str
+    """What `timm.create_model` takes: a timm name, `hf-hub:OWNER/NAME` or `local-dir:FOLDER`."""
+
+    grid: int
+    """Instances of 224 px along a tile's side."""
+
+    @property
+    def mpp(self) -> float:
+        return grid_mpp(self.grid)
+
+    @property
+    def name(self) -> str:
+        """One spelling for all the ways of naming this encoder."""
+        return f"{self.source.removeprefix('hf-hub:')}@{10 / self.mpp:g}x"
+
+
+def grid_mpp(grid: int) -> float:
+    """µm per pixel at which a tile holds `grid` × `grid` instances of 224 px."""
+    return TILE_MPP * CONTEXT_FACTOR / grid
+
+
+def parse_frozen(name: str) -> FrozenSpec:
+    """Read `resnet18@5x`, `vit_small_patch16_224.dino@20x`, `MahmoodLab/UNI@0.5` or `local-dir:FOLDER@20x`."""
+    model, at, scale = (part.strip() for part in name.rpartition("@"))
+    if not at:
+        model = scale
+    trained = [known for known in TRAINED if known.partition("@")[0] == model.lower().partition("_")[0]]
+    if trained and (model.lower().startswith("cdnet") or "_" not in model):
+        raise Refusal(
+            f"'{name}' has no published weights: it is pre-trained on your slides. Leave out --encoder and use "
+            f"--set pretrain.encoder={' or '.join(trained)}, or give --encoder the folder of an earlier run's encoder."
+        )
+    if not at:
+        raise Refusal(
+            f"The encoder '{name}' is not an encoder folder and names no scale. A published model must be told "
+            f"what magnification to see: add {_SCALES}, as in '{model}@20x'."
+        )
+    if not model:
+        raise Refusal(f"The encoder '{name}' names no model. Write MODEL@SCALE, as in 'resnet18@20x'.")
+    return FrozenSpec(_source(model), _grid(name, scale))
+
+
+def _source(model: str) -> str:
+    if model.startswith("local-dir:"):
+        return model
+    if model.startswith(("/", "./", "../", "~")):
+        return f"local-dir:{model}"
+    repository = model.removeprefix("hf-hub:").removeprefix("hf_hub:")
+    return f"hf-hub:{repository}" if "/" in repository else _ALIASES.get(model.lower(), model)
+
+
+def _grid(name: str, scale: str) -> int:
+    try:
+        mpp = 10 / float(scale[:-1]) if scale.lower().endswith(("x", "×")) else float(scale)
+    except (ValueError, ZeroDivisionError):
+        mpp = 0.0
+    for grid in _GRIDS:
+        if mpp == grid_mpp(grid):
+            return grid
+    raise Refusal(
+        f"The encoder '{name}' asks for the scale '{scale}'. Tiles are read at {TILE_MPP} µm per pixel and cut "
+        f"into whole 224 px instances, so the scale must be {_SCALES}."
+    )

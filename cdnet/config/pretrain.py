@@ -1,0 +1,151 @@
+"""Settings of packing and self-supervised pre-training. The defaults are the paper's."""
+
+from typing import Any, ClassVar, Literal, get_args
+
+from pydantic import Field
+
+from cdnet.config.section import Section
+
+TrainedName = Literal["cdnet", "vit@5x", "vit@20x", "tnt@5x", "simclr@5x", "simclr@20x"]
+TRAINED: tuple[str, ...] = get_args(TrainedName)
+"""The encoders that are pre-trained on the user's tiles."""
+
+Size = Literal["tiny", "small", "medium"]
+
+PAPER_EPOCHS = 100
+
+
+class PretrainSettings(Section):
+    """How tiles are packed and an encoder is trained on them."""
+
+    OPERATIONAL: ClassVar[frozenset[str]] = frozenset({"checkpoint_seconds", "micro_batch_size", "processes"})
+    """Fields that change how the work is done and, beyond rounding, never its result."""
+
+    encoder: TrainedName = "cdnet"
+    """What is trained: CD-Net, a ViT or TNT under DINO, or ResNet-18 under SimCLR, with its magnification."""
+
+    size: Size = "small"
+    """The network's size: `small` is the paper's for TCGA lung, `medium` for Camelyon16, `tiny` is for a laptop."""
+
+    tiles_per_slide: int | None = Field(None, ge=1)
+    """At most this many tiles of a slide are packed for pre-training; unset packs them all."""
+
+    pack_quality: int = Field(90, ge=50, le=100)
+    """JPEG quality of packed tiles."""
+
+    epochs: int = Field(PAPER_EPOCHS, ge=1)
+    """Passes over the packed tiles."""
+
+    max_steps: int | None = Field(None, ge=1)
+    """A cap on optimiser steps, whatever the epochs. Every schedule is laid out over the capped length."""
+
+    batch_size: int = Field(768, ge=2)
+    """Tiles in one optimiser step, over all GPUs."""
+
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Decides the first weights, the order of tiles, the views and drop path."""
+
+    views: Literal["authors", "dino"] = "authors"
+    """The CD-Net authors' two views, or DINO's two large and eight local views with ImageNet input scaling."""
+
+    view_px: int = Field(224, ge=48, le=224, multiple_of=16)
+    """Side of a large view in context pixels. Smaller views show less tissue at the same magnification."""
+
+    learning_rate: float = Field(5e-4, gt=0)
+    """DINO's peak learning rate for a batch of 256; it is scaled in proportion to the batch."""
+
+    final_learning_rate: float = Field(1e-6, ge=0)
+    """Where the cosine decay of the learning rate ends."""
+
+    warmup_fraction: float = Field(0.1, ge=0, le=0.5)
+    """Share of the steps before the learning rate starts to decay: 10 of the paper's 100 epochs."""
+
+    weight_decay: float = Field(0.04, ge=0)
+    """DINO's weight decay at the first step."""
+
+    final_weight_decay: float = Field(0.4, ge=0)
+    """DINO's weight decay at the end."""
+
+    teacher_momentum: float = Field(0.996, ge=0, lt=1)
+    """The teacher's momentum at the first step; it rises to 1."""
+
+    teacher_temperature: float = Field(0.04, gt=0)
+    """The teacher's temperature. A value above 0.04 is reached from 0.04 over the first 30% of the epochs."""
+
+    student_temperature: float = Field(0.1, gt=0)
+    """The student's temperature."""
+
+    centre_momentum: float = Field(0.9, ge=0, lt=1)
+    """Momentum of the running mean that is taken off the teacher's logits."""
+
+    clip_norm: float = Field(3.0, gt=0)
+    """Under DINO, each tensor's gradient is clipped to this norm."""
+
+    drop_path: float = Field(0.1, ge=0, lt=1)
+    """Chance that the student skips a residual branch in its last block; earlier blocks skip less."""
+
+    prototypes: int = Field(65536, ge=2)
+    """Outputs of the DINO head (K)."""
+
+    head_width: int = Field(2048, ge=8)
+    """Hidden width of the DINO head."""
+
+    bottleneck_width: int = Field(256, ge=2)
+    """Width of the normalised vector that the DINO head compares with its prototypes."""
+
+    simclr_learning_rate: float = Field(1e-5, gt=0)
+    """SimCLR's learning rate, whatever the batch."""
+
+    simclr_weight_decay: float = Field(1e-5, ge=0)
+    """SimCLR's L2 penalty."""
+
+    simclr_temperature: float = Field(0.5, gt=0)
+    """Temperature of SimCLR's loss."""
+
+    checkpoint_seconds: float = Field(600, ge=0)
+    """Time between checkpoints; 0 writes one after every step."""
+
+    micro_batch_size: int | None = Field(None, ge=1)
+    """Tiles that one process holds at once while it accumulates gradients; unset picks a number that fits."""
+
+    processes: int | None = Field(None, ge=1)
+    """Training processes on this machine; unset means one a GPU, or one where there is no GPU."""
+
+    @property
+    def architecture(self) -> str:
+        """`cdnet`, `vit`, `tnt` or `resnet`."""
+        return self.encoder.partition("@")[0].replace("simclr", "resnet")
+
+    @property
+    def objective(self) -> str:
+        return "simclr" if self.encoder.startswith("simclr") else "dino"
+
+    @property
+    def grid(self) -> int:
+        """Instances along a tile's side."""
+        return 4 if self.encoder.endswith("@20x") else 1
+
+    def recipe(self) -> dict[str, Any]:
+        """The fields that decide the result."""
+        return self.model_dump(mode="json", exclude=set(self.OPERATIONAL))
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "tcga-lung": {},
+    "camelyon16": {"size": "medium"},
+    "tiny": {
+        "size": "tiny",
+        "tiles_per_slide": 64,
+        "max_steps": 150,
+        "batch_size": 16,
+        "view_px": 96,
+        "learning_rate": 8e-3,
+        "final_weight_decay": 0.04,
+        "teacher_momentum": 0.9,
+        "drop_path": 0.0,
+        "prototypes": 256,
+        "head_width": 256,
+        "bottleneck_width": 64,
+        "simclr_learning_rate": 1e-3,
+    },
+}

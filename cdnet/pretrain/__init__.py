@@ -1,0 +1,1 @@
+"""Self-supervised pre-training: packs of tiles in, an encoder out."""
