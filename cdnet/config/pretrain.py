@@ -48,6 +48,9 @@ class PretrainSettings(Section):
     views: Literal["authors", "dino"] = "authors"
     """The CD-Net authors' two views, or DINO's two large and eight local views with ImageNet input scaling."""
 
+    colour_strength: float = Field(1.0, ge=0, le=1)
+    """Scales the views' colour jitter and their chance of turning grey."""
+
     view_px: int = Field(224, ge=48, le=224, multiple_of=16)
     """Side of a large view in context pixels. Smaller views show less tissue at the same magnification."""
 
@@ -139,7 +142,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "max_steps": 150,
         "batch_size": 16,
         "view_px": 96,
-        "learning_rate": 8e-3,
+        "learning_rate": 1e-3,
         "final_weight_decay": 0.04,
         "teacher_momentum": 0.9,
         "drop_path": 0.0,

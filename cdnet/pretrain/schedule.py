@@ -102,9 +102,7 @@ def _too_small(n_tiles: int, settings: PretrainSettings, why: str) -> Refusal:
         advice.append(f"note that --preset tiny needs {tiny_batch} tiles")
     elif settings.size != "tiny":
         advice.insert(0, "use --preset tiny")
-    return Refusal(
-        f"The cohort gives {n_tiles:,} tiles for pre-training: {why}. You can {'; or '.join(advice)}."
-    )
+    return Refusal(f"The cohort gives {n_tiles:,} tiles for pre-training: {why}. You can {'; or '.join(advice)}.")
 
 
 # Seconds for one tile's two large views of 224 px, through teacher and student, forward and backward.

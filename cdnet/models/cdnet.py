@@ -1,0 +1,80 @@
+"""CD-Net (Kapse, Das and Prasanna, arXiv:2203.15078): a ViT at 5× whose cells are fed by small transformers at 20×."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from cdnet.geometry import CONTEXT_FACTOR
+from cdnet.models import gpu
+from cdnet.models.detail import DETAIL_HEADS, DETAIL_WIDTH, SUB_TOKENS, detail_stream
+from cdnet.models.layers import PATCH_PX, Block, embed_patches, initialise
+from cdnet.models.network import UNIT_MEAN, UNIT_STD, Colour, shrink
+from cdnet.models.vit import Fusion, ViT
+
+CELL_PX = PATCH_PX * CONTEXT_FACTOR
+"""Side of a cell in detail pixels."""
+
+
+class CDNet(ViT):
+    """Takes 20× tiles (B, 3, 64g, 64g), with g = 14 in the paper, and gives the class token (B, width)."""
+
+    uses_detail = True
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        depth: int,
+        mean: Colour = UNIT_MEAN,
+        std: Colour = UNIT_STD,
+        num_classes: int = 0,
+    ) -> None:
+        super().__init__(width, heads, depth, mean, std)
+        self.detail_embed = nn.Conv2d(3, DETAIL_WIDTH, PATCH_PX, PATCH_PX)
+        self.detail_pos = nn.Parameter(torch.randn(1, SUB_TOKENS, DETAIL_WIDTH) * 0.02)
+        self.detail = nn.ModuleList(Block(DETAIL_WIDTH, DETAIL_HEADS) for _ in range(depth))
+        self.fuse = nn.ModuleList(nn.Linear(SUB_TOKENS * DETAIL_WIDTH, width) for _ in range(depth))
+        initialise(self.detail)
+        initialise(self.fuse)
+        self.num_features = self.head_hidden_size = width
+        self.reset_classifier(num_classes)
+
+    def encode(self, image: Tensor, detail: Tensor | None = None, keep: Tensor | None = None) -> Tensor:
+        if detail is None or detail.shape[2:] != tuple(CONTEXT_FACTOR * side for side in image.shape[2:]):
+            raise ValueError(f"CD-Net needs a detail image {CONTEXT_FACTOR} times the size of its context image.")
+        return self.context_stream(image, self._fusions(detail), keep)
+
+    def _fusions(self, detail: Tensor) -> Iterator[Fusion]:
+        layers = detail_stream(_detail_tokens(detail, self), list(self.detail))
+        return zip(self.fuse, layers, strict=True)
+
+    # The rest is timm's interface.
+
+    def forward_features(self, tiles: Tensor) -> Tensor:
+        if tiles.ndim != 4 or tiles.shape[1] != 3 or tiles.shape[2] % CELL_PX or tiles.shape[3] % CELL_PX:
+            raise ValueError(
+                f"CD-Net takes (B, 3, H, W) with H and W multiples of {CELL_PX}, such as 896, not {tuple(tiles.shape)}."
+            )
+        return self.encode(shrink(tiles, CONTEXT_FACTOR), tiles)
+
+    def forward_head(self, features: Tensor, pre_logits: bool = False) -> Tensor:
+        return features if pre_logits else self.head(features)
+
+    def forward(self, tiles: Tensor) -> Tensor:
+        return self.forward_head(self.forward_features(tiles))
+
+    def get_classifier(self) -> nn.Module:
+        return self.head
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        self.num_classes = num_classes
+        self.head: nn.Module = nn.Linear(self.width, num_classes).to(self.cls) if num_classes else nn.Identity()
+
+
+@gpu.compiled_when_fast
+def _detail_tokens(detail: Tensor, net: CDNet) -> Tensor:
+    """Equation 1 for D: (B·n, 16, 24), with cells and their sub-patches in row-major order."""
+    patches = embed_patches(detail, net.detail_embed, *net.scaling(detail))  # (B, 4g, 4g, 24)
+    cells = patches.unflatten(1, (-1, CONTEXT_FACTOR)).unflatten(3, (-1, CONTEXT_FACTOR)).transpose(2, 3)
+    return (cells.reshape(-1, SUB_TOKENS, DETAIL_WIDTH) + net.detail_pos).to(patches.dtype)

@@ -1,0 +1,107 @@
+"""`encoder.json`: all that is needed to rebuild an encoder's networks, and how they were made."""
+
+from typing import Annotated, Any, Literal
+
+import timm
+from pydantic import Field, PositiveFloat, PositiveInt
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+
+from cdnet.config.encoders import grid_mpp
+from cdnet.config.pretrain import PretrainSettings, Size
+from cdnet.config.section import Section
+from cdnet.errors import Refusal
+from cdnet.models.baselines import TNT, TimmNetwork, instance_norm_resnet, timm_arguments
+from cdnet.models.cdnet import CDNet
+from cdnet.models.network import UNIT_MEAN, UNIT_STD, Network
+from cdnet.models.vit import ViT
+
+VERSION = 1
+
+TRANSFORMER_SIZES: dict[Size, dict[str, int]] = {
+    "tiny": {"width": 96, "heads": 3, "depth": 2},
+    "small": {"width": 384, "heads": 6, "depth": 12},
+    "medium": {"width": 512, "heads": 8, "depth": 12},
+}
+
+
+class Preprocessing(Section):
+    mpp: float
+    """µm per pixel of the 224 px image that the network sees. CD-Net also sees the same tissue at 0.5."""
+
+    mean: tuple[float, float, float] = UNIT_MEAN
+    """Taken off RGB in [0, 1]."""
+
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = UNIT_STD
+    """Divides what is left."""
+
+
+class Transformer(Section):
+    kind: Literal["cdnet", "vit", "tnt"]
+    width: PositiveInt
+    heads: PositiveInt
+    depth: PositiveInt
+
+    def build(self, scaling: Preprocessing) -> Network:
+        network = {"cdnet": CDNet, "vit": ViT, "tnt": TNT}[self.kind]
+        return network(self.width, self.heads, self.depth, scaling.mean, scaling.std)
+
+
+class ResNet(Section):
+    kind: Literal["resnet"] = "resnet"
+    width: PositiveInt
+    depth: PositiveInt
+
+    def build(self, scaling: Preprocessing) -> Network:
+        return TimmNetwork(instance_norm_resnet(self.width, self.depth), self.width, scaling.mean, scaling.std)
+
+
+class Timm(Section):
+    kind: Literal["timm"] = "timm"
+    width: PositiveInt
+    model: str
+    arguments: dict[str, Any]
+
+    def build(self, scaling: Preprocessing) -> Network:
+        # `create_model` would also fetch or unpickle files if the description told it to.
+        if not timm.is_model(self.model) or ":" in self.model or {"checkpoint_path", "pretrained"} & {*self.arguments}:
+            raise Refusal(f"timm {timm.__version__} cannot build the architecture '{self.model}' as it is described.")
+        model = timm.create_model(self.model, **timm_arguments(self.arguments))
+        return TimmNetwork(model, self.width, scaling.mean, scaling.std)
+
+
+class Part(Section):
+    """One network at one scale."""
+
+    name: str
+    architecture: Annotated[Transformer | ResNet | Timm, Field(discriminator="kind")]
+    preprocessing: Preprocessing
+    recipe: dict[str, Any]
+    """The pre-training settings, or where published weights came from."""
+
+    def build(self) -> Network:
+        """The network, with random weights."""
+        return self.architecture.build(self.preprocessing)
+
+
+class Description(Section):
+    format: Literal["cdnet-encoder"] = "cdnet-encoder"
+    version: int = VERSION
+    parts: list[Part] = Field(min_length=1)
+    """Several parts are a late fusion: their features are joined in this order."""
+
+
+def describe_trained(settings: PretrainSettings) -> Part:
+    """The part that these settings train."""
+    if settings.architecture == "resnet":
+        sizes = {"width": 128, "depth": 1} if settings.size == "tiny" else {"width": 512, "depth": 2}
+    else:
+        sizes = TRANSFORMER_SIZES[settings.size]
+    scaling = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD} if settings.views == "dino" else {}
+    return Part.model_validate(
+        {
+            "name": settings.encoder,
+            "architecture": {"kind": settings.architecture, **sizes},
+            "preprocessing": {"mpp": grid_mpp(settings.grid), **scaling},
+            "recipe": settings.recipe(),
+        }
+    )

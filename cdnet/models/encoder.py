@@ -1,0 +1,157 @@
+"""One interface for every tile encoder, and the folder that stores one."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pydantic
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from cdnet.config.encoders import FrozenSpec, grid_mpp
+from cdnet.errors import Refusal
+from cdnet.geometry import CONTEXT_FACTOR, TILE_PX
+from cdnet.models import gpu, published
+from cdnet.models.baselines import TimmNetwork
+from cdnet.models.description import VERSION, Description, Part
+from cdnet.models.graphs import FixedBatches
+from cdnet.models.network import INSTANCE_PX, Network, shrink
+
+DESCRIPTION_FILE, WEIGHTS_FILE = "encoder.json", "encoder.safetensors"
+
+# Images of 224 px that go through a network at once. On the CPU a few stay in cache.
+_CPU_BATCH, _GPU_BATCH, _GRAPH_BATCHES = 4, 128, (256, 64)
+
+
+class Encoder(nn.Module):
+    """One network, or the late fusion of several, over tiles of 896 px at 0.5 µm per pixel."""
+
+    def __init__(self, parts: Sequence[Part], networks: Sequence[Network]) -> None:
+        super().__init__()
+        self.description = Description(parts=list(parts))
+        self.networks = nn.ModuleList(networks)
+        self._grids = [_grid(part) for part in parts]
+        self._graphs: tuple[int, FixedBatches] | None = None
+        self.name = "+".join(part.name for part in parts)
+        self.width = sum(network.width for network in networks)
+        self.grid = max(self._grids)
+        """Instances along a tile's side."""
+        self.eval()
+
+    def forward(self, tiles: Tensor) -> Tensor:
+        """Floats in [0, 1] or uint8, (B, 3, 896, 896) → (B, width) if the grid is 1, else (B, grid², width)."""
+        _check_shape(tiles)
+        features = self._instances(tiles)
+        return features[:, 0] if self.grid == 1 else features
+
+    @torch.inference_mode()
+    def embed(self, tiles: Tensor) -> Tensor:
+        """uint8 (B, 3, 896, 896) on any device → float32 (B, grid², width) on the encoder's, in row-major order."""
+        _check_shape(tiles)
+        if tiles.dtype != torch.uint8:
+            raise ValueError(f"embed takes uint8 tiles, not {tiles.dtype}. Call the encoder itself on floats.")
+        if self.training:
+            self.eval()
+        weight = next(self.parameters())
+        nothing = torch.empty((0, self.grid**2, self.width), device=weight.device)
+        with gpu.autocast(weight.device):
+            return torch.cat([nothing, *self._embed_in_batches(tiles, weight)]).float() if len(tiles) else nothing
+
+    def _embed_in_batches(self, tiles: Tensor, weight: Tensor) -> Iterator[Tensor]:
+        device = weight.device
+        # A published model's code may do things that cannot be recorded.
+        if gpu.is_fast(weight) and not any(isinstance(network, TimmNetwork) for network in self.networks):
+            if self._graphs is None or self._graphs[0] != weight.data_ptr():  # a graph holds the weights' addresses
+                sizes = [max(1, size // self.grid**2) for size in _GRAPH_BATCHES]
+                self._graphs = weight.data_ptr(), FixedBatches(self._instances, sizes, device)
+            return self._graphs[1](tiles)
+        size = max(1, (_CPU_BATCH if device.type == "cpu" else _GPU_BATCH) // self.grid**2)
+        return (self._instances(batch.to(device)) for batch in tiles.split(size))
+
+    def _instances(self, tiles: Tensor) -> Tensor:
+        """A coarser network's vector is repeated for each finer instance inside it."""
+        joined = []
+        for network, grid in zip(self.networks, self._grids, strict=True):
+            features = network.encode(_cut(tiles, grid), tiles if network.uses_detail else None)
+            repeats = self.grid // grid
+            features = features.reshape(-1, grid, 1, grid, 1, network.width).expand(-1, -1, repeats, -1, repeats, -1)
+            joined.append(features.flatten(1, 4))
+        return torch.cat(joined, -1)
+
+
+@gpu.compiled_when_fast
+def _cut(tiles: Tensor, grid: int) -> Tensor:
+    """(B, 3, 896, 896) → (B·grid², 3, 224, 224)."""
+    image = shrink(tiles, CONTEXT_FACTOR // grid).unflatten(2, (grid, INSTANCE_PX)).unflatten(4, (grid, INSTANCE_PX))
+    return image.permute(0, 2, 4, 1, 3, 5).flatten(0, 2)
+
+
+def _grid(part: Part) -> int:
+    for grid in (1, 2, 4):
+        if grid_mpp(grid) == part.preprocessing.mpp:
+            return grid
+    raise Refusal(f"The encoder '{part.name}' wants {part.preprocessing.mpp} µm per pixel, which tiles cannot give.")
+
+
+def _check_shape(tiles: Tensor) -> None:
+    if tiles.shape[1:] != (3, TILE_PX, TILE_PX):
+        raise ValueError(f"An encoder takes tiles of shape (B, 3, {TILE_PX}, {TILE_PX}), not {tuple(tiles.shape)}.")
+
+
+def frozen_encoder(spec: FrozenSpec) -> Encoder:
+    """A published model with its own preprocessing."""
+    part, network = published.fetch(spec)
+    return Encoder([part], [network])
+
+
+def fuse(a: Encoder, b: Encoder) -> Encoder:
+    """Late fusion: an instance of the finer grid is `a`'s feature followed by `b`'s."""
+    return Encoder([*a.description.parts, *b.description.parts], [*a.networks, *b.networks])
+
+
+def save_encoder(encoder: Encoder, folder: Path) -> None:
+    # Copies, because safetensors refuses tensors that share memory, as in an encoder fused with itself.
+    weights = {name: value.to("cpu", copy=True).contiguous() for name, value in encoder.state_dict().items()}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / WEIGHTS_FILE).write_bytes(safetensors.torch.save(weights))
+    (folder / DESCRIPTION_FILE).write_text(encoder.description.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+
+def load_encoder(folder: Path) -> Encoder:
+    """The encoder on the CPU in evaluation mode, with every weight from the folder, or a refusal."""
+    parts = _read_description(folder / DESCRIPTION_FILE).parts
+    try:
+        weights = safetensors.torch.load_file(folder / WEIGHTS_FILE)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise Refusal(f"The encoder's weights {folder / WEIGHTS_FILE} cannot be read: {error}") from error
+    if broken := [name for name, value in weights.items() if not value.isfinite().all()]:
+        raise Refusal(f"The encoder in {folder} has weights that are not finite, among them {broken[0]}.")
+    try:
+        with torch.random.fork_rng(devices=[]):
+            encoder = Encoder(parts, [part.build() for part in parts])
+        encoder.load_state_dict(weights)
+    except (RuntimeError, TypeError) as error:
+        reason = " ".join(str(error).split())[:400]
+        raise Refusal(
+            f"The weights in {folder} do not fit the network that {DESCRIPTION_FILE} describes: {reason}"
+        ) from error
+    return encoder
+
+
+def _read_description(path: Path) -> Description:
+    try:
+        found = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise Refusal(f"{path.parent} is not an encoder: {path.name} cannot be read ({error}).") from error
+    version = found.get("version") if isinstance(found, dict) else None
+    if not isinstance(version, int):
+        raise Refusal(f"{path} does not describe an encoder: it has no format version.")
+    if version > VERSION:
+        raise Refusal(f"{path} has format version {version}, and this cdnet reads up to {VERSION}. Upgrade cdnet.")
+    try:
+        return Description.model_validate(found)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise Refusal(f"{path} does not describe an encoder: {place}: {first['msg']}.") from error

@@ -1,0 +1,55 @@
+"""ViT/16: the paper's single-scale baseline, and the context stream of CD-Net."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cdnet.models.gpu import compiled_when_fast
+from cdnet.models.layers import PATCH_PX, Block, embed_patches, initialise, linear, resize_positions
+from cdnet.models.network import INSTANCE_PX, UNIT_MEAN, UNIT_STD, Colour, Network
+
+Fusion = tuple[nn.Linear, Tensor]
+"""One layer's FC and the detail tokens that it reads, (B·n, 16, 24)."""
+
+
+class ViT(Network):
+    def __init__(self, width: int, heads: int, depth: int, mean: Colour = UNIT_MEAN, std: Colour = UNIT_STD) -> None:
+        super().__init__(mean, std)
+        self.width, self.depth = width, depth
+        self.context_embed = nn.Conv2d(3, width, PATCH_PX, PATCH_PX)
+        self.cls = nn.Parameter(torch.randn(1, 1, width) * 0.02)
+        self.context_pos = nn.Parameter(torch.randn(1, 1 + (INSTANCE_PX // PATCH_PX) ** 2, width) * 0.02)
+        self.context = nn.ModuleList(Block(width, heads) for _ in range(depth))
+        self.norm = nn.LayerNorm(width, eps=1e-6)
+        initialise(self)
+
+    def encode(self, image: Tensor, detail: Tensor | None = None, keep: Tensor | None = None) -> Tensor:
+        return self.context_stream(image, [None] * self.depth, keep)
+
+    def context_stream(self, image: Tensor, fusions: Iterable[Fusion | None], keep: Tensor | None) -> Tensor:
+        positions = resize_positions(self.context_pos, image.shape[2] // PATCH_PX, image.shape[3] // PATCH_PX)
+        tokens = _context_tokens(image, self) + positions  # (B, 1 + n, width)
+        for layer, (block, fusion) in enumerate(zip(self.context, fusions, strict=True)):
+            # Only the class token leaves the last block, so the other tokens' outputs are not computed.
+            is_last = layer == self.depth - 1
+            tokens = _context_layer(tokens, block, fusion, None if keep is None else keep[layer].clone(), is_last)
+        return self.norm(tokens[:, 0])
+
+
+@compiled_when_fast
+def _context_tokens(image: Tensor, vit: ViT) -> Tensor:
+    """Equation 1 for C, before its positions."""
+    cells = embed_patches(image, vit.context_embed, *vit.scaling(image)).flatten(1, 2)
+    return torch.cat([vit.cls.expand(len(image), -1, -1), cells.to(vit.cls.dtype)], 1)
+
+
+@compiled_when_fast
+def _context_layer(tokens: Tensor, block: Block, fusion: Fusion | None, keep: Tensor | None, is_last: bool) -> Tensor:
+    """Equations 3 and 4."""
+    if fusion is not None:
+        fc, detail = fusion
+        cells = detail.reshape(len(tokens), tokens.shape[1] - 1, fc.in_features)
+        tokens = tokens + F.pad(linear(cells, fc), (0, 0, 1, 0))  # the class token gets nothing
+    return block(tokens, keep, is_last)

@@ -1,0 +1,58 @@
+"""What a launcher tells its workers, and what they tell it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from cdnet.config.pretrain import PretrainSettings
+from cdnet.config.section import Section
+
+HEALTH_FILE = "health.parquet"
+
+
+class Job(Section):
+    """JOB.json. Every node reads the packs; only rank 0 touches the other paths."""
+
+    version: Literal[1] = 1
+    packs: list[Path]
+    settings: PretrainSettings
+    checkpoints: Path
+    out: Path
+    events: Path | None = None
+    """Set by a local launcher: workers append `Event` lines here, and end when their standard input closes."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int
+    """Steps done."""
+    steps: int
+    loss: float | None
+    """Unknown until the first step ends."""
+    tiles_per_second: float
+    resumed_from_step: int
+    """0 for a fresh start."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    steps: int
+    resumed_from_step: int
+
+
+class Event(Section):
+    progress: Progress | None = None
+    outcome: Outcome | None = None
+    refusal: str | None = None
+
+
+class Preempted(SystemExit):
+    """SIGTERM came, and the run stopped at a checkpoint. Uncaught, it exits as SIGTERM would have."""
+
+    def __init__(self) -> None:
+        super().__init__(143)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,83 @@
+"""One rank of a training job: `torchrun -m cdnet.pretrain.worker JOB.json`.
+
+torchrun takes its layout from its options, or from the `PET_*` variables that Kubeflow Trainer sets.
+"""
+
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+from cdnet.errors import Refusal
+from cdnet.pretrain.job import Event, Job, Outcome
+
+REFUSED = 2
+
+
+def main(arguments: list[str]) -> int:
+    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+    try:
+        (path,) = arguments
+        job = Job.model_validate_json(Path(path).read_bytes())
+    except (OSError, ValueError) as error:
+        print(f"Usage: torchrun -m cdnet.pretrain.worker JOB.json. The job cannot be read: {error}", file=sys.stderr)
+        return REFUSED
+    if job.events is not None:
+        threading.Thread(target=_end_with_launcher, daemon=True).start()
+    try:
+        if (outcome := _train(job)) is not None:
+            _emit(job, Event(outcome=outcome))
+    except Refusal as refusal:
+        _emit(job, Event(refusal=str(refusal)))
+        return REFUSED
+    return 0
+
+
+def _train(job: Job) -> Outcome | None:
+    """The outcome, on rank 0."""
+    import torch  # takes seconds, so it waits until the parent is watched
+    import torch.distributed as dist
+
+    from cdnet.pretrain.loop import train
+    from cdnet.pretrain.ranks import Ranks, local_device
+
+    rank, count = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    device = local_device(int(os.environ.get("LOCAL_RANK", 0)), on_this_node)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if count > 1:
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    outcome = train(
+        job, Ranks(device, rank, count, on_this_node), lambda progress: _emit(job, Event(progress=progress))
+    )
+    if count > 1:
+        dist.destroy_process_group()
+    return outcome if rank == 0 else None
+
+
+def _emit(job: Job, event: Event) -> None:
+    line = event.model_dump_json(exclude_defaults=True) + "\n"
+    if job.events is None:
+        print(line, end="", flush=True)
+    else:
+        with job.events.open("ab", buffering=0) as file:
+            file.write(line.encode())
+
+
+def _end_with_parent(parent: int) -> None:
+    """torchrun starts workers in sessions of their own, so nothing else ends them if it is killed."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+def _end_with_launcher() -> None:
+    while os.read(0, 1):
+        pass
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
