@@ -1,0 +1,1 @@
+"""Finding slides, choosing their tiles and reading them."""

@@ -1,0 +1,66 @@
+"""The colour of a slide's empty glass, and the slides whose background shows that they cannot be used."""
+
+import cv2
+import numpy as np
+
+from cdnet.errors import Refusal
+
+_USUAL_GLASS = (244, 244, 244)
+_SAMPLES = 100_000
+
+
+def glass_colour(overview: np.ndarray) -> tuple[int, int, int]:
+    """The commonest flat, pale, nearly grey colour. Refuses a slide that is not bright-field in true colour."""
+    stride = 1 + overview.size // 3 // _SAMPLES
+    local_range = cv2.morphologyEx(overview, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
+    flat = local_range.reshape(-1, 3)[::stride].max(axis=1) <= 6
+    colours = overview.reshape(-1, 3)[::stride].astype(np.int16)
+    low, high = colours.min(axis=1), colours.max(axis=1)
+
+    dark = high < 50
+    lit = (low > 60) & (high > 130)
+    if dark.mean() > 0.5 and lit.sum() <= (~dark).sum() / 2:
+        raise Refusal("not a bright-field slide: its background is dark, as in fluorescence.")
+
+    # Pure white is padding, unless there is no other glass.
+    padding = flat & (low >= 254)
+    glass = flat & (low > 170) & (high - low <= 25) & ~padding
+    if (glass | padding).mean() < 0.01:
+        _refuse_impossible(colours[flat & ~dark], len(colours))
+        return _USUAL_GLASS
+    if glass.mean() < 0.01:
+        return 255, 255, 255
+    return _least_stained(colours[glass], padding.sum())
+
+
+def _least_stained(colours: np.ndarray, padding: int) -> tuple[int, int, int]:
+    """Flat, pale tissue may outnumber the glass, so a grey colour is preferred to a commoner tinted one."""
+    tint = np.ptp(colours, axis=1)
+    grey = colours[tint <= 8]
+    if len(grey) > 0.1 * len(colours):
+        colours = grey
+    elif np.median(tint) > 12 and padding:
+        return 255, 255, 255
+    red, green, blue = _commonest(colours)[0]
+    return red, green, blue
+
+
+def _refuse_impossible(flat_colours: np.ndarray, of: int) -> None:
+    """With no glass in sight, a large flat area must at least have the colour of a stain."""
+    if len(flat_colours) == 0:
+        return
+    (red, green, blue), count = _commonest(flat_colours)
+    tinted = max(red, green, blue) - min(red, green, blue) > 40
+    like_a_stain = green + 8 < min(red, blue) and min(red, blue) < 250
+    if count > 0.1 * of and tinted and not like_a_stain:
+        raise Refusal(
+            f"wrong colours: the glass reads RGB ({red}, {green}, {blue}) and not near white. "
+            "The file's colour space is probably mislabelled; convert it again."
+        )
+
+
+def _commonest(colours: np.ndarray) -> tuple[list[int], int]:
+    bins = (colours // 8).astype(np.int32) @ np.array([1024, 32, 1], np.int32)
+    centre = np.median(colours[bins == np.bincount(bins).argmax()], axis=0)
+    near = colours[np.abs(colours - centre).max(axis=1) <= 6]
+    return np.median(near, axis=0).astype(int).tolist(), len(near)

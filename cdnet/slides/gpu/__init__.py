@@ -1,0 +1,1 @@
+"""Decoders that write straight into the memory of a CUDA device."""

@@ -1,0 +1,71 @@
+"""What goes into tiling and reading, and what comes out. All lengths are level-0 pixels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class IndexJob:
+    path: str
+    mpp: float | None = None
+    """Overrides the slide's metadata and the setting."""
+    regions: str | None = None
+    """A QuPath GeoJSON file. Only tissue inside its annotations counts."""
+
+
+@dataclass(frozen=True)
+class TileIndex:
+    status: Literal["ok", "empty", "failed"]
+    reason: str | None = None
+    """Why the slide is empty or failed."""
+    mpp: float | None = None
+    mpp_source: str | None = None
+    """`metadata`, `objective_power` or `override`."""
+    note: str | None = None
+    """What a reader of the results should know, such as an objective power that disagrees with the scale."""
+    width: int = 0
+    height: int = 0
+    size: int = 0
+    """Side of a tile."""
+    xy: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
+    """(N, 2) top-left corners, row by row."""
+    tissue: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
+    """(N,) share of each tile that is tissue."""
+    preview: bytes | None = None
+    """A small JPEG of the scanned area, with the kept tiles outlined."""
+    bounds: tuple[int, int, int, int] = (0, 0, 0, 0)
+    """x, y, width and height of the scanned area: what the preview shows, and where QuPath puts its origin."""
+
+
+@dataclass(frozen=True)
+class ReadJob:
+    path: str
+    xy: np.ndarray
+    size: int
+
+
+@dataclass(frozen=True)
+class TileBatch:
+    job: int
+    rows: np.ndarray
+    """Which rows of the job's `xy` these are. Tiles come in the order that is quickest to read."""
+    pixels: torch.Tensor
+    """uint8 (B, 3, 896, 896), channels last in memory. Valid until the next item is pulled."""
+
+
+@dataclass(frozen=True)
+class SlideEnd:
+    job: int
+    damaged: int
+    """Tiles left out because they touch a stored tile that cannot be decoded."""
+    error: str | None
+    """Why the slide could not be read to its end. Its batches so far should be thrown away."""
+    reader: str
+    """The readers that served it, joined by `+`."""

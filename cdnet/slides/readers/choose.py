@@ -1,0 +1,51 @@
+"""Picks the level, the reduction and the reader for a slide."""
+
+import math
+from contextlib import suppress
+
+from cdnet.errors import Refusal
+from cdnet.slides.readers.base import Damaged, Reader, Unsupported, same_picture
+from cdnet.slides.readers.cucim import CucimReader
+from cdnet.slides.readers.plain import OpenSlideReader
+from cdnet.slides.readers.reduced import ReducedReader
+from cdnet.slides.resample import resample
+from cdnet.slides.slide import Box, Level, Slide
+
+_ENLARGE = 1.12
+"""A picture this much too coarse is enlarged, so that every 40× scan (0.22 to 0.28 µm) is decoded at half size."""
+
+
+def best_level(slide: Slide, step: float) -> Level:
+    """The coarsest level that can give pixels of `step` level-0 pixels."""
+    return [level for level in slide.levels if level.index == 0 or level.downsample <= step * _ENLARGE][-1]
+
+
+def open_reader(slide: Slide, level: Level, step: float, choice: str = "auto") -> Reader:
+    """The fastest reader of this level that agrees with OpenSlide, with pixels as near to `step` as it can give."""
+    reduction = 1 << max(0, math.floor(math.log2(step * _ENLARGE / level.downsample)))
+    kinds = {"openslide": [], "cucim": [CucimReader]}.get(choice, [ReducedReader, CucimReader])
+    for kind in kinds:
+        try:
+            reader = kind(slide, level, reduction)
+            _check(reader)
+            return reader
+        except Unsupported as error:
+            if choice == "cucim" and level.index == 0:
+                raise Refusal(f"reader 'cucim' cannot read this slide: {error}.") from error
+    return OpenSlideReader(slide, level, reduction)
+
+
+def _check(reader: Reader) -> None:
+    """Decoders return wrong colours without an error, so compare one stored tile with OpenSlide's decode of it."""
+    stored, reduction = reader.level.stored, reader.reduction
+    assert stored
+    plain = OpenSlideReader(reader.slide, reader.level, reduction)
+    for row, column in stored.samples():
+        x, y = column * stored.tile_width, row * stored.tile_height
+        side = max(1, min(stored.tile_width, stored.tile_height, stored.width - x, stored.height - y) // reduction)
+        box = Box(x // reduction, y // reduction, side, side)
+        with suppress(Damaged):
+            ours = resample(reader.read(box), (reader.shift, reader.shift), 1, side)
+            if same_picture(ours, plain.read(box)):
+                return
+    raise Unsupported("its pixels differ from OpenSlide's")

@@ -1,0 +1,124 @@
+"""JPEG 2000 codestreams (ITU-T T.800, annex A), rewritten without decoding them."""
+
+import re
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+_SOC, _SOD, _EOC = b"\xff\x4f", b"\xff\x93", b"\xff\xd9"
+_SIZ, _COD, _QCD, _POC, _SOT = 0x51, 0x52, 0x5C, 0x5F, 0x90
+_NOTES = (0x55, 0x57, 0x58, 0x64)
+"""Length indexes and comments, which a decoder can do without."""
+_LRCP, _RLCP, _RPCL = 0, 1, 2
+_STRAY_MARKER = re.compile(rb"\xff[\x90\x93-\xff]")
+"""The coder never writes these, so they betray overwritten data, which would otherwise decode without an error."""
+
+
+class Irregular(Exception):
+    """A codestream that may be valid, but whose layout these rewrites do not cover."""
+
+
+@dataclass(frozen=True)
+class Codestream:
+    """One tile in one part, with one coding style for all components. Fields are the bodies of marker segments."""
+
+    siz: bytes
+    cod: bytes
+    qcd: bytes
+    packets: bytes
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        """Raises `ValueError` for damaged data, and `Irregular` for an uncommon layout."""
+        segments, packets = _split(data)
+        if segments.keys() != {_SIZ, _COD, _QCD, _SOT}:
+            raise Irregular
+        stream = cls(segments[_SIZ], segments[_COD], segments[_QCD], packets)
+        width, height, x, y, tile_width, tile_height = struct.unpack_from(">6I", stream.siz, 2)
+        if x or y or tile_width < width or tile_height < height or stream.cod[8] & 0x41:  # Raw or HT passes.
+            raise Irregular
+        if stray := _STRAY_MARKER.search(stream.packets):
+            if stream.packets.startswith(b"\xff\x90\x00\x0a", stray.start()) or stream.cod[0] & 2:
+                raise Irregular  # A second tile part, or numbered packets.
+            raise ValueError("corrupt JPEG 2000 data")
+        return stream
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return struct.unpack_from(">2I", self.siz, 2)
+
+    @property
+    def halvings(self) -> int:
+        return self.cod[5]
+
+    @property
+    def subsampling(self) -> tuple[int, int]:
+        """Of the two chroma components, across and down."""
+        return self.siz[40], self.siz[41]
+
+    @property
+    def has_colour_transform(self) -> bool:
+        return bool(self.cod[4])
+
+    @property
+    def is_reversible(self) -> bool:
+        return bool(self.cod[9])
+
+    @property
+    def layers(self) -> int:
+        return int.from_bytes(self.cod[2:4])
+
+    def reduced(self, halvings: int) -> "Codestream":
+        """The same packets, declared as a smaller picture with fewer resolutions. A decoder stops early."""
+        if halvings == 0:
+            return self
+        coarse_first = self.cod[1] in (_RLCP, _RPCL) or (self.cod[1] == _LRCP and self.layers == 1)
+        if not coarse_first or halvings > self.halvings:
+            raise Irregular
+        width, height = (-(-side >> halvings) for side in self.size)
+        precincts = self.cod[10:-halvings]
+        bytes_per_band = {0: 1, 1: 0, 2: 2}.get(self.qcd[0] & 0x1F, 0)
+        return Codestream(
+            self.siz[:2] + struct.pack(">8I", width, height, 0, 0, width, height, 0, 0) + self.siz[34:],
+            self.cod[:5] + bytes([self.halvings - halvings]) + self.cod[6:10] + precincts,
+            self.qcd[: len(self.qcd) - 3 * halvings * bytes_per_band],
+            self.packets,
+        )
+
+    def to_bytes(self) -> bytes:
+        return _assemble({_SIZ: self.siz, _COD: self.cod, _QCD: self.qcd}, [self.packets])
+
+
+def main_header(data: bytes) -> tuple[int, bool]:
+    """Of any layout: how often the picture can be halved, and whether its chroma is subsampled."""
+    segments, _ = _split(data)
+    return segments[_COD][5], segments[_SIZ][40:42] != b"\x01\x01"
+
+
+def _split(data: bytes) -> tuple[dict[int, bytes], bytes]:
+    """The marker segments before the first packet, and all that follows."""
+    end = data.rfind(_EOC)
+    at, segments = 2, {}
+    while data[at : at + 2] != _SOD:
+        if at + 4 > end or data[at] != 0xFF:
+            break
+        length = int.from_bytes(data[at + 2 : at + 4])
+        if data[at + 1] not in _NOTES:
+            segments[data[at + 1]] = data[at + 4 : at + 2 + length]
+        at += 2 + length
+    else:
+        if data.startswith(_SOC) and len(segments.get(_SIZ, b"")) == 45 and len(segments.get(_COD, b"")) >= 10:
+            return segments, data[at + 2 : end]
+    raise ValueError("corrupt or incomplete JPEG 2000 codestream")
+
+
+def _assemble(header: dict[int, bytes], tiles: Sequence[bytes]) -> bytes:
+    pieces = [_SOC, *(_segment(code, body) for code, body in header.items())]
+    for number, packets in enumerate(tiles):
+        pieces += [_segment(_SOT, struct.pack(">HIBB", number, len(packets) + 14, 0, 1)), _SOD, packets]
+    return b"".join([*pieces, _EOC])
+
+
+def _segment(code: int, body: bytes) -> bytes:
+    return struct.pack(">BBH", 0xFF, code, len(body) + 2) + body

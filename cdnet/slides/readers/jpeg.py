@@ -1,0 +1,31 @@
+"""Stored JPEG tiles, decoded straight at a half, a quarter or an eighth of their size."""
+
+import cv2
+import numpy as np
+import simplejpeg
+
+from cdnet.slides.tiff import StoredTiles
+
+_START, _END = b"\xff\xd8", b"\xff\xd9"
+_ADOBE_RGB = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
+
+
+class Jpeg:
+    name = "jpeg"
+    shift = 0.0
+
+    def __init__(self, stored: StoredTiles, reduction: int) -> None:
+        self.reduction = min(reduction, 8)
+        self._width, self._height = stored.tile_width // self.reduction, stored.tile_height // self.reduction
+        # Only the TIFF knows that Aperio's tiles hold RGB: without this marker, decoders take them for YCbCr.
+        colour = b"" if stored.is_ycbcr else _ADOBE_RGB
+        self._head = _START + colour + (stored.jpeg_tables or b"").removeprefix(_START).removesuffix(_END)
+
+    def decode(self, data: bytes) -> np.ndarray:
+        if not data.startswith(_START):
+            raise ValueError("no JPEG header")
+        # libjpeg's colour conversion is quicker into four bytes a pixel. `strict` makes corrupt data an error.
+        pixels = simplejpeg.decode_jpeg(
+            self._head + data[2:], "RGBX", min_width=self._width, min_height=self._height, strict=True
+        )
+        return cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB)

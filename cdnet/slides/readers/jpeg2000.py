@@ -1,0 +1,51 @@
+"""Stored JPEG 2000 tiles, decoded without their finest resolutions."""
+
+import io
+from collections.abc import Sequence
+from contextlib import suppress
+
+import cv2
+import imagecodecs
+import numpy as np
+from PIL import Image
+
+from cdnet.slides.readers.base import Unsupported
+from cdnet.slides.readers.codestream import Codestream, Irregular, main_header
+from cdnet.slides.tiff import JPEG2000_YCBCR, StoredTiles
+
+YCBCR_TO_RGB = np.array([[1, 0, 1.402], [1, -0.344136, -0.714136], [1, 1.772, 0]])
+"""For chroma centred on zero."""
+
+_FROM_YCBCR = np.column_stack([YCBCR_TO_RGB, YCBCR_TO_RGB @ [0, -128, -128]])
+
+
+class Jpeg2000:
+    name = "jpeg2000"
+
+    def __init__(self, stored: StoredTiles, reduction: int, samples: Sequence[bytes]) -> None:
+        most, subsampled = _layout(samples)
+        self._halvings = min(reduction.bit_length() - 1, most, 4)
+        self.reduction = 1 << self._halvings
+        # The wavelet's samples sit on the first pixel of each block, not in its middle.
+        self.shift = (1 - 1 / self.reduction) / 2
+        # Both decoders convert the colours themselves when the chroma is subsampled.
+        self._is_ycbcr = stored.compression == JPEG2000_YCBCR and not subsampled
+
+    def decode(self, data: bytes) -> np.ndarray:
+        try:
+            pixels = imagecodecs.jpeg2k_decode(Codestream.parse(data).reduced(self._halvings).to_bytes())
+        except Irregular:
+            # Pillow reduces any layout, but its build of OpenJPEG is slower.
+            with Image.open(io.BytesIO(data), formats=["JPEG2000"]) as image:
+                image.reduce = self._halvings  # type: ignore[method-assign, assignment]
+                image.load()
+                pixels = np.asarray(image)
+        return cv2.transform(pixels, _FROM_YCBCR) if self._is_ycbcr else pixels
+
+
+def _layout(samples: Sequence[bytes]) -> tuple[int, bool]:
+    """How often the first sound sample can be halved, and whether its chroma is subsampled."""
+    for data in samples:
+        with suppress(ValueError):
+            return main_header(data)
+    raise Unsupported("no sound JPEG 2000 codestream")

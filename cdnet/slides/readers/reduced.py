@@ -1,0 +1,77 @@
+"""The fast CPU reader: stored tiles are decoded at reduced size and laid side by side."""
+
+import threading
+from collections import OrderedDict
+
+import numpy as np
+
+from cdnet.slides import tiff
+from cdnet.slides.readers.base import WHITE, Damaged, Reader, Unsupported
+from cdnet.slides.readers.jpeg import Jpeg
+from cdnet.slides.readers.jpeg2000 import Jpeg2000
+from cdnet.slides.slide import Box, Level, Slide
+
+_SEAM_BYTES = 32 << 20
+"""Holds a whole row of stored tiles of a slide 150,000 px wide."""
+
+
+class ReducedReader(Reader):
+    """A stored tile that a box covers only in part is kept for the neighbouring boxes, so it is decoded once."""
+
+    def __init__(self, slide: Slide, level: Level, reduction: int) -> None:
+        stored = level.stored
+        if not stored or not stored.is_rgb8 or stored.tile_width % 16 or stored.tile_height % 16:
+            raise Unsupported("not a tiled RGB TIFF")
+        self.codec: Jpeg | Jpeg2000
+        if stored.compression == tiff.JPEG:
+            self.codec = Jpeg(stored, reduction)
+        elif stored.compression in (tiff.JPEG2000_YCBCR, tiff.JPEG2000_RGB):
+            self.codec = Jpeg2000(stored, reduction, [slide.stored_bytes(stored, *at) for at in stored.samples()])
+        else:
+            raise Unsupported(f"no reduced-size decoder for compression {stored.compression}")
+        super().__init__(slide, level, self.codec.reduction)
+        self.name, self.shift, self._stored = self.codec.name, self.codec.shift, stored
+        self._shape = stored.tile_height // self.reduction, stored.tile_width // self.reduction, 3
+        self._seams: OrderedDict[tuple[int, int], tuple[np.ndarray, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def _fill(self, box: Box, out: np.ndarray) -> None:
+        height, width, _ = self._shape
+        for row in range(box.y // height, -(-(box.y + box.height) // height)):
+            y = row * height - box.y
+            top, bottom = max(y, 0), min(y + height, box.height)
+            for column in range(box.x // width, -(-(box.x + box.width) // width)):
+                x = column * width - box.x
+                left, right = max(x, 0), min(x + width, box.width)
+                unused = height * width - (bottom - top) * (right - left)
+                pixels = self._on_seam(row, column, unused) if unused else self._decode(row, column)
+                out[top:bottom, left:right] = pixels[top - y : bottom - y, left - x : right - x]
+
+    def _on_seam(self, row: int, column: int, unused: int) -> np.ndarray:
+        """A stored tile of which `unused` pixels are left for others. It is dropped once all have been taken."""
+        area = self._shape[0] * self._shape[1]
+        with self._lock:
+            pixels, left = self._seams.pop((row, column), (None, area))
+        if pixels is None:
+            pixels = self._decode(row, column)
+        if (left := left - (area - unused)) > 0:
+            with self._lock:
+                self._seams[row, column] = pixels, left
+                if len(self._seams) * pixels.nbytes > _SEAM_BYTES:
+                    self._seams.popitem(last=False)
+        return pixels
+
+    def _decode(self, row: int, column: int) -> np.ndarray:
+        # Outside the `try`: a failing disk is a fault of this attempt, not lasting damage to the slide.
+        data = self.slide.stored_bytes(self._stored, row, column)
+        try:
+            if not data:
+                if self.level.sparse:
+                    return np.full(self._shape, WHITE, np.uint8)
+                raise ValueError("it has no bytes")
+            pixels = self.codec.decode(data)
+            if pixels.shape != self._shape or pixels.dtype != np.uint8:
+                raise ValueError("it has the wrong size")
+        except (ValueError, RuntimeError, OSError, SyntaxError) as error:
+            raise Damaged(f"stored tile in row {row}, column {column}: {error}") from error
+        return pixels

@@ -1,0 +1,57 @@
+"""From a reader's pixels to a tile's: a shift by part of a pixel, then a change of scale."""
+
+import math
+from functools import lru_cache
+
+import cv2
+import numpy as np
+
+from cdnet.slides.slide import Box
+
+_ALIASES_ABOVE = 1.1
+
+
+def window(x: int, y: int, size: int, step: float, shift: float = 0) -> tuple[Box, tuple[float, float]]:
+    """The box of a reader's pixels under a level-0 square, and where in that box the square starts.
+
+    There is no margin, so a tile depends on no stored tile that it does not touch.
+    """
+    left, top = math.floor(x / step), math.floor(y / step)
+    box = Box(left, top, math.ceil((x + size) / step) - left, math.ceil((y + size) / step) - top)
+    across, down = (round(32 * (start + shift)) / 32 for start in (x / step - left, y / step - top))
+    return box, (across, down)
+
+
+def resample(pixels: np.ndarray, start: tuple[float, float], ratio: float, side: int) -> np.ndarray:
+    """`side` pixels a side, each `ratio` times as wide as the given ones, from the corner `start`."""
+    return _resample(pixels, start, (ratio, ratio))[:side, :side]
+
+
+def resampling_matrix(length: int, start: float, ratio: float, side: int) -> np.ndarray:
+    """What `resample` does to one axis, as a (side, length) matrix, for devices that multiply faster than filter."""
+    return _resample(np.eye(length, dtype=np.float32), (0, start), (1, ratio))[:side, :length]
+
+
+def _resample(pixels: np.ndarray, start: tuple[float, float], ratio: tuple[float, float]) -> np.ndarray:
+    # Cubic throughout: a linear filter would blur some scanners' slides and not others, which a model can learn.
+    if any(start) or max(ratio) > _ALIASES_ABOVE:
+        (across, x), (down, y) = map(_taps, start, ratio)
+        pixels = cv2.sepFilter2D(pixels, -1, across, down, anchor=(x, y), borderType=cv2.BORDER_REPLICATE)
+    if ratio == (1, 1):
+        return pixels
+    if round(len(pixels) / ratio[1]) == len(pixels):
+        # OpenCV merely copies when the rounded size is unchanged.
+        pixels = cv2.copyMakeBorder(pixels, 0, 16, 0, 16, cv2.BORDER_REPLICATE)
+    return cv2.resize(pixels, None, fx=1 / ratio[0], fy=1 / ratio[1], interpolation=cv2.INTER_CUBIC)
+
+
+@lru_cache(maxsize=256)
+def _taps(start: float, ratio: float) -> tuple[np.ndarray, int]:
+    """A Catmull-Rom kernel centred on `start`, widened to stop aliasing, and the index of its tap at 0."""
+    width = ratio if ratio > _ALIASES_ABOVE else 1
+    if (start, width) == (0, 1):
+        return np.ones(1, np.float32), 0
+    first = min(0, math.floor(start - 2 * width) + 1)
+    t = np.abs(np.arange(first, math.ceil(start + 2 * width)) - start) / width
+    weights = np.where(t < 1, 1.5 * t**3 - 2.5 * t**2 + 1, np.where(t < 2, -0.5 * t**3 + 2.5 * t**2 - 4 * t + 2, 0))
+    return (weights / weights.sum()).astype(np.float32), -first

@@ -1,0 +1,103 @@
+"""An open slide: its levels, its scanned area and its metadata."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+import openslide
+
+from cdnet.errors import Refusal
+from cdnet.slides.tiff import StoredTiles, stored_levels
+
+MAX_SIDE = 500_000
+_PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff", "philips")
+"""Those whose levels are plain grids of tiles, with no overlaps or offsets to apply."""
+
+
+class Box(NamedTuple):
+    x: int
+    y: int
+    width: int
+    height: int
+
+
+@dataclass(frozen=True)
+class Level:
+    index: int
+    width: int
+    height: int
+    downsample: float
+    """Level-0 pixels to one of this level's."""
+    stored: StoredTiles | None
+    sparse: bool
+    """Whether stored tiles of no bytes are areas that were not scanned, rather than damage."""
+
+
+class Slide:
+    """Raises `Refusal` for a file that is no readable slide."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.handle = _open(path)
+        self.properties = dict(self.handle.properties)
+        self.width, self.height = self.handle.dimensions
+        if max(self.width, self.height) > MAX_SIDE:
+            raise Refusal(f"too large: {self.width:,} by {self.height:,} px is above the limit of {MAX_SIDE:,} a side.")
+        whole = Box(0, 0, self.width, self.height)
+        self.bounds = Box(*(int(self.properties.get(f"openslide.bounds-{k}", v)) for k, v in whole._asdict().items()))
+        self.levels = self._levels()
+        self._file = Path(path).open("rb", buffering=0)  # noqa: SIM115
+
+    def stored_bytes(self, stored: StoredTiles, row: int, column: int) -> bytes:
+        """One stored tile, still compressed. Safe from several threads."""
+        # A corrupt table may claim gigabytes; no codec needs twice the raw size.
+        length = min(stored.lengths.item(row, column), 6 * stored.tile_width * stored.tile_height + 65536)
+        return os.pread(self._file.fileno(), length, stored.offsets.item(row, column))
+
+    def close(self) -> None:
+        self.handle.close()
+        self._file.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _levels(self) -> list[Level]:
+        vendor = self.properties["openslide.vendor"]
+        pages = stored_levels(self.path) if vendor in _PLAIN_TIFF_VENDORS else []
+        file_size = Path(self.path).stat().st_size
+        if any(np.mean(page.offsets + page.lengths > file_size) > 0.05 for page in pages):
+            raise Refusal(f"unreadable: the file is cut short, at {file_size:,} bytes. Copy it again.")
+        levels = []
+        for index, (width, height) in enumerate(self.handle.level_dimensions):
+            downsample = self.handle.level_downsamples[index]
+            # Scanners shrink by a whole factor and drop the odd pixels, so a ratio of 4.003 is really 4.
+            whole = round(downsample)
+            if abs(self.width / whole - width) < 1 and abs(self.height / whole - height) < 1:
+                downsample = whole
+            stored = pages[index] if len(pages) == self.handle.level_count else None
+            sparse = stored is not None and (
+                vendor == "philips" or (vendor != "aperio" and bool(np.mean(stored.lengths == 0) > 0.05))
+            )
+            levels.append(Level(index, width, height, downsample, stored, sparse))
+        return levels
+
+
+def _open(path: str) -> openslide.OpenSlide:
+    try:
+        with Path(path).open("rb") as file:
+            if not file.read(1):
+                raise Refusal("unreadable: the file is empty.")
+        return openslide.OpenSlide(path)
+    except OSError as error:
+        raise Refusal(f"unreadable: {error.strerror}.") from error
+    except openslide.OpenSlideUnsupportedFormatError as error:
+        if Path(path).suffix.lower() == ".mrxs":
+            raise Refusal("unreadable: a MIRAX slide needs its data folder, with Slidedat.ini, beside it.") from error
+        raise Refusal("unreadable: not a whole-slide image in a known format, or cut short.") from error
+    except openslide.OpenSlideError as error:
+        raise Refusal(f"unreadable: {error}.") from error

@@ -1,0 +1,167 @@
+"""Worker processes that can crash or hang without harming each other or the caller.
+
+`multiprocessing` will not do: `spawn` runs the caller's script again, `fork` is unsafe beside torch's threads, and its
+pools can neither stop one task nor say which task killed a worker.
+"""
+
+import mmap
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from cdnet.errors import Refusal
+
+T = TypeVar("T")
+
+
+class TaskFailed(Exception):
+    """A task raised, crashed its process or ran out of time. The message is a reason fit for users."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A stretch of the memory that a pool shares with its workers."""
+
+    descriptor: int
+    offset: int
+    length: int
+
+    def array(self) -> np.ndarray:
+        """In a worker."""
+        return np.frombuffer(_mapped(self.descriptor), np.uint8, self.length, self.offset)
+
+
+@cache
+def _mapped(descriptor: int) -> mmap.mmap:
+    return mmap.mmap(descriptor, 0)
+
+
+class Workers:
+    """`call` runs a module-level function in a free process, from any thread. A lost process is replaced."""
+
+    def __init__(self, count: int, timeout_seconds: float, shared_bytes: int = 1) -> None:
+        self._timeout = timeout_seconds
+        self._descriptor = _anonymous_file()
+        os.ftruncate(self._descriptor, shared_bytes)
+        self._memory = np.frombuffer(mmap.mmap(self._descriptor, 0), np.uint8)
+        self._lock = threading.Lock()
+        self._closed = False
+        self._processes: dict[Connection, subprocess.Popen[bytes]] = {}
+        self._idle: queue.SimpleQueue[Connection | None] = queue.SimpleQueue()
+        for _ in range(count):
+            self._idle.put(self._start())
+
+    def slot(self, offset: int, length: int) -> tuple[Slot, np.ndarray]:
+        """A stretch of shared memory, as a worker is told of it and as this process sees it."""
+        return Slot(self._descriptor, offset, length), self._memory[offset : offset + length]
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        pipe = self._idle.get()
+        try:
+            pipe = pipe or self._start()
+            try:
+                pipe.send((function, arguments))
+                answer = pipe.recv() if pipe.poll(self._timeout) else None
+                reason = f"the decoder hung: no answer in {self._timeout:g} s (reading.timeout_seconds)."
+            except (EOFError, OSError):
+                answer, reason = None, f"the decoder crashed ({_ending(self._processes[pipe])})."
+            if answer is None:
+                lost, pipe = pipe, None
+                _kill(self._processes[lost])
+                lost.close()
+                raise TaskFailed(reason)
+        finally:
+            self._idle.put(pipe)
+        result, error = answer
+        if error is not None:
+            raise TaskFailed(error)
+        return result
+
+    def close(self) -> None:
+        """Calls in progress fail at once."""
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                for process in self._processes.values():
+                    _kill(process)
+                os.close(self._descriptor)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(self) -> Connection:
+        # One thread each, as there is a worker per core; and the caller's import path, wherever cdnet came from.
+        threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1")
+        environment = os.environ | threads | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        ours, theirs = Pipe()
+        program = f"from {__name__} import serve; serve({theirs.fileno()}, {os.getpid()})"
+        with self._lock, theirs:
+            if self._closed:
+                raise TaskFailed("reading was stopped.")
+            self._processes[ours] = subprocess.Popen(
+                [sys.executable, "-P", "-c", program],
+                env=environment,
+                pass_fds=(theirs.fileno(), self._descriptor),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,  # A library's chatter must not reach the caller's JSON.
+                process_group=0,  # Ctrl-C is for the caller, which then stops its workers.
+            )
+        return ours
+
+
+def _anonymous_file() -> int:
+    """Memory that no name refers to: it is not limited by the size of /dev/shm, and nothing is left behind."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("cdnet-tiles")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    with suppress(subprocess.TimeoutExpired):  # A process stuck on a dead network drive cannot die yet.
+        process.wait(5)
+
+
+def _ending(process: subprocess.Popen[bytes]) -> str:
+    _kill(process)
+    code = process.returncode or 0
+    return (signal.strsignal(-code) or f"signal {-code}") if code < 0 else f"exit status {code}"
+
+
+def serve(descriptor: int, parent: int) -> None:
+    """A worker's whole life."""
+    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+    with Connection(descriptor) as pipe, suppress(EOFError, ConnectionError):
+        while True:
+            function, arguments = pipe.recv()
+            try:
+                answer = function(*arguments), None
+            except Refusal as refusal:
+                answer = None, str(refusal)
+            except Exception as error:
+                answer = None, f"unreadable: {type(error).__name__}: {error}"
+            pipe.send(answer)
+
+
+def _follow(parent: int) -> None:
+    """End with the parent, even in the middle of a task."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
