@@ -3,3 +3,7 @@
 
 class Refusal(Exception):
     """The input or the settings cannot give a sound result. The message names the cause and, if known, the fix."""
+
+
+class TooManyFailures(Refusal):
+    """So many slides failed that the run does too. What was computed is stored, and still worth listing."""

@@ -1,0 +1,1 @@
+"""Typed settings: one module a section, joined in `settings`."""

@@ -1,0 +1,3 @@
+from cdnet.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `cdnet` command: arguments and printing only."""

@@ -1,0 +1,63 @@
+"""Carries out one request and prints its outcome."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from typing import Any
+
+from cdnet.cli.terminal import Terminal, printable
+from cdnet.errors import TooManyFailures
+from cdnet.events import count
+from cdnet.mil.statistics import Estimate
+from cdnet.stages import flows
+from cdnet.stages.prepare import Request, prepare
+from cdnet.stages.survey import dry_run
+
+_PLACES = {
+    "slides": "Slides",
+    "encoder": "Encoder",
+    "feature_sets": "Feature set",
+    "predictions": "Predictions",
+    "model": "Model",
+    "report": "Report",
+}
+
+
+def carry_out(request: Request, as_json: bool, dry: bool = False) -> None:
+    failure = None
+    with Terminal() as terminal, redirect_stdout(sys.stderr):  # whatever libraries print is not our result
+        run = prepare(request, terminal, dry)
+        if dry:
+            result = dry_run(run)
+        else:
+            try:
+                if request.goal == "run":
+                    from cdnet.pipelines.local import run_locally
+
+                    run_locally(run)
+                else:
+                    flows.execute(run)
+            except TooManyFailures as error:
+                failure = error
+            result = run.result()
+    text = json.dumps(result) if as_json else printable("\n".join(_summary(result)))
+    sys.stdout.write(text + "\n")
+    if as_json and "report" in result:
+        terminal.say(f"Report: {result['report']}")
+    if failure:
+        raise failure
+
+
+def _summary(result: dict[str, Any]) -> Iterator[str]:
+    if outlook := result.get("dry_run"):
+        tiles = count(outlook["n_tiles"], "tile")
+        yield f"Dry run: {tiles}, about {outlook['hours']:.2f} hours and {outlook['disk_gb']:.2f} GB of disk."
+        for stage, work in outlook["work"].items():
+            yield f"{stage:<12} {work['computed']:,} to compute, {work['cached']:,} cached"
+    for name, title in (("auc", "AUC"), ("accuracy", "Accuracy")):
+        if "metrics" in result:
+            yield f"{title:<12} {Estimate(**result['metrics'][name])}"
+    for place, title in _PLACES.items():
+        uris = result.get(place, [])
+        yield from (f"{title:<12} {uri}" for uri in ([uris] if isinstance(uris, str) else uris))

@@ -1,0 +1,72 @@
+"""A sheet's file as rows of text, from its header down."""
+
+import csv
+import io
+import re
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from cdnet.errors import Refusal
+
+MAX_BYTES = 512 << 20
+_HEADER_WITHIN_ROWS = 50
+
+Line = tuple[int, list[str]]
+
+
+def plain(name: str) -> str:
+    """A column's name without case, spaces or punctuation."""
+    return re.sub(r"[\W_]+", "", name).casefold()
+
+
+def read_cells(path: Path, likeness: Callable[[list[str]], int]) -> Iterator[Line]:
+    """Numbered, non-empty rows. The first is the header: the top row that `likeness` rates highest.
+
+    Rating every separator and worksheet finds the table under a title, and leaves nothing to sniff.
+    """
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise Refusal(f"The sheet {path} is larger than the limit of {MAX_BYTES >> 20} MB.")
+        readings = _worksheets(path) if path.suffix.lower() in (".xlsx", ".xlsm") else _separations(path)
+        tops = [(list(islice(lines, _HEADER_WITHIN_ROWS)), lines) for lines in readings]
+        ratings = [
+            (likeness(cells), -at, len(cells), -which)
+            for which, (top, _) in enumerate(tops)
+            for at, (_, cells) in enumerate(top)
+        ]
+        if not ratings:
+            raise Refusal(f"The sheet {path} is empty.")
+        _, at, _, which = max(ratings)
+        top, rest = tops[-which]
+        yield from top[-at:]
+        yield from rest
+    except OSError as error:
+        raise Refusal(f"Cannot read the sheet {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise Refusal(f'The sheet {path} is not UTF-8 text. Save it as "CSV UTF-8" or as .xlsx.') from None
+    except (csv.Error, zipfile.BadZipFile) as error:
+        raise Refusal(f"Cannot read the sheet {path}: {error}.") from None
+
+
+def _separations(path: Path) -> list[Iterator[Line]]:
+    text = path.read_text(encoding="utf-8-sig")
+    return [_lines(csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=True)) for mark in ",;\t|"]
+
+
+def _worksheets(path: Path) -> list[Iterator[Line]]:
+    import openpyxl
+
+    book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
+    for sheet in book.worksheets:
+        sheet.reset_dimensions()  # some writers declare a smaller range than they fill
+    return [_lines(sheet.iter_rows(values_only=True)) for sheet in book.worksheets]
+
+
+def _lines(rows: Iterable[Iterable[Any]]) -> Iterator[Line]:
+    for number, row in enumerate(rows, 1):
+        cells = ["" if cell is None else str(cell).strip() for cell in row]
+        if any(cells):
+            yield number, cells

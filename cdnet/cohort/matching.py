@@ -1,0 +1,100 @@
+"""Joining the sheet's rows to the slides that exist."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from cdnet.cohort.sheet import Row, fold
+from cdnet.cohort.tcga import barcode
+from cdnet.errors import Refusal
+from cdnet.events import some
+
+_EXTENSION = re.compile(r"\.(svs|tiff?|ndpi|mrxs|scn|bif|vms|vmu|svslide|czi|dcm|h5|pt|parquet)$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Match:
+    rows: dict[str, Row]
+    """By slide id, in order."""
+    slides_without_row: list[str]
+    rows_without_slide: list[str]
+
+
+def match(slide_ids: Collection[str], rows: Sequence[Row]) -> Match:
+    """A row names the slide that fits it most exactly; if two fit equally well, it is refused."""
+    ways: tuple[Callable[[str], str | None], ...] = (str, fold, _barcode)
+    indexes: list[dict[str | None, list[str]]] = [defaultdict(list) for _ in ways]
+    for slide_id in sorted(slide_ids):
+        for way, index in zip(ways, indexes, strict=True):
+            if key := way(slide_id):
+                index[key].append(slide_id)
+
+    matched: dict[str, Row] = {}
+    spare = set()
+    for row in rows:
+        name = re.split(r"[/\\]", row.slide)[-1]
+        spellings = (row.slide, name, _EXTENSION.sub("", name))
+        fits = (index.get(way(text)) for way, index in zip(ways, indexes, strict=True) for text in spellings)
+        found = [slide_id for slide_id in next(filter(None, fits), []) if not _other_scan(spellings[-1], slide_id)]
+        if len(found) > 1:
+            raise Refusal(f"Line {row.line} of the sheet, {row.slide}, fits several slides: {some(found)}. Name one.")
+        if found:
+            matched[found[0]] = _merge(found[0], matched.get(found[0], row), row)
+        else:
+            spare.add(row.slide)
+    if not matched:
+        raise Refusal(
+            f"No row of the sheet names any of the slides. The sheet has {some(sorted(spare), 5)}; "
+            f"the slides are {some(sorted(slide_ids), 5)}."
+        )
+    return Match(dict(sorted(matched.items())), sorted(set(slide_ids) - set(matched)), sorted(spare))
+
+
+def with_patients(rows: Mapping[str, Row]) -> dict[str, Row]:
+    """Every row with its patient: the sheet's, else the barcode's, else, if the sheet names none, the slide."""
+    named = any(row.patient for row in rows.values())
+    codes = {slide_id: code for slide_id in rows if (code := barcode(slide_id))}
+    of_barcode: dict[str, tuple[str, str]] = {}
+    for slide_id, code in codes.items():
+        if patient := rows[slide_id].patient:
+            first_slide, first = of_barcode.setdefault(code.patient, (slide_id, patient))
+            if first != patient:
+                raise Refusal(
+                    f"Slides {first_slide} and {slide_id} are of one patient by their barcodes, "
+                    f"but the sheet gives them to {first} and {patient}."
+                )
+    filled = {}
+    for slide_id, row in rows.items():
+        if slide_id in codes:
+            code = codes[slide_id]
+            row = replace(row, patient=of_barcode.get(code.patient, ("", code.patient))[1], site=row.site or code.site)
+        if named and row.label and not row.patient:
+            raise Refusal(
+                f"Line {row.line} of the sheet gives slide {slide_id} no patient, so it could end up "
+                "on the other side of the split from that patient's other slides. Fill it in."
+            )
+        filled[slide_id] = replace(row, patient=row.patient or slide_id)
+    return filled
+
+
+def _barcode(name: str) -> str | None:
+    return code.slide if (code := barcode(name)) else None
+
+
+def _other_scan(name: str, slide_id: str) -> bool:
+    """Two full TCGA names that share a barcode and differ in their UUID are different files."""
+    return bool(barcode(name)) and "." in name and "." in slide_id and not fold(slide_id).startswith(fold(name))
+
+
+def _merge(slide_id: str, first: Row, second: Row) -> Row:
+    merged = {}
+    for column in ("label", "patient", "site", "split", "mpp"):
+        one, other = getattr(first, column), getattr(second, column)
+        if None not in (one, other) and fold(str(one)) != fold(str(other)):
+            raise Refusal(
+                f"The sheet gives slide {slide_id} two values for {column}: "
+                f"{one} on line {first.line} and {other} on line {second.line}."
+            )
+        merged[column] = other if one is None else one
+    return replace(first, **merged)

@@ -1,0 +1,135 @@
+"""Which patients are tested, which are trained on, and which validate."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from cdnet.cohort.dealing import deal
+from cdnet.cohort.sheet import fold
+from cdnet.errors import Refusal
+from cdnet.events import count, some
+
+MAX_CLASSES = 100
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a project is split. Its sides are `train` and `test`, or `fold0`, `fold1` and so on."""
+
+    by: Literal["patient", "site", "sheet"]
+    test_fraction: float | None
+    outer_folds: int | None
+    seed: int | None
+
+    @property
+    def shares(self) -> dict[str, float]:
+        if self.outer_folds:
+            return {f"fold{number}": 1 / self.outer_folds for number in range(self.outer_folds)}
+        return {"train": 1 - (self.test_fraction or 0), "test": self.test_fraction or 0}
+
+    @property
+    def tested(self) -> list[str]:
+        return list(self.shares) if self.outer_folds else ["test"]
+
+    def __str__(self) -> str:
+        if self.by == "sheet":
+            return "as the sheet says"
+        how = f"{self.outer_folds} folds" if self.outer_folds else f"{self.shares['test']:.0%} held out"
+        return f"by {self.by}, {how}, seed {self.seed}"
+
+
+@dataclass(frozen=True)
+class Case:
+    """A labelled slide."""
+
+    slide_id: str
+    patient: str
+    label: str
+    site: str | None = None
+    side: str = ""
+    validates: bool = False
+    """The sheet set it aside for validation."""
+
+
+def classes_of(cases: Iterable[Case]) -> list[str]:
+    classes = sorted({case.label for case in cases})
+    if len(classes) < 2:
+        raise Refusal(f"A classifier needs two classes, but the usable slides have only: {some(classes) or 'none'}.")
+    if len(classes) > MAX_CLASSES:
+        raise Refusal(
+            f"The labels have {len(classes):,} values ({some(classes, 5)}); the limit is {MAX_CLASSES} classes. "
+            "Is cohort.label_column the right column?"
+        )
+    return classes
+
+
+def group_of(case: Case, by: str) -> str:
+    """The name of what must stay on one side with this slide."""
+    if by != "site":
+        return fold(case.patient)
+    if not case.site:
+        raise Refusal(f"split.by=site needs a site for every slide, and the sheet gives none for {case.slide_id}.")
+    return fold(case.site)
+
+
+def assign(cases: Sequence[Case], scheme: Scheme, fixed: Mapping[str, str]) -> dict[str, str]:
+    """Each slide's side. `fixed` holds the groups whose side is already decided."""
+    if scheme.by == "site":
+        first: dict[str, Case] = {}
+        for case in cases:
+            if (other := first.setdefault(case.patient, case)).site != case.site and other.site and case.site:
+                raise Refusal(
+                    f"Patient {case.patient} cannot be split by site: slide {other.slide_id} is from {other.site} "
+                    f"and slide {case.slide_id} from {case.site}."
+                )
+    sides = deal(_groups(cases, scheme.by), scheme.shares, fixed, scheme.seed or 0)
+    return {case.slide_id: sides[group_of(case, scheme.by)] for case in cases}
+
+
+def check_split(cases: Sequence[Case], scheme: Scheme, every_class_tested: bool) -> None:
+    """Refuses a split on which a classifier could not be trained, validated and tested."""
+    classes = classes_of(cases)
+    for side in scheme.tested:
+        tested = _patients(case for case in cases if case.side == side)
+        trained = _patients(case for case in cases if case.side != side)
+        for label in classes:
+            if trained[label] < 2 or (every_class_tested and not tested[label]):
+                advice = "Lower split.outer_folds or add" if scheme.outer_folds else "Add"
+                raise Refusal(
+                    f"Class {label} has too few patients to split {scheme}: {trained[label]} to train on and "
+                    f"{tested[label]} to test{f' in {side}' if scheme.outer_folds else ''}. It needs 2 and 1. "
+                    f"{advice} {'sites' if scheme.by == 'site' else 'patients'}, or leave the class's labels empty."
+                )
+        if not tested:
+            raise Refusal(f"No usable slide is on the {side} side of the split ({scheme}).")
+
+
+def validation_folds(cases: Sequence[Case], by: str, most: int, seed: int) -> list[set[str]]:
+    """Sets of slide ids to validate on, such that the other `cases` hold every class."""
+    if chosen := {case.slide_id for case in cases if case.validates}:
+        if missing := set(classes_of(cases)) - {case.label for case in cases if not case.validates}:
+            raise Refusal(f"The sheet's split has no training slide of class {some(sorted(missing))}.")
+        return [chosen]
+    classes = set(classes_of(cases))
+    for grouping in dict.fromkeys((by, "patient")):  # patients, if there are too few sites
+        groups = _groups(cases, grouping)
+        folds = min(most, *(sum(label in group for group in groups.values()) for label in classes))
+        if folds > 1:
+            sides = deal(groups, {str(number): 1 / folds for number in range(folds)}, {}, seed)
+            split = [{c.slide_id for c in cases if sides[group_of(c, grouping)] == str(n)} for n in range(folds)]
+            if all(held and {c.label for c in cases if c.slide_id not in held} == classes for held in split):
+                return split
+    raise Refusal(f"{count(len(_groups(cases, 'patient')), 'training patient')} are too few to validate on.")
+
+
+def _groups(cases: Iterable[Case], by: str) -> dict[str, Counter[str]]:
+    members = defaultdict(list)
+    for case in cases:
+        members[group_of(case, by)].append(case)
+    return {name: _patients(group) for name, group in members.items()}
+
+
+def _patients(cases: Iterable[Case]) -> Counter[str]:
+    """Patients by class. One whose slides differ in label counts in each."""
+    return Counter(label for _, label in {(case.patient, case.label) for case in cases})

@@ -1,0 +1,119 @@
+"""All settings, and how a preset, a file and `key=value` pairs make them."""
+
+import difflib
+import json
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from cdnet.config.evaluation import CohortSettings, MilSettings, SplitSettings
+from cdnet.config.pretrain import PRESETS as PRETRAINING
+from cdnet.config.pretrain import PretrainSettings
+from cdnet.config.section import Section
+from cdnet.config.tiling import ReadingSettings, TilingSettings
+from cdnet.errors import Refusal
+
+DEFAULT_PRESET = "tcga-lung"
+PRESETS: dict[str, dict[str, Any]] = {
+    "tcga-lung": {"pretrain": PRETRAINING["tcga-lung"]},
+    "camelyon16": {"pretrain": PRETRAINING["camelyon16"], "mil": {"outputs": "one"}},
+    "tiny": {"pretrain": PRETRAINING["tiny"], "mil": {"lr": 1e-3, "weight_decay": 5e-3}},
+}
+
+
+class Settings(Section):
+    cohort: CohortSettings = CohortSettings()
+    split: SplitSettings = SplitSettings()
+    tiling: TilingSettings = TilingSettings()
+    reading: ReadingSettings = ReadingSettings()
+    pretrain: PretrainSettings = PretrainSettings()
+    mil: MilSettings = MilSettings()
+
+
+def load_settings(preset: str = DEFAULT_PRESET, config: Path | None = None, pairs: Sequence[str] = ()) -> Settings:
+    """The preset, overridden by the YAML file, overridden by the pairs."""
+    if preset.lower() not in PRESETS:
+        raise Refusal(f"There is no preset {preset!r}. Choose one of: {', '.join(PRESETS)}.")
+    values = dict(flatten(PRESETS[preset.lower()]))
+    if config:
+        values.update(_read_config(config))
+    for pair in pairs:
+        key, equals, text = (part.strip() for part in pair.partition("="))
+        if not equals:
+            raise Refusal(f"A setting is written key=value, such as mil.epochs=20, not {pair!r}.")
+        values.update(_typed({key: _parse_yaml(text, pair) if text.startswith(("[", "{")) else text}))
+
+    known = dict(flatten(Settings().model_dump()))
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        if key not in known:
+            near = difflib.get_close_matches(key, known, 1)
+            hint = f"Did you mean {near[0]}?" if near else "`cdnet settings` lists them."
+            raise Refusal(f"There is no setting {key!r}. {hint}")
+        *sections, name = key.split(".")
+        into = nested
+        for section in sections:
+            into = into.setdefault(section, {})
+        into[name] = value
+    try:
+        return Settings.model_validate(nested)
+    except ValidationError as error:
+        raise Refusal("\n".join(map(_explain, error.errors()))) from None
+
+
+def as_yaml(settings: Settings) -> str:
+    """Every value under a comment that says what it means."""
+    lines = []
+    for name, section in settings:
+        lines.append(f"{name}:")
+        for key, value in section.model_dump(mode="json").items():
+            meaning = type(section).model_fields[key].description or ""
+            lines += textwrap.wrap(meaning, 120, initial_indent="  # ", subsequent_indent="  # ")
+            lines.append(f"  {key}: {json.dumps(value)}")
+    return "\n".join(lines)
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested mappings as (dotted key, value) pairs."""
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _read_config(path: Path) -> Iterator[tuple[str, Any]]:
+    try:
+        values = _parse_yaml(path.read_bytes(), str(path)) or {}
+    except OSError as error:
+        raise Refusal(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    if not isinstance(values, dict):
+        raise Refusal(f"{path} must hold sections of settings, such as `mil: {{epochs: 20}}`.")
+    return _typed(values)
+
+
+def _parse_yaml(text: str | bytes, source: str) -> Any:
+    # Scalars stay text until their field types them: YAML itself reads a class called "no" as false.
+    try:
+        return yaml.load(text, yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise Refusal(f"{source} is not valid YAML: {error}") from None
+
+
+def _typed(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in flatten(values):
+        unset = value in ("", "~", "null", "Null", "NULL", "None")
+        if not (unset and key in Settings.model_fields):
+            yield key.lower(), None if unset else value
+
+
+def _explain(error: ErrorDetails) -> str:
+    key, reason = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ").rstrip(".")
+    if isinstance(error["input"], dict):
+        return f"The {key} settings do not fit together: {reason}."
+    return f"The setting {key} cannot be {error['input']!r}: {reason}."

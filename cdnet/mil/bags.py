@@ -1,0 +1,106 @@
+"""Bags of features, spooled from Parquet into one memory-mapped file, so that they need not fit in memory."""
+
+import hashlib
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from cdnet.errors import Refusal
+
+MAX_INSTANCES = 16_000_000
+_SLIDE_COLUMNS = ("slide_id", "slide", "bag")
+_ROWS_A_READ = 8192
+
+
+class BagInfo(NamedTuple):
+    file: Path
+    rows: int
+    content: str
+
+
+def survey_bags(files: Sequence[Path]) -> dict[str, BagInfo]:
+    """Each slide's bag. Its rows may lie anywhere in a file, but not in two: those could be two bags."""
+    found: dict[str, BagInfo] = {}
+    for path in files:
+        counts: Counter[str] = Counter()
+        hashes: dict[str, Any] = defaultdict(hashlib.sha256)
+        for slide_id, rows in _parts(path):
+            counts[slide_id] += len(rows)
+            hashes[slide_id].update(rows.data)
+            if slide_id in found:
+                raise Refusal(f"Slide {slide_id} has features in both {found[slide_id].file} and {path}.")
+            if counts[slide_id] > MAX_INSTANCES:
+                raise Refusal(f"Slide {slide_id} has more than the limit of {MAX_INSTANCES:,} feature rows.")
+        found |= {name: BagInfo(path, rows, hashes[name].hexdigest()[:32]) for name, rows in counts.items()}
+    return dict(sorted(found.items()))
+
+
+class Bags:
+    """`bags[i]` is the float32 (N, F) bag of the i-th slide of `wanted`."""
+
+    def __init__(self, wanted: Mapping[str, BagInfo], scratch: Path) -> None:
+        self._starts = np.cumsum([0, *(bag.rows for bag in wanted.values())])
+        filled = dict(zip(wanted, self._starts.tolist(), strict=False))
+        ends = dict(zip(wanted, self._starts[1:].tolist(), strict=True))
+        spool = None
+        for path in dict.fromkeys(bag.file for bag in wanted.values()):
+            for slide_id, rows in _parts(path):
+                if slide_id not in wanted:
+                    continue
+                if spool is None:
+                    with tempfile.TemporaryFile(dir=scratch) as file:  # has no name, so a killed run leaves nothing
+                        spool = np.memmap(file, np.float32, "w+", shape=(int(self._starts[-1]), rows.shape[1]))
+                if rows.shape[1] != spool.shape[1]:
+                    raise Refusal(f"Slide {slide_id} has {rows.shape[1]} features a row; others have {spool.shape[1]}.")
+                if not np.isfinite(rows).all():
+                    raise Refusal(f"Slide {slide_id} has missing or infinite features in {path}.")
+                start, filled[slide_id] = filled[slide_id], filled[slide_id] + len(rows)
+                if filled[slide_id] <= ends[slide_id]:
+                    spool[start : filled[slide_id]] = rows
+        if changed := [slide_id for slide_id in wanted if filled[slide_id] != ends[slide_id]]:
+            raise Refusal(f"{wanted[changed[0]].file} no longer holds the features of slide {changed[0]}.")
+        self._rows = np.asarray(spool)
+        self.width: int = self._rows.shape[1]
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self._rows[self._starts[index] : self._starts[index + 1]]
+
+
+def _parts(path: Path) -> Iterator[tuple[str, np.ndarray]]:
+    """The file's feature rows in bounded pieces, each of one slide."""
+    try:
+        with pq.ParquetFile(path) as file:
+            names = {name.casefold(): name for name in file.schema_arrow.names}
+            slide = next((names[name] for name in _SLIDE_COLUMNS if name in names), None)
+            if not slide or "features" not in names:
+                raise Refusal(f"{path} needs the columns slide_id and features; it has: {', '.join(names.values())}.")
+            for batch in file.iter_batches(_ROWS_A_READ, columns=[slide, names["features"]]):
+                if batch[slide].null_count:
+                    raise Refusal(f"{path} has rows with no {slide}.")
+                coded = batch[slide].cast(pa.string()).dictionary_encode()
+                codes, values = coded.indices.to_numpy(), _matrix(batch[names["features"]], path)
+                places = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+                yield from zip(coded.dictionary.to_pylist(), (values[at] for at in places), strict=True)
+    except (pa.ArrowException, OSError) as error:
+        raise Refusal(f"Cannot read features from {path}: {error}") from None
+
+
+def _matrix(column: pa.Array, path: Path) -> np.ndarray:
+    try:
+        lengths = pc.list_value_length(column).unique().to_pylist()
+        if len(lengths) == 1 and lengths[0]:
+            values = column.flatten().cast(pa.float32(), safe=False)
+            return values.to_numpy(zero_copy_only=False).reshape(len(column), -1)
+    except pa.ArrowException:
+        pass
+    raise Refusal(f"Every row of {path} needs a list of numbers in `features`, all of one length.")

@@ -1,0 +1,72 @@
+"""From logits to probabilities and one predicted class, as fixed on validation slides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from cdnet.config.evaluation import MilSettings
+from cdnet.errors import Refusal
+
+_NEGATIVE_NAMES = {"normal", "negative", "neg", "benign", "healthy", "no", "false", "0"}
+_SCALES = np.geomspace(0.05, 20, 241)
+
+
+def positive_class(classes: Sequence[str], settings: MilSettings) -> int | None:
+    """Which class the one output stands for, or None if each class has its own."""
+    if settings.outputs == "per_class":
+        return None
+    if settings.positive_class:
+        found = [at for at, name in enumerate(classes) if name.casefold() == settings.positive_class.casefold()]
+    else:
+        found = [at for at, name in enumerate(classes) if name.casefold() not in _NEGATIVE_NAMES]
+    if len(classes) != 2 or len(found) != 1:
+        raise Refusal(
+            f"mil.outputs=one needs two classes and has to know which to find; the sheet has {', '.join(classes)}. "
+            "Set mil.positive_class to one of two, or mil.outputs=per_class."
+        )
+    return found[0]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    scale: float = 1.0
+    """One over the temperature."""
+    positive: int | None = None
+    threshold: float = 0.0
+    """With one output, the logit above which the positive class is predicted."""
+
+    @classmethod
+    def fit(cls, logits: np.ndarray, labels: np.ndarray, positive: int | None) -> Self:
+        """Temperature scaling of `logits`, (B, C), and with one output the threshold of Youden's J."""
+        classes = 2 if positive is not None else logits.shape[1]
+        # Platt's softened targets: a few well-separated slides must not make the model certain.
+        doubt = (1 / (np.bincount(labels)[labels] + 2))[:, None]
+        targets = np.where(np.arange(classes) == labels[:, None], 1 - doubt, doubt / (classes - 1))
+        likelihoods = [(targets * cls(scale, positive)._log_probabilities(logits)).sum() for scale in _SCALES]
+        threshold = 0.0 if positive is None else _youden(logits[:, 0], labels == positive)
+        return cls(float(_SCALES[np.argmax(likelihoods)]), positive, threshold)
+
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        return np.exp(self._log_probabilities(logits))
+
+    def predict(self, logits: np.ndarray) -> np.ndarray:
+        if self.positive is None:
+            return logits.argmax(1)
+        return np.where(logits[:, 0] > self.threshold, self.positive, 1 - self.positive)
+
+    def _log_probabilities(self, logits: np.ndarray) -> np.ndarray:
+        scaled = self.scale * (logits if self.positive is None else logits * (np.arange(2) == self.positive))
+        return scaled - np.logaddexp.reduce(scaled, axis=1, keepdims=True)
+
+
+def _youden(scores: np.ndarray, is_positive: np.ndarray) -> float:
+    values = np.unique(scores)
+    if len(values) < 2 or is_positive.all() or not is_positive.any():
+        return 0.0
+    cuts = (values[1:] + values[:-1]) / 2
+    missed, cleared = (
+        np.searchsorted(np.sort(scores[side]), cuts) / side.sum() for side in (is_positive, ~is_positive)
+    )
+    return float(cuts[np.argmax(cleared - missed)])

@@ -1,0 +1,93 @@
+"""What `--encoder` may name: a stored encoder's folder, a published model at a scale, or two joined by `+`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from cdnet.config.encoders import parse_frozen
+from cdnet.errors import Refusal
+from cdnet.stages.lineage import Lineage
+from cdnet.stages.run import Run
+from cdnet.store.keys import digest, file_digest
+from cdnet.store.objects import local_path
+
+VERSION = 1
+FILES = ("encoder.json", "encoder.safetensors")
+
+
+@dataclass(frozen=True)
+class Stored:
+    uri: str
+    content: str
+
+    @classmethod
+    def at(cls, uri: str) -> Self:
+        try:
+            return cls(uri, digest([file_digest(local_path(uri) / name) for name in FILES]))
+        except OSError as error:
+            raise Refusal(f"Cannot read the encoder {uri}: {error}.") from None
+
+
+def parts(name: str) -> list[str]:
+    """The two encoders of a fusion, or the one."""
+    if not _is_folder(name):
+        for at in (at for at, mark in enumerate(name) if mark == "+"):
+            if _is_folder(name[:at]) or "@" in name[:at]:
+                return [name[:at], name[at + 1 :]]
+    return [name]
+
+
+def check(name: str) -> str:
+    """The name with folders made absolute, or a refusal."""
+    checked = []
+    for part in parts(name):
+        if _is_folder(part):
+            checked.append(str(local_path(part)))
+        elif "@" not in part and (local_path(part).exists() or part.startswith(("/", ".", "~"))):
+            raise Refusal(f"{part} is not an encoder: there is no {FILES[0]} in it. Give a run's `encoder` or `model`.")
+        else:
+            parse_frozen(part)
+            checked.append(part)
+    return "+".join(checked)
+
+
+def find(run: Run, name: str) -> Stored | None:
+    """The encoder, if nothing has to be fetched or joined."""
+    if _is_folder(name):
+        return Stored.at(name)
+    halves = [find(run, part) for part in parts(name)] if len(parts(name)) > 1 else []
+    output = run.store.find("encoder", _key(name, halves))
+    return Stored.at(output.uri()) if output else None
+
+
+def obtain(run: Run, name: str) -> Stored:
+    """A published model is copied into the store once, so later changes at its source change no feature."""
+    if _is_folder(name):
+        return Stored.at(name)
+    halves = [obtain(run, part) for part in parts(name)] if len(parts(name)) > 1 else []
+
+    def write(folder: Path) -> None:
+        from cdnet.models import encoder
+
+        if halves:
+            encoder.save_encoder(encoder.fuse(*(encoder.load_encoder(Path(half.uri)) for half in halves)), folder)
+            Lineage.union(Lineage.at(half.uri) for half in halves).save(folder)
+        else:
+            run.note(f"Fetching {name}.")
+            encoder.save_encoder(encoder.frozen_encoder(parse_frozen(name)), folder)
+
+    return Stored.at(run.store.ensure("encoder", _key(name, halves), write)[0].uri())
+
+
+def _key(name: str, halves: "list[Stored] | list[Stored | None]") -> str:
+    if halves:
+        return digest(VERSION, [half and half.content for half in halves])
+    spec = parse_frozen(name)
+    files = []
+    if spec.source.startswith("local-dir:"):
+        files = sorted(local_path(spec.source.removeprefix("local-dir:")).glob("*.*"))
+    return digest(VERSION, spec, [file_digest(file) for file in files if file.is_file()])
+
+
+def _is_folder(name: str) -> bool:
+    return len(name) < 4096 and (local_path(name) / FILES[0]).is_file()

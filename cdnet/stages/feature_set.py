@@ -1,0 +1,85 @@
+"""What `--features` may name: a feature set, or Parquet files made elsewhere."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from cdnet.config.tiling import TilingSettings
+from cdnet.errors import Refusal
+from cdnet.mil.bags import BagInfo, survey_bags
+from cdnet.stages.encoders import Stored
+from cdnet.store import tables
+from cdnet.store.objects import local_path
+from cdnet.store.records import Record
+
+FILE = "feature_set.json"
+
+
+class Member(BaseModel):
+    slide_id: str
+    slide: str
+    """The digest of the slide's files."""
+    file: str
+    rows: int
+    content: str
+
+
+class FeatureSet(Record):
+    """Places in the same store are relative to this file, so that the store can be moved."""
+
+    FORMAT = "feature set"
+    encoder: Stored
+    tiling: TilingSettings
+    slides: str
+    members: list[Member]
+
+
+@dataclass(frozen=True)
+class Features:
+    bags: dict[str, BagInfo]
+    encoder: Stored | None = None
+    tiling: TilingSettings | None = None
+    slides_table: str | None = None
+    slides: dict[str, str] = field(default_factory=dict)
+
+    def slide_content(self, slide_id: str) -> str:
+        return self.slides.get(slide_id, self.bags[slide_id].content)
+
+
+def relative(uri: str, folder: Path, store: str) -> str:
+    return os.path.relpath(uri, folder) if Path(uri).is_relative_to(store) else uri
+
+
+def open_features(uri: str) -> Features:
+    path = local_path(uri)
+    if (path / FILE).is_file():
+        path /= FILE
+    if path.suffix.lower() == ".json":
+        return _open_set(path)
+    if not path.exists():
+        raise Refusal(f"There are no features at {path}: no such file or folder.")
+    found = (file for file in path.rglob("*") if file.suffix.lower() in (".parquet", ".pq") and file.is_file())
+    files = [path] if path.is_file() else sorted(file for file in found if not file.name.startswith("."))
+    makers = {tables.table_facts(file).get("encoder"): file for file in files}
+    if len(makers) > 1:
+        one, other, *_ = makers.values()
+        raise Refusal(f"{one} and {other} come from different encoders, so their features cannot be compared.")
+    if not (bags := survey_bags(files)):
+        raise Refusal(f"{path} holds no features. Give a feature set, a Parquet file or a folder of Parquet files.")
+    return Features(bags)
+
+
+def _open_set(path: Path) -> Features:
+    def place(name: str) -> str:
+        return os.path.normpath(path.parent / name)
+
+    listed = FeatureSet.load(path)
+    return Features(
+        bags={m.slide_id: BagInfo(Path(place(m.file)), m.rows, m.content) for m in listed.members},
+        encoder=Stored(place(listed.encoder.uri), listed.encoder.content),
+        tiling=listed.tiling,
+        slides_table=place(listed.slides),
+        slides={member.slide_id: member.slide for member in listed.members},
+    )

@@ -1,0 +1,69 @@
+"""A model: one folder of safetensors and JSON that turns slides into predictions."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from cdnet.cohort.sheet import fold
+from cdnet.cohort.splits import Case
+from cdnet.config.evaluation import MilSettings
+from cdnet.config.settings import Settings
+from cdnet.config.tiling import TilingSettings
+from cdnet.errors import Refusal
+from cdnet.mil.calibration import Calibration
+from cdnet.stages import encoders
+from cdnet.stages.lineage import Lineage
+from cdnet.store.objects import local_path
+from cdnet.store.records import Record
+
+CARD, CLASSIFIER = "model.json", "classifier.safetensors"
+
+
+class ModelCard(Record):
+    FORMAT = "model"
+    classes: list[str]
+    calibration: Calibration
+    mil: MilSettings
+    encoder: str | None
+    """The digest of the encoder in the same folder; None if the features were made elsewhere."""
+    tiling: TilingSettings | None
+    learnt_from: Lineage
+    """By the classifier and by its encoder."""
+    validation_loss: list[list[float]]
+    """By epoch, of each classifier in the ensemble."""
+
+    @classmethod
+    def at(cls, uri: str) -> Self:
+        return cls.load(local_path(uri) / CARD)
+
+    def check_folder(self, uri: str) -> None:
+        """Refuses a model that cannot read slides, or whose parts do not belong together."""
+        if not self.encoder:
+            raise Refusal(f"The model {uri} was trained on features made elsewhere, so it has no encoder for slides.")
+        if encoders.Stored.at(uri).content != self.encoder:
+            raise Refusal(f"The encoder in {uri} is damaged, or not the one that its classifier was trained on.")
+        if not (local_path(uri) / CLASSIFIER).is_file():
+            raise Refusal(f"The model {uri} has no {CLASSIFIER}.")
+
+    def spell(self, case: Case) -> Case:
+        """The case with its label as the model spells it."""
+        for name in self.classes:
+            if fold(name) == fold(case.label):
+                return replace(case, label=name)
+        raise Refusal(f"Slide {case.slide_id} has the label {case.label}; the model knows {', '.join(self.classes)}.")
+
+    def save(self, folder: Path, encoder: encoders.Stored | None) -> None:
+        (folder / CARD).write_bytes(self.dump())
+        if encoder:
+            for name in encoders.FILES:
+                shutil.copyfile(Path(encoder.uri, name), folder / name)
+            Lineage.at(encoder.uri).save(folder)
+
+    def settings_for_new_slides(self, settings: Settings) -> Settings:
+        """New slides are tiled as the model's were, except that a scale override belongs to its own slides."""
+        assert self.tiling
+        for name in settings.tiling.model_fields_set - {"mpp"}:
+            if (asked := getattr(settings.tiling, name)) != (own := getattr(self.tiling, name)):
+                raise Refusal(f"The model was trained with tiling.{name}={own}; it cannot predict with {asked}.")
+        return settings.model_copy(update={"tiling": self.tiling.model_copy(update={"mpp": settings.tiling.mpp})})

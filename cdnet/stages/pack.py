@@ -1,0 +1,54 @@
+"""The pack step: the tiles that pre-training reads, decoded from the training slides once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from cdnet.stages import tile
+from cdnet.stages.reading import Order, read_into
+from cdnet.stages.run import Receipt, Run, tally
+from cdnet.stages.tile import Tiled
+from cdnet.store.keys import digest
+
+VERSION = 1
+PRETRAIN_VERSION = 1
+FILE = "pack.parquet"
+_BATCH = 16
+
+
+def pack(run: Run, shard: int = 0) -> None:
+    if not run.plan.trains_encoder:
+        return
+    mine = members(tile.usable(run, run.shard(shard)))
+    # Packs are large, and users may delete them once the encoder exists.
+    trained = run.store.find("encoder", encoder_key(run, members(tile.usable(run, run.plan.slides))))
+    missing = [] if trained else [found for found in mine if not run.store.find("pack", key(run, found))]
+    failures = read_into(run, "pack", [_order(run, found) for found in missing], _BATCH) if missing else {}
+    work = tally(len(missing) - len(failures), len(mine) - len(missing), failed=len(failures))
+    run.record("pack", Receipt(work=work, failures=failures), shard)
+
+
+def members(usable: Sequence[Tiled]) -> list[Tiled]:
+    return [found for found in usable if found.slide.pretrains]
+
+
+def size(run: Run, tiled: Tiled) -> int:
+    return min(tiled.n_tiles, run.settings.pretrain.tiles_per_slide or tiled.n_tiles)
+
+
+def key(run: Run, tiled: Tiled) -> str:
+    return digest(VERSION, tiled.identity, size(run, tiled), run.settings.pretrain.pack_quality)
+
+
+def encoder_key(run: Run, packed: Sequence[Tiled]) -> str:
+    """The key of the encoder trained on these slides' packs, which need not exist."""
+    return digest(PRETRAIN_VERSION, sorted(key(run, found) for found in packed), run.settings.pretrain.recipe())
+
+
+def _order(run: Run, tiled: Tiled) -> Order:
+    from cdnet.pretrain.packs import PackWriter
+
+    slide, quality = tiled.slide, run.settings.pretrain.pack_quality
+    rows = np.random.default_rng(int(slide.content, 16)).choice(tiled.n_tiles, size(run, tiled), replace=False)
+    outputs = {key(run, tiled): lambda folder: PackWriter(folder / FILE, slide.slide_id, quality)}
+    return Order(tiled, tiled.corners()[np.sort(rows)], outputs)

@@ -1,0 +1,165 @@
+"""A run: its plan, and the receipts through which its tasks, on any machine, tell each other what they did."""
+
+import time
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel
+
+from cdnet.cohort.splits import Case, Scheme
+from cdnet.config.settings import Settings
+from cdnet.errors import Refusal
+from cdnet.events import Event, Listener
+from cdnet.store.objects import local_path
+from cdnet.store.outputs import Store
+from cdnet.store.records import Record
+
+Goal = Literal["tile", "pretrain", "embed", "run", "evaluate", "predict"]
+
+STEPS = ("tile", "survey", "pack", "packed", "pretrain", "embed", "collect", "evaluate", "predict", "report")
+_SHARDED = ("tile", "pack", "embed")
+_PROGRESS_SECONDS = 0.2
+
+
+class Slide(BaseModel):
+    slide_id: str
+    content: str
+    """A digest of the slide's files or, where only its features were given, of those."""
+    path: str = ""
+    stamps: dict[str, tuple[int, int]] = {}
+    """The size and modification time of each file when `content` was taken."""
+    unreadable: str | None = None
+    mpp: float | None = None
+    regions: str | None = None
+    regions_content: str | None = None
+    patient: str | None = None
+    case: Case | None = None
+    wanted: bool = True
+    """False for a slide that the sheet leaves out. It is tiled and listed, and no more."""
+    pretrains: bool = False
+
+    def is_unchanged(self) -> bool:
+        try:
+            return all(stamp(Path(file)) == known for file, known in self.stamps.items())
+        except OSError:
+            return False
+
+
+def stamp(path: Path) -> tuple[int, int]:
+    stat = path.stat()
+    return stat.st_size, stat.st_mtime_ns
+
+
+class Plan(Record):
+    """Everything that is decided before the first long step."""
+
+    FORMAT = "plan"
+    run_id: str
+    goal: Goal
+    store: str
+    settings: Settings
+    slides: list[Slide]
+    encoders: list[str] = []
+    """Those that were given. With none, one is pre-trained."""
+    features: str | None = None
+    model: str | None = None
+    project: str | None = None
+    scheme: Scheme | None = None
+    warnings: list[str] = []
+    shards: int = 1
+    gpus: int | None = None
+    """For each task that uses GPUs, if tasks run elsewhere."""
+
+    @property
+    def trains_encoder(self) -> bool:
+        return self.goal in ("pretrain", "run") and not self.encoders
+
+
+class Receipt(Record):
+    FORMAT = "receipt"
+    work: dict[str, int] = {}
+    failures: dict[str, str] = {}
+    """Reasons by slide id. They hold for this run only: the next one tries again."""
+    results: dict[str, Any] = {}
+
+
+@dataclass
+class Run:
+    plan: Plan
+    listener: Listener
+    _told: float = field(default=0.0, init=False)
+
+    @classmethod
+    def open(cls, uri: str, listener: Listener) -> Self:
+        return cls(Plan.load(local_path(uri)), listener)
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(self.plan.store)
+
+    @property
+    def settings(self) -> Settings:
+        return self.plan.settings
+
+    @property
+    def uri(self) -> str:
+        return self.store.objects.uri(self._name("plan"))
+
+    def save(self) -> None:
+        self.store.objects.create(self._name("plan"), self.plan.dump())
+
+    def shard(self, number: int) -> list[Slide]:
+        """Slides are dealt largest first, so that shards take about as long as each other."""
+        by_size = sorted(self.plan.slides, key=lambda slide: -sum(size for size, _ in slide.stamps.values()))
+        return by_size[number :: self.plan.shards]
+
+    def note(self, text: str) -> None:
+        self.listener(Event("note", text))
+
+    def warn(self, text: str) -> None:
+        self.listener(Event("warning", text))
+
+    def progress(self, stage: str, done: int, total: int, text: str = "") -> None:
+        if done in (0, total) or time.monotonic() - self._told >= _PROGRESS_SECONDS:
+            self._told = time.monotonic()
+            self.listener(Event("progress", text, stage, done, total))
+
+    def record(self, step: str, receipt: Receipt, shard: int = 0) -> None:
+        self.store.objects.create(self._name(f"{step}-{shard}"), receipt.dump())
+        if receipt.work:
+            done = ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in receipt.work.items() if n)
+            self.listener(Event("finished", done or "nothing to do", step))
+
+    def receipts(self, step: str, required: bool = False) -> list[Receipt]:
+        found = []
+        for shard in range(self.plan.shards if step in _SHARDED else 1):
+            if data := self.store.objects.read(name := self._name(f"{step}-{shard}")):
+                found.append(Receipt.parse(data, name))
+            elif required:
+                raise Refusal(f"Shard {shard} of the {step} step did not finish. Run again to redo what is missing.")
+        return found
+
+    def failures(self, *steps: str) -> dict[str, str]:
+        return {k: v for step in steps for receipt in self.receipts(step) for k, v in receipt.failures.items()}
+
+    def result(self) -> dict[str, Any]:
+        """What the steps so far have made, and the work that it took."""
+        results: dict[str, Any] = {"run": self.plan.run_id}
+        if self.plan.project:
+            results["project"] = self.plan.project
+        work: dict[str, dict[str, int]] = {}
+        for step in STEPS:
+            for receipt in self.receipts(step):
+                results |= receipt.results
+                for what, number in receipt.work.items():
+                    work.setdefault(step, {})[what] = work.get(step, {}).get(what, 0) + number
+        return results | {"work": work}
+
+    def _name(self, document: str) -> str:
+        return f"runs/{self.plan.run_id}/{document}.json"
+
+
+def tally(computed: int, cached: int, **more: int) -> dict[str, int]:
+    return {"computed": computed, "cached": cached, **more}

@@ -1,0 +1,146 @@
+"""A project's split: sides are read from its record, and only new patients are dealt."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from cdnet.cohort.sheet import Row, fold, side_named
+from cdnet.cohort.splits import Case, Scheme, assign, check_split, group_of
+from cdnet.config.evaluation import SplitSettings
+from cdnet.errors import Refusal
+from cdnet.events import count, some
+from cdnet.stages.run import Run, Slide
+from cdnet.store.project import Journal
+from cdnet.store.records import Record
+
+_HOW = {"patient": "patient", "site": "site", "slide": "content"}
+
+
+class Sides(Record):
+    """Sides newly given, by `patient/NAME`, `site/NAME` and `slide/CONTENT`.
+
+    Slides are entered by content, so that renaming a slide or its patient does not move it.
+    """
+
+    FORMAT = "split"
+    scheme: Scheme
+    sides: dict[str, str]
+
+
+def case_of(slide_id: str, row: Row) -> Case | None:
+    return Case(slide_id, row.patient or slide_id, row.label, row.site) if row.label else None
+
+
+def split_cohort(
+    run: Run, rows: Mapping[str, Row], project: str | None, check: Callable[[], None], record: bool
+) -> None:
+    """Gives each labelled slide of the plan its side. Nothing is recorded unless `check` passes."""
+    plan = run.plan
+    labelled = [(slide, slide.case) for slide in plan.slides if slide.case]
+    plan.scheme = scheme = _scheme(plan.settings.split, any(rows[slide.slide_id].split for slide, _ in labelled))
+    plan.project = project = project or _default_project(scheme)
+    asked = _sheet_sides([case for _, case in labelled], rows) if scheme.by == "sheet" else {}
+
+    journal, known = Journal(run.store.objects, project, "split"), dict[str, str]()
+    while True:
+        for entry in (Sides.parse(*found) for found in journal.unread()):
+            if entry.scheme != scheme:
+                raise Refusal(
+                    f"Project {project} is split {entry.scheme}, and this run asks for a split {scheme}. "
+                    "Another split is another project: name one with --project."
+                )
+            known |= entry.sides
+        sides = assign([case for _, case in labelled], scheme, _decided(labelled, scheme, known, asked, project))
+        for slide, case in labelled:
+            slide.case = replace(case, side=sides[case.slide_id], validates=asked.get(case.slide_id) == "val")
+            slide.pretrains = slide.case.side != "test"
+        if plan.goal != "pretrain":
+            check_split([slide.case for slide in plan.slides if slide.case], scheme, scheme.by != "sheet")
+        check()
+        new = {name: sides[c.slide_id] for s, c in labelled for name in _names(s, c, scheme) if name not in known}
+        if not (record and new) or journal.append(Sides(scheme=scheme, sides=new)):
+            break
+
+    patients = len({case.patient for _, case in labelled})
+    held = sum(side == "test" for side in sides.values())
+    run.note(
+        f"{count(len(labelled), 'labelled slide')} of {count(patients, 'patient')}, split {scheme}"
+        f"{f' ({held:,} test slides)' if held else ''}; project {project}."
+    )
+
+
+def spare_held_out(run: Run, project: str | None) -> None:
+    """With no sheet, every slide pre-trains but those that the project has set aside for testing."""
+    run.plan.project = project
+    defaults = {_default_project(_scheme(run.settings.split, has_column)) for has_column in (False, True)}
+    journals = [Journal(run.store.objects, name, "split") for name in ([project] if project else defaults)]
+    entries = [Sides.parse(*found) for journal in journals for found in journal.unread()]
+    held = {name for entry in entries for name, side in entry.sides.items() if side == "test"}
+    for slide in run.plan.slides:
+        slide.pretrains = held.isdisjoint((f"slide/{slide.content}", f"patient/{fold(slide.patient or '')}"))
+    if spared := [slide.slide_id for slide in run.plan.slides if not slide.pretrains]:
+        run.note(f"{count(len(spared), 'slide')} of the project's test set stay out of pre-training: {some(spared)}")
+
+
+def _scheme(settings: SplitSettings, has_column: bool) -> Scheme:
+    by = settings.by or ("sheet" if has_column and not settings.outer_folds else "patient")
+    if by == "sheet":
+        return Scheme(by, None, None, None)
+    return Scheme(by, None if settings.outer_folds else settings.test_fraction, settings.outer_folds, settings.seed)
+
+
+def _default_project(scheme: Scheme) -> str:
+    """Each way of splitting has a project of its own until the user names one."""
+    if scheme.by == "sheet":
+        return "by-sheet"
+    how = f"{scheme.outer_folds}-folds" if scheme.outer_folds else f"test-{scheme.test_fraction}"
+    return f"by-{scheme.by}-{how}-seed-{scheme.seed}"
+
+
+def _names(slide: Slide, case: Case, scheme: Scheme) -> list[str]:
+    site = [f"site/{group_of(case, 'site')}"] if scheme.by == "site" else []
+    return [f"patient/{fold(case.patient)}", f"slide/{slide.content}", *site]
+
+
+def _sheet_sides(cases: Sequence[Case], rows: Mapping[str, Row]) -> dict[str, str]:
+    sides, first = {}, dict[str, str]()
+    for case in cases:
+        row = rows[case.slide_id]
+        if not (side := side_named(row.split or "")):
+            raise Refusal(
+                f"Line {row.line} of the sheet gives slide {case.slide_id} the split {row.split or ''!r}. "
+                "Write train, val or test, or ignore the column with --set split.by=patient."
+            )
+        sides[case.slide_id], other = side, first.setdefault(case.patient, case.slide_id)
+        if sides[other] != side:
+            raise Refusal(
+                f"The sheet puts patient {case.patient} on two sides: slide {other} in {sides[other]} and slide "
+                f"{case.slide_id} in {side}. Correct it, or ignore the column with --set split.by=patient."
+            )
+    return sides
+
+
+def _decided(
+    labelled: Sequence[tuple[Slide, Case]],
+    scheme: Scheme,
+    known: Mapping[str, str],
+    asked: Mapping[str, str],
+    project: str,
+) -> dict[str, str]:
+    """The groups whose side the record or the sheet has settled."""
+    decided: dict[str, tuple[str, str]] = {}
+    for slide, case in labelled:
+        claims = [
+            (known[name], f"project {project} has slide {case.slide_id} (by its {_HOW[name.partition('/')[0]]})")
+            for name in _names(slide, case, scheme)
+            if name in known
+        ]
+        if asked:
+            claims.append((asked[case.slide_id].replace("val", "train"), f"the sheet puts slide {case.slide_id}"))
+        for side, who in claims:
+            first_side, first = decided.setdefault(group_of(case, scheme.by), (side, who))
+            if side != first_side:
+                raise Refusal(
+                    f"Patient {case.patient} would change sides: {first} in {first_side}, but {who} in {side}. "
+                    "A project keeps its split, so correct the sheet or start another with --project."
+                )
+    return {group: side for group, (side, _) in decided.items()}

@@ -1,0 +1,1 @@
+"""Content-keyed, write-once outputs, and the formats that they are written in."""

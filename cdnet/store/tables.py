@@ -1,0 +1,66 @@
+"""The Parquet tables that users read. Each file's metadata holds its table's name and version."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cdnet.errors import Refusal
+from cdnet.store.records import check_version
+
+VERSIONS = {"slides": 1, "tiles": 1, "features": 1, "predictions": 1}
+
+_PLACE = {"slide_id": pa.string(), "x": pa.int64(), "y": pa.int64(), "size": pa.int32()}
+
+
+def _schema(table: str, columns: dict[str, pa.DataType], **facts: str) -> pa.Schema:
+    facts |= {"table": table, "version": str(VERSIONS[table])}
+    return pa.schema(columns, {f"cdnet.{name}": value for name, value in facts.items()})
+
+
+SLIDES = _schema(
+    "slides",
+    {
+        "slide_id": pa.string(),
+        "status": pa.string(),
+        "reason": pa.string(),
+        "mpp": pa.float64(),
+        "mpp_source": pa.string(),
+        "n_tiles": pa.int64(),
+        "n_damaged": pa.int64(),
+        "note": pa.string(),
+        "path": pa.string(),
+        "preview": pa.string(),
+    },
+)
+TILES = _schema("tiles", {**_PLACE, "tissue": pa.float32()})
+
+
+def features(width: int, encoder: str) -> pa.Schema:
+    """`encoder` is the digest of the encoder that made them."""
+    return _schema("features", {**_PLACE, "features": pa.list_(pa.float32(), width)}, encoder=encoder)
+
+
+def predictions(classes: Sequence[str]) -> pa.Schema:
+    text = dict.fromkeys(("slide_id", "patient_id", "split", "label", "predicted"), pa.string())
+    scores = {f"p_{name}": pa.float64() for name in classes}
+    return _schema("predictions", {**text, **scores, "fold": pa.int32(), "attention_spread": pa.float64()})
+
+
+def table_facts(path: Path) -> dict[str, str]:
+    """What we wrote into a file's metadata; nothing for other people's files. Refuses a later release's table."""
+    try:
+        metadata = pq.read_schema(path).metadata or {}
+    except (pa.ArrowException, OSError) as error:
+        raise Refusal(f"{path} is not a readable Parquet file: {error}") from None
+    facts = {k.decode().removeprefix("cdnet."): v.decode() for k, v in metadata.items() if k.startswith(b"cdnet.")}
+    if (table := facts.get("table")) in VERSIONS:
+        check_version(f"{table} table", int(facts["version"]), VERSIONS[table], str(path))
+    return facts
+
+
+def read_table(path: Path) -> pa.Table:
+    table_facts(path)
+    with pq.ParquetFile(path) as file:
+        return file.read()

@@ -1,0 +1,1 @@
+"""One Kubeflow component for each step. Import them as `cdnet.components`."""

@@ -1,0 +1,55 @@
+"""What every component's body does around its one call: open the plan, and report through the task's log."""
+
+import os
+import select
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from urllib.parse import quote, unquote
+
+from cdnet.errors import Refusal, TooManyFailures
+from cdnet.events import Event
+from cdnet.stages.run import Run
+
+
+def encode(uri: str) -> str:
+    """A plan's URI as a parameter. `kfp.local` rewrites any `python3` in one, and Kubeflow expands braces."""
+    return quote(uri).replace("python3", "python%33")
+
+
+def tell(event: Event) -> None:
+    with suppress(BrokenPipeError):  # the reader is gone, and `_stop_with_reader` is ending this task
+        os.write(sys.stdout.fileno(), f"{event.as_line()}\n".encode())
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """A refusal fails the task with its message and no traceback."""
+    threading.Thread(target=_stop_with_reader, daemon=True).start()
+    try:
+        yield
+    except (Refusal, OSError) as error:
+        tell(Event("failures" if isinstance(error, TooManyFailures) else "refusal", str(error)))
+        raise SystemExit(1) from None
+
+
+@contextmanager
+def running(plan: str) -> Iterator[Run]:
+    with reporting():
+        yield Run.open(unquote(plan), tell)
+
+
+def run_shard(step: Callable[[Run, int], None], shard: str) -> None:
+    plan, _, number = shard.rpartition("#")
+    with running(plan) as run:
+        step(run, int(number))
+
+
+def _stop_with_reader() -> None:
+    """`kfp.local` leaves its task running when it is killed. The task sees that as its log's pipe closing."""
+    log = select.poll()
+    log.register(sys.stdout.fileno(), 0)
+    log.poll()
+    os.kill(os.getpid(), signal.SIGTERM)
