@@ -46,7 +46,10 @@ class PretrainSettings(Section):
     """Decides the first weights, the order of tiles, the views and drop path."""
 
     views: Literal["authors", "dino"] = "authors"
-    """The CD-Net authors' two views, or DINO's two large and eight local views with ImageNet input scaling."""
+    """The CD-Net authors' two views, or DINO's two large and eight local views with a fixed last-layer gain."""
+
+    input_scaling: Literal["unit", "imagenet", "he"] | None = None
+    """RGB in [0, 1], or standardised for ImageNet or H&E. Unset: `imagenet` for DINO's views, else `unit`."""
 
     colour_strength: float = Field(1.0, ge=0, le=1)
     """Scales the views' colour jitter and their chance of turning grey."""
@@ -136,15 +139,23 @@ class PretrainSettings(Section):
 PRESETS: dict[str, dict[str, Any]] = {
     "tcga-lung": {},
     "camelyon16": {"size": "medium"},
+    # With the paper's values DINO needs thousands of steps to leave its flat start. Centred input, milder colour
+    # changes, sharper targets and a quicker centre let it learn in two hundred.
     "tiny": {
         "size": "tiny",
         "tiles_per_slide": 64,
-        "max_steps": 150,
+        "epochs": 200,
+        "max_steps": 200,
         "batch_size": 16,
-        "view_px": 96,
-        "learning_rate": 1e-3,
+        "input_scaling": "he",
+        "colour_strength": 0.25,
+        "view_px": 64,
+        "learning_rate": 8e-3,
         "final_weight_decay": 0.04,
-        "teacher_momentum": 0.9,
+        "teacher_momentum": 0.97,
+        "teacher_temperature": 0.01,
+        "student_temperature": 0.05,
+        "centre_momentum": 0.5,
         "drop_path": 0.0,
         "prototypes": 256,
         "head_width": 256,

@@ -23,6 +23,12 @@ TRANSFORMER_SIZES: dict[Size, dict[str, int]] = {
     "medium": {"width": 512, "heads": 8, "depth": 12},
 }
 
+_SCALINGS = {
+    "unit": (UNIT_MEAN, UNIT_STD),
+    "imagenet": (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD),
+    "he": ((0.7, 0.55, 0.72), (0.2, 0.2, 0.15)),  # round figures for stained tissue
+}
+
 
 class Preprocessing(Section):
     mpp: float
@@ -96,12 +102,12 @@ def describe_trained(settings: PretrainSettings) -> Part:
         sizes = {"width": 128, "depth": 1} if settings.size == "tiny" else {"width": 512, "depth": 2}
     else:
         sizes = TRANSFORMER_SIZES[settings.size]
-    scaling = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD} if settings.views == "dino" else {}
+    mean, std = _SCALINGS[settings.input_scaling or ("imagenet" if settings.views == "dino" else "unit")]
     return Part.model_validate(
         {
             "name": settings.encoder,
             "architecture": {"kind": settings.architecture, **sizes},
-            "preprocessing": {"mpp": grid_mpp(settings.grid), **scaling},
+            "preprocessing": {"mpp": grid_mpp(settings.grid), "mean": mean, "std": std},
             "recipe": settings.recipe(),
         }
     )

@@ -33,7 +33,6 @@ _CARD_ARGUMENTS: dict[str, dict[str, Any]] = {
     },
     "paige-ai/virchow": _SWIGLU,
     "paige-ai/virchow2": _SWIGLU,
-    "bioptimus/h-optimus-0": {"init_values": 1e-5, "dynamic_img_size": False},
 }
 
 
