@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import queue
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -11,17 +9,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cdnet.slides.jobs import ReadJob
-from cdnet.slides.tiles import TILE_SHAPE, read_into_slot
-from cdnet.slides.workers import TaskFailed, Workers
 
 if TYPE_CHECKING:
     import torch
 
-    from cdnet.config.tiling import ReadingSettings
-
 _BAND_ROWS = 4
 CHUNK_TILES = _BAND_ROWS**2
-"""A square, so that few stored tiles lie on the seam between two workers."""
+"""A square, so that few stored tiles lie on the seam between two decoders."""
 
 
 @dataclass(frozen=True)
@@ -52,14 +46,6 @@ class Piece:
     slot: int | None = None
     """The shared memory that `pixels` occupies."""
 
-    def copy_to(self, out: torch.Tensor, first: int) -> None:
-        assert self.pixels is not None
-        some = self.pixels[first : first + len(out)]
-        if isinstance(some, np.ndarray):
-            out.numpy()[:] = some  # Not by torch, whose threads would spin on the decoders' cores.
-        else:
-            out.copy_(some)
-
 
 def split(number: int, job: ReadJob, tiles: int) -> Iterator[Chunk]:
     """At least one chunk. The order of the tiles depends on their positions alone, so batches are repeatable."""
@@ -67,47 +53,3 @@ def split(number: int, job: ReadJob, tiles: int) -> Iterator[Chunk]:
     order = np.lexsort((y, x, y // (_BAND_ROWS * job.size))) if len(x) else np.empty(0, np.int64)
     for start in range(0, max(1, len(order)), tiles):
         yield Chunk(number, job, order[start : start + tiles], start + tiles >= len(order))
-
-
-class ChunkReader:
-    """Reads chunks in worker processes, for `threads` threads that run `ahead` chunks before the consumer."""
-
-    def __init__(self, reading: ReadingSettings, workers: int, chunk_tiles: int, batch_size: int, device: str) -> None:
-        self._choice, self._device = reading.reader, device
-        self.threads = workers
-        self.ahead = workers + max(workers // 2, math.ceil(batch_size / CHUNK_TILES))
-        self._slot_bytes = chunk_tiles * math.prod(TILE_SHAPE)
-        self._workers = Workers(workers, reading.timeout_seconds, (self.ahead + 1) * self._slot_bytes)
-        # Last in, first out: a slot that is never used never takes memory.
-        self._free: queue.LifoQueue[int] = queue.LifoQueue()
-        for slot in range(self.ahead + 1):
-            self._free.put(slot)
-        self._errors: dict[int, str] = {}
-
-    def read(self, chunk: Chunk) -> Piece:
-        if len(chunk.rows) and chunk.number not in self._errors:
-            try:
-                return self._on_cores(chunk)
-            except TaskFailed as failure:
-                self._errors.setdefault(chunk.number, str(failure))
-        return Piece(chunk, error=self._errors.get(chunk.number))
-
-    def release(self, piece: Piece) -> None:
-        if piece.slot is not None:
-            self._free.put(piece.slot)
-
-    def close(self) -> None:
-        self._workers.close()
-
-    def _on_cores(self, chunk: Chunk) -> Piece:
-        number = self._free.get()
-        slot, memory = self._workers.slot(number * self._slot_bytes, self._slot_bytes)
-        try:
-            sound, name = self._workers.call(
-                read_into_slot, chunk.job.path, chunk.job.size, self._choice, chunk.xy, slot
-            )
-        except TaskFailed:
-            self._free.put(number)
-            raise
-        pixels = memory.reshape(-1, *TILE_SHAPE)[: sound.sum()]
-        return Piece(chunk, chunk.rows[sound], pixels, int((~sound).sum()), name, slot=number)

@@ -5,7 +5,8 @@ import numpy as np
 
 from cdnet.errors import Refusal
 
-_USUAL_GLASS = (244, 244, 244)
+_USUAL_GLASS, _WHITE = (244, 244, 244), (255, 255, 255)
+_MOST_TINT = 45
 _SAMPLES = 100_000
 
 
@@ -24,25 +25,25 @@ def glass_colour(overview: np.ndarray) -> tuple[int, int, int]:
 
     # Pure white is padding, unless there is no other glass.
     padding = flat & (low >= 254)
-    glass = flat & (low > 170) & (high - low <= 25) & ~padding
+    glass = flat & (low > 170) & (high - low <= np.where(_is_pinkish(colours), 25, _MOST_TINT)) & ~padding
     if (glass | padding).mean() < 0.01:
         _refuse_impossible(colours[flat & ~dark], len(colours))
         return _USUAL_GLASS
     if glass.mean() < 0.01:
-        return 255, 255, 255
-    return _least_stained(colours[glass], padding.sum())
-
-
-def _least_stained(colours: np.ndarray, padding: int) -> tuple[int, int, int]:
-    """Flat, pale tissue may outnumber the glass, so a grey colour is preferred to a commoner tinted one."""
-    tint = np.ptp(colours, axis=1)
-    grey = colours[tint <= 8]
-    if len(grey) > 0.1 * len(colours):
-        colours = grey
-    elif np.median(tint) > 12 and padding:
-        return 255, 255, 255
-    red, green, blue = _commonest(colours)[0]
+        return _WHITE
+    # Flat, pale tissue may outnumber the glass, so grey or white is preferred to a commoner pink.
+    pale_tissue = _is_pinkish(colours) & (high - low > 12)
+    if (glass & ~pale_tissue).sum() > 0.1 * glass.sum():
+        glass &= ~pale_tissue
+    elif padding.mean() > 0.01:
+        return _WHITE
+    red, green, blue = _commonest(colours[glass])[0]
     return red, green, blue
+
+
+def _is_pinkish(colours: np.ndarray) -> np.ndarray:
+    """Both haematoxylin and eosin absorb green most. Aged mountant and lamps tint glass yellow or blue."""
+    return colours[..., 1] < np.minimum(colours[..., 0], colours[..., 2])
 
 
 def _refuse_impossible(flat_colours: np.ndarray, of: int) -> None:
@@ -50,8 +51,8 @@ def _refuse_impossible(flat_colours: np.ndarray, of: int) -> None:
     if len(flat_colours) == 0:
         return
     (red, green, blue), count = _commonest(flat_colours)
-    tinted = max(red, green, blue) - min(red, green, blue) > 40
-    like_a_stain = green + 8 < min(red, blue) and min(red, blue) < 250
+    tinted = max(red, green, blue) - min(red, green, blue) > _MOST_TINT
+    like_a_stain = green + 8 < min(red, blue) < 250
     if count > 0.1 * of and tinted and not like_a_stain:
         raise Refusal(
             f"wrong colours: the glass reads RGB ({red}, {green}, {blue}) and not near white. "

@@ -16,9 +16,8 @@ def draw_preview(
     size = [max(1, round(side * zoom)) for side in overview.shape[1::-1]]
     picture = cv2.resize(overview, size, interpolation=cv2.INTER_AREA)
     for corner in _corners(kept):
-        cv2.rectangle(
-            picture, *(np.rint(tile_px * zoom * (corner + end)).astype(int).tolist() for end in (0, 1)), _KEPT
-        )
+        start, end = np.rint(tile_px * zoom * np.array([corner, corner + 1])).astype(int).tolist()
+        cv2.rectangle(picture, start, end, _KEPT)
     for corner in _corners(inked):
         centre = np.rint(tile_px * zoom * (corner + 0.5)).astype(int).tolist()
         cv2.drawMarker(picture, centre, _INKED, cv2.MARKER_TILTED_CROSS, max(2, round(tile_px * zoom / 2)))

@@ -18,7 +18,8 @@ def region_mask(path: str, step: float, height: int, width: int) -> np.ndarray:
 
     Annotations of an ignored class (its name ends in `*`) are cut out; if there are no others, the rest is wanted.
     """
-    wanted, ignored = [], []
+    wanted: list[shapely.Geometry] = []
+    ignored: list[shapely.Geometry] = []
     try:
         for feature in _features(json.loads(Path(path).read_bytes())):
             properties = feature.get("properties") or {}

@@ -22,6 +22,12 @@ class Box(NamedTuple):
     width: int
     height: int
 
+    def times(self, factor: int) -> "Box":
+        return Box(*(value * factor for value in self))
+
+    def is_inside(self, width: int, height: int) -> bool:
+        return min(self.x, self.y) >= 0 and self.x + self.width <= width and self.y + self.height <= height
+
 
 @dataclass(frozen=True)
 class Level:
@@ -41,12 +47,14 @@ class Slide:
     def __init__(self, path: str) -> None:
         self.path = path
         self.handle = _open(path)
-        self.properties = dict(self.handle.properties)
+        self.properties = {
+            name: self.handle.properties[name] for name in self.handle.properties if name.startswith("openslide.")
+        }
         self.width, self.height = self.handle.dimensions
         if max(self.width, self.height) > MAX_SIDE:
             raise Refusal(f"too large: {self.width:,} by {self.height:,} px is above the limit of {MAX_SIDE:,} a side.")
-        whole = Box(0, 0, self.width, self.height)
-        self.bounds = Box(*(int(self.properties.get(f"openslide.bounds-{k}", v)) for k, v in whole._asdict().items()))
+        whole = {"x": 0, "y": 0, "width": self.width, "height": self.height}
+        self.bounds = Box(*(int(self.properties.get(f"openslide.bounds-{k}") or v) for k, v in whole.items()))
         self.levels = self._levels()
         self._file = Path(path).open("rb", buffering=0)  # noqa: SIM115
 
@@ -80,6 +88,8 @@ class Slide:
             if abs(self.width / whole - width) < 1 and abs(self.height / whole - height) < 1:
                 downsample = whole
             stored = pages[index] if len(pages) == self.handle.level_count else None
+            if stored and (stored.width < width or stored.height < height):
+                stored = None
             sparse = stored is not None and (
                 vendor == "philips" or (vendor != "aperio" and bool(np.mean(stored.lengths == 0) > 0.05))
             )
@@ -100,4 +110,5 @@ def _open(path: str) -> openslide.OpenSlide:
             raise Refusal("unreadable: a MIRAX slide needs its data folder, with Slidedat.ini, beside it.") from error
         raise Refusal("unreadable: not a whole-slide image in a known format, or cut short.") from error
     except openslide.OpenSlideError as error:
-        raise Refusal(f"unreadable: {error}.") from error
+        cause = "the file is cut short. Copy it again" if "Short read" in str(error) else error
+        raise Refusal(f"unreadable: {cause}.") from error

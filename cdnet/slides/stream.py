@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import closing
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from cdnet.errors import Refusal
-from cdnet.slides.chunks import CHUNK_TILES, ChunkReader, Piece, split
+from cdnet.slides.chunks import Piece
 from cdnet.slides.jobs import ReadJob, SlideEnd, TileBatch
 from cdnet.slides.parallel import map_ahead, thread_pool, usable_cores
+from cdnet.slides.prefetch import prefetch
 from cdnet.slides.readers.base import Damaged
 from cdnet.slides.scale import find_scale
 from cdnet.slides.slide import Slide
@@ -35,56 +37,73 @@ def stream_tiles(
     _require_batch_size(batch_size)
     if not jobs:
         return
-    total = sum(len(job.xy) for job in jobs)
-    workers = max(1, min(reading.workers or usable_cores(), total))
-    chunk_tiles = max(1, min(CHUNK_TILES, total // workers))
-    with ExitStack() as stack:
-        reader = ChunkReader(reading, workers, chunk_tiles, batch_size, device)
-        pool = stack.enter_context(thread_pool(reader.threads))
-        stack.callback(reader.close)  # Before the pool is left, so that its threads are not waited for in vain.
-        chunks = (chunk for number, job in enumerate(jobs) for chunk in split(number, job, chunk_tiles))
-        pieces = map_ahead(pool, reader.read, chunks, reader.ahead)
-        batcher = _Batcher(min(batch_size, max(len(job.xy) for job in jobs)), device)
-        damaged, error, names = 0, None, set()
+    device = _numbered(str(device))
+    batcher = _Batcher(min(batch_size, max(len(job.xy) for job in jobs)), device)
+    damaged, error, names = 0, None, set()
+    with closing(prefetch(jobs, reading, batch_size, device)) as pieces:
         for piece in pieces:
-            chunk = piece.chunk
             damaged += piece.damaged
             error = error or piece.error
             names |= {piece.reader} - {""}
             if error is None:
                 yield from batcher.add(piece)
-            reader.release(piece)
-            if chunk.is_last:
-                last = batcher.flush(chunk.number)
+            if piece.chunk.is_last:
+                last = batcher.flush(piece.chunk.number)
                 if last and error is None:
                     yield last
-                yield SlideEnd(chunk.number, damaged, error, "+".join(sorted(names)))
+                yield SlideEnd(piece.chunk.number, damaged, error, "+".join(sorted(names)))
                 damaged, error, names = 0, None, set()
+
+
+def _numbered(device: str) -> str:
+    """The current CUDA device belongs to a thread, and other threads do the decoding."""
+    if device != "cuda":
+        return device
+    import torch
+
+    return f"cuda:{torch.cuda.current_device()}"
 
 
 class _Batcher:
     """Regroups pieces into batches, in one buffer that is used again and again."""
 
     def __init__(self, size: int, device: str) -> None:
-        import torch
-
-        self._pixels = torch.empty((size, *TILE_SHAPE), dtype=torch.uint8, device=device)
+        self._size, self._device = size, device
         self._rows: list[int] = []
+
+    @cached_property
+    def _pixels(self) -> torch.Tensor:
+        import torch  # Late, so that the workers are already decoding while it loads.
+
+        return torch.empty((self._size, *TILE_SHAPE), dtype=torch.uint8, device=self._device)
 
     def add(self, piece: Piece) -> Iterator[TileBatch]:
         done = 0
-        while done < len(piece.rows):
+        while piece.pixels is not None and done < len(piece.rows):
             held = len(self._rows)
-            count = min(len(self._pixels) - held, len(piece.rows) - done)
-            piece.copy_to(self._pixels[held : held + count], done)
+            count = min(self._size - held, len(piece.rows) - done)
+            _copy(piece.pixels[done : done + count], self._pixels[held : held + count])
             self._rows += piece.rows[done : done + count].tolist()
             done += count
-            if len(self._rows) == len(self._pixels) and (batch := self.flush(piece.chunk.number)):
+            if len(self._rows) == self._size and (batch := self.flush(piece.chunk.number)):
                 yield batch
 
     def flush(self, job: int) -> TileBatch | None:
         rows, self._rows = np.array(self._rows, np.int64), []
         return TileBatch(job, rows, self._pixels[: len(rows)].permute(0, 3, 1, 2)) if len(rows) else None
+
+
+def _copy(source: np.ndarray | torch.Tensor, out: torch.Tensor) -> None:
+    import torch
+
+    if out.is_cpu:
+        out.numpy()[:] = np.asarray(source)  # Not by torch, whose threads would spin on the decoders' cores.
+        return
+    tensor = torch.as_tensor(source)
+    out.copy_(tensor)
+    if tensor.is_cuda:
+        # It came from another stream, which must not reuse its memory before this copy has run.
+        tensor.record_stream(torch.cuda.current_stream(out.device))
 
 
 def read_tiles(

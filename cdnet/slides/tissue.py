@@ -32,13 +32,6 @@ def on_cpu() -> Backend:
     return Backend(np, morphology)
 
 
-def on_gpu() -> Backend:
-    import cupy
-    from cucim.skimage import morphology
-
-    return Backend(cupy, morphology)
-
-
 def find_tissue(
     overview: np.ndarray, glass: tuple[int, int, int], um_per_px: float, coloured_ink: bool, backend: Backend
 ) -> Masks:
@@ -59,15 +52,16 @@ def find_tissue(
 
     tissue = morphology.closing(stained, xp.ones((3, 3), bool))
     tissue = morphology.remove_small_objects(tissue, max_size=int(_SPECK_MM2 * 1e6 / um_per_px**2)) & ~ink
-    return Masks(*(mask if xp is np else mask.get() for mask in (tissue, ink)))
+    return Masks(*(mask if isinstance(mask, np.ndarray) else mask.get() for mask in (tissue, ink)))
 
 
 def _is_blue_or_green(red: Any, green: Any, blue: Any) -> Any:
-    """Haematoxylin and eosin absorb more green than red, even under a blue cast. These inks absorb red most."""
+    """Haematoxylin and eosin absorb more green than red, even under a blue cast. Inks do not, or are far bluer."""
     green_ink = (red > 250) & (green < red // 4 * 3) & (green < blue)
     blue_ink = (red > 600) & (green < red // 6 * 5)
     deep_blue_ink = (red > 1000) & (green < red + red // 30) & (blue < red // 2)
-    return green_ink | blue_ink | deep_blue_ink
+    pure_blue_ink = (red > 1300) & (blue < red // 5)
+    return green_ink | blue_ink | deep_blue_ink | pure_blue_ink
 
 
 def _density(glass: int) -> np.ndarray:

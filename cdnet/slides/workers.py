@@ -151,6 +151,7 @@ def serve(descriptor: int, parent: int) -> None:
     with Connection(descriptor) as pipe, suppress(EOFError, ConnectionError):
         while True:
             function, arguments = pipe.recv()
+            answer: tuple[Any, str | None]
             try:
                 answer = function(*arguments), None
             except Refusal as refusal:

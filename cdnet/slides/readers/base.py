@@ -56,7 +56,7 @@ class FullSizeReader(Reader):
     """A reader whose library decodes every pixel of the level, which is then shrunk by block means."""
 
     def _fill(self, box: Box, out: np.ndarray) -> None:
-        full = Box(*(value * self.reduction for value in box))
+        full = box.times(self.reduction)
         stored = self.level.stored
         # The libraries paint such a tile blank, or from another level, without an error.
         if stored and not self.level.sparse and not stored.lengths[stored.touched(*full)].all():

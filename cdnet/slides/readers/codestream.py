@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Self
 
 _SOC, _SOD, _EOC = b"\xff\x4f", b"\xff\x93", b"\xff\xd9"
-_SIZ, _COD, _QCD, _POC, _SOT = 0x51, 0x52, 0x5C, 0x5F, 0x90
+_SIZ, _COD, _QCD, _SOT = 0x51, 0x52, 0x5C, 0x90
 _NOTES = (0x55, 0x57, 0x58, 0x64)
 """Length indexes and comments, which a decoder can do without."""
 _LRCP, _RLCP, _RPCL = 0, 1, 2
+HOLE = bytes(128)
 _STRAY_MARKER = re.compile(rb"\xff[\x90\x93-\xff]")
 """The coder never writes these, so they betray overwritten data, which would otherwise decode without an error."""
 
@@ -42,6 +43,9 @@ class Codestream:
             if stream.packets.startswith(b"\xff\x90\x00\x0a", stray.start()) or stream.cod[0] & 2:
                 raise Irregular  # A second tile part, or numbered packets.
             raise ValueError("corrupt JPEG 2000 data")
+        # Empty packets are zeros too, but it takes precincts or many layers to have this many.
+        if len(stream.cod) == 10 and 3 * stream.layers * (stream.halvings + 1) < len(HOLE) and HOLE in stream.packets:
+            raise ValueError("JPEG 2000 data overwritten with zeros")
         return stream
 
     @property
@@ -58,12 +62,9 @@ class Codestream:
         return self.siz[40], self.siz[41]
 
     @property
-    def has_colour_transform(self) -> bool:
-        return bool(self.cod[4])
-
-    @property
-    def is_reversible(self) -> bool:
-        return bool(self.cod[9])
+    def is_plain_8_bit(self) -> bool:
+        """Unsigned, with luma at full size and the two chroma components alike."""
+        return self.siz[36:40] == b"\x07\x01\x01\x07" and self.siz[39:42] == self.siz[42:45]
 
     @property
     def layers(self) -> int:
@@ -88,6 +89,21 @@ class Codestream:
 
     def to_bytes(self) -> bytes:
         return _assemble({_SIZ: self.siz, _COD: self.cod, _QCD: self.qcd}, [self.packets])
+
+
+def join(streams: Sequence[Codestream]) -> bytes:
+    """One codestream whose tiles, from top to bottom, are these pictures.
+
+    Wavelets and code blocks are laid out from the corner of the whole picture. Only when the height is a power of two
+    does every tile get the layout that it was encoded with.
+    """
+    first = streams[0]
+    width, height = first.size
+    alike = all((one.siz, one.cod, one.qcd) == (first.siz, first.cod, first.qcd) for one in streams)
+    if not alike or height.bit_count() != 1 or height // first.subsampling[1] < 1 << first.halvings:
+        raise Irregular
+    siz = first.siz[:2] + struct.pack(">8I", width, height * len(streams), 0, 0, width, height, 0, 0) + first.siz[34:]
+    return _assemble({_SIZ: siz, _COD: first.cod, _QCD: first.qcd}, [one.packets for one in streams])
 
 
 def main_header(data: bytes) -> tuple[int, bool]:

@@ -16,7 +16,7 @@ class CucimReader(FullSizeReader):
         if level.index > 0 or level.sparse or not (level.stored and level.stored.is_rgb8):
             raise Unsupported("cuCIM is used for level 0 of RGB TIFFs only")
         try:
-            from cucim import CuImage
+            from cucim.clara import CuImage
 
             self._image = CuImage(slide.path)
         except Exception as error:
@@ -24,7 +24,7 @@ class CucimReader(FullSizeReader):
         self._plain = OpenSlideReader(slide, level, reduction)
 
     def _decode(self, box: Box) -> np.ndarray:
-        if box.x + box.width <= self.level.width and box.y + box.height <= self.level.height:
+        if box.is_inside(self.level.width, self.level.height):
             try:
                 return np.asarray(self._image.read_region((box.x, box.y), (box.width, box.height), 0))
             except (RuntimeError, ValueError):

@@ -13,10 +13,9 @@ from cdnet.slides.readers.base import Unsupported
 from cdnet.slides.readers.codestream import Codestream, Irregular, main_header
 from cdnet.slides.tiff import JPEG2000_YCBCR, StoredTiles
 
-YCBCR_TO_RGB = np.array([[1, 0, 1.402], [1, -0.344136, -0.714136], [1, 1.772, 0]])
-"""For chroma centred on zero."""
-
-_FROM_YCBCR = np.column_stack([YCBCR_TO_RGB, YCBCR_TO_RGB @ [0, -128, -128]])
+_CENTRED = np.array([[1, 0, 1.402], [1, -0.344136, -0.714136], [1, 1.772, 0]])
+FROM_YCBCR = np.column_stack([_CENTRED, _CENTRED @ [0, -128, -128]])
+"""RGB from (Y, Cb, Cr, 1)."""
 
 
 class Jpeg2000:
@@ -40,7 +39,7 @@ class Jpeg2000:
                 image.reduce = self._halvings  # type: ignore[method-assign, assignment]
                 image.load()
                 pixels = np.asarray(image)
-        return cv2.transform(pixels, _FROM_YCBCR) if self._is_ycbcr else pixels
+        return cv2.transform(pixels, FROM_YCBCR) if self._is_ycbcr else pixels
 
 
 def _layout(samples: Sequence[bytes]) -> tuple[int, bool]:

@@ -30,7 +30,7 @@ class ReducedReader(Reader):
         else:
             raise Unsupported(f"no reduced-size decoder for compression {stored.compression}")
         super().__init__(slide, level, self.codec.reduction)
-        self.name, self.shift, self._stored = self.codec.name, self.codec.shift, stored
+        self.name, self.shift, self.stored = self.codec.name, self.codec.shift, stored
         self._shape = stored.tile_height // self.reduction, stored.tile_width // self.reduction, 3
         self._seams: OrderedDict[tuple[int, int], tuple[np.ndarray, int]] = OrderedDict()
         self._lock = threading.Lock()
@@ -63,7 +63,7 @@ class ReducedReader(Reader):
 
     def _decode(self, row: int, column: int) -> np.ndarray:
         # Outside the `try`: a failing disk is a fault of this attempt, not lasting damage to the slide.
-        data = self.slide.stored_bytes(self._stored, row, column)
+        data = self.slide.stored_bytes(self.stored, row, column)
         try:
             if not data:
                 if self.level.sparse:

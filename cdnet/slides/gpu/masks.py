@@ -1,0 +1,46 @@
+"""Tissue masks by cuCIM, in the calling process: one CUDA context serves every worker's overviews."""
+
+import logging
+import threading
+from contextlib import suppress
+from importlib.util import find_spec
+
+import numpy as np
+
+from cdnet.slides.tissue import Backend, Masks, find_tissue, on_cpu
+
+_log = logging.getLogger(__name__)
+
+
+def gpu_backend() -> Backend | None:
+    if find_spec("cupy") and find_spec("cucim"):
+        with suppress(Exception):  # CuPy raises its own errors when there is no driver.
+            import cupy
+            from cucim.skimage import morphology
+
+            if cupy.cuda.runtime.getDeviceCount():
+                return Backend(cupy, morphology)
+    return None
+
+
+class GpuMasks:
+    """Compared with the CPU's until they agree on a slide with tissue. A difference or an error ends their use."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.usable = True
+        self._backend, self._proven, self._lock = backend, False, threading.Lock()
+
+    def find(self, overview: np.ndarray, glass: tuple[int, int, int], um_per_px: float, coloured_ink: bool) -> Masks:
+        arguments = overview, glass, um_per_px, coloured_ink
+        with self._lock:
+            if self.usable:
+                try:
+                    masks = find_tissue(*arguments, self._backend)
+                    if not self._proven and not np.array_equal(masks, find_tissue(*arguments, on_cpu())):
+                        raise RuntimeError("its mask differs from scikit-image's")
+                    self._proven |= bool(masks.tissue.any())
+                    return masks
+                except Exception as error:
+                    _log.warning("cuCIM gave way to the CPU: %s", error)
+                    self.usable = False
+        return find_tissue(*arguments, on_cpu())

@@ -1,0 +1,132 @@
+"""The host's share of GPU decoding. It runs in a worker process, so that only screened data reaches the GPU."""
+
+import re
+from dataclasses import dataclass
+from itertools import product
+from typing import Literal
+
+import numpy as np
+
+from cdnet.slides import tiff
+from cdnet.slides.readers.codestream import HOLE, Codestream, Irregular, join
+from cdnet.slides.readers.reduced import ReducedReader
+from cdnet.slides.resample import window
+from cdnet.slides.slide import Box
+from cdnet.slides.tiles import TILE_SHAPE, TileReader, current_reader
+
+Method = Literal["joined-reduced", "joined", "nvtiff"]
+
+_JOINED_TILES = 128
+_JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Stored JPEG 2000 tiles as a few tall codestreams."""
+
+    codestreams: list[tuple[bytes, int]]
+    """Each with the number of stored tiles in it."""
+    tile_size: tuple[int, int]
+    subsampling: tuple[int, int]
+    grids: list[np.ndarray]
+    """For each box, the (rows, columns) numbers of its stored tiles, counted through all the codestreams."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to make a chunk's tiles: decode `boxes`, take block means by `pooling`, and resample."""
+
+    path: str
+    directory_offset: int
+    boxes: list[Box]
+    """In decoded pixels."""
+    pooling: int
+    starts: list[tuple[float, float]]
+    ratio: float
+    is_ycbcr: bool = False
+    joined: Joined | None = None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One tile by the plain reader, and by each method that may suit the slide, best first."""
+
+    expected: np.ndarray
+    plans: dict[Method, Plan]
+    is_jpeg: bool
+
+
+def plan_trial(path: str, size: int, xy: np.ndarray) -> Trial | None:
+    """For the first of these tiles that a GPU could decode."""
+    reader = current_reader(path, size, "auto").reader
+    if not isinstance(reader, ReducedReader):
+        return None
+    is_jpeg = reader.stored.compression == tiff.JPEG
+    methods: list[Method] = ["nvtiff"] if is_jpeg else ["joined-reduced", "joined", "nvtiff"]
+    for corner in xy:
+        if plans := {method: plan for method in methods if (plan := plan_chunk(path, size, corner[None], method))}:
+            expected = np.empty(TILE_SHAPE, np.uint8)
+            TileReader(reader.slide, size, "openslide").read(int(corner[0]), int(corner[1]), expected)
+            return Trial(expected, plans, is_jpeg)
+    return None
+
+
+def plan_chunk(path: str, size: int, xy: np.ndarray, method: Method) -> Plan | None:
+    """None leaves the chunk to the cores: it hangs over the edge, may be damaged, or does not suit the method."""
+    tiles = current_reader(path, size, "auto")
+    reader = tiles.reader
+    assert isinstance(reader, ReducedReader)
+    stored = reader.stored
+    shrunk = reader.reduction if method == "joined-reduced" else 1
+    shift = reader.shift if shrunk > 1 else 0
+    windows = [window(x, y, size, reader.step, shift) for x, y in xy.tolist()]
+    full = [box.times(reader.reduction) for box, _ in windows]
+    if not all(box.is_inside(stored.width, stored.height) for box in full):
+        return None
+    spans = [stored.touched(*box) for box in full]
+    cells = [[*product(range(rows.start, rows.stop), range(columns.start, columns.stop))] for rows, columns in spans]
+    data = {at: reader.slide.stored_bytes(stored, *at) for at in sorted({at for some in cells for at in some})}
+    joined = None
+    try:
+        if stored.compression == tiff.JPEG:
+            if not all(map(_is_whole_jpeg, data.values())):
+                return None
+        else:
+            streams = [Codestream.parse(one).reduced(shrunk.bit_length() - 1) for one in data.values()]
+            if method != "nvtiff":
+                numbers = {at: number for number, at in enumerate(data)}
+                grids = [
+                    np.reshape([numbers[at] for at in some], (rows.stop - rows.start, -1))
+                    for some, (rows, _) in zip(cells, spans, strict=True)
+                ]
+                joined = _join(streams, (stored.tile_width // shrunk, stored.tile_height // shrunk), grids)
+    except (ValueError, Irregular):
+        return None
+    pooling = reader.reduction // shrunk
+    return Plan(
+        path,
+        stored.directory_offset,
+        [box.times(pooling) for box, _ in windows],
+        pooling,
+        [start for _, start in windows],
+        tiles.ratio,
+        is_ycbcr=joined is not None and stored.compression == tiff.JPEG2000_YCBCR,
+        joined=joined,
+    )
+
+
+def _join(streams: list[Codestream], tile_size: tuple[int, int], grids: list[np.ndarray]) -> Joined:
+    # The decoder writes what the header declares, so that must be exactly what is allocated for it.
+    if streams[0].size != tile_size or not streams[0].is_plain_8_bit or len({one.siz for one in streams}) > 1:
+        raise Irregular
+    groups = [streams[start : start + _JOINED_TILES] for start in range(0, len(streams), _JOINED_TILES)]
+    return Joined([(join(group), len(group)) for group in groups], tile_size, streams[0].subsampling, grids)
+
+
+def _is_whole_jpeg(data: bytes) -> bool:
+    """nvJPEG does not report corrupt data, so check that the first marker inside the scan is its end."""
+    if HOLE in data:
+        return False
+    scan = data.find(b"\xff\xda")
+    marker = _JPEG_MARKER.search(data, scan + 2)
+    return data.startswith(b"\xff\xd8") and scan > 0 and marker is not None and marker.group() == b"\xff\xd9"

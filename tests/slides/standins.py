@@ -1,0 +1,88 @@
+"""NVIDIA's decoders imitated in host memory: same calls, same structures, decoding by OpenSlide and OpenJPEG."""
+
+import ctypes
+import os
+import struct
+import threading
+
+import cv2
+import imagecodecs
+import numpy as np
+import openslide
+import tifffile
+
+
+class StandIn:
+    """Calls that only make or free a handle succeed. `fault` spoils every decode after the first `sound` ones."""
+
+    def __init__(self, fault=None, sound=0):
+        self.fault, self.sound, self.held, self.live = fault, sound, {}, set()
+        self.released = threading.Event()
+        self._lock = threading.Lock()
+
+    def __getattr__(self, name):
+        def function(*arguments):
+            if "Create" in name:
+                self._new(next(one for one in arguments if hasattr(one, "contents")))
+            elif "Destroy" in name or "Close" in name:
+                self.live.remove(arguments[0].value)
+            else:
+                assert name == "nvtiffDecodeParamsSetOutputFormat" and arguments[1] == 1
+            return 0
+
+        return function
+
+    def _new(self, pointer, value=None):
+        with self._lock:
+            handle = pointer.contents.value = len(self.held) + 1
+            self.held[handle] = value
+            self.live.add(handle)
+
+    def _write(self, planes):
+        """Each (pixels, address, pitch). Returns the status."""
+        self.sound -= 1
+        fault = self.fault if self.sound < 0 else None
+        if fault == "hang":
+            self.released.wait()
+        if fault in ("error", "hang"):
+            return 6
+        for pixels, address, pitch in planes:
+            rows = (255 - pixels if fault == "colour" else pixels).reshape(len(pixels), -1)
+            memory = (ctypes.c_uint8 * (pitch * (len(rows) - 1) + rows.shape[1])).from_address(address)
+            np.ndarray(rows.shape, np.uint8, memory, strides=(pitch, 1))[:] = rows
+        return 0
+
+
+class NvTiff(StandIn):
+    def nvtiffStreamOpenFromFile(self, name, pointer):
+        self._new(pointer, os.fsdecode(name))
+        return 0
+
+    def nvtiffDecodeParamsSetRegions(self, params, regions, count):
+        self.held[params.value] = list(struct.iter_unpack("NiiII", bytes(regions)))[:count]
+        return 0
+
+    def nvtiffDecode(self, file, decoder, params, images, stream):
+        path, planes = self.held[file.value], []
+        with tifffile.TiffFile(path) as tiff, openslide.OpenSlide(path) as slide:
+            for (directory, x, y, width, height), image in zip(self.held[params.value], images, strict=True):
+                level = [page.offset for page in tiff.pages].index(directory)
+                corner = [round(value * slide.level_downsamples[level]) for value in (x, y)]
+                pixels = np.asarray(slide.read_region(corner, level, (width, height)).convert("RGB"))
+                planes.append((pixels, image.plane_data[0], image.plane_pitch_bytes[0]))
+        return self._write(planes)
+
+
+class NvJpeg2k(StandIn):
+    def nvjpeg2kStreamParse(self, handle, data, length, save_metadata, save_stream, parsed):
+        self.held[parsed.value] = data[: length.value]
+        return 0
+
+    def nvjpeg2kDecodeImage(self, handle, state, parsed, params, image, stream):
+        data, image = self.held[parsed.value], image.contents
+        pixels = imagecodecs.jpeg2k_decode(data)
+        planes = list(pixels.transpose(2, 0, 1))
+        if (across := data[46]) > 1:  # imagecodecs has converted the colours; nvJPEG2000 would not.
+            luma, red, blue = cv2.split(cv2.cvtColor(pixels, cv2.COLOR_RGB2YCrCb))
+            planes = [luma, blue[:, ::across], red[:, ::across]]
+        return self._write([(planes[c], image.pixel_data[c], image.pitch_in_bytes[c]) for c in range(3)])

@@ -1,0 +1,91 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from cdnet.errors import Refusal
+from cdnet.slides.jobs import ReadJob
+from cdnet.slides.readers.base import Damaged
+from cdnet.slides.slide import Slide
+from cdnet.slides.tiles import TILE_SHAPE, TileReader
+from tests.slides.drawing import cells, damage, error, grid, index, read, stream, texture, write_slide
+
+PICTURE = texture(3 * 896, 896)
+ON_A_SEAM = [(1, 3)]
+"""Pixels 768 to 1024 across: under the first two tiles."""
+
+
+@pytest.mark.parametrize("how", ["empty", "noise", "zeros", "middle", "hole"])
+@pytest.mark.parametrize("codec", ["jpeg", "33005"])
+def test_damage_costs_only_the_tiles_that_it_touches(tmp_path, codec, how):
+    path = damage(write_slide(tmp_path / "a.svs", PICTURE, codec=codec), ON_A_SEAM, how)
+    found = index(path)
+    assert len(found.xy) == 3 and found.note == "some stored tiles are damaged"
+    for x in (0, 896):
+        with pytest.raises(Refusal, match=rf"a\.svs: the tile at \({x}, 0\) is damaged.*row 1, column 3"):
+            read(path, [(x, 0)])
+    assert error(read(path, [(1792, 0)])[0], PICTURE[:, 1792:]) < 2
+
+
+@pytest.mark.parametrize("reader", ["openslide", "auto"])
+def test_streams_count_damage_and_keep_rows_aligned(tmp_path, reader):
+    cases = [("jpeg", "empty"), ("jpeg", "noise"), ("33005", "noise"), ("deflate", "noise"), ("deflate", "empty")]
+    paths = [damage(write_slide(tmp_path / f"{c}-{h}.svs", PICTURE, codec=c), [(1, 5)], h) for c, h in cases]
+    tiles, ends = stream([ReadJob(path, grid(3, 1)[::-1], 896) for path in paths], reader=reader)
+    assert [(end.damaged, end.error) for end in ends] == [(1, None)] * len(cases)
+    for kept in tiles:
+        assert kept.keys() == {0, 2}
+        assert error(kept[0], PICTURE[:, 1792:]) < 2 and error(kept[2], PICTURE[:, :896]) < 2
+
+
+def test_a_damaged_small_level_hides_no_tissue(tmp_path):
+    path = damage(write_slide(tmp_path / "a.svs", PICTURE, levels=(1, 4)), [(0, 0)], "noise", page=1)
+    found = index(path)
+    assert found.tissue.tolist() == [1, 1, 1] and found.note is None
+
+
+def test_unscanned_areas_of_a_sparse_tiff_are_white(tmp_path):
+    unscanned = [(row, column) for row in range(4) for column in range(6, 11)]
+    path = damage(write_slide(tmp_path / "a.tif", PICTURE, aperio=False), unscanned, "empty")
+    assert cells(index(path)) == {(0, 0), (1, 0)}
+    for reader in ("auto", "openslide"):
+        TileReader(Slide(path), 896, reader).read(896, 0, tile := np.empty(TILE_SHAPE, np.uint8))
+        assert (tile[:, 640:] == 255).all() and error(tile[:, :640], PICTURE[:, 896:1536]) < 2
+
+
+def test_a_slide_that_is_mostly_damage_fails(tmp_path):
+    most = [(row, column) for row in range(4) for column in range(1, 11)]
+    found = index(damage(write_slide(tmp_path / "a.svs", PICTURE), most, "noise"))
+    assert found.status == "failed" and "unreadable" in found.reason
+
+
+def test_openslide_reads_on_after_a_failed_read(tmp_path):
+    path = damage(write_slide(tmp_path / "a.svs", PICTURE), [(1, 1)], "noise")
+    tiles, tile = TileReader(Slide(path), 896, "openslide"), np.empty(TILE_SHAPE, np.uint8)
+    with pytest.raises(Damaged):
+        tiles.read(0, 0, tile)
+    tiles.read(896, 0, tile)
+    assert error(tile, PICTURE[:, 896:1792]) < 2
+
+
+def test_files_that_are_no_slides_are_unreadable(tmp_path):
+    (tmp_path / "empty.svs").touch()
+    (tmp_path / "text.svs").write_text("<html>403 Forbidden</html>")
+    for name, levels in (("half.svs", (1,)), ("half-pyramid.svs", (1, 4))):
+        whole = Path(write_slide(tmp_path / name, PICTURE, levels=levels)).read_bytes()
+        (tmp_path / name).write_bytes(whole[: len(whole) // 2])
+    Image.fromarray(PICTURE).save(tmp_path / "a.mrxs", "JPEG")
+    Image.fromarray(PICTURE).save(tmp_path / "untiled.tif")
+    causes = {
+        "empty.svs": "the file is empty",
+        "text.svs": "not a whole-slide image",
+        "half.svs": "cut short",
+        "half-pyramid.svs": "cut short",
+        "a.mrxs": "data folder",
+        "untiled.tif": "not a whole-slide image",
+        "absent.svs": "No such file",
+    }
+    for name, cause in causes.items():
+        found = index(tmp_path / name)
+        assert found.status == "failed" and found.reason.startswith("unreadable") and cause in found.reason, name

@@ -1,0 +1,162 @@
+"""The GPU paths, on stand-in libraries and the CPU device. The last tests need the real libraries or a real GPU."""
+
+import ctypes
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from skimage import morphology
+
+from cdnet.config.tiling import ReadingSettings, TilingSettings
+from cdnet.slides import prefetch, tiling
+from cdnet.slides.gpu import decoding, plans
+from cdnet.slides.gpu.lane import Lane
+from cdnet.slides.gpu.libraries import Libraries, call, create, load_libraries
+from cdnet.slides.gpu.masks import GpuMasks, gpu_backend
+from cdnet.slides.gpu.plans import plan_chunk
+from cdnet.slides.jobs import IndexJob, ReadJob, SlideEnd
+from cdnet.slides.stream import stream_tiles
+from cdnet.slides.tissue import Backend, find_tissue, on_cpu
+from tests.slides.drawing import GLASS, damage, error, glass, grid, index, paint, read, stream, texture, write_slide
+from tests.slides.standins import NvJpeg2k, NvTiff
+
+PICTURE = texture(2688, 1900)
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpu")
+    found = {codec: write_slide(folder / f"{codec}.svs", PICTURE, codec=codec) for codec in ("jpeg", "33005", "33003")}
+    return found | {
+        "240": write_slide(folder / "240.svs", PICTURE, codec="33005", tile=240),
+        "pyramid": write_slide(folder / "pyramid.svs", PICTURE, levels=(1, 2)),
+    }
+
+
+def assert_lane_matches_cpu(path, xy, size, method):
+    libraries = Libraries(NvTiff(), NvJpeg2k())
+    lane = Lane(libraries, torch.device("cpu"))
+    tiles = lane.decode(plan_chunk(path, size, np.array(xy), method)).numpy()
+    lane.close()
+    assert max(map(error, tiles, read(path, xy, mpp=448 / size))) < 1
+    assert not libraries.nvtiff.live and not libraries.nvjpeg2k.live
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "method"),
+    [
+        ("jpeg", 896, "nvtiff"),
+        ("jpeg", 1211, "nvtiff"),
+        ("jpeg", 1773, "nvtiff"),
+        ("pyramid", 1792, "nvtiff"),
+        ("33005", 1792, "joined-reduced"),
+        ("33003", 1772, "joined"),
+    ],
+)
+def test_a_lane_gives_the_tiles_of_the_cpu(files, name, size, method, monkeypatch):
+    monkeypatch.setattr(plans, "_JOINED_TILES", 50)
+    assert_lane_matches_cpu(files[name], [(0, 0), (777, 51)], size, method)
+
+
+def test_a_lane_reads_real_subsampled_jpeg2000(shared):
+    assert_lane_matches_cpu(str(shared / "data/slides/1065626.svs"), [(4001, 5800)], 1772, "joined-reduced")
+
+
+@pytest.mark.parametrize("how", ["empty", "noise", "middle", "hole"])
+@pytest.mark.parametrize(("codec", "method"), [("jpeg", "nvtiff"), ("33005", "nvtiff"), ("33005", "joined")])
+def test_damage_and_edges_are_left_to_the_cores(tmp_path, codec, method, how):
+    path = damage(write_slide(tmp_path / "a.svs", PICTURE[:900, :2000], codec=codec), [(1, 1)], how)
+    planned = [plan_chunk(path, 896, np.array([(x, 0)]), method) is not None for x in (0, 896, 1792)]
+    assert planned == [False, True, False]
+
+
+@pytest.fixture
+def through_gpu(monkeypatch):
+    """Streams slides with one lane of the given libraries, checks their tiles, and gives each slide's readers."""
+
+    def run(paths, nvtiff, nvjpeg2k, **settings):
+        monkeypatch.setattr(prefetch, "load_libraries", lambda: Libraries(nvtiff, nvjpeg2k))
+        monkeypatch.setattr(prefetch, "_lanes", lambda device, workers: 1)
+        monkeypatch.setattr(prefetch, "CHUNK_TILES", 2)
+        monkeypatch.setattr(decoding, "FEWEST_TILES", 1)
+        tiles, ends = stream([ReadJob(path, grid(3, 2), 896) for path in paths], **settings)
+        assert all((end.damaged, end.error) == (0, None) for end in ends)
+        for kept in tiles:
+            assert max(error(kept[row], PICTURE[y : y + 896, x : x + 896]) for row, (x, y) in enumerate(grid(3, 2))) < 2
+        return [end.reader for end in ends]
+
+    return run
+
+
+def test_jpeg_goes_to_the_gpu_and_jpeg2000_to_both(files, through_gpu):
+    nvtiff, nvjpeg2k = NvTiff(), NvJpeg2k()
+    assert through_gpu([files["jpeg"], files["pyramid"]], nvtiff, nvjpeg2k) == ["nvtiff", "nvtiff"]
+    assert through_gpu([files["33005"]], nvtiff, nvjpeg2k) == ["jpeg2000+nvjpeg2000"]
+    assert through_gpu([files["240"]], nvtiff, nvjpeg2k) == ["jpeg2000+nvtiff"]
+    assert not nvtiff.live and not nvjpeg2k.live
+
+
+@pytest.mark.parametrize("fault", ["colour", "error"])
+def test_a_decoder_that_fails_its_trial_gives_way(files, through_gpu, caplog, fault):
+    assert through_gpu([files["33005"]], NvTiff(), NvJpeg2k(fault)) == ["jpeg2000+nvtiff"]
+    assert through_gpu([files["jpeg"]], NvTiff(fault), NvJpeg2k()) == ["jpeg"]
+    assert {"colour": "differ from OpenSlide", "error": "nvtiffDecode returned status 6"}[fault] in caplog.text
+
+
+@pytest.mark.parametrize("fault", ["error", "hang"])
+def test_the_cores_finish_a_slide_on_which_the_gpu_fails(files, through_gpu, fault):
+    nvtiff = NvTiff(fault, sound=2)
+    assert through_gpu([files["jpeg"]], nvtiff, NvJpeg2k(), timeout_seconds=5) == ["jpeg+nvtiff"]
+    nvtiff.released.set()
+
+
+def test_masks_made_beside_the_workers_give_the_same_index(files, monkeypatch):
+    monkeypatch.setattr(tiling, "gpu_backend", on_cpu)
+    jobs = [IndexJob(files["jpeg"]), IndexJob("absent.svs")]
+    found = dict(tiling.index_slides(jobs, TilingSettings(), ReadingSettings(workers=1)))
+    assert found[0].preview == index(files["jpeg"]).preview and len(found[0].xy) == 6 and found[1].status == "failed"
+
+
+OVERVIEW = paint(paint(glass(90), 10, 10, 40, 40), 30, 0, 9, 90, (30, 60, 160)), GLASS, 14, True
+
+
+@pytest.mark.parametrize("closing", [morphology.dilation, None])
+def test_a_wrong_or_failing_mask_gives_way(closing):
+    masks = GpuMasks(
+        Backend(np, SimpleNamespace(**{n: getattr(morphology, n) for n in dir(morphology)} | {"closing": closing}))
+    )
+    assert np.array_equal(masks.find(*OVERVIEW), find_tissue(*OVERVIEW, on_cpu())) and not masks.usable
+
+
+@pytest.mark.parametrize("method", ["joined-reduced", "joined"])
+def test_nvjpeg2000_parses_joined_codestreams(files, method):
+    if (libraries := load_libraries()) is None:
+        pytest.skip("needs the cuda13 extra, but no GPU")
+    library, joined = libraries.nvjpeg2k, plan_chunk(files["33005"], 1792, grid(1, 1), method).joined
+    handle, parsed = create(library, "nvjpeg2kCreateSimple"), create(library, "nvjpeg2kStreamCreate")
+    [(data, count)], facts = joined.codestreams, (ctypes.c_uint32 * 7)()
+    call(library, "nvjpeg2kStreamParse", handle, data, ctypes.c_size_t(len(data)), 0, 0, parsed)
+    call(library, "nvjpeg2kStreamGetImageInfo", parsed, facts)
+    assert list(facts)[2:] == [*joined.tile_size, 1, count, 3]
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["jpeg", "33005", "33003", "240"])
+def test_a_real_gpu_gives_the_tiles_of_the_cpu(files, name):
+    xy = np.random.default_rng(0).integers(0, (900, 100), (40, 2))
+    expected = read(files[name], xy, mpp=448 / 1772)
+    for item in stream_tiles([ReadJob(files[name], xy, 1772)], ReadingSettings(), 8, "cuda"):
+        if isinstance(item, SlideEnd):
+            assert item.error is None and ("nv" in item.reader) == (load_libraries() is not None)
+        else:
+            assert item.pixels.is_cuda
+            assert max(map(error, item.pixels.permute(0, 2, 3, 1).cpu().numpy(), expected[item.rows])) < 2
+
+
+@needs_gpu
+def test_cucim_gives_the_masks_of_scikit_image():
+    if (backend := gpu_backend()) is None:
+        pytest.skip("needs cuCIM and CuPy")
+    assert np.array_equal(find_tissue(*OVERVIEW, backend), find_tissue(*OVERVIEW, on_cpu()))

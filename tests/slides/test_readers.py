@@ -1,0 +1,136 @@
+import io
+from collections import Counter
+
+import cv2
+import imagecodecs
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from cdnet.errors import Refusal
+from cdnet.slides import stream as stream_module
+from cdnet.slides.readers.codestream import Codestream, Irregular, join
+from cdnet.slides.readers.jpeg import Jpeg
+from cdnet.slides.readers.jpeg2000 import Jpeg2000
+from cdnet.slides.readers.reduced import ReducedReader
+from cdnet.slides.slide import Box, Slide
+from cdnet.slides.tiff import stored_levels
+from cdnet.slides.tiles import TILE_SHAPE, TileReader
+from tests.slides.drawing import CODECS, PURPLE, error, grid, paint, read, reference, texture, write_slide
+
+PICTURE = paint(texture(1900, 1850), 300, 500, 700, 400, PURPLE)
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("codecs")
+    return {codec: write_slide(folder / f"{codec}.svs", PICTURE, 0.25, codec=codec, tile=240) for codec in CODECS}
+
+
+@pytest.mark.parametrize("choice", ["auto", "cucim", "openslide"])
+@pytest.mark.parametrize("codec", CODECS)
+def test_every_reader_gives_the_picture_from_every_codec(files, codec, choice):
+    if choice == "cucim":
+        pytest.importorskip("cucim")
+    tiles, tile = TileReader(Slide(files[codec]), 1792, choice), np.empty(TILE_SHAPE, np.uint8)
+    tiles.read(51, 20, tile)
+    expected = cv2.resize(PICTURE[20:1812, 51:1843], (896, 896), interpolation=cv2.INTER_AREA)
+    assert np.abs(tile.mean((0, 1)) - expected.mean((0, 1))).max() < 1 and error(tile, expected) < 1.6
+    if choice != "auto":
+        assert tiles.reader.name == choice
+    elif codec != "deflate":
+        assert (tiles.reader.name, tiles.reader.reduction) == ("jpeg" if "jpeg" in codec else "jpeg2000", 2)
+
+
+def test_a_decoder_with_wrong_colours_gives_way(files, monkeypatch):
+    decode = Jpeg.decode
+    monkeypatch.setattr(Jpeg, "decode", lambda self, data: decode(self, data)[..., ::-1])
+    assert error(read(files["jpeg"], [(0, 0)])[0], reference(files["jpeg"], 0, 0, 1792)) < 1
+
+
+@pytest.fixture(scope="module")
+def whole(files):
+    slide = Slide(files["jpeg"])
+    reader = ReducedReader(slide, slide.levels[0], 2)
+    return reader, np.pad(reader.read(Box(0, 0, 950, 925)), ((400, 800), (400, 800), (0, 0)), constant_values=255)
+
+
+@given(st.builds(Box, st.integers(-400, 1200), st.integers(-400, 1200), st.integers(1, 400), st.integers(1, 400)))
+def test_any_box_is_a_crop_of_the_whole(whole, box):
+    reader, padded = whole
+    assert np.array_equal(reader.read(box), padded[400 + box.y :, 400 + box.x :][: box.height, : box.width])
+
+
+def test_each_stored_tile_is_decoded_once(tmp_path, monkeypatch):
+    path, decoded = write_slide(tmp_path / "a.svs", texture(2700, 2700), 0.499, tile=240), Counter()
+    decode = ReducedReader._decode
+    monkeypatch.setattr(ReducedReader, "_decode", lambda self, *at: decoded.update([at]) or decode(self, *at))
+    monkeypatch.setattr(stream_module, "usable_cores", lambda: 1)
+    read(path, grid(3, 3, 898))
+    assert len(decoded) == 12 * 12 and decoded.total() == 12 * 12 + 1  # One is first compared with OpenSlide's.
+
+
+def encode(pixels, **options):
+    Image.fromarray(pixels).save(out := io.BytesIO(), "JPEG2000", no_jp2=True, num_resolutions=5, **options)
+    return out.getvalue()
+
+
+@given(
+    st.sampled_from(["LRCP", "RLCP", "RPCL", "PCRL", "CPRL"]),
+    st.sampled_from([[8], [40, 8]]),
+    st.booleans(),
+    st.sampled_from([{}, {"precinct_size": (32, 32)}, {"tile_size": (48, 48)}, {"plt": True}, {"mct": 1}]),
+    st.integers(0, 3),
+)
+def test_any_jpeg2000_layout_is_reduced_as_openjpeg_would(files, order, layers, irreversible, extra, halvings):
+    data = encode(
+        PICTURE[450:546, 250:346], progression=order, quality_layers=layers, irreversible=irreversible, **extra
+    )
+    expected = Image.open(io.BytesIO(data))
+    expected.reduce = halvings
+    expected.load()
+    ours = Jpeg2000(stored_levels(files["33005"])[0], 1 << halvings, [b"", data]).decode(data)
+    assert np.abs(ours.astype(int) - np.asarray(expected)).max() <= 1
+
+
+@given(st.lists(st.integers(0, 1500), min_size=1, max_size=5), st.sampled_from([32, 64, 256]), st.integers(0, 2))
+def test_joined_codestreams_decode_as_their_parts(corners, side, halvings):
+    parts = [encode(PICTURE[at : at + side, at : at + side], irreversible=True, quality_layers=[9]) for at in corners]
+    streams = [Codestream.parse(part).reduced(halvings) for part in parts]
+    expected = np.concatenate([imagecodecs.jpeg2k_decode(stream.to_bytes()) for stream in streams])
+    assert np.array_equal(imagecodecs.jpeg2k_decode(join(streams)), expected)
+
+
+def test_unlike_or_misaligned_codestreams_are_not_joined():
+    square, lossy = (Codestream.parse(encode(PICTURE[:64, :64], irreversible=lossy)) for lossy in (False, True))
+    for streams in ([square, lossy], [Codestream.parse(encode(PICTURE[:240, :240]))] * 2):
+        with pytest.raises(Irregular):
+            join(streams)
+
+
+def test_batches_come_in_order_and_can_be_kept(files):
+    xy = [(100, 50), (0, 0), (100, 50), (-20, 900), (8, 4)]
+    batches = list(stream_module.read_tiles(files["jpeg"], xy, batch_size=2))
+    assert [(tuple(batch.shape), str(batch.dtype)) for batch in batches] == [
+        ((count, 3, 896, 896), "torch.uint8") for count in (2, 2, 1)
+    ]
+    for tile, corner in zip((tile for batch in batches for tile in batch), xy, strict=True):
+        assert error(tile.permute(1, 2, 0).numpy(), reference(files["jpeg"], *corner, 1792)) < 1
+    assert list(stream_module.read_tiles(files["jpeg"], [])) == []
+
+
+@pytest.mark.parametrize(
+    ("xy", "options", "cause"),
+    [
+        ([0, 0], {}, r"shape \(N, 2\)"),
+        ([(0.5, 0)], {}, "whole numbers"),
+        ([(0, 0), (1900, 0)], {}, r"\(1900, 0\) lies off the slide"),
+        ([(0, 0)], {"batch_size": 0}, "batch_size"),
+        ([(0, 0)], {"mpp": 20}, "implausible"),
+    ],
+)
+def test_bad_arguments_are_refused(files, xy, options, cause):
+    with pytest.raises(Refusal, match=cause):
+        read(files["jpeg"], xy, **options)
