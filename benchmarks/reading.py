@@ -2,8 +2,8 @@
 
     python benchmarks/reading.py SLIDE_OR_FOLDER... [--cores N] [--device cuda]
 
-Every reader opens the slide afresh and delivers the same tissue tiles as 896 px RGB. The other libraries run in one
-process per core, started before the clock; cdnet's start-up is on the clock.
+Every reader opens the slide afresh and delivers its tissue tiles as 896 px RGB, row by row, for about the same time.
+The other libraries run in one process per core, started before the clock; cdnet's start-up is on the clock.
 """
 
 import argparse

@@ -22,9 +22,12 @@ def window(x: int, y: int, size: int, step: float, shift: float = 0) -> tuple[Bo
     return box, (across, down)
 
 
-def resample(pixels: np.ndarray, start: tuple[float, float], ratio: float, side: int) -> np.ndarray:
-    """`side` pixels a side, each `ratio` times as wide as the given ones, from the corner `start`."""
-    return _resample(pixels, start, (ratio, ratio))[:side, :side]
+def resample(pixels: np.ndarray, start: tuple[float, float], ratio: float, out: np.ndarray) -> np.ndarray:
+    """Fill `out` with pixels `ratio` times as wide as the given ones, from the corner `start`."""
+    result = _resample(pixels, start, (ratio, ratio), out)
+    if result is not out:  # OpenCV writes there itself if the size is exactly right.
+        out[:] = result[: out.shape[0], : out.shape[1]]
+    return out
 
 
 def resampling_matrix(length: int, start: float, ratio: float, side: int) -> np.ndarray:
@@ -32,7 +35,9 @@ def resampling_matrix(length: int, start: float, ratio: float, side: int) -> np.
     return _resample(np.eye(length, dtype=np.float32), (0, start), (1, ratio))[:side, :length]
 
 
-def _resample(pixels: np.ndarray, start: tuple[float, float], ratio: tuple[float, float]) -> np.ndarray:
+def _resample(
+    pixels: np.ndarray, start: tuple[float, float], ratio: tuple[float, float], out: np.ndarray | None = None
+) -> np.ndarray:
     # Cubic throughout: a linear filter would blur some scanners' slides and not others, which a model can learn.
     if any(start) or max(ratio) > _ALIASES_ABOVE:
         (across, x), (down, y) = map(_taps, start, ratio)
@@ -42,7 +47,7 @@ def _resample(pixels: np.ndarray, start: tuple[float, float], ratio: tuple[float
     if round(len(pixels) / ratio[1]) == len(pixels):
         # OpenCV merely copies when the rounded size is unchanged.
         pixels = cv2.copyMakeBorder(pixels, 0, 16, 0, 16, cv2.BORDER_REPLICATE)
-    return cv2.resize(pixels, None, fx=1 / ratio[0], fy=1 / ratio[1], interpolation=cv2.INTER_CUBIC)
+    return cv2.resize(pixels, None, out, fx=1 / ratio[0], fy=1 / ratio[1], interpolation=cv2.INTER_CUBIC)
 
 
 @lru_cache(maxsize=256)

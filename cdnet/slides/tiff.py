@@ -38,7 +38,7 @@ class StoredTiles:
 
     def samples(self) -> list[tuple[int, int]]:
         """Row and column of a few stored tiles to try a decoder on, the quickest to decode first."""
-        order = np.argsort(self.lengths, axis=None)[-max(1, np.count_nonzero(self.lengths)) :]
+        order = np.argsort(self.lengths, axis=None)[-max(1, int(np.count_nonzero(self.lengths))) :]
         picks = dict.fromkeys(order[int(share * len(order))] for share in (0.3, 0.6, 0.9, 0.99))
         return [divmod(int(pick), self.lengths.shape[1]) for pick in picks]
 

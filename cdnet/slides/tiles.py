@@ -29,7 +29,7 @@ class TileReader:
         if self.ratio == 1 and (box.width, box.height, *start) == (TILE_PX, TILE_PX, 0, 0):
             self.reader.read(box, out)
         else:
-            out[:] = resample(self.reader.read(box), start, self.ratio, TILE_PX)
+            resample(self.reader.read(box), start, self.ratio, out)
 
 
 @lru_cache(maxsize=1)

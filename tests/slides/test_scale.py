@@ -111,9 +111,8 @@ def test_resampling_puts_each_pixel_where_it_belongs(x, y, ratio, step):
     box, start = window(x, y, size, step)
     across, down = np.meshgrid(np.arange(box.width) + 0.5, np.arange(box.height) + 0.5)
     ramps = np.stack([across, down], axis=-1).astype(np.float32)
-    positions = (resample(ramps, start, size / 64 / step, 64) + np.array(box[:2])) * step
+    positions = (resample(ramps, start, size / 64 / step, np.empty((64, 64, 2), np.float32)) + np.array(box[:2])) * step
     centres = (np.arange(64) + 0.5) * size / 64
-    assert positions.shape == (64, 64, 2)
     assert np.abs(positions[32, :, 0] - x - centres)[6:-6].max() < 0.1 * step
     assert np.abs(positions[:, 32, 1] - y - centres)[6:-6].max() < 0.1 * step
 
@@ -124,4 +123,9 @@ def test_matrices_resample_as_filters_do(x, size):
     box, start = window(x, 0, size, 2)
     pixels = np.random.default_rng(x).random((box.height, box.width), np.float32)
     across, down = (resampling_matrix(n, offset, size / 1792, 896) for n, offset in zip(box[2:], start, strict=True))
-    assert np.abs(down @ pixels @ across.T - resample(pixels, start, size / 1792, 896))[4:-4, 4:-4].max() < 2e-3
+    assert (
+        np.abs(down @ pixels @ across.T - resample(pixels, start, size / 1792, np.empty((896, 896), np.float32)))[
+            4:-4, 4:-4
+        ].max()
+        < 2e-3
+    )

@@ -3,6 +3,8 @@
 import math
 from contextlib import suppress
 
+import numpy as np
+
 from cdnet.errors import Refusal
 from cdnet.slides.readers.base import Damaged, Reader, Unsupported, same_picture
 from cdnet.slides.readers.cucim import CucimReader
@@ -46,7 +48,7 @@ def _check(reader: Reader) -> None:
         side = max(1, min(stored.tile_width, stored.tile_height, stored.width - x, stored.height - y) // reduction)
         box = Box(x // reduction, y // reduction, side, side)
         with suppress(Damaged):
-            ours = resample(reader.read(box), (reader.shift, reader.shift), 1, side)
+            ours = resample(reader.read(box), (reader.shift, reader.shift), 1, np.empty((side, side, 3), np.uint8))
             if same_picture(ours, plain.read(box)):
                 return
     raise Unsupported("its pixels differ from OpenSlide's")

@@ -43,8 +43,7 @@ class Codestream:
             if stream.packets.startswith(b"\xff\x90\x00\x0a", stray.start()) or stream.cod[0] & 2:
                 raise Irregular  # A second tile part, or numbered packets.
             raise ValueError("corrupt JPEG 2000 data")
-        # Empty packets are zeros too, but it takes precincts or many layers to have this many.
-        if len(stream.cod) == 10 and 3 * stream.layers * (stream.halvings + 1) < len(HOLE) and HOLE in stream.packets:
+        if HOLE in stream.packets and stream.most_packets < len(HOLE):  # An empty packet is a zero too.
             raise ValueError("JPEG 2000 data overwritten with zeros")
         return stream
 
@@ -69,6 +68,14 @@ class Codestream:
     @property
     def layers(self) -> int:
         return int.from_bytes(self.cod[2:4])
+
+    @property
+    def most_packets(self) -> int:
+        """One for each component, layer and precinct."""
+        width, height = self.size
+        exponents = enumerate(reversed(self.cod[10:] or b"\xff" * (self.halvings + 1)))
+        precincts = sum((-width >> finer + (both & 15)) * (-height >> finer + (both >> 4)) for finer, both in exponents)
+        return 3 * self.layers * precincts
 
     def reduced(self, halvings: int) -> "Codestream":
         """The same packets, declared as a smaller picture with fewer resolutions. A decoder stops early."""

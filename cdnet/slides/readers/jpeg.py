@@ -20,12 +20,14 @@ class Jpeg:
         # Only the TIFF knows that Aperio's tiles hold RGB: without this marker, decoders take them for YCbCr.
         colour = b"" if stored.is_ycbcr else _ADOBE_RGB
         self._head = _START + colour + (stored.jpeg_tables or b"").removeprefix(_START).removesuffix(_END)
+        # At full size, libjpeg's conversion from YCbCr is a tenth quicker into four bytes a pixel.
+        self._layout = "RGBX" if stored.is_ycbcr and self.reduction == 1 else "RGB"
 
     def decode(self, data: bytes) -> np.ndarray:
         if not data.startswith(_START):
             raise ValueError("no JPEG header")
-        # libjpeg's colour conversion is quicker into four bytes a pixel. `strict` makes corrupt data an error.
+        # `strict` makes corrupt data an error.
         pixels = simplejpeg.decode_jpeg(
-            self._head + data[2:], "RGBX", min_width=self._width, min_height=self._height, strict=True
+            self._head + data[2:], self._layout, min_width=self._width, min_height=self._height, strict=True
         )
-        return cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB)
+        return pixels if self._layout == "RGB" else cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB)
