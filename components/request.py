@@ -10,7 +10,10 @@ from cdnet.stages.prepare import Request
 def request_from(
     slides: str, labels: str, store: str, project: str, preset: str, settings: str, encoder: str, shards: int, gpus: int
 ) -> Request:
-    """`slides` has one source a line; `settings` is `key=value` pairs, separated and quoted as in a shell."""
+    """`slides` has one source a line; `settings` is `key=value` pairs, separated and quoted as in a shell.
+
+    Negative `gpus` stands for unknown, since a compiled pipeline cannot pass None.
+    """
     for name, value in (("slides", slides), ("labels", labels), ("store", store)):
         if not value.strip():
             raise Refusal(f"The pipeline's `{name}` parameter is empty.")
@@ -27,5 +30,5 @@ def request_from(
         encoders=[encoder.strip()] if encoder.strip() else [],
         project=project.strip() or None,
         shards=shards,
-        gpus=gpus,
+        gpus=gpus if gpus >= 0 else None,
     )

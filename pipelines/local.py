@@ -18,7 +18,7 @@ from kfp.local.config import LocalExecutionConfig
 from cdnet.components.task import encode
 from cdnet.errors import Refusal, TooManyFailures
 from cdnet.events import Event, Listener
-from cdnet.pipelines.tcga_lung import Cluster, build
+from cdnet.pipelines.tcga_lung import tcga_lung
 from cdnet.stages.run import Run
 
 _LINES_KEPT = 40
@@ -48,7 +48,7 @@ def run_locally(run: Run) -> None:
     log = _Log(run.listener)
     with tempfile.TemporaryDirectory(prefix="cdnet-kfp-") as root, _session(Path(root)), redirect_stdout(log):
         try:
-            build(Cluster(retries=0))(plan=encode(run.uri))
+            tcga_lung(plan=encode(run.uri))
         except RuntimeError:
             ending = "\n".join(log.lines)
             raise log.refusal or Refusal(

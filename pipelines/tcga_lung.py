@@ -21,11 +21,12 @@ class Cluster:
 
     image: str = steps.IMAGE
     volume: str | None = None
-    gpus: int = 1
+    gpus: int | None = 1
+    """For pre-training. None on one machine, whose tasks use what it has."""
     parallelism: int = 8
     retries: int = 2
 
-    def place(self, task: dsl.PipelineTask, gpus: int = 0, reads_slides: bool = False) -> Any:
+    def place(self, task: dsl.PipelineTask, gpus: int | None = 0, reads_slides: bool = False) -> Any:
         # Kubeflow's cache cannot see behind a URI. The store can, so it is the only cache.
         task.set_container_image(self.image).set_caching_options(False)
         if self.retries:
@@ -47,10 +48,10 @@ class Outputs(NamedTuple):
 
 
 def build(cluster: Cluster) -> Any:
-    place, one_gpu = cluster.place, min(1, cluster.gpus)
+    place, one_gpu = cluster.place, min(1, cluster.gpus or 0)
 
     @dsl.pipeline(name="cdnet-tcga-lung")
-    def tcga_lung(
+    def pipeline(
         slides: str = "",
         labels: str = "",
         store: str = f"{MOUNT}/cdnet-store" if cluster.volume else "",
@@ -83,7 +84,7 @@ def build(cluster: Cluster) -> Any:
             settings=settings,
             encoder=encoder,
             shards=shards,
-            gpus=cluster.gpus,
+            gpus=-1 if cluster.gpus is None else cluster.gpus,
             plan=plan,
         )
         plan = place(cohort).output
@@ -102,7 +103,11 @@ def build(cluster: Cluster) -> Any:
         report = place(steps.report(plan=plan).after(evaluate))
         return Outputs(evaluate.outputs["Output"], evaluate.outputs["metrics"], report.outputs["page"])
 
-    return tcga_lung
+    return pipeline
+
+
+tcga_lung = build(Cluster(gpus=None, parallelism=1, retries=0))
+"""The pipeline to call under `kfp.local`, where a retry would only repeat a refusal."""
 
 
 def main() -> None:

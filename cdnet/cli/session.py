@@ -42,7 +42,8 @@ def carry_out(request: Request, as_json: bool, dry: bool = False) -> None:
                 failure = error
             result = run.result()
     text = json.dumps(result) if as_json else printable("\n".join(_summary(result)))
-    sys.stdout.write(text + "\n")
+    sys.stdout.buffer.write(f"{text}\n".encode(sys.stdout.encoding, "backslashreplace"))
+    sys.stdout.flush()
     if as_json and "report" in result:
         terminal.say(f"Report: {result['report']}")
     if failure:

@@ -13,6 +13,7 @@ from cdnet.errors import Refusal
 
 MAX_BYTES = 512 << 20
 _HEADER_WITHIN_ROWS = 50
+_INVISIBLE = re.compile("[\0\u200b\u200e\u200f\u2060\ufeff]")  # else two patients could look like one
 
 Line = tuple[int, list[str]]
 
@@ -67,6 +68,6 @@ def _worksheets(path: Path) -> list[Iterator[Line]]:
 
 def _lines(rows: Iterable[Iterable[Any]]) -> Iterator[Line]:
     for number, row in enumerate(rows, 1):
-        cells = ["" if cell is None else str(cell).strip() for cell in row]
+        cells = ["" if cell is None else _INVISIBLE.sub("", str(cell)).strip() for cell in row]
         if any(cells):
             yield number, cells

@@ -60,7 +60,7 @@ def read_sheet(path: Path, settings: CohortSettings, need_labels: bool = True) -
             hint = " Name another with --set cohort.label_column=NAME." if meaning == "label" else ""
             raise Refusal(f"The sheet {path} has no {wanted!r} column. Its columns are: {', '.join(header)}.{hint}")
 
-    rows = []
+    rows: list[Row] = []
     for line, cells in lines:
         where = f"Line {line} of {path}"
         if cells == header or (cells[0].startswith("#") and not any(cells[1:])):
@@ -98,7 +98,7 @@ def _row(cells: dict[str, str], line: int, where: str) -> Row:
     values["slide"] = cells.get("slide") or f"(no slide id on line {line})"
     if text := values.get("mpp"):
         try:
-            values["mpp"] = float(text.replace(",", "."))
+            values["mpp"] = float(fold(text).replace(",", "."))
         except ValueError:
             values["mpp"] = math.nan
         if not math.isfinite(values["mpp"]):
@@ -110,7 +110,7 @@ def _spell_alike(rows: list[Row]) -> list[Row]:
     """`LUAD` and `luad`, or `1` and `1.0`, are one value, spelt as most rows spell it."""
 
     def same(text: str) -> str:
-        return re.sub(r"^(\d+)[.,]0$", r"\1", fold(text))
+        return re.sub(r"^(\d+)[.,]0$", r"\1", fold(text).removesuffix("."))
 
     spellings: dict[str, dict[str | None, str]] = {}
     for column in ("label", "patient", "site"):

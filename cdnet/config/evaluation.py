@@ -43,7 +43,9 @@ class MilSettings(Section):
     lr: float = Field(2e-4, gt=0)
     """Adam's first learning rate, which falls along a cosine to a fortieth of itself."""
     weight_decay: float = Field(0.05, ge=0)
-    """Coupled L2 penalty on all parameters."""
+    """Coupled L2 penalty."""
+    decay_attention: bool = False
+    """Also penalise the query network, as the paper does. At its penalty, attention then decays to a plain mean."""
     folds: int = Field(5, ge=2, le=100)
     """Validation folds within the training patients; fewer if a class has fewer patients."""
     seeds: int = Field(1, ge=1, le=100)

@@ -1,9 +1,18 @@
 """What every group of settings has in common."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
 
 class Section(BaseModel):
     """Immutable, refuses unknown keys, and takes each field's description from the docstring below it."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _choices_ignore_case(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        is_choice = any(get_origin(option) is Literal for option in (kind, *get_args(kind)))
+        return value.lower() if is_choice and isinstance(value, str) else value

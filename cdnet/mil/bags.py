@@ -72,7 +72,7 @@ class Bags:
     def __len__(self) -> int:
         return len(self._starts) - 1
 
-    def __getitem__(self, index: int) -> np.ndarray:
+    def __getitem__(self, index: int | np.integer) -> np.ndarray:
         return self._rows[self._starts[index] : self._starts[index + 1]]
 
 

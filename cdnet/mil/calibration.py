@@ -35,7 +35,7 @@ class Calibration:
     """One over the temperature."""
     positive: int | None = None
     threshold: float = 0.0
-    """With one output, the logit above which the positive class is predicted."""
+    """With one output, the logit above which the positive class is predicted: its probability is a half there."""
 
     @classmethod
     def fit(cls, logits: np.ndarray, labels: np.ndarray, positive: int | None) -> Self:
@@ -44,20 +44,20 @@ class Calibration:
         # Platt's softened targets: a few well-separated slides must not make the model certain.
         doubt = (1 / (np.bincount(labels)[labels] + 2))[:, None]
         targets = np.where(np.arange(classes) == labels[:, None], 1 - doubt, doubt / (classes - 1))
-        likelihoods = [(targets * cls(scale, positive)._log_probabilities(logits)).sum() for scale in _SCALES]
         threshold = 0.0 if positive is None else _youden(logits[:, 0], labels == positive)
+        likelihoods = [(targets * cls(s, positive, threshold)._log_probabilities(logits)).sum() for s in _SCALES]
         return cls(float(_SCALES[np.argmax(likelihoods)]), positive, threshold)
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         return np.exp(self._log_probabilities(logits))
 
     def predict(self, logits: np.ndarray) -> np.ndarray:
-        if self.positive is None:
-            return logits.argmax(1)
-        return np.where(logits[:, 0] > self.threshold, self.positive, 1 - self.positive)
+        return self._log_probabilities(logits).argmax(1)
 
     def _log_probabilities(self, logits: np.ndarray) -> np.ndarray:
-        scaled = self.scale * (logits if self.positive is None else logits * (np.arange(2) == self.positive))
+        if self.positive is not None:
+            logits = (logits - self.threshold) * (np.arange(2) == self.positive)
+        scaled = self.scale * logits
         return scaled - np.logaddexp.reduce(scaled, axis=1, keepdims=True)
 
 

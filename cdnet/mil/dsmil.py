@@ -52,6 +52,14 @@ class Dsmil:
             torch.nn.init.orthogonal_(matrix, generator=generator)
         return weights[0]
 
+    def outside_queries(self) -> Tensor:
+        """(P,): 1 for the instance and bag classifiers' weights, and 0 for the query network's."""
+        mask = torch.ones(1, sum(map(prod, self.shapes.values())))
+        for name, layer in self.layers(mask).items():
+            if not name.startswith("bag"):
+                layer[:, -QUERY:] = 0
+        return mask[0]
+
     def __call__(self, weights: Tensor, mean: Tensor, gain: Tensor, bag: Tensor) -> Scores:
         """Scores `bag`, (N, F), which classifier k reads as (bag - mean[k]) * gain[k]."""
         w, mean, gain = self.layers(weights), mean[:, None], gain[:, None]

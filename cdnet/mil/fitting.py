@@ -43,6 +43,7 @@ def fit(
     weights = torch.stack([network.initial(generator) for _ in trains]).to(device)
     mean, gain = (torch.from_numpy(part).to(device) for part in _standardisation(bags, trains))
     target = torch.from_numpy(targets).to(device, torch.float32)
+    penalised = network.outside_queries().clamp(min=settings.decay_attention).to(device)
     state = [(row, torch.zeros_like(row), torch.zeros_like(row), row.new_zeros(())) for row in weights]
 
     def teams(members: np.ndarray) -> dict[int, tuple[list[int], Tensor]]:
@@ -62,6 +63,7 @@ def fit(
             members, team = training[bag]
             own = weights.index_select(0, team).requires_grad_()
             (gradients,) = torch.autograd.grad(losses(own, team, bag).sum(), own)
+            gradients.addcmul_(own.detach(), penalised, value=settings.weight_decay)
             rows, first, second, steps = map(list, zip(*(state[member] for member in members), strict=True))
             adam(
                 *(rows, list(gradients), first, second, [], steps),
@@ -70,7 +72,7 @@ def fit(
                 beta1=0.5,
                 beta2=0.9,
                 lr=lr,
-                weight_decay=settings.weight_decay,
+                weight_decay=0,
                 eps=1e-8,
                 maximize=False,
             )

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -11,8 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-_STYLE = {
-    "axes.prop_cycle": matplotlib.cycler(color=_COLOURS),
+_STYLE: Any = {
     "axes.spines.right": False,
     "axes.spines.top": False,
     "font.size": 9,
@@ -30,6 +30,7 @@ Curve = tuple[Sequence[float] | np.ndarray, Sequence[float] | np.ndarray]
 def roc(curves: Mapping[str, Curve]) -> bytes:
     axes = _axes("False positive rate", "True positive rate", height=3.0)
     axes.plot([0, 1], [0, 1], ":", color="grey", linewidth=1)
+    axes.set_prop_cycle(color=_COLOURS)
     lines = [axes.plot(*curve, clip_on=False)[0] for curve in curves.values()]
     axes.set(xlim=(-0.02, 1), ylim=(0, 1.02))
     if len(curves) <= _MOST_NAMED:

@@ -74,7 +74,7 @@ def _write_slide(path: Path, tissue: np.ndarray) -> None:
     import cv2
     import tifffile
 
-    level = cv2.copyMakeBorder(tissue, *[TILE_PX] * 4, cv2.BORDER_CONSTANT, value=_GLASS.tolist())
+    level = cv2.copyMakeBorder(tissue, TILE_PX, TILE_PX, TILE_PX, TILE_PX, cv2.BORDER_CONSTANT, value=_GLASS.tolist())
     header = f"Aperio Image Library v12\r\n{level.shape[1]}x{level.shape[0]} (256x256)|AppMag = 20|MPP = {TILE_MPP}"
     with tifffile.TiffWriter(path) as slide:
         for _ in range(3):

@@ -43,7 +43,7 @@ def check(name: str) -> str:
     for part in parts(name):
         if _is_folder(part):
             checked.append(str(local_path(part)))
-        elif "@" not in part and (local_path(part).exists() or part.startswith(("/", ".", "~"))):
+        elif "@" not in part and (part.startswith(("/", ".", "~")) or ("/" in part and local_path(part).exists())):
             raise Refusal(f"{part} is not an encoder: there is no {FILES[0]} in it. Give a run's `encoder` or `model`.")
         else:
             parse_frozen(part)

@@ -24,7 +24,7 @@ def write_ledger(run: Run, damaged: Mapping[str, int] | None = None) -> dict[str
     """The results `slides`, `slide_counts` and `tiles`, as they stand after the steps so far."""
     failures = run.failures(*_PER_SLIDE)
     tiled = {found.slide.slide_id: found for found in tile.stored(run, run.plan.slides)}
-    rows, indices = [], []
+    rows, indices = list[dict[str, Any]](), []
     for slide in run.plan.slides:
         row = {"slide_id": slide.slide_id, "path": slide.path, "n_damaged": (damaged or {}).get(slide.slide_id)}
         if (found := tiled.get(slide.slide_id)) and found.output:

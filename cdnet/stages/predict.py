@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from cdnet.events import some
 from cdnet.stages import model, scoring
 from cdnet.stages.evaluate import features_of
 from cdnet.stages.run import Receipt, Run, tally
@@ -16,8 +17,11 @@ def predict(run: Run) -> None:
     card, features = model.ModelCard.at(run.plan.model), features_of(run)
     classifier = Path(run.plan.model, model.CLASSIFIER)
     if not (slides := [slide for slide in run.plan.slides if slide.slide_id in features.bags]):
-        run.warn("No slide has tissue to predict from.")
+        run.warn("No slide has tiles to predict from.")
         return
+
+    if seen := [slide.slide_id for slide in slides if card.learnt_from.knows(slide)]:
+        run.warn(f"The model learnt from these slides or their patients, so they test nothing: {some(seen)}")
 
     def write(folder: Path) -> dict[str, Any]:
         from cdnet.mil.ensemble import Ensemble

@@ -1,6 +1,6 @@
 """One pass over slides' pixels that makes outputs for each: the loop that packing and embedding share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,7 +31,7 @@ class Order:
 
     tiled: Tiled
     xy: np.ndarray
-    outputs: dict[str, Callable[[Path], AbstractContextManager[Writer]]]
+    outputs: Mapping[str, Callable[[Path], AbstractContextManager[Writer]]]
 
 
 @dataclass

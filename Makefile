@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint
+
+demo: .venv/installed
+	$(BIN)/cdnet demo
+
+# One thread for each test process: two that each spin on every core slow each other many times over.
+test: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy cdnet
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("cdnet needs Python 3.11 or later: make PYTHON=python3.12 ...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@echo "Installing into .venv. PyTorch is large, so this takes a few minutes."
+	$(INSTALL) --editable .
+	touch $@
+
+# cuCIM's slide reader runs without a GPU, and without the CUDA libraries that its wheel asks for.
+.venv/installed-dev: .venv/installed
+	$(INSTALL) --editable '.[dev]'
+	if [ "$$(uname -s)" = Linux ]; then $(INSTALL) --no-deps cucim-cu13; fi
+	touch $@

@@ -1,0 +1,155 @@
+"""Evaluating features made elsewhere: the protocol, the project's split, and the report."""
+
+import base64
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cdnet.config.settings import load_settings
+from cdnet.errors import Refusal
+from cdnet.stages import flows
+from cdnet.stages.prepare import Request, prepare
+from tests.support import by_slide, cdnet, computed, rows, write_bags, write_sheet
+
+HEADER = ("slide_id", "patient_id", "label")
+
+
+def cohort(patients, classes=("a", "b")):
+    table = [(f"s{p}-{n}", f"p{p}", classes[p % len(classes)]) for p in range(patients) for n in range(1 + p % 3 // 2)]
+    bags = {
+        slide: np.random.default_rng(at).normal(2 * np.eye(6)[classes.index(label)], 1, (1 + at % 4, 6))
+        for at, (slide, _, label) in enumerate(table)
+    }
+    return table, bags
+
+
+@pytest.fixture
+def evaluate(tmp_path):
+    def evaluate(table, bags, *pairs, header=HEADER, project=None, store="store"):
+        request = Request(
+            "evaluate",
+            str(tmp_path / store),
+            load_settings("tiny", pairs=["mil.epochs=6", "mil.lr=5e-3", *pairs]),
+            features=str(write_bags(tmp_path / "f.parquet", bags)),
+            labels=str(write_sheet(tmp_path / "l.csv", [header, *table])),
+            project=project,
+        )
+        run = prepare(request, lambda _: None)
+        flows.execute(run)
+        return run.result()
+
+    return evaluate
+
+
+def sides(result):
+    return {slide: row["split"] for slide, row in by_slide(result["predictions"]).items()}
+
+
+def classifier(result):
+    return Path(result["model"], "classifier.safetensors").read_bytes()
+
+
+def test_test_slides_reach_no_choice(evaluate):
+    table, bags = cohort(30)
+    first = evaluate(table, bags, "mil.outputs=one", "mil.positive_class=b")
+    tested = {slide for slide, side in sides(first).items() if side == "test"}
+    flipped = [(s, p, {"a": "b", "b": "a"}[label] if s in tested else label) for s, p, label in table]
+    changed = {slide: 3 * bag + 1 if slide in tested else bag for slide, bag in bags.items()}
+    second = evaluate(flipped, changed, "mil.outputs=one", "mil.positive_class=b")
+    assert second["model"] != first["model"]
+    assert classifier(second) == classifier(first)
+    assert Path(second["model"], "model.json").read_text() == Path(first["model"], "model.json").read_text()
+
+
+def test_a_fold_never_learns_from_its_own_patients(evaluate):
+    table, bags = cohort(30)
+    first = by_slide(evaluate(table, bags, "split.outer_folds=3")["predictions"])
+    assert len({(row["patient_id"], row["fold"]) for row in first.values()}) == 30
+    assert {row["split"] for row in first.values()} == {"test"}
+    flipped = [(s, p, {"a": "b", "b": "a"}[label] if first[s]["fold"] == 0 else label) for s, p, label in table]
+    second = by_slide(evaluate(flipped, bags, "split.outer_folds=3")["predictions"])
+    for slide, row in first.items():
+        assert (second[slide]["p_a"] == pytest.approx(row["p_a"], abs=1e-4)) or row["fold"] != 0
+    assert any(abs(second[slide]["p_a"] - row["p_a"]) > 0.05 for slide, row in first.items())
+
+
+def test_the_order_of_rows_changes_nothing(evaluate):
+    table, bags = cohort(20)
+    first = evaluate(table, bags)
+    assert computed(evaluate(table[::-1], bags)) == {"evaluate": 0, "report": 0}
+    elsewhere = evaluate(table[::-1], dict(reversed(bags.items())), store="other")
+    assert rows(elsewhere["predictions"]) == rows(first["predictions"])
+
+
+def test_a_project_keeps_its_split_as_patients_come_go_and_are_renamed(evaluate):
+    table, bags = cohort(40)
+    first = sides(evaluate(table[:26], bags, project="study"))
+    renamed = [(slide, f"x{patient}", label) for slide, patient, label in table[4:]]
+    second = sides(evaluate(renamed, bags, project="study"))
+    assert all(second[slide] == side for slide, side in first.items() if slide in second)
+    assert "test" in {side for slide, side in second.items() if slide not in first}
+    with pytest.raises(Refusal, match="Another split is another project"):
+        evaluate(table, bags, "split.seed=1", project="study")
+    one, other = (next(slide for slide in first if first[slide] == side) for side in ("train", "test"))
+    with pytest.raises(Refusal, match="would change sides"):
+        evaluate([(s, "joined" if s in (one, other) else p, label) for s, p, label in table], bags, project="study")
+
+
+def test_a_split_column_is_obeyed_and_checked(evaluate):
+    table, bags = cohort(24)
+    header, names = (*HEADER, "Split"), ("Train", "Train", "validation", "TEST")
+    given = [(*row, names[int(row[1][1:]) // 6]) for row in table]
+    with pytest.raises(Refusal, match="patient p2 on two sides"):
+        evaluate([(*row[:3], "test") if row[0] == "s2-1" else row for row in given], bags, header=header)
+    result = evaluate(given, bags, header=header)
+    assert sides(result) == {row[0]: row[3].lower().replace("idation", "") for row in given}
+    one_class = evaluate([row for row in given if row[2:] != ("a", "TEST")], bags, header=header)
+    assert one_class["metrics"]["auc"] == {"value": None, "low": None, "high": None}
+    assert "undefined" in Path(one_class["report"]).read_text()
+
+
+@pytest.mark.parametrize(
+    ("bag", "message"),
+    [
+        (np.full((2, 6), np.nan), "s1-0 has missing or infinite"),
+        (np.ones((2, 5)), "all of one length"),
+        (cohort(1)[1]["s0-0"], "s0-0 and s1-0 are identical"),
+    ],
+)
+def test_unsound_features_are_refused(evaluate, bag, message):
+    table, bags = cohort(20)
+    with pytest.raises(Refusal, match=message):
+        evaluate(table, bags | {"s1-0": bag})
+
+
+def test_users_text_stays_text_in_a_browser(evaluate, tmp_path):
+    classes = ("<script>document.title='x'</script>", "$a_{$", "é & ü")
+    result = evaluate(*cohort(45, classes))
+    assert result["metrics"]["auc"]["value"] > 0.9
+    assert all(sum(row[f"p_{name}"] for name in classes) == pytest.approx(1) for row in rows(result["predictions"]))
+    page = Path(result["report"]).read_text()
+    charts = b"".join(map(base64.b64decode, re.findall(r'svg\+xml;base64,([^"]+)', page)))
+    assert b"$a_{$" in charts
+    assert b"<script" not in charts + page.encode()
+    if not (browser := shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    flags = "--headless --no-sandbox --disable-gpu --disable-background-networking --disable-component-update"
+    flags += " --disable-quic --disable-sync --no-first-run --proxy-server=127.0.0.1:9 --dump-dom"
+    command = [browser, *flags.split(), f"--user-data-dir={tmp_path / 'browser'}", Path(result["report"]).as_uri()]
+    shown = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+    assert "<title>cdnet report" in shown
+    assert "&lt;script&gt;document.title" in shown
+    assert f"{result['metrics']['auc']['value']:.3f}" in shown
+
+
+def test_real_tcga_features_give_the_published_level_and_a_warning_about_sites(shared, tmp_path):
+    folder = shared / "data/tcga_lung_features"
+    inputs = ("--features", folder, "--labels", folder / "labels.csv", "--store", tmp_path)
+    result = cdnet("evaluate", *inputs, "--set", "mil.epochs=8", "--set", "mil.lr=1e-3")
+    assert result["metrics"]["auc"]["value"] > 0.86
+    assert len(rows(result["predictions"])) == 1008
+    assert "Each of the 68 sites holds one class only" in Path(result["report"]).read_text()

@@ -1,0 +1,45 @@
+"""The whole pipeline on real tissue."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from tests.support import by_slide, cdnet, computed, read_sheet, rows, write_sheet
+
+
+def test_the_lung_cohort_is_classified_cached_and_extended(shared, tmp_path):
+    subprocess.run([sys.executable, shared / "tools/lung_cohort.py", tmp_path], check=True)
+    given = ("--slides", tmp_path / "slides", "--store", tmp_path / "store")
+    run = ("run", *given, "--labels", tmp_path / "labels.csv", "--preset", "tiny", "--set", "split.outer_folds=3")
+    result = cdnet(*run)
+    assert [row["n_tiles"] for row in rows(result["slides"])] == [4] * 36
+    assert result["metrics"]["auc"]["value"] >= 0.85
+    assert "The folds share one label-free encoder" in Path(result["report"]).read_text()
+    assert set(computed(cdnet(*run)).values()) == {0}
+
+    shutil.copy(shared / "data/slides/CMU-1-Small-Region.svs", tmp_path / "slides/new.svs")
+    write_sheet(tmp_path / "labels.csv", [*read_sheet(tmp_path / "labels.csv"), ("new", "P999", "S0", "LUAD")])
+    grown = cdnet(*run, "--encoder", result["encoder"])
+    assert computed(grown) == {"tile": 1, "embed": 1, "evaluate": 1, "report": 1}
+    folds = by_slide(grown["predictions"])
+    assert all(folds[row["slide_id"]]["fold"] == row["fold"] for row in rows(result["predictions"]))
+
+
+def test_the_full_size_model_trains_on_and_embeds_real_slides(shared, tmp_path):
+    names = ("breast-lobular-40x.svs", "ectopic-pancreas-20x.svs")
+    given = [*(part for name in names for part in ("--slides", shared / "data/slides" / name)), "--store", tmp_path]
+    short = ("pretrain.batch_size=2", "pretrain.max_steps=3", "pretrain.tiles_per_slide=3")
+    encoder = cdnet("pretrain", *given, *(part for pair in short for part in ("--set", pair)))["encoder"]
+    assert np.isfinite([row["loss"] for row in rows(Path(encoder, "health.parquet"))]).all()
+
+    result = cdnet("embed", *given, "--encoder", encoder)
+    for tiles, features, size in zip(result["tiles"], result["features"], (1772, 852), strict=True):
+        places = [sorted((row["x"], row["y"], row["size"]) for row in rows(uri)) for uri in (tiles, features)]
+        assert places[0] == places[1]
+        assert places[0][0][2] == size
+        vectors = np.array([row["features"] for row in rows(features)])
+        assert vectors.shape[1] == 384
+        assert len(np.unique(vectors, axis=0)) == len(vectors) > 5

@@ -1,0 +1,194 @@
+"""`cdnet run` and the commands around it, on a small drawn cohort."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import cdnet as package
+from cdnet.stages.demo import CLASSES, draw_tissue
+from tests.support import QUICK, attempt, by_slide, cdnet, command, computed, read_sheet, refused, rows, write_sheet
+
+NOTHING = dict.fromkeys(("tile", "pack", "pretrain", "embed", "evaluate", "report"), 0)
+
+
+def inputs(folder, store):
+    return "--slides", folder / "slides", "--labels", folder / "labels.csv", "--store", store
+
+
+@pytest.fixture(scope="module")
+def place(drawn, tmp_path_factory):
+    """The cohort with a slide that has no row, a row that has no slide and a broken file, on an awkward path."""
+    folder = shutil.copytree(drawn, tmp_path_factory.mktemp("run") / "python3.11 é {{$}}")
+    (folder / "slides/broken.svs").write_bytes(b"not a slide")
+    table = [row for row in read_sheet(folder / "labels.csv") if row[0] != "D07-2"]
+    write_sheet(folder / "labels.csv", [*table, ("broken", "D00", CLASSES[0]), ("gone", "D99", CLASSES[0])])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def first(place):
+    return cdnet("run", *inputs(place, place / "store"), *QUICK)
+
+
+def test_every_slide_is_accounted_for(first):
+    slides = by_slide(first["slides"])
+    assert (slides.pop("broken")["status"], len(slides)) == ("failed", 12)
+    assert {(row["status"], row["n_tiles"], row["mpp"]) for row in slides.values()} == {("ok", 4, 0.5)}
+    before_tiling = first["stderr"].partition("\ntile ")[0]
+    assert "gone" in before_tiling
+    assert "D07-2" in before_tiling
+    assert "This will take about" in first["stderr"]
+    assert set(by_slide(first["predictions"])) == set(slides) - {"D07-2"}
+    assert len(first["features"]) == 11
+    page = Path(first["report"]).read_text()
+    assert all(text in page for text in ("not diagnosis", "broken", "No test patient was among"))
+
+
+def test_only_labelled_training_slides_are_packed(first, place):
+    packed = {pq.read_schema(file).metadata[b"slide_id"].decode() for file in place.glob("store/pack/*/*/*.parquet")}
+    assert packed == {row["slide_id"] for row in rows(first["predictions"]) if row["split"] == "train"}
+
+
+def test_a_second_run_computes_nothing_even_without_the_packs(first, place):
+    shutil.move(place / "store/pack", place / "packs")
+    again = cdnet("run", *inputs(place, place / "store"), *QUICK, "--set", "pretrain.checkpoint_seconds=5")
+    shutil.move(place / "packs", place / "store/pack")
+    assert computed(again) == NOTHING
+    assert again["work"]["tile"]["failed"] == 1
+    assert all(again[key] == first[key] for key in ("slides", "encoder", "features", "model", "metrics", "report"))
+
+
+def test_the_commands_share_the_runs_work(first, place):
+    given = (*inputs(place, place / "store"), *QUICK)
+    assert cdnet("pretrain", *given)["encoder"] == first["encoder"]
+    assert computed(cdnet("embed", *given, "--encoder", first["encoder"])) == {"tile": 0, "embed": 1}  # D07-2
+    evaluated = cdnet("evaluate", "--features", first["feature_set"], *given[2:])
+    assert evaluated["predictions"] == first["predictions"]
+    assert computed(cdnet("run", *given, "--dry-run")["dry_run"]) == dict.fromkeys(list(NOTHING)[:4], 0)
+
+
+def test_the_python_interface_gives_the_stored_features(first, place):
+    table = rows(first["features"][0])
+    xy = [(row["x"], row["y"]) for row in table]
+    tiles = torch.cat(list(package.read_tiles(place / "slides" / f"{table[0]['slide_id']}.svs", xy)))
+    with torch.no_grad():
+        features = package.load_encoder(first["encoder"])(tiles / 255)
+    np.testing.assert_allclose(features, [row["features"] for row in table], atol=2e-3)
+
+
+def test_a_copied_model_predicts_what_was_evaluated(first, place, tmp_path):
+    model = shutil.copytree(first["model"], tmp_path / "model")
+    assert {file.suffix for file in model.iterdir()} == {".json", ".safetensors"}
+    result = cdnet("predict", "--model", model, *inputs(place, tmp_path / "store"))
+    predicted = by_slide(result["predictions"])
+    for row in rows(first["predictions"]):
+        assert predicted[row["slide_id"]]["split"] == row["split"]
+        if row["split"] == "test":
+            assert predicted[row["slide_id"]]["p_diffuse"] == pytest.approx(row["p_diffuse"], abs=1e-4)
+    assert result["metrics"] == first["metrics"]
+    (model / "encoder.safetensors").write_bytes(b"cut")
+    assert "damaged" in refused("predict", "--model", model, *inputs(place, tmp_path / "store"))
+
+
+def test_a_moved_store_still_opens(first, place, tmp_path):
+    moved = shutil.copytree(place / "store", tmp_path / "moved")
+    features = moved / Path(first["feature_set"]).relative_to(place / "store")
+    (place / "store").rename(place / "away")
+    try:
+        result = cdnet("evaluate", "--features", features, "--labels", place / "labels.csv", *QUICK, cwd=tmp_path)
+    finally:
+        (place / "away").rename(place / "store")
+    assert Path(result["model"], "encoder.json").is_file()
+
+
+def test_an_encoder_that_saw_held_out_patients_is_refused(first, place, tmp_path):
+    given = (*inputs(place, tmp_path), *QUICK, "--encoder", first["encoder"], "--set", "split.seed=3")
+    assert "held-out patient" in refused("run", *given)
+    allowed = cdnet("run", *given, "--set", "split.allow_pretraining_overlap=true")
+    assert "was pre-trained, without labels, on slides of" in Path(allowed["report"]).read_text()
+
+
+def test_pretraining_without_a_sheet_spares_the_projects_test_set(first, place):
+    result = cdnet("pretrain", "--slides", place / "slides", "--store", place / "store", *QUICK, "--dry-run")
+    tested = [row["slide_id"] for row in rows(first["predictions"]) if row["split"] == "test"]
+    assert f"stay out of pre-training: {', '.join(tested)}" in result["stderr"]
+
+
+def test_changes_redo_just_what_they_touch(first, own, tmp_path):
+    given = ("embed", "--slides", own / "slides", "--encoder", first["encoder"], "--store", tmp_path / "store")
+    before = cdnet(*given)
+    Path(before["features"][0]).unlink()
+    shutil.copy(own / "slides/D01-1.svs", own / "slides/D02-1.svs")
+    os.utime(own / "slides/D03-1.svs")
+    assert computed(cdnet(*given)) == {"tile": 1, "embed": 2}
+
+
+def test_a_copy_under_another_patient_is_refused_before_tiling(own, tmp_path):
+    shutil.copy(own / "slides/D01-1.svs", own / "slides/D03-1.svs")
+    assert "D01-1 and D03-1 are identical" in refused("run", *inputs(own, tmp_path / "store"), *QUICK)
+    assert not (tmp_path / "store/tile").exists()
+
+
+def test_a_cohort_too_small_for_the_papers_schedule_is_refused_with_advice(drawn, tmp_path):
+    assert "--preset tiny" in refused("run", *inputs(drawn, tmp_path))
+    assert not (tmp_path / "encoder").exists()
+
+
+def test_a_dry_run_forecasts_and_stores_nothing(drawn, tmp_path):
+    outlook = cdnet("run", *inputs(drawn, tmp_path / "store"), "--preset", "tiny", "--dry-run")["dry_run"]
+    assert (outlook["n_tiles"], computed(outlook)["tile"]) == (48, 12)
+    assert 0 < outlook["hours"] < 1
+    assert not (tmp_path / "store").exists()
+
+
+@pytest.mark.parametrize("name", ["tile", "run"])
+def test_too_many_failures_fail_the_run_after_its_object(own, tmp_path, name):
+    for file in sorted((own / "slides").iterdir())[:3]:
+        file.write_bytes(b"")
+    done = attempt(name, *inputs(own, tmp_path / "store"), *QUICK, "--json")
+    assert done.returncode == 1
+    assert "3 of 12 slides failed" in done.stderr
+    assert json.loads(done.stdout)["slide_counts"] == {"ok": 9, "empty": 0, "failed": 3, "tiles": 36}
+
+
+def test_the_sheets_mpp_overrides_one_slide(drawn, tmp_path):
+    sheet = write_sheet(tmp_path / "s.csv", [("slide_id", "mpp"), ("D01-1", "0.25")])
+    slides = by_slide(cdnet("tile", "--slides", drawn / "slides", "--labels", sheet, "--store", tmp_path)["slides"])
+    assert [(slides[name]["mpp"], slides[name]["mpp_source"]) for name in ("D01-1", "D02-1")] == [
+        (0.25, "override"),
+        (0.5, "metadata"),
+    ]
+
+
+def test_a_killed_run_leaves_no_task_behind_and_resumes(drawn, tmp_path):
+    given = ("run", *inputs(drawn, tmp_path), *QUICK, "--set", "pretrain.max_steps=40")
+    process = subprocess.Popen(command(*given, "--set", "pretrain.checkpoint_seconds=0"), start_new_session=True)
+    while not [file for file in tmp_path.glob("checkpoints/*/*") if not file.name.startswith(".")]:
+        assert process.poll() is None
+        time.sleep(0.05)
+    process.send_signal(signal.SIGKILL)
+    process.wait()
+    with pytest.raises(ProcessLookupError):
+        for _ in range(600):
+            os.killpg(process.pid, 0)
+            time.sleep(0.1)
+    work = cdnet(*given)["work"]
+    assert 0 < work["pretrain"]["resumed_from_step"] < 40
+    assert work["tile"]["computed"] == work["pack"]["computed"] == 0
+    assert not list(tmp_path.glob("checkpoints/*"))
+
+
+def test_the_demos_classes_have_the_same_colours():
+    stain = np.zeros((2, 3))
+    one, other = (draw_tissue(label, stain, np.random.default_rng(0)) for label in CLASSES)
+    assert np.abs(one.mean((0, 1)) - other.mean((0, 1))).max() < 1
+    assert np.abs(one.std((0, 1)) - other.std((0, 1))).max() < 1
