@@ -52,17 +52,17 @@ def test_classifiers_stepped_together_end_as_they_would_alone():
 
 
 def test_attention_finds_the_few_tiles_that_decide_the_class(tmp_path):
-    rng, labels = np.random.default_rng(0), np.arange(80) % 2
-    bags = ListBags(rng.normal(size=(80, 60, 128)).astype(np.float32))
+    rng, labels = np.random.default_rng(0), np.arange(160) % 2
+    bags = ListBags(rng.normal(size=(160, 60, 128)).astype(np.float32))
     for bag, label in zip(bags, labels, strict=True):
         bag[:3, :32] += 2 * label
         bag[:, -1] = 7  # a constant feature
-    validates = (np.arange(80) // 2 % 4 == 0)[None]
+    validates = (np.arange(160) // 2 % 4 == 0)[None]
     settings = MilSettings()
     ensemble = fit(bags, labels[:, None], ~validates, validates, settings, lambda _: None).ensemble
     ensemble.save(tmp_path / "c.safetensors")
     ensemble = Ensemble.load(tmp_path / "c.safetensors")
-    for index in np.flatnonzero(validates[0] & (labels == 1)):
-        scores = ensemble.network(ensemble.weights, ensemble.mean, ensemble.gain, torch.from_numpy(bags[index]))
-        assert scores.attention[0, 0, :3].sum() > 0.25  # flat attention gives 0.05
-        assert ensemble.score(bags[index])[1] < 0.8
+    held = [bags[index] for index in np.flatnonzero(validates[0] & (labels == 1))]
+    scores = [ensemble.network(ensemble.weights, ensemble.mean, ensemble.gain, torch.from_numpy(bag)) for bag in held]
+    assert np.mean([each.attention[0, 0, :3].sum() for each in scores]) > 0.5  # flat attention gives 0.05
+    assert np.mean([ensemble.score(bag)[1] for bag in held]) < 0.5
