@@ -1,6 +1,6 @@
 """`encoder.json`: all that is needed to rebuild an encoder's networks, and how they were made."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import timm
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -79,7 +79,7 @@ class Part(Section):
     """One network at one scale."""
 
     name: str
-    architecture: Annotated[Transformer | ResNet | Timm, Field(discriminator="kind")]
+    architecture: Transformer | ResNet | Timm
     preprocessing: Preprocessing
     recipe: dict[str, Any]
     """The pre-training settings, or where published weights came from."""

@@ -51,7 +51,9 @@ def view_recipes(settings: PretrainSettings) -> list[list[Recipe]]:
     px, strength = settings.view_px, settings.colour_strength
     shown = (px / INSTANCE_PX) ** 2  # smaller views crop less tissue, so their magnification stays the same
     if settings.views == "authors":
-        return [[Recipe(px, (0.08 * shown, shown), False, (0.8, 0.8, 0.8, 0.2), blur=0.5, colour_strength=strength)] * 2]
+        return [
+            [Recipe(px, (0.08 * shown, shown), False, (0.8, 0.8, 0.8, 0.2), blur=0.5, colour_strength=strength)] * 2
+        ]
     large = Recipe(px, (0.4 * shown, shown), True, (0.4, 0.4, 0.2, 0.1), blur=1.0, colour_strength=strength)
     local = replace(large, px=16 * max(2, round(px * 6 / INSTANCE_PX)), area=(0.05 * shown, 0.4 * shown), blur=0.5)
     return [[large, replace(large, blur=0.1, solarise=0.2)], [local] * 8]

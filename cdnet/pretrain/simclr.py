@@ -37,15 +37,15 @@ class SimCLR(Objective):
 
     def step(self, step: int, batches: Iterator[list[Views]], count: int) -> Figures:
         held = [groups[:1] for groups in islice(batches, count)]
-        with torch.no_grad() if count > 1 else torch.enable_grad():  # a lone micro-batch needs no second pass
-            features, outputs = zip(*map(self.student if count > 1 else self.run_student, held), strict=True)
-        loss, gradient = self._loss_and_gradient(
-            torch.cat([output.detach().unflatten(0, (2, -1)) for output in outputs], 1)
-        )
+        one_pass = count == self.ranks.count == 1  # ranks may differ in `count`, but must not in what they exchange
+        with torch.set_grad_enabled(one_pass):
+            features, outputs = zip(*map(self.student, held), strict=True)
+        mine = torch.cat([output.detach().unflatten(0, (2, -1)) for output in outputs], 1)
+        loss, gradient = self._loss_and_gradient(mine)
         pieces = gradient.split([len(output) // 2 for output in outputs], 1)
         for index, (groups, piece) in enumerate(zip(held, pieces, strict=True)):
             with self.accumulating(index == count - 1):
-                output = self.run_student(groups)[1] if count > 1 else outputs[0]
+                output = outputs[0] if one_pass else self.run_student(groups)[1]
                 output.float().backward(piece.flatten(0, 1) * self.ranks.count)  # DDP divides by the ranks
         self.optimiser.param_groups[0]["lr"] = self.schedule.learning_rate(step)
         self.optimiser.step()
