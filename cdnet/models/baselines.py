@@ -1,6 +1,6 @@
 """The networks that timm supplies: TNT, SimCLR's ResNet, and any published model."""
 
-from typing import Any
+from typing import Any, cast
 
 import timm
 import torch
@@ -77,7 +77,7 @@ def instance_norm_resnet(width: int, depth: int) -> nn.Module:
     """ResNet-18 (width 512, depth 2) as DSMIL trains it: instance norm without affine terms."""
     channels = (width // 8, width // 4, width // 2, width)
     return resnet.ResNet(
-        resnet.BasicBlock,
+        cast(Any, resnet.BasicBlock),
         (depth,) * 4,
         num_classes=0,
         channels=channels,

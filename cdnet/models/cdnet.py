@@ -1,6 +1,7 @@
 """CD-Net (Kapse, Das and Prasanna, arXiv:2203.15078): a ViT at 5× whose cells are fed by small transformers at 20×."""
 
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -46,8 +47,8 @@ class CDNet(ViT):
         return self.context_stream(image, self._fusions(detail), keep)
 
     def _fusions(self, detail: Tensor) -> Iterator[Fusion]:
-        layers = detail_stream(_detail_tokens(detail, self), list(self.detail))
-        return zip(self.fuse, layers, strict=True)
+        layers = detail_stream(_detail_tokens(detail, self), cast(list[Block], list(self.detail)))
+        return zip(cast(list[nn.Linear], self.fuse), layers, strict=True)
 
     # The rest is timm's interface.
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import cast
 
 import pydantic
 import safetensors.torch
@@ -30,7 +31,7 @@ class Encoder(nn.Module):
     def __init__(self, parts: Sequence[Part], networks: Sequence[Network]) -> None:
         super().__init__()
         self.description = Description(parts=list(parts))
-        self.networks = nn.ModuleList(networks)
+        self.networks = cast(Sequence[Network], nn.ModuleList(networks))
         self._grids = [_grid(part) for part in parts]
         self._graphs: tuple[int, FixedBatches] | None = None
         self.name = "+".join(part.name for part in parts)

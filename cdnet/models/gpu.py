@@ -59,6 +59,7 @@ def compiled_when_fast(function: Function) -> Function:
         # One function serves teacher and student, large and local views, and more than one batch size. Past the
         # limit, which is 8 by default, PyTorch would stop compiling.
         torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
+        torch._dynamo.config.optimize_ddp = False  # these graphs are already smaller than DDP's buckets
         return compiled()(x, *args)
 
     return cast(Function, call)

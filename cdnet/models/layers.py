@@ -46,7 +46,11 @@ class Block(nn.Module):
         q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)  # (B, heads, N, dim / heads)
         if first_only:
             x, q = x[:, :1], q[:, :, :1]
-        mixed = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        if x.is_cuda and q.shape[-1] < 16:  # a GPU's fused attention is slow on the detail blocks' narrow heads
+            mixed = (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1) @ v
+        else:
+            mixed = F.scaled_dot_product_attention(q, k, v)
+        mixed = mixed.transpose(1, 2).flatten(2)
         x = add_branch(x, linear(mixed, self.proj), keep_attention)
         return add_branch(x, linear(linear(self.norm2(x), self.fc1, gelu=True), self.fc2), keep_mlp)
 

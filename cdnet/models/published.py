@@ -55,7 +55,7 @@ def _fetch(spec: FrozenSpec) -> tuple[Part, Network]:
     arguments = {**arguments, "num_classes": 0}
     if config.get("fixed_input_size") and tuple(config["input_size"][1:]) != (INSTANCE_PX, INSTANCE_PX):
         arguments["img_size"] = INSTANCE_PX  # resizing the image instead would change its scale
-    model = timm.create_model(source, pretrained=True, **timm_arguments(arguments)).eval()
+    model: Any = timm.create_model(source, pretrained=True, **timm_arguments(arguments)).eval()
     with torch.no_grad():
         output = pooled(model, torch.zeros(1, 3, INSTANCE_PX, INSTANCE_PX))
     if output.ndim != 2:
@@ -75,7 +75,8 @@ def _look_up(source: str) -> tuple[str, dict[str, Any], str, dict[str, Any]]:
     try:
         if scheme == "local-dir":
             folder = Path(place).expanduser()
-            return f"{scheme}:{folder}", *_hub.load_model_config_from_path(folder)
+            config, architecture, arguments = _hub.load_model_config_from_path(folder)
+            return f"{scheme}:{folder}", config, architecture, arguments
         if scheme == "hf-hub":
             config, architecture, arguments = _hub.load_model_config_from_hf(place)
             return source, config, architecture, arguments | _CARD_ARGUMENTS.get(place.partition("@")[0].lower(), {})

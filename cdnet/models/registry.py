@@ -21,8 +21,8 @@ default_cfgs = generate_default_cfgs(
 def _create(size: Size, pretrained: bool, in_chans: int = 3, **arguments: Any) -> CDNet:
     if in_chans != 3:
         raise ValueError(f"CD-Net takes RGB tiles, not {in_chans} channels.")
-    arguments["kwargs_filter"] = ("in_chans",)
-    return build_model_with_cfg(CDNet, f"cdnet_{size}", pretrained, **TRANSFORMER_SIZES[size] | arguments)
+    arguments = {**TRANSFORMER_SIZES[size], **arguments}
+    return build_model_with_cfg(CDNet, f"cdnet_{size}", pretrained, kwargs_filter=("in_chans",), **arguments)
 
 
 @register_model

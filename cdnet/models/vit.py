@@ -46,7 +46,9 @@ def _context_tokens(image: Tensor, vit: ViT) -> Tensor:
 
 
 @compiled_when_fast
-def _context_layer(tokens: Tensor, block: Block, fusion: Fusion | None, keep: Tensor | None, is_last: bool) -> Tensor:
+def _context_layer(
+    tokens: Tensor, block: nn.Module, fusion: Fusion | None, keep: Tensor | None, is_last: bool
+) -> Tensor:
     """Equations 3 and 4."""
     if fusion is not None:
         fc, detail = fusion

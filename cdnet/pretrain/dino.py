@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -64,14 +65,15 @@ class Dino(Objective):
     centre: Tensor
 
     def __init__(self, network: Network, schedule: Schedule, ranks: Ranks) -> None:
-        head = DinoHead(network.width, schedule.settings)
+        head = DinoHead(network.width, schedule.settings).to(ranks.device)
         super().__init__(Headed(network, head), schedule, ranks)
         self._last_layer = head.v, head.g
         self.teacher = copy.deepcopy(self.student).requires_grad_(False).eval()
         self.register_buffer("centre", torch.zeros(self.settings.prototypes, device=ranks.device))
         trained = [parameter for parameter in self.student.parameters() if parameter.requires_grad]
         decayed, spared = [p for p in trained if p.ndim > 1], [p for p in trained if p.ndim == 1]
-        self.optimiser = torch.optim.AdamW([{"params": decayed}, {"params": spared, "weight_decay": 0.0}], fused=True)
+        groups: list[dict[str, Any]] = [{"params": decayed}, {"params": spared, "weight_decay": 0.0}]
+        self.optimiser = torch.optim.AdamW(groups, fused=True)
 
     @property
     def product(self) -> Network:

@@ -85,7 +85,7 @@ class Monitor:
         self.history.collapsed_steps = self.history.collapsed_steps + 1 if symptom else 0
         # A young network may pass through a flat phase and leave it again; a finished one cannot.
         steps = self._schedule.steps
-        patience = min(steps, 3) if step == steps - 1 else max(20, steps // 10)
+        patience = 10 if step == steps - 1 else max(20, steps // 10)
         if self.history.collapsed_steps >= patience and step >= self._schedule.warmup_steps:
             raise Refusal(
                 f"Pre-training collapsed: at step {step + 1}, and for {self.history.collapsed_steps} steps running, "

@@ -1,6 +1,5 @@
 """What a launcher tells its workers, and what they tell it."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -52,7 +51,3 @@ class Preempted(SystemExit):
 
     def __init__(self) -> None:
         super().__init__(143)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -18,7 +18,7 @@ from cdnet.models.encoder import Encoder, save_encoder
 from cdnet.pretrain.checkpoints import Checkpoints, restore
 from cdnet.pretrain.dino import Dino
 from cdnet.pretrain.health import History, Monitor, write_health
-from cdnet.pretrain.job import HEALTH_FILE, Job, Outcome, Preempted, Progress, usable_cores
+from cdnet.pretrain.job import HEALTH_FILE, Job, Outcome, Preempted, Progress
 from cdnet.pretrain.loader import Loader
 from cdnet.pretrain.objective import Objective
 from cdnet.pretrain.packs import Packs
@@ -27,6 +27,7 @@ from cdnet.pretrain.sampling import samples
 from cdnet.pretrain.schedule import Schedule, plan_schedule
 from cdnet.pretrain.signals import catching_sigterm
 from cdnet.pretrain.simclr import SimCLR
+from cdnet.slides.parallel import usable_cores
 
 _REPORT_SECONDS = 1.0
 

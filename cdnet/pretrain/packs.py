@@ -21,6 +21,7 @@ import simplejpeg
 
 from cdnet.errors import Refusal
 from cdnet.geometry import TILE_PX
+from cdnet.slides.parallel import usable_cores
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,7 +46,7 @@ class PackWriter:
         self._writer = pq.ParquetWriter(
             self._path, self._schema, compression="none", use_dictionary=False, write_statistics=False
         )
-        self._pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1))
+        self._pool = ThreadPoolExecutor(min(16, usable_cores()))
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 from cdnet.geometry import CONTEXT_FACTOR
 from cdnet.pretrain.recipes import BLUR_RADIUS, BRIGHTNESS, CONTRAST, HUE, LUMA, NO_JITTER, SATURATION, Recipe
 
-_TO_GREY = np.tile(np.float32(LUMA), (3, 1))
+_TO_GREY = np.array([LUMA] * 3, np.float32)
 _LEVELS = np.arange(256)
 _SOLARISED = np.where(_LEVELS < 128, _LEVELS, 255 - _LEVELS).astype(np.uint8)
 

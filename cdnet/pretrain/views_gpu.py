@@ -10,7 +10,7 @@ from torch import Tensor
 from cdnet.geometry import CONTEXT_FACTOR
 from cdnet.models.gpu import compiled_when_fast
 from cdnet.models.network import INSTANCE_PX
-from cdnet.pretrain.recipes import BLUR_RADIUS, BRIGHTNESS, CHOICES, CONTRAST, HUE, LUMA, SATURATION, Recipe
+from cdnet.pretrain.recipes import BLUR_RADIUS, BRIGHTNESS, CHOICES, CONTRAST, HUE, LUMA, NO_JITTER, SATURATION, Recipe
 
 Planes = list[Tensor]
 
@@ -100,7 +100,7 @@ def _mixing_table(choices: Tensor, pivot: Tensor, stop_at_contrast: bool) -> Ten
     def amount(kind: int) -> Tensor:
         """(views, 7): the factor less 1, or the turn, in this jitter's slot and 0 elsewhere."""
         here = ((order == kind) & active)[..., None] & ((place - hue_place + 3)[..., None] == slots)
-        return here.any(1) * (_field(choices, "jitter", kind)[:, 0] - (kind != HUE))
+        return here.any(1) * (_field(choices, "jitter", kind)[:, 0] - NO_JITTER[kind])
 
     brightness, contrast, saturation, hue = map(amount, (BRIGHTNESS, CONTRAST, SATURATION, HUE))
     return torch.stack([1 + brightness + contrast + saturation, -saturation, hue - contrast * pivot[:, None]], 2)

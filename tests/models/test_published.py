@@ -1,0 +1,115 @@
+import huggingface_hub.constants
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cdnet.config.encoders import FrozenSpec, parse_frozen
+from cdnet.errors import Refusal
+from cdnet.models.encoder import frozen_encoder, load_encoder, save_encoder
+from tests.models.helpers import publish, relative_error, textured
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """An offline Hugging Face cache. Gives the folder for a repository's files."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+    def repository(name):
+        root = tmp_path / f"models--{name.replace('/', '--')}"
+        (root / "refs").mkdir(parents=True)
+        (root / "refs/main").write_text("0" * 40)
+        return root / "snapshots" / ("0" * 40)
+
+    return repository
+
+
+def context(tiles, mean, std):
+    return (F.avg_pool2d(tiles / 255, 4) - torch.tensor(mean)[:, None, None]) / torch.tensor(std)[:, None, None]
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "grid"),
+    [
+        ("resnet18@20x", "resnet18.tv_in1k", 4),
+        ("resnet18-imagenet@5X", "resnet18.tv_in1k", 1),
+        ("vit_small_patch16_224.dino@0.5", "vit_small_patch16_224.dino", 4),
+        ("MahmoodLab/UNI@10x", "hf-hub:MahmoodLab/UNI", 2),
+        ("hf-hub:owner/name@main@2", "hf-hub:owner/name@main", 1),
+        ("/models/mine@1.0", "local-dir:/models/mine", 2),
+    ],
+)
+def test_names(name, source, grid):
+    assert parse_frozen(name) == FrozenSpec(source, grid)
+    assert parse_frozen(parse_frozen(name).name) == parse_frozen(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("resnet18", "resnet18@20x"),
+        ("resnet18@40x", "@20x, @10x or @5x"),
+        ("resnet18@0x", "@20x, @10x or @5x"),
+        ("cdnet", "pretrain.encoder=cdnet"),
+        ("cdnet_small@20x", "pretrain.encoder=cdnet"),
+        ("vit@5x", "pretrain.encoder=vit@5x"),
+        ("@20x", "names no model"),
+    ],
+)
+def test_names_that_are_refused_with_advice(name, advice):
+    with pytest.raises(Refusal, match=advice):
+        parse_frozen(name)
+
+
+@given(st.text("ab/@x.0125-: ", max_size=12))
+def test_any_name_is_understood_or_refused(name):
+    try:
+        assert parse_frozen(name).grid in (1, 2, 4)
+    except Refusal as refusal:
+        assert name in str(refusal)
+
+
+def test_imagenet_resnet_has_torchvisions_weights_and_imagenet_scaling(hub):
+    model, tiles = publish(hub("timm/resnet18.tv_in1k"), "resnet18"), textured(1)
+    encoder = frozen_encoder(parse_frozen("resnet18@5x"))
+    wanted = model(context(tiles, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
+    assert sum(parameter.numel() for parameter in encoder.parameters()) == 11_176_512
+    assert relative_error(encoder.embed(tiles)[:, 0], wanted) < 1e-4
+
+
+def test_virchow_gets_its_cards_layers_and_pooling(hub, tmp_path):
+    stored = {"depth": 1, "global_pool": "", "mlp_ratio": 2}
+    layers = {"mlp_layer": timm.layers.SwiGLUPacked, "act_layer": torch.nn.SiLU}
+    model = publish(hub("paige-ai/Virchow"), "vit_tiny_patch16_224", stored=stored, **stored, **layers)
+    save_encoder(frozen_encoder(parse_frozen("paige-ai/Virchow@5x")), tmp_path / "saved")
+    tiles = textured(1)
+    tokens = model(context(tiles, (0.4, 0.5, 0.6), (0.2, 0.3, 0.4)))
+    wanted = torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1)
+    assert relative_error(load_encoder(tmp_path / "saved").embed(tiles)[:, 0], wanted) < 1e-4
+
+
+def test_a_model_built_for_another_size_still_sees_the_stated_scale(tmp_path):
+    publish(tmp_path, "vit_tiny_patch16_384", depth=1)
+    encoder = frozen_encoder(parse_frozen(f"{tmp_path}@5x"))
+    assert encoder.networks[0].model.patch_embed.img_size == (224, 224)
+    assert encoder.embed(textured(1)).shape == (1, 1, 192)
+
+
+def test_a_model_is_never_given_random_weights(hub):
+    publish(hub("owner/short"), "vit_tiny_patch16_224", stored={"depth": 2}, depth=1)
+    weightless = hub("owner/weightless")
+    publish(weightless, "resnet10t")
+    (weightless / "model.safetensors").unlink()
+    for name, reason in {
+        "owner/short": "Missing key",
+        "owner/weightless": "cannot be loaded",
+        "owner/absent": "cannot be loaded",
+        "resnet1": "Similar names",
+        "resnet18.no_such_tag": "no_such_tag",
+        "vit_huge_patch14_224.untrained": "untrained",
+    }.items():
+        with pytest.raises(Refusal, match=reason):
+            frozen_encoder(parse_frozen(f"{name}@20x"))

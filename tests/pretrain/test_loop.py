@@ -1,0 +1,157 @@
+"""Runs in one process: every encoder, health, checkpoints and the ways in which a run is stopped."""
+
+import math
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import openslide
+import pytest
+import torch
+import torchvision.transforms.v2.functional as TF
+
+from cdnet.config.pretrain import TRAINED, PretrainSettings
+from cdnet.errors import Refusal
+from cdnet.models.encoder import load_encoder
+from cdnet.pretrain.dino import Dino, DinoHead
+from cdnet.pretrain.launch import Outcome, Preempted
+from cdnet.pretrain.loop import build_objective
+from cdnet.pretrain.ranks import Ranks
+from cdnet.pretrain.schedule import plan_schedule
+from tests.models.helpers import textured
+from tests.pretrain.helpers import health, quick, run, weights, write_pack
+
+pytestmark = pytest.mark.usefixtures("no_gpus")
+
+
+def before_step(monkeypatch, number, action):
+    step = Dino.step
+
+    def interrupted(self, index, *rest):
+        if index + 1 == number:
+            action(self)
+        return step(self, index, *rest)
+
+    monkeypatch.setattr(Dino, "step", interrupted)
+
+
+def saved_steps(folder):
+    return sorted(int(path.stem.split("-")[1]) for path in (folder / "checkpoints").iterdir())
+
+
+@pytest.mark.parametrize("encoder", TRAINED)
+def test_every_encoder_trains_and_accumulation_changes_nothing(encoder, packs, tmp_path):
+    settings, told = quick(encoder=encoder, max_steps=4), []
+    assert run(packs, settings, tmp_path / "whole", told.append) == Outcome(4, 0)
+    run(packs, settings.model_copy(update={"micro_batch_size": 2}), tmp_path / "parts")
+    start = build_objective(plan_schedule(18, settings), Ranks(torch.device("cpu"))).product.state_dict().values()
+    moved = weights(tmp_path / "whole") - torch.cat([value.flatten() for value in start])
+    assert (weights(tmp_path / "parts") - weights(tmp_path / "whole")).norm() < 0.05 * moved.norm()
+
+    record, trained = health(tmp_path / "whole"), load_encoder(tmp_path / "whole/out")
+    assert record["loss"] == pytest.approx(health(tmp_path / "parts")["loss"], rel=1e-2)
+    assert (trained.name, trained.grid) == (encoder, settings.grid)
+    assert (told[0].step, told[-1].step, told[-1].loss) == (0, 4, record["loss"][-1])
+    assert record.pop("step") == [1, 2, 3, 4]
+    absent = {name for name, column in record.items() if None in column}
+    assert absent == (set() if settings.objective == "dino" else {"teacher_entropy", "kl"})
+    assert all(min(column) >= 0 for name, column in record.items() if name not in absent)
+
+
+def test_the_full_size_model_steps_on_and_embeds_real_tissue(shared, tmp_path):
+    slide = openslide.OpenSlide(shared / "data/slides/ectopic-pancreas-20x.svs")
+    regions = [slide.read_region((x, 4000), 0, (896, 896)).convert("RGB") for x in (3000, 4000)]
+    tiles = torch.stack([TF.pil_to_tensor(region) for region in regions])
+    run([write_pack(tmp_path / "pack", tiles)], PretrainSettings(batch_size=2, epochs=2), tmp_path)
+    assert 9 < health(tmp_path)["loss"][0] < math.log(65_536) + 0.5
+    features = load_encoder(tmp_path / "out").embed(tiles)
+    assert features.shape == (2, 1, 384)
+    assert (features[0] - features[1]).norm() > 0.01
+
+
+@pytest.mark.parametrize("stop_at", [1, 4])  # while the last layer has no Adam state, and in the second epoch
+def test_sigterm_checkpoints_and_the_restart_continues_exactly(stop_at, packs, tmp_path, monkeypatch):
+    run(packs, quick(), tmp_path / "calm")
+    with monkeypatch.context() as patch, pytest.raises(Preempted) as stopped:
+        before_step(patch, stop_at, lambda _: os.kill(os.getpid(), signal.SIGTERM))
+        run(packs, quick(), tmp_path)
+    assert (stopped.value.code, saved_steps(tmp_path), list((tmp_path / "out").iterdir())) == (143, [stop_at], [])
+    assert run(packs[::-1], quick(), tmp_path) == Outcome(6, stop_at)
+    assert torch.equal(weights(tmp_path), weights(tmp_path / "calm"))
+    assert health(tmp_path)["loss"] == health(tmp_path / "calm")["loss"]
+
+
+def test_checkpoints_are_pruned_and_a_damaged_one_is_passed_over(packs, tmp_path):
+    settings = quick(checkpoint_seconds=0)
+    run(packs, settings, tmp_path)
+    wanted = weights(tmp_path)
+    assert saved_steps(tmp_path) == [5, 6]
+    assert run(packs, settings, tmp_path) == Outcome(6, 6)
+    newest = max((tmp_path / "checkpoints").iterdir())
+    newest.write_bytes(newest.read_bytes()[:-100])
+    with pytest.warns(UserWarning, match="passed over"):
+        assert run(packs, settings, tmp_path) == Outcome(6, 5)
+    assert torch.equal(weights(tmp_path), wanted)
+
+
+def test_other_settings_or_tiles_never_adopt_a_checkpoint(packs, tmp_path):
+    run(packs, quick(checkpoint_seconds=0, max_steps=2), tmp_path)
+    assert run(packs, quick(max_steps=2, seed=1), tmp_path).resumed_from_step == 0
+    assert run(packs[:2], quick(max_steps=2), tmp_path).resumed_from_step == 0
+    assert run(packs, quick(max_steps=2, micro_batch_size=1), tmp_path).resumed_from_step == 2
+
+
+def test_a_newer_checkpoint_is_refused(packs, tmp_path, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr("cdnet.pretrain.checkpoints.VERSION", 2)
+        run(packs, quick(checkpoint_seconds=0, max_steps=1), tmp_path)
+    with pytest.raises(Refusal, match="format version 2"):
+        run(packs, quick(max_steps=1), tmp_path)
+
+
+def test_twin_runs_share_a_checkpoint_folder(packs, tmp_path):
+    settings = quick(checkpoint_seconds=0, max_steps=15)
+    run(packs, settings, tmp_path / "alone")
+    (tmp_path / "common").mkdir()
+    for twin in "ab":
+        (tmp_path / twin).mkdir()
+        (tmp_path / twin / "checkpoints").symlink_to(tmp_path / "common")
+    with ThreadPoolExecutor(2, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+        list(pool.map(lambda twin: run(packs, settings, tmp_path / twin), "ab"))
+    assert all(torch.equal(weights(tmp_path / twin), weights(tmp_path / "alone")) for twin in "ab")
+    assert saved_steps(tmp_path / "a") == [14, 15]
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpoint(packs, tmp_path, monkeypatch):
+    settings = quick(checkpoint_seconds=0)
+    with monkeypatch.context() as patch, pytest.raises(Refusal, match="not finite at step 3"):
+        before_step(patch, 3, lambda dino: dino.student.network.cls.data.fill_(np.nan))
+        run(packs, settings, tmp_path)
+    assert not list((tmp_path / "out").iterdir())
+    assert run(packs, settings, tmp_path) == Outcome(6, 2)
+
+
+@pytest.mark.parametrize("steps", [12, 40])
+def test_a_head_with_a_constant_output_is_a_collapse(steps, packs, tmp_path, monkeypatch):
+    forward = DinoHead.forward
+    monkeypatch.setattr(DinoHead, "forward", lambda head, features: forward(head, 0 * features + 1))
+    with pytest.raises(Refusal, match=f"collapsed: at step {min(steps, 20)},.*same output"):
+        run(packs, quick(max_steps=steps), tmp_path)
+    assert not list((tmp_path / "out").iterdir())
+
+
+def test_features_that_do_not_vary_are_a_collapse(tmp_path):
+    black = write_pack(tmp_path / "black", 0 * textured(5))
+    with pytest.raises(Refusal, match="same features"):
+        run([black], quick(encoder="simclr@5x", input_scaling="unit", max_steps=10), tmp_path)
+
+
+def test_planning_and_launching_do_not_import_torch():
+    code = (
+        "import sys, cdnet.config.encoders, cdnet.pretrain.launch, cdnet.pretrain.schedule, cdnet.pretrain.packs;"
+        "sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
