@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
@@ -143,9 +145,13 @@ def read_tiles(
 
 
 def _tasks(corners: np.ndarray, batch_size: int) -> Iterator[tuple[int, int, np.ndarray, int]]:
+    # Fresh pages cost a tenth of a JPEG decode, so a batch's memory is used again once the caller has let go of it.
+    spare: deque[np.ndarray] = deque(maxlen=2)
     for start in range(0, len(corners), batch_size):
         some = corners[start : start + batch_size].tolist()
-        batch = np.empty((len(some), *TILE_SHAPE), np.uint8)
+        memory = spare.pop() if spare else np.empty((len(some), *TILE_SHAPE), np.uint8)
+        batch = np.asarray(memory[: len(some)].data)  # By way of a memoryview, so that every view keeps `batch` alive.
+        weakref.finalize(batch, spare.append, memory)
         yield from ((x, y, batch, row) for row, (x, y) in enumerate(some))
 
 

@@ -14,7 +14,10 @@ import pytest
 import torch
 
 import cdnet as package
+from cdnet.config.settings import load_settings
+from cdnet.stages import embed, flows
 from cdnet.stages.demo import CLASSES, draw_tissue
+from cdnet.stages.prepare import Request, prepare
 from tests.support import QUICK, attempt, by_slide, cdnet, command, computed, read_sheet, refused, rows, write_sheet
 
 NOTHING = dict.fromkeys(("tile", "pack", "pretrain", "embed", "evaluate", "report"), 0)
@@ -192,3 +195,15 @@ def test_the_demos_classes_have_the_same_colours():
     one, other = (draw_tissue(label, stain, np.random.default_rng(0)) for label in CLASSES)
     assert np.abs(one.mean((0, 1)) - other.mean((0, 1))).max() < 1
     assert np.abs(one.std((0, 1)) - other.std((0, 1))).max() < 1
+
+
+def test_several_devices_share_the_slides_and_give_the_same_features(first, drawn, tmp_path, monkeypatch):
+    monkeypatch.setattr(embed, "_devices", lambda: ["cpu", "cpu"])
+    request = Request("embed", str(tmp_path), load_settings(), [str(drawn / "slides")], encoders=[first["encoder"]])
+    run = prepare(request, lambda _: None)
+    flows.execute(run)
+    found = {table[0]["slide_id"]: table for table in map(rows, run.result()["features"])}
+    assert len(found) == 12
+    for table in map(rows, first["features"]):
+        again = found[table[0]["slide_id"]]
+        np.testing.assert_allclose([row["features"] for row in again], [row["features"] for row in table], atol=1e-4)

@@ -1,6 +1,5 @@
 """Stored JPEG tiles, decoded straight at a half, a quarter or an eighth of their size."""
 
-import cv2
 import numpy as np
 import simplejpeg
 
@@ -20,14 +19,13 @@ class Jpeg:
         # Only the TIFF knows that Aperio's tiles hold RGB: without this marker, decoders take them for YCbCr.
         colour = b"" if stored.is_ycbcr else _ADOBE_RGB
         self._head = _START + colour + (stored.jpeg_tables or b"").removeprefix(_START).removesuffix(_END)
-        # At full size, libjpeg's conversion from YCbCr is a tenth quicker into four bytes a pixel.
-        self._layout = "RGBX" if stored.is_ycbcr and self.reduction == 1 else "RGB"
 
     def decode(self, data: bytes) -> np.ndarray:
         if not data.startswith(_START):
             raise ValueError("no JPEG header")
+        # Misaligned on purpose: libjpeg-turbo writes aligned rows past the cache, and they are read again at once.
+        buffer = np.empty(4 + 3 * self._width * self._height, np.uint8)[4:]
         # `strict` makes corrupt data an error.
-        pixels = simplejpeg.decode_jpeg(
-            self._head + data[2:], self._layout, min_width=self._width, min_height=self._height, strict=True
+        return simplejpeg.decode_jpeg(
+            self._head + data[2:], min_width=self._width, min_height=self._height, buffer=buffer, strict=True
         )
-        return pixels if self._layout == "RGB" else cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB)
