@@ -55,7 +55,7 @@ class PretrainSettings(Section):
     """Scales the views' colour jitter and their chance of turning grey."""
 
     view_px: int = Field(224, ge=48, le=224, multiple_of=16)
-    """Side of a large view in context pixels. Smaller views show less tissue at the same magnification."""
+    """Side of a large view in context pixels. Below 224, a tile's views are cut from a random square of that side."""
 
     learning_rate: float = Field(5e-4, gt=0)
     """DINO's peak learning rate for a batch of 256; it is scaled in proportion to the batch."""
@@ -154,7 +154,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "final_weight_decay": 0.04,
         "teacher_momentum": 0.97,
         "teacher_temperature": 0.01,
-        "student_temperature": 0.05,
+        "student_temperature": 0.08,
         "centre_momentum": 0.5,
         "drop_path": 0.0,
         "prototypes": 256,

@@ -46,8 +46,8 @@ def _tnt_layer(inner: Tensor, outer: Tensor, block: Any, keep: Tensor | None) ->
     return inner, add_branch(outer, block.mlp(block.norm_mlp(outer)), keep_mlp)
 
 
-class TimmNetwork(Network):
-    """A timm model without its classifier."""
+class Wrapped(Network):
+    """Any module that turns standardised images into vectors."""
 
     def __init__(self, model: nn.Module, width: int, mean: Colour, std: Colour) -> None:
         super().__init__(mean, std)

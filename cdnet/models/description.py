@@ -10,7 +10,8 @@ from cdnet.config.encoders import grid_mpp
 from cdnet.config.pretrain import PretrainSettings, Size
 from cdnet.config.section import Section
 from cdnet.errors import Refusal
-from cdnet.models.baselines import TNT, TimmNetwork, instance_norm_resnet, timm_arguments
+from cdnet.models import hugging_face
+from cdnet.models.baselines import TNT, Wrapped, instance_norm_resnet, timm_arguments
 from cdnet.models.cdnet import CDNet
 from cdnet.models.network import UNIT_MEAN, UNIT_STD, Network
 from cdnet.models.vit import ViT
@@ -58,7 +59,7 @@ class ResNet(Section):
     depth: PositiveInt
 
     def build(self, scaling: Preprocessing) -> Network:
-        return TimmNetwork(instance_norm_resnet(self.width, self.depth), self.width, scaling.mean, scaling.std)
+        return Wrapped(instance_norm_resnet(self.width, self.depth), self.width, scaling.mean, scaling.std)
 
 
 class Timm(Section):
@@ -72,14 +73,23 @@ class Timm(Section):
         if not timm.is_model(self.model) or ":" in self.model or {"checkpoint_path", "pretrained"} & {*self.arguments}:
             raise Refusal(f"timm {timm.__version__} cannot build the architecture '{self.model}' as it is described.")
         model = timm.create_model(self.model, **timm_arguments(self.arguments))
-        return TimmNetwork(model, self.width, scaling.mean, scaling.std)
+        return Wrapped(model, self.width, scaling.mean, scaling.std)
+
+
+class HuggingFace(Section):
+    kind: Literal["transformers"] = "transformers"
+    width: PositiveInt
+    config: dict[str, Any]
+
+    def build(self, scaling: Preprocessing) -> Network:
+        return Wrapped(hugging_face.build(self.config), self.width, scaling.mean, scaling.std)
 
 
 class Part(Section):
     """One network at one scale."""
 
     name: str
-    architecture: Transformer | ResNet | Timm
+    architecture: Transformer | ResNet | Timm | HuggingFace
     preprocessing: Preprocessing
     recipe: dict[str, Any]
     """The pre-training settings, or where published weights came from."""

@@ -14,7 +14,7 @@ from cdnet.config.encoders import FrozenSpec, grid_mpp
 from cdnet.errors import Refusal
 from cdnet.geometry import CONTEXT_FACTOR, TILE_PX
 from cdnet.models import gpu, published
-from cdnet.models.baselines import TimmNetwork
+from cdnet.models.baselines import Wrapped
 from cdnet.models.description import VERSION, Description, Part
 from cdnet.models.graphs import FixedBatches
 from cdnet.models.network import INSTANCE_PX, Network, shrink
@@ -62,7 +62,7 @@ class Encoder(nn.Module):
     def _embed_in_batches(self, tiles: Tensor, weight: Tensor) -> Iterator[Tensor]:
         device = weight.device
         # A published model's code may do things that cannot be recorded.
-        if gpu.is_fast(weight) and not any(isinstance(network, TimmNetwork) for network in self.networks):
+        if gpu.is_fast(weight) and not any(isinstance(network, Wrapped) for network in self.networks):
             if self._graphs is None or self._graphs[0] != weight.data_ptr():  # a graph holds the weights' addresses
                 sizes = [max(1, size // self.grid**2) for size in _GRAPH_BATCHES]
                 self._graphs = weight.data_ptr(), FixedBatches(self._instances, sizes, device)
@@ -132,7 +132,7 @@ def load_encoder(folder: Path) -> Encoder:
         with torch.random.fork_rng(devices=[]):
             encoder = Encoder(parts, [part.build() for part in parts])
         encoder.load_state_dict(weights)
-    except (RuntimeError, TypeError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         reason = " ".join(str(error).split())[:400]
         raise Refusal(
             f"The weights in {folder} do not fit the network that {DESCRIPTION_FILE} describes: {reason}"

@@ -1,16 +1,19 @@
-"""Published models, fetched through timm."""
+"""Published models, fetched through timm or transformers."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
 from timm.models import _hub
+from torch import nn
 
 from cdnet.config.encoders import FrozenSpec
 from cdnet.errors import Refusal
-from cdnet.models.baselines import TimmNetwork, pooled, timm_arguments
-from cdnet.models.description import Part, Preprocessing, Timm
+from cdnet.models import hugging_face
+from cdnet.models.baselines import Wrapped, pooled, timm_arguments
+from cdnet.models.description import HuggingFace, Part, Preprocessing, Timm
 from cdnet.models.network import INSTANCE_PX, Network
 
 _SWIGLU = {"mlp_layer": "SwiGLUPacked"}
@@ -51,42 +54,60 @@ def fetch(spec: FrozenSpec) -> tuple[Part, Network]:
 
 
 def _fetch(spec: FrozenSpec) -> tuple[Part, Network]:
-    source, config, architecture, arguments = _look_up(spec.source)
+    scheme, _, place = spec.source.partition(":")
+    if scheme == "local-dir":
+        place = str(Path(place).expanduser())
+    elif scheme != "hf-hub":
+        return _from_timm(spec, spec.source, _registered(spec.source), spec.source, {})
+    repository, _, revision = place.partition("@") if scheme == "hf-hub" else (place, "", "")
+    file = _hub.download_from_hf(place, "config.json") if scheme == "hf-hub" else Path(place, "config.json")
+    about = json.loads(Path(file).read_bytes())
+    if "architecture" not in about:
+        return _from_transformers(spec, repository, revision or None)
+    config, architecture, arguments = _hub.load_model_config_from_path(Path(file).parent)
+    arguments = arguments | _CARD_ARGUMENTS.get(repository.lower(), {})
+    return _from_timm(spec, f"{scheme}:{place}", config, architecture, arguments)
+
+
+def _registered(name: str) -> dict[str, Any]:
+    """timm's record of the weights of this name."""
+    if not timm.is_model(name):
+        similar = timm.list_models(f"*{name.partition('.')[0]}*", pretrained=True)[:3]
+        hint = f" Similar names: {', '.join(similar)}." if similar else ""
+        raise Refusal(f"timm has no model named '{name}'. A Hugging Face id is written OWNER/NAME.{hint}")
+    known = timm.models.get_pretrained_cfg(name, allow_unregistered=False)
+    if known is None or not known.has_weights:
+        raise Refusal(f"timm has no published weights for '{name}'.")
+    return known.to_dict()
+
+
+def _from_timm(
+    spec: FrozenSpec, source: str, config: dict[str, Any], architecture: str, arguments: dict[str, Any]
+) -> tuple[Part, Network]:
     arguments = {**arguments, "num_classes": 0}
     if config.get("fixed_input_size") and tuple(config["input_size"][1:]) != (INSTANCE_PX, INSTANCE_PX):
         arguments["img_size"] = INSTANCE_PX  # resizing the image instead would change its scale
     model: Any = timm.create_model(source, pretrained=True, **timm_arguments(arguments)).eval()
-    with torch.no_grad():
-        output = pooled(model, torch.zeros(1, 3, INSTANCE_PX, INSTANCE_PX))
+    described = Timm(width=_width(model, spec), model=architecture, arguments=arguments)
+    return _part(spec, described, model, model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
+
+
+def _from_transformers(spec: FrozenSpec, place: str, revision: str | None) -> tuple[Part, Network]:
+    model, mean, std = hugging_face.download(place, revision)
+    return _part(spec, HuggingFace(width=_width(model, spec), config=model.config()), model, mean, std)
+
+
+@torch.no_grad()
+def _width(model: nn.Module, spec: FrozenSpec) -> int:
+    output = pooled(model, torch.zeros(1, 3, INSTANCE_PX, INSTANCE_PX))
     if output.ndim != 2:
         raise Refusal(f"The model '{spec.name}' gives {tuple(output.shape[1:])} for an image, and not one vector.")
-    part = Part(
-        name=spec.name,
-        architecture=Timm(width=output.shape[1], model=architecture, arguments=arguments),
-        preprocessing=Preprocessing(mpp=spec.mpp, mean=model.pretrained_cfg["mean"], std=model.pretrained_cfg["std"]),
-        recipe={"source": spec.source, "tag": config.get("tag"), "timm": timm.__version__},
-    )
-    return part, TimmNetwork(model, output.shape[1], part.preprocessing.mean, part.preprocessing.std)
+    return output.shape[1]
 
 
-def _look_up(source: str) -> tuple[str, dict[str, Any], str, dict[str, Any]]:
-    """What to ask timm for, its data about the weights, the architecture's name and that architecture's arguments."""
-    scheme, _, place = source.partition(":")
-    try:
-        if scheme == "local-dir":
-            folder = Path(place).expanduser()
-            config, architecture, arguments = _hub.load_model_config_from_path(folder)
-            return f"{scheme}:{folder}", config, architecture, arguments
-        if scheme == "hf-hub":
-            config, architecture, arguments = _hub.load_model_config_from_hf(place)
-            return source, config, architecture, arguments | _CARD_ARGUMENTS.get(place.partition("@")[0].lower(), {})
-    except KeyError as error:
-        raise Refusal(f"'{place}' is not in timm's format: its config.json lacks {error}.") from error
-    if not timm.is_model(source):
-        similar = timm.list_models(f"*{source.partition('.')[0]}*", pretrained=True)[:3]
-        hint = f" Similar names: {', '.join(similar)}." if similar else ""
-        raise Refusal(f"timm has no model named '{source}'. A Hugging Face id is written OWNER/NAME.{hint}")
-    known = timm.models.get_pretrained_cfg(source, allow_unregistered=False)
-    if known is None or not known.has_weights:
-        raise Refusal(f"timm has no published weights for '{source}'.")
-    return source, known.to_dict(), source, {}
+def _part(
+    spec: FrozenSpec, architecture: Timm | HuggingFace, model: nn.Module, mean: Any, std: Any
+) -> tuple[Part, Network]:
+    scaling = Preprocessing(mpp=spec.mpp, mean=mean, std=std)
+    part = Part(name=spec.name, architecture=architecture, preprocessing=scaling, recipe={"source": spec.source})
+    return part, Wrapped(model, architecture.width, scaling.mean, scaling.std)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import threading
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -30,12 +31,13 @@ from cdnet.pretrain.simclr import SimCLR
 from cdnet.slides.parallel import usable_cores
 
 _REPORT_SECONDS = 1.0
+_SEEDING = threading.Lock()  # threads share torch's generator
 
 
 def build_objective(schedule: Schedule, ranks: Ranks) -> Objective:
     """The untrained state, the same on every rank."""
     settings = schedule.settings
-    with torch.random.fork_rng(devices=[]):
+    with _SEEDING, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
         objective = Dino if settings.objective == "dino" else SimCLR
         return objective(describe_trained(settings).build(), schedule, ranks)

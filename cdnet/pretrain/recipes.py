@@ -37,8 +37,10 @@ class Recipe:
 
     px: int
     """Side of the view, in context pixels."""
+    window_px: int
+    """Side of the square of the source image that all of a tile's views are cropped from."""
     area: tuple[float, float]
-    """Range of the crop's share of the source image."""
+    """Range of the crop's share of that window."""
     bicubic: bool
     jitter: tuple[float, float, float, float]
     blur: float
@@ -49,20 +51,24 @@ class Recipe:
 def view_recipes(settings: PretrainSettings) -> list[list[Recipe]]:
     """Groups of views of one size: the two large views, then the local ones if there are any."""
     px, strength = settings.view_px, settings.colour_strength
-    shown = (px / INSTANCE_PX) ** 2  # smaller views crop less tissue, so their magnification stays the same
     if settings.views == "authors":
-        return [
-            [Recipe(px, (0.08 * shown, shown), False, (0.8, 0.8, 0.8, 0.2), blur=0.5, colour_strength=strength)] * 2
-        ]
-    large = Recipe(px, (0.4 * shown, shown), True, (0.4, 0.4, 0.2, 0.1), blur=1.0, colour_strength=strength)
-    local = replace(large, px=16 * max(2, round(px * 6 / INSTANCE_PX)), area=(0.05 * shown, 0.4 * shown), blur=0.5)
+        return [[Recipe(px, px, (0.08, 1.0), False, (0.8, 0.8, 0.8, 0.2), blur=0.5, colour_strength=strength)] * 2]
+    large = Recipe(px, px, (0.4, 1.0), True, (0.4, 0.4, 0.2, 0.1), blur=1.0, colour_strength=strength)
+    local = replace(large, px=16 * max(2, round(px * 6 / INSTANCE_PX)), area=(0.05, 0.4), blur=0.5)
     return [[large, replace(large, blur=0.1, solarise=0.2)], [local] * 8]
 
 
-def draw(recipe: Recipe, n: int, rng: np.random.Generator) -> np.ndarray:
-    """The choices for one view of `n` tiles."""
+def draw_windows(window_px: int, n: int, rng: np.random.Generator) -> np.ndarray:
+    """The corners (n, 2) of `n` tiles' windows. At the paper's size the window is the whole image."""
+    return rng.integers(INSTANCE_PX - window_px + 1, size=(n, 2))
+
+
+def draw(recipe: Recipe, windows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The choices for one view of each tile."""
+    n = len(windows)
     choices = np.zeros(n, CHOICES)
-    choices["box"] = _boxes(recipe.area, n, rng)
+    choices["box"] = _boxes(recipe.window_px, recipe.area, n, rng)
+    choices["box"][:, :2] += windows
     choices["flip"] = rng.random(n) < 0.5
     choices["order"] = rng.random((n, 4)).argsort(1)
     jitter = rng.uniform(-1, 1, (n, 4)) * recipe.jitter * recipe.colour_strength
@@ -73,13 +79,13 @@ def draw(recipe: Recipe, n: int, rng: np.random.Generator) -> np.ndarray:
     return choices
 
 
-def _boxes(area: tuple[float, float], n: int, rng: np.random.Generator) -> np.ndarray:
-    """A random resized crop: the first of ten tries that fits, else the whole image."""
-    pixels = rng.uniform(*area, (n, 10, 1)) * INSTANCE_PX**2
+def _boxes(side: int, area: tuple[float, float], n: int, rng: np.random.Generator) -> np.ndarray:
+    """A random resized crop: the first of ten tries that fits, else the whole window."""
+    pixels = rng.uniform(*area, (n, 10, 1)) * side**2
     aspect = np.exp(rng.uniform(math.log(3 / 4), math.log(4 / 3), (n, 10, 1)))
-    tries = np.concatenate([np.sqrt(pixels * aspect ** np.array([1, -1])).round(), np.full((n, 1, 2), INSTANCE_PX)], 1)
-    size = tries[np.arange(n), (tries <= INSTANCE_PX).all(2).argmax(1)]
-    return np.hstack([np.floor(rng.random((n, 2)) * (INSTANCE_PX - size + 1)), size])
+    tries = np.concatenate([np.sqrt(pixels * aspect ** np.array([1, -1])).round(), np.full((n, 1, 2), side)], 1)
+    size = tries[np.arange(n), (tries <= side).all(2).argmax(1)]
+    return np.hstack([np.floor(rng.random((n, 2)) * (side - size + 1)), size])
 
 
 def draw_drop_path(rate: float, depth: int, n: int, rng: np.random.Generator) -> np.ndarray:

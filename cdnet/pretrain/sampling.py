@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cdnet.geometry import CONTEXT_FACTOR
-from cdnet.pretrain.recipes import draw, draw_drop_path, view_recipes
+from cdnet.pretrain.recipes import draw, draw_drop_path, draw_windows, view_recipes
 from cdnet.pretrain.schedule import Schedule
 
 _ORDER, _CHOICES = 0, 1
@@ -39,9 +39,10 @@ def samples(n_tiles: int, schedule: Schedule, depth: int, first_step: int) -> It
         if position == 0 or step == first_step:
             order = np.random.default_rng([_ORDER, epoch, settings.seed]).permutation(n_tiles)
         rng = np.random.default_rng([_CHOICES, step, settings.seed])
+        windows = draw_windows(settings.view_px, n, rng)
         yield Sample(
             tiles=order[position * n : (position + 1) * n],
             instances=rng.integers(CONTEXT_FACTOR**2, size=n),
-            choices=[np.stack([draw(recipe, n, rng) for recipe in group]) for group in groups],
+            choices=[np.stack([draw(recipe, windows, rng) for recipe in group]) for group in groups],
             keep=[np.stack([draw_drop_path(settings.drop_path, depth, n, rng) for _ in group]) for group in groups],
         )

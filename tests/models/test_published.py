@@ -113,3 +113,19 @@ def test_a_model_is_never_given_random_weights(hub):
     }.items():
         with pytest.raises(Refusal, match=reason):
             frozen_encoder(parse_frozen(f"{name}@20x"))
+
+
+def test_a_model_in_the_transformers_format(hub, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ViTConfig(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32)
+    model, folder, tiles = transformers.ViTModel(config, add_pooling_layer=False).eval(), hub("owner/vit"), textured(1)
+    model.save_pretrained(folder)
+    transformers.ViTImageProcessor(image_mean=[0.4, 0.5, 0.6], image_std=[0.2, 0.3, 0.4]).save_pretrained(folder)
+    save_encoder(frozen_encoder(parse_frozen(f"{folder}@5x")), tmp_path / "saved")
+    wanted = model(context(tiles, (0.4, 0.5, 0.6), (0.2, 0.3, 0.4))).last_hidden_state[:, 0]
+    assert relative_error(load_encoder(tmp_path / "saved").embed(tiles)[:, 0], wanted) < 1e-4
+
+    config.num_hidden_layers = 2
+    config.save_pretrained(folder)
+    with pytest.raises(Refusal, match="lacks weights"):
+        frozen_encoder(parse_frozen(f"{folder}@5x"))

@@ -14,7 +14,7 @@ from cdnet.config.pretrain import PretrainSettings
 from cdnet.pretrain import jpeg, views_cpu, views_gpu
 from cdnet.pretrain.loader import CpuMaker, GpuMaker
 from cdnet.pretrain.packs import Packs
-from cdnet.pretrain.recipes import draw, draw_drop_path, view_recipes
+from cdnet.pretrain.recipes import CONTRAST, draw, draw_drop_path, draw_windows, view_recipes
 from cdnet.pretrain.sampling import samples
 from cdnet.pretrain.schedule import plan_schedule
 from tests.models.helpers import textured
@@ -28,6 +28,11 @@ def recipes(**changes):
     return [recipe for group in view_recipes(PretrainSettings(**changes)) for recipe in group]
 
 
+def drawn(recipe, n, seed):
+    rng = np.random.default_rng(seed)
+    return draw(recipe, draw_windows(recipe.window_px, n, rng), rng)
+
+
 def on_cpu(tile, choices, recipe):
     images = [image.permute(1, 2, 0).contiguous().numpy() for image in (views_gpu.context_of(tile[None])[0], tile)]
     return [torch.from_numpy(view).permute(2, 0, 1).float() for view in views_cpu.render(images, choices[0], recipe)]
@@ -39,27 +44,34 @@ def on_gpu(tile, choices, recipe):
 
 
 def by_torchvision(tile, choices, recipe):
-    (choice,) = choices
-    left, top, width, height = (4 * int(value) for value in choice["box"])
+    (choice,), views, pivot = choices, [], None
     method = TF.InterpolationMode.BICUBIC if recipe.bicubic else TF.InterpolationMode.BILINEAR
-    view = TF.resized_crop(tile / 255, top, left, height, width, [4 * recipe.px] * 2, method, antialias=False)
-    view = (view.flip(2) if choice["flip"] else view).clamp(0, 1)
-    jitters = TF.adjust_brightness, TF.adjust_contrast, TF.adjust_saturation, TF.adjust_hue
-    for kind in choice["order"].astype(int):
-        view = jitters[kind](view, float(choice["jitter"][kind]))
-    view = TF.rgb_to_grayscale(view, 3) if choice["grey"] else view
-    view = TF.gaussian_blur(view, [13, 13], [float(choice["sigma"])] * 2) if choice["sigma"] else view
-    return 255 * (TF.solarize(view, 0.5) if choice["solarise"] else view)
+    jitters = TF.adjust_brightness, None, TF.adjust_saturation, TF.adjust_hue
+    for scale in (1, 4):
+        left, top, width, height = (scale * int(value) for value in choice["box"])
+        view = F.avg_pool2d(tile / 255, 4 // scale)
+        view = TF.resized_crop(view, top, left, height, width, [scale * recipe.px] * 2, method, antialias=False)
+        view = (view.flip(2) if choice["flip"] else view).clamp(0, 1)
+        for kind in choice["order"].astype(int):
+            amount = float(choice["jitter"][kind])
+            if kind == CONTRAST:  # both resolutions turn about the context's mean grey
+                pivot = TF.rgb_to_grayscale(view).mean() if pivot is None else pivot
+            view = pivot.lerp(view, amount).clamp(0, 1) if kind == CONTRAST else jitters[kind](view, amount)
+        view = TF.rgb_to_grayscale(view, 3) if choice["grey"] else view
+        view = TF.gaussian_blur(view, [13, 13], [float(choice["sigma"])] * 2) if choice["sigma"] else view
+        views.append(255 * (TF.solarize(view, 0.5) if choice["solarise"] else view))
+    return views
 
 
-@pytest.mark.parametrize(("render", "tolerance"), [(on_cpu, 2.0), (on_gpu, 1.0)])
+@pytest.mark.parametrize(("render", "tolerance"), [(on_cpu, 2.5), (on_gpu, 1.5)])
 @settings(max_examples=30)
 @given(
     seed=st.integers(0, 10**6), recipe=st.sampled_from([*recipes(view_px=48), *recipes(view_px=48, views="dino")[:3]])
 )
 def test_views_equal_torchvisions(render, tolerance, seed, recipe):
-    tile, choices = textured(1, seed=seed)[0], draw(recipe, 1, np.random.default_rng(seed))
-    assert (render(tile, choices, recipe)[1] - by_torchvision(tile, choices, recipe)).abs().mean() < tolerance
+    tile, choices = textured(1, seed=seed)[0], drawn(recipe, 1, seed)
+    for got, wanted in zip(render(tile, choices, recipe), by_torchvision(tile, choices, recipe), strict=True):
+        assert (got - wanted).abs().mean() < tolerance
 
 
 @pytest.mark.parametrize("render", [on_cpu, on_gpu])
@@ -68,7 +80,7 @@ def test_both_resolutions_show_the_same_real_tissue(render, shared):
     tile = TF.pil_to_tensor(slide.read_region((750, 1500), 0, (896, 896)).convert("RGB"))
     recipe = recipes()[0]
     for seed in range(4):
-        choices = draw(recipe, 1, np.random.default_rng(seed))
+        choices = drawn(recipe, 1, seed)
         choices["sigma"] = 0
         context, detail = render(tile, choices, recipe)
         pooled = F.avg_pool2d(detail, 4)
@@ -86,7 +98,7 @@ def test_both_resolutions_show_the_same_real_tissue(render, shared):
     ],
 )
 def test_choices_follow_the_recipe(recipe, px, area, jitter, blur, solarise):
-    choices = draw(recipe, 20_000, np.random.default_rng(0))
+    choices = drawn(recipe, 20_000, 0)
     corner, size = choices["box"][:, :2], choices["box"][:, 2:]
     assert (recipe.px, corner.min(), (corner + size).max()) == (px, 0, 224)
     assert ((size.prod(1) / 224**2).min(), (size.prod(1) / 224**2).max()) == pytest.approx(area, abs=0.01)
@@ -95,6 +107,13 @@ def test_choices_follow_the_recipe(recipe, px, area, jitter, blur, solarise):
     assert len(np.unique(choices["order"], axis=0)) == 24
     shares = [(choices[name] > 0).mean() for name in ("flip", "grey", "sigma", "solarise")]
     assert [*shares, (choices["jitter"][:, 3] != 0).mean()] == pytest.approx([0.5, 0.2, blur, solarise, 0.8], abs=0.02)
+
+
+def test_smaller_views_of_a_tile_share_one_window():
+    sample = next(samples(500, plan_schedule(500, quick(batch_size=500, views="dino")), 2, 0))
+    boxes = np.concatenate(sample.choices)["box"]  # (views, tiles, 4)
+    first, last = boxes[..., :2].min(0), (boxes[..., :2] + boxes[..., 2:]).max(0)
+    assert ((last - first).max(), first.min(), last.max()) == (48, 0, 224)
 
 
 def test_drop_path_rises_with_depth_and_keeps_the_mean():
