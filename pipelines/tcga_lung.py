@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from kfp import compiler, dsl, kubernetes
 
 from cdnet.components import steps
-from cdnet.config.settings import DEFAULT_PRESET
+from cdnet.config import DEFAULT_PRESET
 
 MOUNT = "/data"
 

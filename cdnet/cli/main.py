@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
+from cdnet.config import DEFAULT_PRESET
 from cdnet.errors import Refusal
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-STORE, PRESET = "./cdnet-store", "tcga-lung"
+STORE = "./cdnet-store"
 _ENCODER = "A stored encoder's folder, a published model such as resnet18@20x, or two joined by +."
 
 Slides = Annotated[list[str], Option("--slides", metavar="SRC", help="A slide, or a folder of them. Repeatable.")]
@@ -79,7 +80,7 @@ def run(
     dry_run: DryRun = False,
     store: Store = STORE,
     project: Project = None,
-    preset: Preset = PRESET,
+    preset: Preset = DEFAULT_PRESET,
     config: Config = None,
     pairs: Pairs = None,
     as_json: Json = False,
@@ -96,7 +97,7 @@ def tile(
     dry_run: DryRun = False,
     store: Store = STORE,
     project: Project = None,
-    preset: Preset = PRESET,
+    preset: Preset = DEFAULT_PRESET,
     config: Config = None,
     pairs: Pairs = None,
     as_json: Json = False,
@@ -115,7 +116,7 @@ def pretrain(
     dry_run: DryRun = False,
     store: Store = STORE,
     project: Project = None,
-    preset: Preset = PRESET,
+    preset: Preset = DEFAULT_PRESET,
     config: Config = None,
     pairs: Pairs = None,
     as_json: Json = False,
@@ -133,7 +134,7 @@ def embed(
     dry_run: DryRun = False,
     store: Store = STORE,
     project: Project = None,
-    preset: Preset = PRESET,
+    preset: Preset = DEFAULT_PRESET,
     config: Config = None,
     pairs: Pairs = None,
     as_json: Json = False,
@@ -149,7 +150,7 @@ def evaluate(
     labels: Labels,
     store: Store = STORE,
     project: Project = None,
-    preset: Preset = PRESET,
+    preset: Preset = DEFAULT_PRESET,
     config: Config = None,
     pairs: Pairs = None,
     as_json: Json = False,
@@ -167,7 +168,7 @@ def predict(
     dry_run: DryRun = False,
     store: Store = STORE,
     project: Project = None,
-    preset: Preset = PRESET,
+    preset: Preset = DEFAULT_PRESET,
     config: Config = None,
     pairs: Pairs = None,
     as_json: Json = False,
@@ -177,7 +178,7 @@ def predict(
 
 
 @app.command()
-def settings(preset: Preset = PRESET, config: Config = None, pairs: Pairs = None) -> None:
+def settings(preset: Preset = DEFAULT_PRESET, config: Config = None, pairs: Pairs = None) -> None:
     """Print every setting with its value and meaning, as a file that --config reads."""
     from cdnet.config.settings import as_yaml, load_settings
 

@@ -38,6 +38,9 @@ def carry_out(request: Request, as_json: bool, dry: bool = False) -> None:
                     run_locally(run)
                 else:
                     flows.execute(run)
+            except KeyboardInterrupt:
+                terminal.say("Interrupted. Run the same command again to resume.", "yellow")
+                raise
             except TooManyFailures as error:
                 failure = error
             result = run.result()

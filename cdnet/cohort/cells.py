@@ -48,7 +48,7 @@ def read_cells(path: Path, likeness: Callable[[list[str]], int]) -> Iterator[Lin
         raise Refusal(f"Cannot read the sheet {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise Refusal(f'The sheet {path} is not UTF-8 text. Save it as "CSV UTF-8" or as .xlsx.') from None
-    except (csv.Error, zipfile.BadZipFile) as error:
+    except (csv.Error, zipfile.BadZipFile, KeyError) as error:
         raise Refusal(f"Cannot read the sheet {path}: {error}.") from None
 
 

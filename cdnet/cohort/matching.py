@@ -9,8 +9,9 @@ from cdnet.cohort.sheet import Row, fold
 from cdnet.cohort.tcga import barcode
 from cdnet.errors import Refusal
 from cdnet.events import some
+from cdnet.slides.discover import EXTENSIONS
 
-_EXTENSION = re.compile(r"\.(svs|tiff?|ndpi|mrxs|scn|bif|vms|vmu|svslide|czi|dcm|h5|pt|parquet)$", re.IGNORECASE)
+_EXTENSION = re.compile(f"({'|'.join(map(re.escape, (*EXTENSIONS, '.h5', '.pt', '.parquet')))})$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,7 @@ def match(slide_ids: Collection[str], rows: Sequence[Row]) -> Match:
     matched: dict[str, Row] = {}
     spare = set()
     for row in rows:
-        name = re.split(r"[/\\]", row.slide)[-1]
-        spellings = (row.slide, name, _EXTENSION.sub("", name))
+        spellings = (row.slide, _file_name(row.slide), short_name(row.slide))
         fits = (index.get(way(text)) for way, index in zip(ways, indexes, strict=True) for text in spellings)
         found = [slide_id for slide_id in next(filter(None, fits), []) if not _other_scan(spellings[-1], slide_id)]
         if len(found) > 1:
@@ -51,8 +51,13 @@ def match(slide_ids: Collection[str], rows: Sequence[Row]) -> Match:
     return Match(dict(sorted(matched.items())), sorted(set(slide_ids) - set(matched)), sorted(spare))
 
 
+def short_name(name: str) -> str:
+    """What a sheet calls a slide, without folders or extension."""
+    return _EXTENSION.sub("", _file_name(name))
+
+
 def with_patients(rows: Mapping[str, Row]) -> dict[str, Row]:
-    """Every row with its patient: the sheet's, else the barcode's, else, if the sheet names none, the slide."""
+    """Every row with its patient: the sheet's, else the barcode's. Only a sheet that names none may lack one."""
     named = any(row.patient for row in rows.values())
     codes = {slide_id: code for slide_id in rows if (code := barcode(slide_id))}
     of_barcode: dict[str, tuple[str, str]] = {}
@@ -74,8 +79,12 @@ def with_patients(rows: Mapping[str, Row]) -> dict[str, Row]:
                 f"Line {row.line} of the sheet gives slide {slide_id} no patient, so it could end up "
                 "on the other side of the split from that patient's other slides. Fill it in."
             )
-        filled[slide_id] = replace(row, patient=row.patient or slide_id)
+        filled[slide_id] = row
     return filled
+
+
+def _file_name(name: str) -> str:
+    return re.split(r"[/\\]", name)[-1]
 
 
 def _barcode(name: str) -> str | None:

@@ -14,12 +14,14 @@ from cdnet.errors import Refusal
 
 MAX_ROWS = 1_000_000
 
+_PERSONS = ("patient", "bcrpatient", "casesubmitter", "case", "subject", "participant", "donor")
+_IDS = ("id", "", "barcode", "number", "no", "nr", "code", "name")
 # Most specific first: a sheet with both `slide` and `file_name` is read by `slide`.
 _NAMES = {
     "slide": ("slideid", "slide", "slidename", "slidesubmitterid", "filename", "file", "imageid", "image", "wsi"),
-    "patient": ("patientid", "patient", "casesubmitterid", "caseid", "case", "subjectid", "subject"),
+    "patient": (*(person + id_ for person in _PERSONS for id_ in _IDS), "pid", "patid", "mrn"),
     "site": ("site", "siteid", "center", "centre", "hospital", "institution"),
-    "split": ("split",),
+    "split": ("split", "set", "subset", "partition", "dataset"),
     "mpp": ("mpp",),
 }
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "<na>", "-", "--", "'--", "?"}
@@ -60,6 +62,13 @@ def read_sheet(path: Path, settings: CohortSettings, need_labels: bool = True) -
             hint = " Name another with --set cohort.label_column=NAME." if meaning == "label" else ""
             raise Refusal(f"The sheet {path} has no {wanted!r} column. Its columns are: {', '.join(header)}.{hint}")
 
+    alike = [cell for cell in header if re.search("(patient|subject|case).*(id|key|num)", plain(cell))]
+    if alike and "patient" not in columns and "label" in columns:
+        raise Refusal(
+            f"The column {alike[0]!r} of {path} may name the patients, who must not cross the split. If it does, use "
+            "--set cohort.patient_column=NAME; if not, add a patient_id column or rename it."
+        )
+
     rows: list[Row] = []
     for line, cells in lines:
         where = f"Line {line} of {path}"
@@ -73,6 +82,9 @@ def read_sheet(path: Path, settings: CohortSettings, need_labels: bool = True) -
         rows.append(_row(values, line, where))
     if not rows:
         raise Refusal(f"The sheet {path} has a header and no rows.")
+    is_vague = "split" in columns and plain(header[columns["split"]]) != "split"
+    if is_vague and not all(side_named(row.split) for row in rows if row.split):
+        rows = [replace(row, split=None) for row in rows]
     return _spell_alike(rows)
 
 

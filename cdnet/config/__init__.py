@@ -1,1 +1,3 @@
 """Typed settings: one module a section, joined in `settings`."""
+
+DEFAULT_PRESET = "tcga-lung"

@@ -11,6 +11,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from cdnet.config import DEFAULT_PRESET
 from cdnet.config.evaluation import CohortSettings, MilSettings, SplitSettings
 from cdnet.config.pretrain import PRESETS as PRETRAINING
 from cdnet.config.pretrain import PretrainSettings
@@ -18,7 +19,6 @@ from cdnet.config.section import Section
 from cdnet.config.tiling import ReadingSettings, TilingSettings
 from cdnet.errors import Refusal
 
-DEFAULT_PRESET = "tcga-lung"
 PRESETS: dict[str, dict[str, Any]] = {
     "tcga-lung": {"pretrain": PRETRAINING["tcga-lung"]},
     "camelyon16": {"pretrain": PRETRAINING["camelyon16"], "mil": {"outputs": "one"}},

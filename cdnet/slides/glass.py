@@ -33,7 +33,7 @@ def glass_colour(overview: np.ndarray) -> tuple[int, int, int]:
         return _WHITE
     # Flat, pale tissue may outnumber the glass, so grey or white is preferred to a commoner pink.
     pale_tissue = _is_pinkish(colours) & (high - low > 12)
-    if (glass & ~pale_tissue).sum() > 0.1 * glass.sum():
+    if (glass & ~pale_tissue).mean() > min(0.01, 0.1 * glass.mean()):
         glass &= ~pale_tissue
     elif padding.mean() > 0.01:
         return _WHITE

@@ -38,6 +38,8 @@ class TileIndex:
     """(N, 2) top-left corners, row by row."""
     tissue: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
     """(N,) share of each tile that is tissue."""
+    n_inked: int = 0
+    """Tiles of tissue that were dropped for pen ink."""
     preview: bytes | None = None
     """A small JPEG of the scanned area, with the kept tiles outlined."""
     bounds: tuple[int, int, int, int] = (0, 0, 0, 0)

@@ -12,6 +12,7 @@ from cdnet.errors import Refusal
 from cdnet.slides.tiff import StoredTiles, stored_levels
 
 MAX_SIDE = 500_000
+_TINTED = 25
 _PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff", "philips")
 """Those whose levels are plain grids of tiles, with no overlaps or offsets to apply."""
 
@@ -38,7 +39,7 @@ class Level:
     """Level-0 pixels to one of this level's."""
     stored: StoredTiles | None
     sparse: bool
-    """Whether stored tiles of no bytes are areas that were not scanned, rather than damage."""
+    """Whether stored tiles of no bytes may be areas that were not scanned, rather than damage."""
 
 
 class Slide:
@@ -63,6 +64,20 @@ class Slide:
         # A corrupt table may claim gigabytes; no codec needs twice the raw size.
         length = min(stored.lengths.item(row, column), 6 * stored.tile_width * stored.tile_height + 65536)
         return os.pread(self._file.fileno(), length, stored.offsets.item(row, column))
+
+    def is_unscanned(self, level: Level, row: int, column: int) -> bool:
+        """Whether a stored tile of no bytes was left out as blank. If a smaller level has tissue there, it was lost."""
+        stored, smaller = level.stored, self.levels[min(level.index + 2, len(self.levels) - 1)]
+        if not (stored and level.sparse) or smaller is level:
+            return level.sparse
+        width, height = stored.tile_width * level.downsample, stored.tile_height * level.downsample
+        corner = round((column + 0.25) * width), round((row + 0.25) * height)
+        middle = max(1, int(width / 2 / smaller.downsample)), max(1, int(height / 2 / smaller.downsample))
+        try:
+            pixels = np.asarray(self.handle.read_region(corner, smaller.index, middle))
+        except openslide.OpenSlideError:
+            return False
+        return bool(np.mean(np.ptp(pixels[..., :3], axis=2) > _TINTED) < 0.25)
 
     def close(self) -> None:
         self.handle.close()

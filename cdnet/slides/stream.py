@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 def stream_tiles(
     jobs: Sequence[ReadJob], reading: ReadingSettings, batch_size: int, device: str = "cpu"
-) -> Iterator[TileBatch | SlideEnd]:
+) -> Generator[TileBatch | SlideEnd]:
     """Each job's batches and then its `SlideEnd`, job after job. Only a job's last batch may be short.
 
     Decoders run in worker processes, so a crash or a hang costs only that job.

@@ -101,6 +101,7 @@ def select_tiles(found: Survey, masks: Masks, rules: Rules) -> TileIndex:
     facts = replace(
         facts, preview=draw_preview(found.overview, px * len(found.overview) / len(found.small), kept, inked)
     )
+    facts = replace(facts, n_inked=int(inked.sum()))
     if kept.sum() > MAX_TILES:
         return replace(facts, reason=f"too large: {kept.sum():,} tiles is above the limit of {MAX_TILES:,} a slide.")
     if kept.any():
@@ -114,6 +115,8 @@ def select_tiles(found: Survey, masks: Masks, rules: Rules) -> TileIndex:
         reason = "all of its tissue lies under pen ink or beside a black margin (tiling.max_ink)."
     elif tissue.any():
         reason = f"too little tissue: at most {tissue.max():.0%} of a tile (tiling.min_tissue is {rules.min_tissue:g})."
+    elif found.region is None and masks.tissue.any():
+        reason = "its only tissue lies in a strip at the edge, narrower than half a tile."
     else:
         reason = "no tissue found." if found.region is None else "no tissue found inside its regions."
     return replace(facts, status="empty", reason=reason)

@@ -44,6 +44,7 @@ def _feature_set(run: Run, encoder: Stored, usable: Sequence[Tiled], outputs: Se
             Member(
                 slide_id=found.slide.slide_id,
                 slide=found.slide.content,
+                mpp=found.facts["mpp"],
                 file=relative(output.uri(embed.FILE), folder, run.plan.store),
                 rows=pq.read_metadata(output.path(embed.FILE)).num_rows,
                 content=output.manifest.digests[embed.FILE],

@@ -66,7 +66,7 @@ def _on_every_device(run: Run, jobs: Sequence[Job]) -> dict[str, str]:
     reading = reading.model_copy(update={"workers": max(1, (reading.workers or usable_cores()) // len(devices))})
     plan = run.plan.model_copy(update={"slides": [], "settings": run.settings.model_copy(update={"reading": reading})})
     size = min(_SLIDES_A_TURN, len(jobs) // len(devices))
-    turns, failures, done = deque(jobs[at : at + size] for at in range(0, len(jobs), size)), {}, []
+    turns, failures, done = deque(jobs[at : at + size] for at in range(0, len(jobs), size)), {}, list[int]()
 
     def serve(device: str) -> None:
         with Workers(1, _TURN_SECONDS) as process, suppress(IndexError):

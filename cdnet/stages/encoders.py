@@ -1,5 +1,6 @@
 """What `--encoder` may name: a stored encoder's folder, a published model at a scale, or two joined by `+`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -71,7 +72,7 @@ def obtain(run: Run, name: str) -> Stored:
 
         if halves:
             encoder.save_encoder(encoder.fuse(*(encoder.load_encoder(Path(half.uri)) for half in halves)), folder)
-            Lineage.union(Lineage.at(half.uri) for half in halves).save(folder)
+            lineage(run, name).save(folder)
         else:
             run.note(f"Fetching {name}.")
             encoder.save_encoder(encoder.frozen_encoder(parse_frozen(name)), folder)
@@ -79,7 +80,15 @@ def obtain(run: Run, name: str) -> Stored:
     return Stored.at(run.store.ensure("encoder", _key(name, halves), write)[0].uri())
 
 
-def _key(name: str, halves: "list[Stored] | list[Stored | None]") -> str:
+def lineage(run: Run, name: str) -> Lineage:
+    """Whom the encoder has learnt from, without fetching or joining anything."""
+    return Lineage.union(
+        Lineage.of_encoder(run, part, Stored.at(part).content) if _is_folder(part) else Lineage(complete=False)
+        for part in parts(name)
+    )
+
+
+def _key(name: str, halves: Sequence[Stored | None]) -> str:
     if halves:
         return digest(VERSION, [half and half.content for half in halves])
     spec = parse_frozen(name)

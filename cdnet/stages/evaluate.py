@@ -1,6 +1,7 @@
 """The evaluate step: trains the slide classifiers, scores the test slides once, and stores the model."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,10 @@ def evaluate(run: Run) -> None:
     assert scheme
     slides = [slide for slide in run.plan.slides if slide.case and slide.slide_id in features.bags]
     check_split([slide.case for slide in slides if slide.case], scheme, False)
-    inputs = [(features.bags[slide.slide_id].content, slide.content, slide.case) for slide in slides]
-    encoder = features.encoder and features.encoder.content
-    key = digest(VERSION, inputs, scheme, run.settings.mil, encoder, features.tiling)
-    output, computed = run.store.ensure("evaluate", key, lambda folder: _evaluate(run, features, slides, folder))
+    inputs = [(features.bags[slide.slide_id].content, slide.content, slide.patient, slide.case) for slide in slides]
+    lineage = features.lineage(run).named_by(run.plan)
+    key = digest(VERSION, inputs, scheme, run.settings.mil, features.maker, features.tiling, lineage)
+    output, computed = run.store.ensure("evaluate", key, partial(_evaluate, run, features, slides, lineage))
     results = {"predictions": output.uri(scoring.PREDICTIONS), "model": output.uri(MODEL)}
     results["metrics"] = output.facts["metrics"]
     run.record("evaluate", Receipt(work=tally(int(computed), int(not computed)), results=results))
@@ -35,7 +36,7 @@ def features_of(run: Run) -> Features:
     return open_features(run.plan.features or run.receipts("collect", required=True)[0].results["feature_set"])
 
 
-def _evaluate(run: Run, features: Features, slides: Sequence[Slide], folder: Path) -> dict[str, Any]:
+def _evaluate(run: Run, features: Features, slides: Sequence[Slide], lineage: Lineage, folder: Path) -> dict[str, Any]:
     from cdnet.mil import evaluation
 
     encoder, scheme, mil = features.encoder, run.plan.scheme, run.settings.mil
@@ -56,8 +57,9 @@ def _evaluate(run: Run, features: Features, slides: Sequence[Slide], folder: Pat
         mil=mil,
         encoder=encoder.content if encoder else None,
         tiling=features.tiling,
-        learnt_from=Lineage.union([learners, Lineage.at(encoder.uri if encoder else None)]),
+        learnt_from=Lineage.union([learners, lineage]),
         validation_loss=done.fit.validation_loss.round(5).tolist(),
     ).save(folder / MODEL, encoder)
+    lineage.save(folder / MODEL)
     splits = ["test" if case.side in scheme.tested else "val" if case.validates else "train" for case in cases]
     return {"metrics": scoring.write_predictions(folder, slides, splits, done.classes, done.verdicts)}

@@ -1,6 +1,8 @@
 """What `--features` may name: a feature set, or Parquet files made elsewhere."""
 
+import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +12,8 @@ from cdnet.config.tiling import TilingSettings
 from cdnet.errors import Refusal
 from cdnet.mil.bags import BagInfo, survey_bags
 from cdnet.stages.encoders import Stored
+from cdnet.stages.lineage import Lineage
+from cdnet.stages.run import Run
 from cdnet.store import tables
 from cdnet.store.objects import local_path
 from cdnet.store.records import Record
@@ -21,6 +25,7 @@ class Member(BaseModel):
     slide_id: str
     slide: str
     """The digest of the slide's files."""
+    mpp: float
     file: str
     rows: int
     content: str
@@ -42,10 +47,23 @@ class Features:
     encoder: Stored | None = None
     tiling: TilingSettings | None = None
     slides_table: str | None = None
-    slides: dict[str, str] = field(default_factory=dict)
+    members: dict[str, Member] = field(default_factory=dict)
+    maker: str | None = None
+    """The digest of the encoder, which our own Parquet files carry even outside a set."""
 
     def slide_content(self, slide_id: str) -> str:
-        return self.slides.get(slide_id, self.bags[slide_id].content)
+        return self.members[slide_id].slide if self.members else self.bags[slide_id].content
+
+    def lineage(self, run: Run) -> Lineage:
+        return Lineage.of_encoder(run, self.encoder.uri if self.encoder else None, self.maker)
+
+    def refuse_other_scale(self, asked: Mapping[str, float | None]) -> None:
+        for slide_id, member in self.members.items():
+            if (mpp := asked.get(slide_id)) and not math.isclose(mpp, member.mpp, rel_tol=0.01):
+                raise Refusal(
+                    f"The features of slide {slide_id} were made at {member.mpp:g} µm per pixel, but the sheet or "
+                    f"tiling.mpp says {mpp:g}. Embed again with the same --labels and settings."
+                )
 
 
 def relative(uri: str, folder: Path, store: str) -> str:
@@ -68,7 +86,7 @@ def open_features(uri: str) -> Features:
         raise Refusal(f"{one} and {other} come from different encoders, so their features cannot be compared.")
     if not (bags := survey_bags(files)):
         raise Refusal(f"{path} holds no features. Give a feature set, a Parquet file or a folder of Parquet files.")
-    return Features(bags)
+    return Features(bags, maker=next(iter(makers)))
 
 
 def _open_set(path: Path) -> Features:
@@ -81,5 +99,6 @@ def _open_set(path: Path) -> Features:
         encoder=Stored(place(listed.encoder.uri), listed.encoder.content),
         tiling=listed.tiling,
         slides_table=place(listed.slides),
-        slides={member.slide_id: member.slide for member in listed.members},
+        members={member.slide_id: member for member in listed.members},
+        maker=listed.encoder.content,
     )

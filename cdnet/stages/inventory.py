@@ -1,6 +1,7 @@
 """What each slide's files contain, so that work is reused for the same bytes and redone for others."""
 
 import filecmp
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from cdnet.cohort.sheet import fold
 from cdnet.errors import Refusal
 from cdnet.events import some
-from cdnet.slides.discover import SlideFile
+from cdnet.slides.discover import SlideFile, find_slides
 from cdnet.stages.run import Run, Slide, stamp
 from cdnet.store.fingerprints import fingerprint
 from cdnet.store.keys import digest, file_digest
@@ -17,11 +18,23 @@ from cdnet.store.objects import local_path
 _READERS = 8
 
 
+def find(sources: Sequence[str]) -> list[SlideFile]:
+    """A name that is not UTF-8 fits in no table, so it is escaped and that slide is given no files."""
+    files = find_slides([str(local_path(uri)) for uri in sources])
+    for at, file in enumerate(files):
+        slide_id, path = (os.fsencode(text).decode(errors="backslashreplace") for text in (file.slide_id, file.path))
+        if any("\udc80" <= mark <= "\udcff" for mark in "".join(file.files)):
+            files[at] = SlideFile(slide_id, path, ())
+    return files
+
+
 def take(files: Sequence[SlideFile], run: Run, remember: bool) -> list[Slide]:
     regions = _regions(files, run)
 
     def describe(file: SlideFile) -> Slide:
         slide = Slide(slide_id=file.slide_id, path=file.path, content=digest("unreadable", file.path))
+        if not file.files:
+            slide.unreadable = "unreadable: its path is not UTF-8 text. Rename it."
         try:
             slide.stamps = {name: stamp(Path(name)) for name in file.files}
             slide.content = digest([fingerprint(Path(name), run.store.objects, remember) for name in file.files])

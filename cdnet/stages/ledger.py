@@ -53,13 +53,16 @@ def list_problems(run: Run, problems: Mapping[str, str], word: str = "failed") -
         run.warn(f"The slides table gives the reasons for {len(problems) - _MOST_LISTED:,} more.")
 
 
-def refuse_if_too_many_failed(run: Run) -> None:
+def refuse_if_too_many_failed(run: Run, failures: Mapping[str, str] | None = None) -> None:
     wanted = {slide.slide_id for slide in run.plan.slides if slide.wanted}
-    failed, limit = len(wanted & run.failures(*_PER_SLIDE).keys()), run.settings.cohort.max_failed_fraction
+    failed, limit = (
+        len(wanted & (failures or run.failures(*_PER_SLIDE)).keys()),
+        run.settings.cohort.max_failed_fraction,
+    )
     if failed == len(wanted):
         raise TooManyFailures(f"No slide could be read: {failed:,} of {failed:,} failed.")
     if failed > max(limit * len(wanted), limit > 0):
         raise TooManyFailures(
             f"{failed:,} of {count(len(wanted), 'slide')} failed, more than {limit:.0%}. Mend or remove them, or "
-            "raise cohort.max_failed_fraction. The work on the others is stored."
+            "raise cohort.max_failed_fraction."
         )

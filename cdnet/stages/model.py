@@ -58,7 +58,6 @@ class ModelCard(Record):
         if encoder:
             for name in encoders.FILES:
                 shutil.copyfile(Path(encoder.uri, name), folder / name)
-            Lineage.at(encoder.uri).save(folder)
 
     def settings_for_new_slides(self, settings: Settings) -> Settings:
         """New slides are tiled as the model's were, except that a scale override belongs to its own slides."""

@@ -20,8 +20,12 @@ def predict(run: Run) -> None:
         run.warn("No slide has tiles to predict from.")
         return
 
-    if seen := [slide.slide_id for slide in slides if card.learnt_from.knows(slide)]:
-        run.warn(f"The model learnt from these slides or their patients, so they test nothing: {some(seen)}")
+    learnt_from = card.learnt_from.named_by(run.plan)
+    if seen := [slide.slide_id for slide in slides if learnt_from.knows(slide)]:
+        run.warn(
+            "The model learnt from these slides, or from patients with the same ids, so they are left out of the "
+            f"metrics (if those are other people, give the ids a prefix): {some(seen)}"
+        )
 
     def write(folder: Path) -> dict[str, Any]:
         from cdnet.mil.ensemble import Ensemble
@@ -29,11 +33,11 @@ def predict(run: Run) -> None:
 
         bags = scoring.open_bags(run, features, slides)
         verdicts = judge(Ensemble.load(classifier), bags, [card.calibration] * len(slides))
-        splits = ["train" if card.learnt_from.knows(s) else "test" if s.case else "new" for s in slides]
+        splits = ["train" if learnt_from.knows(s) else "test" if s.case else "new" for s in slides]
         return {"metrics": scoring.write_predictions(folder, slides, splits, card.classes, verdicts)}
 
     inputs = [(features.bags[slide.slide_id].content, slide.patient, slide.case) for slide in slides]
-    output, computed = run.store.ensure("predict", digest(VERSION, inputs, card, file_digest(classifier)), write)
+    output, computed = run.store.ensure("predict", digest(VERSION, inputs, seen, card, file_digest(classifier)), write)
     results = {"predictions": output.uri(scoring.PREDICTIONS), "model": run.plan.model}
     if output.facts["metrics"]:
         results["metrics"] = output.facts["metrics"]

@@ -13,7 +13,6 @@ from cdnet.config.settings import Settings
 from cdnet.errors import Refusal
 from cdnet.events import Listener, count, some
 from cdnet.mil.calibration import positive_class
-from cdnet.slides.discover import find_slides
 from cdnet.stages import encoders, inventory, split
 from cdnet.stages.feature_set import open_features
 from cdnet.stages.lineage import Lineage, refuse_overlap
@@ -68,14 +67,15 @@ def prepare(request: Request, listener: Listener, dry: bool = False) -> Run:
     if request.features:
         plan.features = str(local_path(request.features))
         source = open_features(plan.features)
-        rows = _join(source.bags, sheet, splits, warn)
+        rows = _join(source.bags, sheet, splits, plan, warn)
+        source.refuse_other_scale({name: row.mpp or plan.settings.tiling.mpp for name, row in rows.items()})
         plan.slides = [Slide(slide_id=name, content=source.slide_content(name)) for name in source.bags]
-        lineage = Lineage.at(source.encoder.uri if source.encoder else None)
+        lineage = source.lineage(run)
     else:
-        files = find_slides([str(local_path(uri)) for uri in request.slides])
-        rows = _join([file.slide_id for file in files], sheet, splits, warn)
+        files = inventory.find(request.slides)
+        rows = _join([file.slide_id for file in files], sheet, splits, plan, warn)
         plan.slides = inventory.take(files, run, remember=not dry)
-        lineage = Lineage.union(Lineage.at(part) for name in plan.encoders for part in encoders.parts(name))
+        lineage = Lineage.union(encoders.lineage(run, name) for name in plan.encoders)
 
     for slide in plan.slides:
         row, code = rows.get(slide.slide_id), barcode(slide.slide_id)
@@ -84,10 +84,21 @@ def prepare(request: Request, listener: Listener, dry: bool = False) -> Run:
         if card and slide.case:
             slide.case = card.spell(slide.case)
         slide.wanted = bool(slide.case) or not splits
+    labelled = [slide for slide in plan.slides if slide.case]
+    if splits or card:
+        inventory.refuse_copies(labelled)
+        if nameless := [slide.slide_id for slide in labelled if not slide.patient]:
+            warn(
+                f"The sheet has no patient_id column, so each of {count(len(nameless), 'slide')} counts as a patient "
+                "of its own. If a patient has several, the figures will be too good."
+            )
+    if card and sheet and not labelled:
+        warn(f"The sheet has no labels in a column {plan.settings.cohort.label_column!r}, so there are no metrics.")
+    if card and card.tiling and card.tiling.mpp and not plan.settings.tiling.mpp:
+        warn(f"The model's slides were read with tiling.mpp={card.tiling.mpp}; these are read at their own scale.")
     if splits:
-        inventory.refuse_copies([slide for slide in plan.slides if slide.case])
         if plan.goal != "pretrain":
-            positive_class(classes_of(slide.case for slide in plan.slides if slide.case), plan.settings.mil)
+            positive_class(classes_of(slide.case for slide in labelled if slide.case), plan.settings.mil)
         split.split_cohort(run, rows, request.project, lambda: refuse_overlap(plan, lineage), record=not dry)
     elif plan.trains_encoder:
         split.spare_held_out(run, request.project)
@@ -97,7 +108,7 @@ def prepare(request: Request, listener: Listener, dry: bool = False) -> Run:
 
 
 def _join(
-    slide_ids: Collection[str], sheet: Sequence[Row] | None, splits: bool, warn: Callable[[str], None]
+    slide_ids: Collection[str], sheet: Sequence[Row] | None, splits: bool, plan: Plan, warn: Callable[[str], None]
 ) -> dict[str, Row]:
     if sheet is None:
         return {}
@@ -111,6 +122,6 @@ def _join(
     ):
         if names:
             warn(f"{count(len(names), noun)} {problem}: {some(names, 1000)}")
-    if splits and not any(row.patient or barcode(slide_id) for slide_id, row in found.rows.items()):
-        warn("The sheet has no patient_id column, so each slide counts as a patient of its own.")
+    absent = set(found.rows_without_slide)
+    plan.absent_patients = {row.slide: row.patient for row in sheet if row.patient and row.slide in absent}
     return with_patients(found.rows)

@@ -17,7 +17,9 @@ HEALTH = "health.parquet"
 
 def pretrain(run: Run) -> None:
     if not run.plan.trains_encoder:
-        run.record("pretrain", Receipt(results=_results([encoders.obtain(run, name) for name in run.plan.encoders])))
+        run.record(
+            "pretrain", Receipt(results=_results(run, [encoders.obtain(run, name) for name in run.plan.encoders]))
+        )
         return
 
     run.receipts("pack", required=True)
@@ -30,10 +32,12 @@ def pretrain(run: Run) -> None:
     output, computed = run.store.ensure("encoder", key, lambda folder: _train(run, members, key, folder))
     run.store.objects.remove(f"checkpoints/{key}")
     work = tally(int(computed), int(not computed), resumed_from_step=computed * output.facts["resumed_from_step"])
-    run.record("pretrain", Receipt(work=work, results=_results([encoders.Stored.at(output.uri())])))
+    run.record("pretrain", Receipt(work=work, results=_results(run, [encoders.Stored.at(output.uri())])))
 
 
-def _results(stored: Sequence[encoders.Stored]) -> dict[str, Any]:
+def _results(run: Run, stored: Sequence[encoders.Stored]) -> dict[str, Any]:
+    for encoder in stored:
+        Lineage.at(encoder.uri).remember(run, encoder.content)
     return {"encoder": stored[0].uri, "encoders": [asdict(encoder) for encoder in stored]}
 
 

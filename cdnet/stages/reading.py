@@ -89,8 +89,8 @@ def _finish(order: Order, state: _Open, end: SlideEnd) -> str | None:
         return fault
     if not order.tiled.slide.is_unchanged():
         return CHANGED
-    if not state.tiles:
-        return f"unreadable: all {len(order.xy):,} of its tiles are damaged"
+    if end.damaged > state.tiles:
+        return f"unreadable: {end.damaged:,} of its {len(order.xy):,} tiles are damaged"
     try:
         state.files.close()
     except SlideFault as error:

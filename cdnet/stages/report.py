@@ -75,17 +75,23 @@ def _rows(uri: str | Path | None) -> Rows:
 def _seen_in_pretraining(plan: Plan, lineage: Lineage) -> int:
     assert plan.scheme
     tested = plan.scheme.tested
-    return len({s.patient for s in plan.slides if s.case and s.case.side in tested and lineage.knows(s)})
+    return len({s.case.patient for s in plan.slides if s.case and s.case.side in tested and lineage.knows(s)})
 
 
 def _protocol(plan: Plan, lineage: Lineage) -> Iterator[str]:
     assert plan.scheme
     if plan.scheme.outer_folds:
         yield f"Each patient was tested once, in one of {plan.scheme.outer_folds} folds; the figures pool the folds."
-    yield "No patient is on both sides. Epochs, calibration and thresholds were chosen on training patients alone."
+    unit = "patient" if all(slide.patient for slide in plan.slides if slide.case) else "slide"
+    yield f"No {unit} is on both sides. Epochs, calibration and thresholds were chosen on training {unit}s alone."
     if not _seen_in_pretraining(plan, lineage):
-        if lineage.complete:
+        if lineage.complete and not lineage.nameless:
             yield "No test patient was among those that the encoder was pre-trained on."
+        elif lineage.complete:
+            yield (
+                f"The encoder was pre-trained on no test slide, but {count(len(lineage.nameless), 'slide')} that it "
+                "learnt from had no named patient: check that they are not from test patients."
+            )
         else:
             yield "What the encoder was pre-trained on is not on record here: check that it leaves out these slides."
     yield "Intervals count patients, not slides. They show the uncertainty of this test set, not that of retraining."

@@ -67,6 +67,8 @@ class Plan(Record):
     model: str | None = None
     project: str | None = None
     scheme: Scheme | None = None
+    absent_patients: dict[str, str] = {}
+    """Of the sheet's rows that have no slide, by the row's name for it."""
     warnings: list[str] = []
     shards: int = 1
     gpus: int | None = None

@@ -35,7 +35,7 @@ def write_predictions(
     cases = [slide.case for slide in slides]
     columns = {
         "slide_id": [slide.slide_id for slide in slides],
-        "patient_id": [slide.patient for slide in slides],
+        "patient_id": [slide.case.patient if slide.case else slide.patient for slide in slides],
         "split": splits,
         "label": [case and case.label for case in cases],
         "predicted": [classes[at] for at in verdicts.predicted],

@@ -1,7 +1,9 @@
 """A project's split: sides are read from its record, and only new patients are dealt."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 
 from cdnet.cohort.sheet import Row, fold, side_named
 from cdnet.cohort.splits import Case, Scheme, assign, check_split, group_of
@@ -37,7 +39,7 @@ def split_cohort(
     plan = run.plan
     labelled = [(slide, slide.case) for slide in plan.slides if slide.case]
     plan.scheme = scheme = _scheme(plan.settings.split, any(rows[slide.slide_id].split for slide, _ in labelled))
-    plan.project = project = project or _default_project(scheme)
+    plan.project = project = project or _default_project(scheme, all(slide.patient for slide, _ in labelled))
     asked = _sheet_sides([case for _, case in labelled], rows) if scheme.by == "sheet" else {}
 
     journal, known = Journal(run.store.objects, project, "split"), dict[str, str]()
@@ -62,8 +64,10 @@ def split_cohort(
 
     patients = len({case.patient for _, case in labelled})
     held = sum(side == "test" for side in sides.values())
+    classes = [f"{n:,} {label}" for label, n in sorted(Counter(case.label for _, case in labelled).items())]
     run.note(
-        f"{count(len(labelled), 'labelled slide')} of {count(patients, 'patient')}, split {scheme}"
+        f"{count(len(labelled), 'labelled slide')} ({some(classes)}) of {count(patients, 'patient')}, "
+        f"split {scheme}"
         f"{f' ({held:,} test slides)' if held else ''}; project {project}."
     )
 
@@ -71,7 +75,8 @@ def split_cohort(
 def spare_held_out(run: Run, project: str | None) -> None:
     """With no sheet, every slide pre-trains but those that the project has set aside for testing."""
     run.plan.project = project
-    defaults = {_default_project(_scheme(run.settings.split, has_column)) for has_column in (False, True)}
+    sheets = product((False, True), repeat=2)
+    defaults = {_default_project(_scheme(run.settings.split, has_column), named) for has_column, named in sheets}
     journals = [Journal(run.store.objects, name, "split") for name in ([project] if project else defaults)]
     entries = [Sides.parse(*found) for journal in journals for found in journal.unread()]
     held = {name for entry in entries for name, side in entry.sides.items() if side == "test"}
@@ -88,12 +93,13 @@ def _scheme(settings: SplitSettings, has_column: bool) -> Scheme:
     return Scheme(by, None if settings.outer_folds else settings.test_fraction, settings.outer_folds, settings.seed)
 
 
-def _default_project(scheme: Scheme) -> str:
+def _default_project(scheme: Scheme, has_patients: bool) -> str:
     """Each way of splitting has a project of its own until the user names one."""
     if scheme.by == "sheet":
         return "by-sheet"
+    by = "slide" if scheme.by == "patient" and not has_patients else scheme.by
     how = f"{scheme.outer_folds}-folds" if scheme.outer_folds else f"test-{scheme.test_fraction}"
-    return f"by-{scheme.by}-{how}-seed-{scheme.seed}"
+    return f"by-{by}-{how}-seed-{scheme.seed}"
 
 
 def _names(slide: Slide, case: Case, scheme: Scheme) -> list[str]:

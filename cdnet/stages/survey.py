@@ -25,6 +25,8 @@ def dry_run(run: Run) -> dict[str, Any]:
     """What the run would find and do. Slides are tiled in memory, and nothing is stored."""
     tiled, failures = tile.rehearse(run)
     _tell(run, tiled, failures)
+    if run.plan.goal in ("pretrain", "run"):
+        ledger.refuse_if_too_many_failed(run, failures)
     cached = sum(found.output is not None for found in tiled)
     outlook = _look_ahead(run, [found for found in tiled if found.slide.wanted and found.n_tiles])
     outlook["work"] = {"tile": tally(len(tiled) - cached, cached, failed=len(failures)), **outlook["work"]}

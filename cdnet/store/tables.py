@@ -28,6 +28,7 @@ SLIDES = _schema(
         "mpp": pa.float64(),
         "mpp_source": pa.string(),
         "n_tiles": pa.int64(),
+        "n_inked": pa.int64(),
         "n_damaged": pa.int64(),
         "note": pa.string(),
         "path": pa.string(),

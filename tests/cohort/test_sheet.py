@@ -59,6 +59,11 @@ def test_spellings_of_one_value_are_joined_whatever_their_order(read):
         assert found[0][1] == found[1][1] == "P1"
 
 
+def test_a_column_with_a_vague_name_is_a_split_only_if_its_values_say_so(read):
+    assert [row.split for row in read("slide,label,Set\na,x,train\nb,y,Test\n")] == ["train", "Test"]
+    assert [row.split for row in read("slide,label,Set\na,x,TCGA\nb,y,test\n")] == [None, None]
+
+
 def test_another_label_column_and_a_decimal_comma(read):
     assert read("slide;Sub type;mpp\na;x;0,25\n", label_column="sub_type") == [Row("a", "x", mpp=0.25)]
 
@@ -68,6 +73,7 @@ def test_another_label_column_and_a_decimal_comma(read):
     [
         ("", "is empty"),
         ("slide_id,label\n", "no rows"),
+        ("slide_id,label,Patient UID\na,x,p\n", "Patient UID.*patient_column"),
         ("slide_id,diagnosis\na,b\n", "no 'label' column.*slide_id, diagnosis.*label_column"),
         ("slide_id,label,Label\na,b,c\n", "two columns"),
         ("slide_id,label\na,b,c\n", "Line 2.*more values"),
@@ -105,7 +111,7 @@ def test_a_conflict_names_the_slide_and_both_values():
 
 def test_patients_come_from_the_sheet_then_the_barcode():
     rows = with_patients({TCGA: Row(TCGA, "x"), "b": Row("b", "y")})
-    assert (rows[TCGA].patient, rows[TCGA].site, rows["b"].patient) == ("TCGA-49-4488", "49", "b")
+    assert (rows[TCGA].patient, rows[TCGA].site, rows["b"].patient) == ("TCGA-49-4488", "49", None)
     with pytest.raises(Refusal, match="slide b no patient"):
         with_patients({"a": Row("a", "x", "p"), "b": Row("b", "y")})
     with pytest.raises(Refusal, match="one patient by their barcodes"):

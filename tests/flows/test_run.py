@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import tifffile
 import torch
 
 import cdnet as package
@@ -207,3 +208,40 @@ def test_several_devices_share_the_slides_and_give_the_same_features(first, draw
     for table in map(rows, first["features"]):
         again = found[table[0]["slide_id"]]
         np.testing.assert_allclose([row["features"] for row in again], [row["features"] for row in table], atol=1e-4)
+
+
+def test_a_later_sheet_names_the_patients_of_slides_pretrained_on_without_one(drawn, tmp_path):
+    given = ("--store", tmp_path / "store", *QUICK, "--set", "pretrain.batch_size=4")
+    encoder = cdnet("pretrain", "--slides", drawn / "slides/D07-2.svs", *given)["encoder"]
+    others = [part for file in sorted(drawn.glob("slides/*-1.svs")) for part in ("--slides", file)]
+    embedded = cdnet("embed", *others, "--encoder", encoder, *given)
+    header, *table = read_sheet(drawn / "labels.csv")
+    table = [(*row, "test" if row[1] in ("D06", "D07") else "train") for row in table]
+    sheet = write_sheet(tmp_path / "l.csv", [(*header, "split"), *table])
+    for features in (embedded["feature_set"], tmp_path / "store/embed"):
+        assert "1 held-out patient (D07)" in refused("evaluate", "--features", features, "--labels", sheet, *given)
+
+    write_sheet(sheet, [(*header, "split"), *(row for row in table if row[0] != "D07-2")])
+    given = ("evaluate", "--features", embedded["feature_set"], "--labels", sheet, *given)
+    assert "had no named patient" in Path(cdnet(*given)["report"]).read_text()
+    assert "made at 0.5 µm per pixel" in refused(*given, "--set", "tiling.mpp=0.25")
+
+
+def test_a_name_that_is_not_utf8_fails_one_slide(own, tmp_path):
+    (own / "slides/D01-1.svs").rename(own / "slides" / os.fsdecode(b"caf\xe9.svs"))
+    slides = by_slide(cdnet("tile", "--slides", own / "slides", "--store", tmp_path / "store")["slides"])
+    assert "not UTF-8" in slides["caf\\xe9"]["reason"]
+    assert sum(row["status"] == "ok" for row in slides.values()) == 11
+
+
+@pytest.mark.parametrize(("lost", "status", "features"), [(1, "ok", [3]), (3, "failed", [])])
+def test_damage_costs_its_tiles_and_a_mostly_damaged_slide_fails(first, own, tmp_path, lost, status, features):
+    path = own / "slides/D01-1.svs"
+    with tifffile.TiffFile(path) as slide, path.open("r+b") as file:
+        for row, column in [(5, 5), (5, 8), (8, 5)][:lost]:
+            file.seek(slide.pages[0].dataoffsets[14 * row + column])
+            file.write(bytes(500))
+    done = attempt("embed", "--slides", path, "--encoder", first["encoder"], "--store", tmp_path / "store", "--json")
+    result = json.loads(done.stdout)
+    assert rows(result["slides"])[0]["status"] == status
+    assert [len(rows(uri)) for uri in result["features"]] == features

@@ -45,9 +45,20 @@ def test_a_damaged_small_level_hides_no_tissue(tmp_path):
     assert found.tissue.tolist() == [1, 1, 1] and found.note is None
 
 
-def test_unscanned_areas_of_a_sparse_tiff_are_white(tmp_path):
-    unscanned = [(row, column) for row in range(4) for column in range(6, 11)]
-    path = damage(write_slide(tmp_path / "a.tif", PICTURE, aperio=False), unscanned, "empty")
+RIGHT_SIDE = [(row, column) for row in range(4) for column in range(6, 11)]
+
+
+@pytest.mark.parametrize("reader", ["auto", "openslide"])
+def test_empty_stored_tiles_under_tissue_are_damage_however_many(tmp_path, reader):
+    path = damage(write_slide(tmp_path / "a.tif", PICTURE, aperio=False, levels=(1, 4)), RIGHT_SIDE, "empty")
+    with pytest.raises(Damaged):
+        TileReader(Slide(path), 896, reader).read(1792, 0, np.empty(TILE_SHAPE, np.uint8))
+
+
+@pytest.mark.parametrize("levels", [(1,), (1, 4)])
+def test_unscanned_areas_of_a_sparse_tiff_are_white(tmp_path, levels):
+    picture = np.where(np.arange(3 * 896)[:, None] < 1536, PICTURE, np.uint8(255))
+    path = damage(write_slide(tmp_path / "a.tif", picture, aperio=False, levels=levels), RIGHT_SIDE, "empty")
     assert cells(index(path)) == {(0, 0), (1, 0)}
     for reader in ("auto", "openslide"):
         TileReader(Slide(path), 896, reader).read(896, 0, tile := np.empty(TILE_SHAPE, np.uint8))

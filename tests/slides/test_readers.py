@@ -138,6 +138,10 @@ def test_bad_arguments_are_refused(files, xy, options, cause):
 
 def test_a_view_of_a_batch_is_never_overwritten_by_later_batches(shared):
     path, xy = shared / "data/slides/ectopic-pancreas-20x.svs", [(x * 300, 3000) for x in range(24)]
-    copies = [batch[0, :, :8].clone() for batch in read_tiles(path, xy, batch_size=1)]
-    views = [batch[0, :, :8].numpy() for at, batch in enumerate(read_tiles(path, xy, batch_size=1)) if at % 3 == 0]
+    copies = [batch[0, :, :8].clone() for batch in stream_module.read_tiles(path, xy, batch_size=1)]
+    views = [
+        batch[0, :, :8].numpy()
+        for at, batch in enumerate(stream_module.read_tiles(path, xy, batch_size=1))
+        if at % 3 == 0
+    ]
     assert np.array_equal(views, np.stack(copies[::3]))

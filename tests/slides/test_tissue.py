@@ -48,6 +48,7 @@ def test_tissue_from_edge_to_edge_is_kept(tiled, colour):
 
 def test_flat_pale_tissue_is_not_taken_for_the_glass(tiled):
     assert len(tiled(paint(glass(4 * T, T), 0, 0, 3 * T, T, (235, 220, 230), contrast=0)).xy) == 3
+    assert len(tiled(paint(glass(4 * T, T), 0, 0, 4 * T - 180, T, (235, 220, 230), contrast=0)).xy) == 4
 
 
 @pytest.mark.parametrize("opacity", [1, 0.8, "filter"])

@@ -59,8 +59,11 @@ class FullSizeReader(Reader):
         full = box.times(self.reduction)
         stored = self.level.stored
         # The libraries paint such a tile blank, or from another level, without an error.
-        if stored and not self.level.sparse and not stored.lengths[stored.touched(*full)].all():
-            raise Damaged("a stored tile has no bytes")
+        if stored:
+            rows, columns = stored.touched(*full)
+            missing = np.argwhere(stored.lengths[rows, columns] == 0) + np.array([rows.start, columns.start])
+            if not all(self.slide.is_unscanned(self.level, *at) for at in missing.tolist()):
+                raise Damaged("a stored tile has no bytes")
         out[:] = block_means(self._decode(full), self.reduction)
 
     @abstractmethod

@@ -1,5 +1,7 @@
 """cuCIM's CPU reader, where it is installed: quicker than OpenSlide on TIFFs that have no reduced-size decoder."""
 
+import os
+
 import numpy as np
 
 from cdnet.slides.readers.base import FullSizeReader, Unsupported
@@ -15,6 +17,7 @@ class CucimReader(FullSizeReader):
         # It places other levels by its own rounded downsample, and paints unscanned areas black.
         if level.index > 0 or level.sparse or not (level.stored and level.stored.is_rgb8):
             raise Unsupported("cuCIM is used for level 0 of RGB TIFFs only")
+        os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)  # Else a cufile.log appears in the working folder.
         try:
             from cucim.clara import CuImage
 

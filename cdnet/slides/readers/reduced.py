@@ -66,7 +66,7 @@ class ReducedReader(Reader):
         data = self.slide.stored_bytes(self.stored, row, column)
         try:
             if not data:
-                if self.level.sparse:
+                if self.slide.is_unscanned(self.level, row, column):
                     return np.full(self._shape, WHITE, np.uint8)
                 raise ValueError("it has no bytes")
             pixels = self.codec.decode(data)
