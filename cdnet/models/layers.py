@@ -18,7 +18,8 @@ def is_cpu_inference(x: Tensor) -> bool:
 
 def linear(x: Tensor, layer: nn.Linear, gelu: bool = False) -> Tensor:
     """`layer(x)`, then exact GELU if asked. On AMD cores oneDNN is up to twice as fast as the default BLAS."""
-    if _ONEDNN and type(layer) is nn.Linear and is_cpu_inference(x):
+    is_bare = type(layer) is nn.Linear and not layer._forward_hooks and not layer._forward_pre_hooks
+    if _ONEDNN and is_cpu_inference(x) and is_bare:
         activation, algorithm = ("gelu", "none") if gelu else ("none", "")
         return torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, activation, [], algorithm)
     return F.gelu(layer(x)) if gelu else layer(x)

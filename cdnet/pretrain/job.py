@@ -44,6 +44,7 @@ class Event(Section):
     progress: Progress | None = None
     outcome: Outcome | None = None
     refusal: str | None = None
+    warning: str | None = None
 
 
 class Preempted(SystemExit):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -59,6 +60,8 @@ def _supervise(job: Job, processes: int, on_progress: Callable[[Progress], None]
                 for event in events:
                     if event.refusal is not None:
                         raise Refusal(event.refusal)
+                    if event.warning is not None:
+                        warnings.warn(event.warning, stacklevel=1)
                     if event.progress is not None:
                         on_progress(event.progress)
                     outcome = event.outcome or outcome

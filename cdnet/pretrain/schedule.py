@@ -106,7 +106,8 @@ def _too_small(n_tiles: int, settings: PretrainSettings, why: str) -> Refusal:
 
 
 # Seconds for one tile's two large views of 224 px, through teacher and student, forward and backward.
-_CORE_SECONDS = {"tiny": 0.06, "small": 1.1, "medium": 1.7}
+_CORE_SECONDS = {"tiny": 0.08, "small": 0.9, "medium": 1.4}
+_DECODE_CORE_SECONDS = 0.005
 _GPU_SECONDS = {"tiny": 1 / 5000, "small": 1 / 1700, "medium": 1 / 1200}
 _RELATIVE_COST = {"cdnet": 1.0, "tnt": 1.0, "vit": 0.7, "resnet": 0.3}
 
@@ -114,7 +115,8 @@ _RELATIVE_COST = {"cdnet": 1.0, "tnt": 1.0, "vit": 0.7, "resnet": 0.3}
 def estimate_seconds(schedule: Schedule, settings: PretrainSettings, gpus: int, cores: int) -> float:
     """A rough duration, start-up included, on H100-class GPUs or else on `cores` recent x86 cores."""
     area = (settings.view_px / 224) ** 2 * (1.6 if settings.views == "dino" else 1.0)
-    work = schedule.steps * settings.batch_size * area * _RELATIVE_COST[settings.architecture]
+    tiles = schedule.steps * settings.batch_size
+    work = tiles * area * _RELATIVE_COST[settings.architecture]
     if gpus:
         return 90 + work * _GPU_SECONDS[settings.size] / gpus
-    return 8 + work * _CORE_SECONDS[settings.size] / max(1, cores) ** 0.8
+    return 6 + (work * _CORE_SECONDS[settings.size] + tiles * _DECODE_CORE_SECONDS) / max(1, cores) ** 0.8

@@ -7,6 +7,8 @@ import os
 import sys
 import threading
 import time
+import warnings
+from functools import partial
 from pathlib import Path
 
 from cdnet.errors import Refusal
@@ -25,6 +27,7 @@ def main(arguments: list[str]) -> int:
         return REFUSED
     if job.events is not None:
         threading.Thread(target=_end_with_launcher, daemon=True).start()
+        warnings.showwarning = partial(_forward_warning, job)
     try:
         if (outcome := _train(job)) is not None:
             _emit(job, Event(outcome=outcome))
@@ -64,6 +67,12 @@ def _emit(job: Job, event: Event) -> None:
     else:
         with job.events.open("ab", buffering=0) as file:
             file.write(line.encode())
+
+
+def _forward_warning(job: Job, message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
+    """The launcher keeps the workers' output to itself, but a user must hear of a fast path that gave way."""
+    if category is UserWarning:
+        _emit(job, Event(warning=str(message)))
 
 
 def _end_with_parent(parent: int) -> None:

@@ -174,7 +174,11 @@ def test_two_ranks_survive_every_kind_of_ending(packs, tmp_path):
     assert torch.equal(weights(tmp_path), weights(tmp_path / "calm"))
 
 
-def test_a_workers_refusal_reaches_the_caller(packs, tmp_path):
-    with pytest.raises(Refusal, match=r"^Pre-training diverged"):
-        run(packs, quick(processes=2, learning_rate=1e30), tmp_path)
+def test_a_workers_warning_and_refusal_reach_the_caller(packs, tmp_path):
+    settings = quick(learning_rate=1e30, checkpoint_seconds=0)
+    with pytest.raises(Refusal, match="diverged"):
+        run(packs, settings, tmp_path)
+    max((tmp_path / "checkpoints").iterdir()).write_bytes(b"cut short")
+    with pytest.warns(UserWarning, match="passed over"), pytest.raises(Refusal, match=r"^Pre-training diverged"):
+        run(packs, settings.model_copy(update={"processes": 2}), tmp_path)
     assert not list((tmp_path / "out").iterdir())

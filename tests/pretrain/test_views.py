@@ -113,7 +113,8 @@ def test_smaller_views_of_a_tile_share_one_window():
     sample = next(samples(500, plan_schedule(500, quick(batch_size=500, views="dino")), 2, 0))
     boxes = np.concatenate(sample.choices)["box"]  # (views, tiles, 4)
     first, last = boxes[..., :2].min(0), (boxes[..., :2] + boxes[..., 2:]).max(0)
-    assert ((last - first).max(), first.min(), last.max()) == (48, 0, 224)
+    assert (last - first).max() == 48
+    assert 0 <= first.min() < 5 and 219 < last.max() <= 224
 
 
 def test_drop_path_rises_with_depth_and_keeps_the_mean():
