@@ -1,9 +1,6 @@
 """When the GPU's fast path applies: bfloat16 products, compiled blocks and the fused detail kernels."""
 
 import functools
-import importlib.util
-import os
-import shutil
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -29,11 +26,13 @@ def autocast(device: torch.device) -> torch.autocast:
 def can_compile(device: torch.device) -> bool:
     if not has_bfloat16(device):
         return False
-    # Triton builds a small C launcher for each kernel.
-    if importlib.util.find_spec("triton") and any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
-        return True
-    warnings.warn("The GPU runs at a fraction of its speed, because Triton or a C compiler is missing.", stacklevel=1)
-    return False
+    try:
+        compile_function(lambda x: 2 * x + 1)(torch.ones(8, device=device))
+    except Exception as error:  # Triton, or the C compiler or Python headers that it needs, may be missing
+        reason = str(error).strip().partition("\n")[0]
+        warnings.warn(f"The GPU runs at a fraction of its speed, because torch.compile fails: {reason}", stacklevel=1)
+        return False
+    return True
 
 
 def is_fast(x: Tensor) -> bool:

@@ -49,4 +49,5 @@ def download(place: str, revision: str | None) -> tuple[VisionModel, Colour, Col
     if missing := sorted(set(report["missing_keys"]) & set(published.state_dict())):
         raise Refusal(f"'{place}' lacks weights that its network needs, among them {missing[0]}.")
     processor = library.AutoImageProcessor.from_pretrained(place, **options)
-    return model, *((processor.image_mean, processor.image_std) if processor.do_normalize else (UNIT_MEAN, UNIT_STD))
+    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (UNIT_MEAN, UNIT_STD)
+    return model, mean, std

@@ -88,7 +88,8 @@ class Dino(Objective):
         )
         figures = self.totals(sums, features)
         self.centre.lerp_(figures.pop("mean_logits").float(), 1 - self.settings.centre_momentum)
-        figures["information"] = torch.special.entr(figures.pop("mean_target")).sum() - figures["teacher_entropy"]
+        target = figures.pop("mean_target")
+        figures["information"] = -target.xlogy(target).sum() - figures["teacher_entropy"]  # between view and target
         self._update(step)
         return figures
 

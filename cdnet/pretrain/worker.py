@@ -10,6 +10,7 @@ import time
 import warnings
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from cdnet.errors import Refusal
 from cdnet.pretrain.job import Event, Job, Outcome
@@ -69,9 +70,9 @@ def _emit(job: Job, event: Event) -> None:
             file.write(line.encode())
 
 
-def _forward_warning(job: Job, message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
+def _forward_warning(job: Job, message: Warning | str, category: object, filename: str, *_: Any, **__: Any) -> None:
     """The launcher keeps the workers' output to itself, but a user must hear of a fast path that gave way."""
-    if category is UserWarning:
+    if Path(filename).is_relative_to(Path(__file__).parents[1]):
         _emit(job, Event(warning=str(message)))
 
 

@@ -77,3 +77,13 @@ def test_kernels_that_give_wrong_values_are_not_used(monkeypatch):
     monkeypatch.setattr("cdnet.models.detail_fused.fused_stream", lambda x, blocks: [blocks[0](x.float()) * 2])
     with pytest.warns(UserWarning, match="relative error"):
         assert not detail._kernels_work.__wrapped__(torch.device("cpu"))
+
+
+def test_a_gpu_that_cannot_compile_runs_the_plain_blocks(monkeypatch):
+    def no_compiler(function):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(gpu, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(gpu, "compile_function", no_compiler)
+    with pytest.warns(UserWarning, match="C compiler"):
+        assert not gpu.can_compile.__wrapped__(torch.device("cpu"))
