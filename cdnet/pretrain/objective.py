@@ -40,7 +40,7 @@ class Objective(nn.Module):
         self.schedule, self.settings, self.ranks = schedule, schedule.settings, ranks
         self._ddp = None
         if ranks.count > 1:
-            ddp = DistributedDataParallel(self.student, broadcast_buffers=False, gradient_as_bucket_view=True)
+            ddp = DistributedDataParallel(self.student, gradient_as_bucket_view=True)
             object.__setattr__(self, "_ddp", ddp)  # not a submodule, or the state would hold the student twice
 
     @property

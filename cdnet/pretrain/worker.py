@@ -72,7 +72,7 @@ def _emit(job: Job, event: Event) -> None:
 
 def _forward_warning(job: Job, message: Warning | str, category: object, filename: str, *_: Any, **__: Any) -> None:
     """The launcher keeps the workers' output to itself, but a user must hear of a fast path that gave way."""
-    if Path(filename).is_relative_to(Path(__file__).parents[1]):
+    if category is UserWarning and Path(filename).is_relative_to(Path(__file__).parents[1]):
         _emit(job, Event(warning=str(message)))
 
 
