@@ -28,6 +28,7 @@ from torch.utils.data import DataLoader, Dataset
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.models.gpu import autocast
 from cdnet.models.graphs import capture
+from cdnet.parallel import usable_cores
 from cdnet.pretrain.job import HEALTH_FILE
 from cdnet.pretrain.launch import pretrain
 from cdnet.pretrain.loader import Loader
@@ -36,7 +37,6 @@ from cdnet.pretrain.packs import Packs, PackWriter
 from cdnet.pretrain.ranks import Ranks
 from cdnet.pretrain.sampling import samples
 from cdnet.pretrain.schedule import plan_schedule
-from cdnet.slides.parallel import usable_cores
 
 BATCH, STEPS = (128, 40) if ON_GPU else (4, 4)
 WORKERS = min(16, usable_cores())

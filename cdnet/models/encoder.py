@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from cdnet.config.encoders import FrozenSpec, grid_mpp
-from cdnet.errors import Refusal
+from cdnet.errors import Refusal, check_version
 from cdnet.geometry import CONTEXT_FACTOR, TILE_PX
 from cdnet.models import gpu, published
 from cdnet.models.baselines import Wrapped
@@ -148,8 +148,7 @@ def _read_description(path: Path) -> Description:
     version = found.get("version") if isinstance(found, dict) else None
     if not isinstance(version, int):
         raise Refusal(f"{path} does not describe an encoder: it has no format version.")
-    if version > VERSION:
-        raise Refusal(f"{path} has format version {version}, and this cdnet reads up to {VERSION}. Upgrade cdnet.")
+    check_version(path, version, VERSION)
     try:
         return Description.model_validate(found)
     except pydantic.ValidationError as error:

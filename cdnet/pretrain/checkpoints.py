@@ -17,7 +17,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from cdnet.errors import Refusal
+from cdnet.errors import Refusal, check_version
 from cdnet.pretrain.health import History
 from cdnet.pretrain.objective import Objective
 
@@ -62,11 +62,7 @@ class Checkpoints:
             try:
                 with safetensors.safe_open(path, "pt") as file:
                     version = int((file.metadata() or {})["version"])
-                if version > VERSION:
-                    raise Refusal(
-                        f"The checkpoint {path} has format version {version}, and this cdnet reads up to {VERSION}. "
-                        "Upgrade cdnet, or delete it to start again."
-                    )
+                check_version(path, version, VERSION)
                 return path.read_bytes()
             except (OSError, KeyError, safetensors.SafetensorError) as error:
                 warnings.warn(f"The checkpoint {path} cannot be read and is passed over: {error}", stacklevel=1)

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.errors import Refusal
+from cdnet.parallel import usable_cores
 from cdnet.pretrain.job import Event, Job, Outcome, Preempted, Progress
 from cdnet.pretrain.signals import catching_sigterm
-from cdnet.slides.parallel import usable_cores
 
 __all__ = ["Outcome", "Preempted", "Progress", "pretrain"]
 

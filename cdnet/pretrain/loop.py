@@ -16,6 +16,7 @@ from cdnet.errors import Refusal
 from cdnet.models import gpu
 from cdnet.models.description import describe_trained
 from cdnet.models.encoder import Encoder, save_encoder
+from cdnet.parallel import usable_cores
 from cdnet.pretrain.checkpoints import Checkpoints, restore
 from cdnet.pretrain.dino import Dino
 from cdnet.pretrain.health import History, Monitor, write_health
@@ -28,7 +29,6 @@ from cdnet.pretrain.sampling import samples
 from cdnet.pretrain.schedule import Schedule, plan_schedule
 from cdnet.pretrain.signals import catching_sigterm
 from cdnet.pretrain.simclr import SimCLR
-from cdnet.slides.parallel import usable_cores
 
 _REPORT_SECONDS = 1.0
 _SEEDING = threading.Lock()  # threads share torch's generator

@@ -19,9 +19,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import simplejpeg
 
-from cdnet.errors import Refusal
+from cdnet.errors import Refusal, check_version
 from cdnet.geometry import TILE_PX
-from cdnet.slides.parallel import usable_cores
+from cdnet.parallel import usable_cores
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -103,11 +103,7 @@ def _index(path: Path) -> tuple[str, Path, np.ndarray]:
             about = file.schema_arrow.metadata or {}
             if about.get(b"format") != b"cdnet-pack":
                 raise Refusal(f"{path} is not a pack of tiles.")
-            if int(about[b"version"]) > VERSION:
-                raise Refusal(
-                    f"The pack {path} has format version {int(about[b'version'])}, and this cdnet reads up to "
-                    f"{VERSION}. Upgrade cdnet."
-                )
+            check_version(path, int(about[b"version"]), VERSION)
             table = file.read(["x", "y", "n_bytes", "crc32"], use_threads=False)
             footer = file.metadata
             chunks = (footer.row_group(row).column(len(_COLUMNS) - 1) for row in range(len(table)))

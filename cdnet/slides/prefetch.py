@@ -10,10 +10,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from cdnet.parallel import map_ahead, thread_pool, usable_cores
 from cdnet.slides.chunks import CHUNK_TILES, Chunk, Piece, split
 from cdnet.slides.gpu.libraries import load_libraries
 from cdnet.slides.jobs import ReadJob
-from cdnet.slides.parallel import map_ahead, thread_pool, usable_cores
 from cdnet.slides.tiles import TILE_SHAPE, read_into_slot
 from cdnet.slides.workers import TaskFailed, Workers
 

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cdnet.errors import Refusal
+from cdnet.parallel import map_ahead, thread_pool, usable_cores
 from cdnet.slides.chunks import Piece
 from cdnet.slides.jobs import ReadJob, SlideEnd, TileBatch
-from cdnet.slides.parallel import map_ahead, thread_pool, usable_cores
 from cdnet.slides.prefetch import prefetch
 from cdnet.slides.readers.base import Damaged
 from cdnet.slides.scale import find_scale

@@ -7,10 +7,10 @@ import numpy as np
 
 from cdnet.errors import Refusal
 from cdnet.geometry import TILE_UM
+from cdnet.parallel import thread_pool
 from cdnet.slides.glass import glass_colour
 from cdnet.slides.jobs import IndexJob, TileIndex
 from cdnet.slides.overview import Overview
-from cdnet.slides.parallel import thread_pool
 from cdnet.slides.preview import draw_preview
 from cdnet.slides.readers.base import block_means
 from cdnet.slides.scale import find_scale

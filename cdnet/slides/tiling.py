@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from cdnet.config.tiling import ReadingSettings, TilingSettings
+from cdnet.parallel import map_ahead, thread_pool, usable_cores
 from cdnet.slides.gpu.masks import GpuMasks, gpu_backend
 from cdnet.slides.jobs import IndexJob, TileIndex
-from cdnet.slides.parallel import map_ahead, thread_pool, usable_cores
 from cdnet.slides.survey import Rules, index_slide, select_tiles, survey
 from cdnet.slides.workers import TaskFailed, Workers
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cdnet.errors import Refusal
-from cdnet.slides.parallel import usable_cores
+from cdnet.parallel import usable_cores
 from cdnet.slides.workers import TaskFailed, Workers
 from cdnet.stages import tile
 from cdnet.stages.encoders import Stored

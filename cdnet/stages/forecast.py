@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from cdnet.events import count, duration
+from cdnet.parallel import usable_cores
 from cdnet.pretrain.schedule import estimate_seconds, plan_schedule
-from cdnet.slides.parallel import usable_cores
 from cdnet.stages import embed, encoders, pack
 from cdnet.stages.run import Run, tally
 from cdnet.stages.tile import Tiled

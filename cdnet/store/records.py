@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 from pydantic import BaseModel, ValidationError
 
-from cdnet.errors import Refusal
+from cdnet.errors import Refusal, check_version
 
 
 class Record(BaseModel):
@@ -24,7 +24,7 @@ class Record(BaseModel):
             fields = json.loads(data)
             if not isinstance(fields, dict) or fields.pop("format", None) != cls.FORMAT:
                 raise Refusal(f"{source} is not a cdnet {cls.FORMAT}.")
-            check_version(cls.FORMAT, int(fields.pop("version", 0)), cls.VERSION, source)
+            check_version(source, int(fields.pop("version", 0)), cls.VERSION)
             return cls.model_validate(fields)
         except (ValueError, ValidationError) as error:
             raise Refusal(f"The {cls.FORMAT} {source} is damaged: {error}") from None
@@ -35,8 +35,3 @@ class Record(BaseModel):
             return cls.parse(path.read_bytes(), str(path))
         except OSError as error:
             raise Refusal(f"Cannot read the {cls.FORMAT} {path}: {error.strerror}.") from None
-
-
-def check_version(name: str, found: int, newest: int, source: str) -> None:
-    if found > newest:
-        raise Refusal(f"{source} is a {name} of version {found}; this cdnet reads up to {newest}. Upgrade cdnet.")

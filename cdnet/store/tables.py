@@ -6,8 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cdnet.errors import Refusal
-from cdnet.store.records import check_version
+from cdnet.errors import Refusal, check_version
 
 VERSIONS = {"slides": 1, "tiles": 1, "features": 1, "predictions": 1}
 
@@ -57,7 +56,7 @@ def table_facts(path: Path) -> dict[str, str]:
         raise Refusal(f"{path} is not a readable Parquet file: {error}") from None
     facts = {k.decode().removeprefix("cdnet."): v.decode() for k, v in metadata.items() if k.startswith(b"cdnet.")}
     if (table := facts.get("table")) in VERSIONS:
-        check_version(f"{table} table", int(facts["version"]), VERSIONS[table], str(path))
+        check_version(path, int(facts["version"]), VERSIONS[table])
     return facts
 
 

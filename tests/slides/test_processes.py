@@ -15,9 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cdnet.config.tiling import ReadingSettings, TilingSettings
+from cdnet.parallel import map_ahead, thread_pool
 from cdnet.slides.chunks import split
 from cdnet.slides.jobs import IndexJob, ReadJob, TileBatch
-from cdnet.slides.parallel import map_ahead, thread_pool
 from cdnet.slides.stream import stream_tiles
 from cdnet.slides.tiling import index_slides
 from cdnet.slides.workers import TaskFailed, Workers

@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -13,6 +14,14 @@ from cdnet.slides.slide import Box, Level, Slide
 
 _SEAM_BYTES = 32 << 20
 """Holds a whole row of stored tiles of a slide 150,000 px wide."""
+
+
+@dataclass
+class _Seam:
+    unused: int
+    pixels: np.ndarray | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    """Held while it is being decoded."""
 
 
 class ReducedReader(Reader):
@@ -32,34 +41,50 @@ class ReducedReader(Reader):
         super().__init__(slide, level, self.codec.reduction)
         self.name, self.shift, self.stored = self.codec.name, self.codec.shift, stored
         self._shape = stored.tile_height // self.reduction, stored.tile_width // self.reduction, 3
-        self._seams: OrderedDict[tuple[int, int], tuple[np.ndarray, int]] = OrderedDict()
+        self._seams: OrderedDict[tuple[int, int], _Seam] = OrderedDict()
         self._lock = threading.Lock()
 
     def _fill(self, box: Box, out: np.ndarray) -> None:
         height, width, _ = self._shape
+        awaited = []
         for row in range(box.y // height, -(-(box.y + box.height) // height)):
             y = row * height - box.y
             top, bottom = max(y, 0), min(y + height, box.height)
             for column in range(box.x // width, -(-(box.x + box.width) // width)):
                 x = column * width - box.x
                 left, right = max(x, 0), min(x + width, box.width)
-                unused = height * width - (bottom - top) * (right - left)
-                pixels = self._on_seam(row, column, unused) if unused else self._decode(row, column)
-                out[top:bottom, left:right] = pixels[top - y : bottom - y, left - x : right - x]
+                part, used = out[top:bottom, left:right], (bottom - top) * (right - left)
+                if used == height * width:
+                    part[:] = self._decode(row, column)
+                    continue
+                seam, crop = self._on_seam(row, column, used), np.s_[top - y : bottom - y, left - x : right - x]
+                if seam.pixels is None:
+                    awaited.append((part, row, column, seam, crop))
+                else:
+                    part[:] = seam.pixels[crop]
+        for part, row, column, seam, crop in awaited:  # Last, since another thread is decoding them.
+            with seam.lock:
+                part[:] = (self._decode(row, column) if seam.pixels is None else seam.pixels)[crop]
 
-    def _on_seam(self, row: int, column: int, unused: int) -> np.ndarray:
-        """A stored tile of which `unused` pixels are left for others. It is dropped once all have been taken."""
-        area = self._shape[0] * self._shape[1]
+    def _on_seam(self, row: int, column: int, used: int) -> _Seam:
+        """Decodes a shared stored tile unless another box has begun to. It is dropped once all its pixels are used."""
+        height, width, _ = self._shape
         with self._lock:
-            pixels, left = self._seams.pop((row, column), (None, area))
-        if pixels is None:
-            pixels = self._decode(row, column)
-        if (left := left - (area - unused)) > 0:
-            with self._lock:
-                self._seams[row, column] = pixels, left
-                if len(self._seams) * pixels.nbytes > _SEAM_BYTES:
+            known = self._seams.pop((row, column), None)
+            seam = known or _Seam(height * width)
+            seam.unused -= used
+            if seam.unused > 0:
+                self._seams[row, column] = seam
+                if len(self._seams) * height * width * 3 > _SEAM_BYTES:
                     self._seams.popitem(last=False)
-        return pixels
+            if known:
+                return seam
+            seam.lock.acquire()
+        try:
+            seam.pixels = self._decode(row, column)
+        finally:
+            seam.lock.release()
+        return seam
 
     def _decode(self, row: int, column: int) -> np.ndarray:
         # Outside the `try`: a failing disk is a fault of this attempt, not lasting damage to the slide.

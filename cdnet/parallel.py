@@ -26,7 +26,7 @@ def usable_cores() -> int:
 @contextmanager
 def thread_pool(count: int) -> Iterator[Executor]:
     """A pool that drops the work still queued when it is left."""
-    pool = ThreadPoolExecutor(count, "cdnet-slides")
+    pool = ThreadPoolExecutor(count, "cdnet")
     try:
         yield pool
     finally:
