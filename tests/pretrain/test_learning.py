@@ -24,7 +24,7 @@ CPU, HELD_OUT = torch.device("cpu"), 370
 
 
 def recipe(**changes):
-    return tiny(view_px=48, colour_strength=0.5, max_steps=450, **changes)
+    return tiny(view_px=48, colour_strength=0.5, max_steps=1200, **changes)
 
 
 @pytest.fixture(scope="module")
@@ -72,5 +72,5 @@ def test_dino_beats_the_untrained_network(seed, lung, tmp_path, monkeypatch):
     trained = load_encoder(tmp_path / "out").networks[0]
     before, after = (np.mean([scores(network, *draw) for draw in held_out], 0) for network in (start, trained))
     print(f"neighbours {before[0]:.3f} -> {after[0]:.3f}, matching {before[1]:.3f} -> {after[1]:.3f}")
-    assert after[1] > before[1] + 0.04
-    assert after[0] > before[0] - 0.01  # and it has not lost the classes for that
+    assert after[1] > before[1] + 0.06
+    assert after[0] > before[0] + 0.04
