@@ -5,6 +5,7 @@ import select
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from urllib.parse import quote, unquote
@@ -28,6 +29,7 @@ def tell(event: Event) -> None:
 def reporting() -> Iterator[None]:
     """A refusal fails the task with its message and no traceback."""
     threading.Thread(target=_stop_with_reader, daemon=True).start()
+    warnings.showwarning = _tell_warning
     try:
         yield
     except (Refusal, OSError) as error:
@@ -45,6 +47,12 @@ def run_shard(step: Callable[[Run, int], None], shard: str) -> None:
     plan, _, number = shard.rpartition("#")
     with running(plan) as run:
         step(run, int(number))
+
+
+def _tell_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
+    """`cdnet run` shows only events, and a user must hear of a fast path that gave way."""
+    if category is UserWarning:
+        tell(Event("warning", str(message)))
 
 
 def _stop_with_reader() -> None:

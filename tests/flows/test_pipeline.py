@@ -10,6 +10,7 @@ import yaml
 
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
+from cdnet.events import Event
 from cdnet.stages.prepare import Request, prepare
 from cdnet.stages.survey import survey
 from cdnet.stages.tile import tile
@@ -63,6 +64,12 @@ def test_three_shards_under_kfp_local_give_metrics_and_a_report(drawn, tmp_path)
     assert Path(outputs["model"], "model.json").is_file()
     receipts = [json.loads(file.read_text()) for file in tmp_path.glob("store/runs/*/embed-*.json")]
     assert [receipt["work"]["computed"] for receipt in receipts] == [4, 4, 4]
+
+
+def test_a_warning_inside_a_task_becomes_an_event():
+    code = "import warnings, cdnet.components.task as task\nwith task.reporting(): warnings.warn('gave way')"
+    line = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert Event.from_line(line) == Event("warning", "gave way")
 
 
 def test_a_missing_shard_fails_the_merge(drawn, tmp_path):

@@ -191,6 +191,14 @@ def test_a_killed_run_leaves_no_task_behind_and_resumes(drawn, tmp_path):
     assert not list(tmp_path.glob("checkpoints/*"))
 
 
+def test_the_demo_tells_its_classes_apart_and_says_where_the_report_is(tmp_path):
+    done = attempt("demo", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    summary = {line[:13].strip(): line[13:] for line in done.stdout.splitlines()}
+    assert float(summary["AUC"].split()[0]) >= 0.9
+    assert "diffuse or glandular" in Path(summary["Report"]).read_text()
+
+
 def test_the_demos_classes_have_the_same_colours():
     stain = np.zeros((2, 3))
     one, other = (draw_tissue(label, stain, np.random.default_rng(0)) for label in CLASSES)

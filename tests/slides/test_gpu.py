@@ -99,10 +99,11 @@ def test_jpeg_goes_to_the_gpu_and_jpeg2000_to_both(files, through_gpu):
 
 
 @pytest.mark.parametrize("fault", ["colour", "error"])
-def test_a_decoder_that_fails_its_trial_gives_way(files, through_gpu, caplog, fault):
+def test_a_decoder_that_fails_its_trial_gives_way(files, through_gpu, fault):
     assert through_gpu([files["33005"]], NvTiff(), NvJpeg2k(fault)) == ["jpeg2000+nvtiff"]
-    assert through_gpu([files["jpeg"]], NvTiff(fault), NvJpeg2k()) == ["jpeg"]
-    assert {"colour": "differ from OpenSlide", "error": "nvtiffDecode returned status 6"}[fault] in caplog.text
+    cause = {"colour": "differ from OpenSlide", "error": "nvtiffDecode returned status 6"}[fault]
+    with pytest.warns(UserWarning, match=cause):
+        assert through_gpu([files["jpeg"]], NvTiff(fault), NvJpeg2k()) == ["jpeg"]
 
 
 @pytest.mark.parametrize("fault", ["error", "hang"])

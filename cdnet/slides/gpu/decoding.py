@@ -1,8 +1,8 @@
 """Decides, slide by slide and chunk by chunk, what the GPU decodes. Whatever it declines goes to the cores."""
 
-import logging
 import queue
 import threading
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -17,8 +17,6 @@ from cdnet.slides.gpu.plans import Method, Plan, plan_chunk, plan_trial
 from cdnet.slides.jobs import ReadJob
 from cdnet.slides.readers.base import same_picture
 from cdnet.slides.workers import Workers
-
-_log = logging.getLogger(__name__)
 
 FEWEST_TILES = 32
 """The cores finish a smaller slide in the time that its trial takes."""
@@ -63,7 +61,7 @@ class GpuDecoding:
                 self._lanes.put(lane)
         except Exception as error:
             if number not in self._given_up and not self._stopped:
-                _log.warning("%s: the GPU gave way to the CPU: %s", job.path, error)
+                warnings.warn(f"{job.path}: the GPU gave way to the CPU: {error}", stacklevel=1)
             self._given_up.add(number)
             return None
 
@@ -131,6 +129,6 @@ class GpuDecoding:
         try:
             return result.result(self._timeout)
         except TimeoutError:
-            _log.warning("%s: the GPU decoder hung, so the CPU reads from here on.", plan.path)
+            warnings.warn(f"{plan.path}: the GPU decoder hung, so the CPU reads from here on.", stacklevel=1)
             self._hung = self._stopped = True
             raise

@@ -1,15 +1,13 @@
 """Tissue masks by cuCIM, in the calling process: one CUDA context serves every worker's overviews."""
 
-import logging
 import threading
+import warnings
 from contextlib import suppress
 from importlib.util import find_spec
 
 import numpy as np
 
 from cdnet.slides.tissue import Backend, Masks, find_tissue, on_cpu
-
-_log = logging.getLogger(__name__)
 
 
 def gpu_backend() -> Backend | None:
@@ -41,6 +39,6 @@ class GpuMasks:
                     self._proven |= bool(masks.tissue.any())
                     return masks
                 except Exception as error:
-                    _log.warning("cuCIM gave way to the CPU: %s", error)
+                    warnings.warn(f"cuCIM gave way to the CPU: {error}", stacklevel=1)
                     self.usable = False
         return find_tissue(*arguments, on_cpu())
