@@ -1,10 +1,13 @@
-"""Names of encoders that need no training: `MODEL@SCALE`."""
+"""How encoders that need no training are named: `MODEL@SCALE`, or a folder."""
 
 from dataclasses import dataclass
 
 from cdnet.config.pretrain import TRAINED
 from cdnet.errors import Refusal
 from cdnet.geometry import CONTEXT_FACTOR, TILE_MPP
+
+DESCRIPTION_FILE, WEIGHTS_FILE = "encoder.json", "encoder.safetensors"
+"""What a stored encoder's folder holds."""
 
 _GRIDS = (4, 2, 1)
 _SCALES = "@20x, @10x or @5x (or in µm per pixel: @0.5, @1 or @2)"

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from cdnet.config.encoders import FrozenSpec, grid_mpp
+from cdnet.config.encoders import DESCRIPTION_FILE, WEIGHTS_FILE, FrozenSpec, grid_mpp
 from cdnet.errors import Refusal, check_version
 from cdnet.geometry import CONTEXT_FACTOR, TILE_PX
 from cdnet.models import gpu, published
@@ -18,8 +18,6 @@ from cdnet.models.baselines import Wrapped
 from cdnet.models.description import VERSION, Description, Part
 from cdnet.models.graphs import FixedBatches
 from cdnet.models.network import INSTANCE_PX, Network, shrink
-
-DESCRIPTION_FILE, WEIGHTS_FILE = "encoder.json", "encoder.safetensors"
 
 # Images of 224 px that go through a network at once. On the CPU a few stay in cache.
 _CPU_BATCH, _GPU_BATCH, _GRAPH_BATCHES = 4, 128, (256, 64)

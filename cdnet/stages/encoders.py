@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from cdnet.config.encoders import parse_frozen
+from cdnet.config.encoders import DESCRIPTION_FILE, WEIGHTS_FILE, parse_frozen
 from cdnet.errors import Refusal
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.run import Run
@@ -13,7 +13,7 @@ from cdnet.store.keys import digest, file_digest
 from cdnet.store.objects import local_path
 
 VERSION = 1
-FILES = ("encoder.json", "encoder.safetensors")
+FILES = (DESCRIPTION_FILE, WEIGHTS_FILE)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,9 @@ def check(name: str) -> str:
         if _is_folder(part):
             checked.append(str(local_path(part)))
         elif "@" not in part and (part.startswith(("/", ".", "~")) or ("/" in part and local_path(part).exists())):
-            raise Refusal(f"{part} is not an encoder: there is no {FILES[0]} in it. Give a run's `encoder` or `model`.")
+            raise Refusal(
+                f"{part} is not an encoder: there is no {DESCRIPTION_FILE} in it. Give a run's `encoder` or `model`."
+            )
         else:
             parse_frozen(part)
             checked.append(part)
@@ -99,4 +101,4 @@ def _key(name: str, halves: Sequence[Stored | None]) -> str:
 
 
 def _is_folder(name: str) -> bool:
-    return len(name) < 4096 and (local_path(name) / FILES[0]).is_file()
+    return len(name) < 4096 and (local_path(name) / DESCRIPTION_FILE).is_file()

@@ -33,7 +33,10 @@ def evaluate(run: Run) -> None:
 
 
 def features_of(run: Run) -> Features:
-    return open_features(run.plan.features or run.receipts("collect", required=True)[0].results["feature_set"])
+    if not run.features:
+        uri = run.plan.features or run.receipts("collect", required=True)[0].results["feature_set"]
+        run.features = open_features(uri)
+    return run.features
 
 
 def _evaluate(run: Run, features: Features, slides: Sequence[Slide], lineage: Lineage, folder: Path) -> dict[str, Any]:

@@ -66,7 +66,7 @@ def prepare(request: Request, listener: Listener, dry: bool = False) -> Run:
     sheet = read_sheet(local_path(request.labels), plan.settings.cohort, splits) if request.labels else None
     if request.features:
         plan.features = str(local_path(request.features))
-        source = open_features(plan.features)
+        run.features = source = open_features(plan.features)
         rows = _join(source.bags, sheet, splits, plan, warn)
         source.refuse_other_scale({name: row.mpp or plan.settings.tiling.mpp for name, row in rows.items()})
         plan.slides = [Slide(slide_id=name, content=source.slide_content(name)) for name in source.bags]

@@ -12,8 +12,6 @@ from cdnet.stages.lineage import Lineage
 from cdnet.stages.run import Receipt, Run, tally
 from cdnet.stages.tile import Tiled
 
-HEALTH = "health.parquet"
-
 
 def pretrain(run: Run) -> None:
     if not run.plan.trains_encoder:

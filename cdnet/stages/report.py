@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from cdnet.config.encoders import DESCRIPTION_FILE
 from cdnet.config.settings import flatten
 from cdnet.events import count
+from cdnet.pretrain.job import HEALTH_FILE
 from cdnet.report.page import Findings, Rows, render
-from cdnet.stages import encoders
 from cdnet.stages.evaluate import features_of
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.model import ModelCard
-from cdnet.stages.pretrain import HEALTH
 from cdnet.stages.run import Plan, Receipt, Run, tally
 from cdnet.store import tables
 from cdnet.store.keys import digest
@@ -47,8 +47,8 @@ def _findings(run: Run) -> Findings:
     if card.encoder and card.tiling:
         features = features_of(run)
         assert features.encoder
-        slides, health = _rows(features.slides_table), _rows(Path(features.encoder.uri, HEALTH))
-        parts = json.loads(Path(results["model"], encoders.FILES[0]).read_bytes())["parts"]
+        slides, health = _rows(features.slides_table), _rows(Path(features.encoder.uri, HEALTH_FILE))
+        parts = json.loads(Path(results["model"], DESCRIPTION_FILE).read_bytes())["parts"]
         encoder = f"{' joined with '.join(part['name'] for part in parts)}, digest {card.encoder}."
         settings |= {"tiling": card.tiling.model_dump(), "pretrain": parts[0].get("recipe") or {}}
     lineage = Lineage.at(results["model"])

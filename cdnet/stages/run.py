@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import BaseModel
 
@@ -15,6 +15,9 @@ from cdnet.events import Event, Listener
 from cdnet.store.objects import local_path
 from cdnet.store.outputs import Store
 from cdnet.store.records import Record
+
+if TYPE_CHECKING:
+    from cdnet.stages.feature_set import Features
 
 Goal = Literal["tile", "pretrain", "embed", "run", "evaluate", "predict"]
 
@@ -91,6 +94,8 @@ class Receipt(Record):
 class Run:
     plan: Plan
     listener: Listener
+    features: "Features | None" = None
+    """Once opened. Opening Parquet files made elsewhere reads them whole."""
     _told: float = field(default=0.0, init=False)
 
     @classmethod
