@@ -19,7 +19,7 @@ __all__ = ["load_encoder", "read_tiles"]
 def load_encoder(uri: str | os.PathLike[str]) -> Encoder:
     """The encoder stored at `uri`, an `encoder` or `model` output, on the CPU and in evaluation mode."""
     from cdnet.models import encoder
-    from cdnet.store.objects import local_path
+    from cdnet.store.uris import local_path
 
     return encoder.load_encoder(local_path(os.fspath(uri)))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cdnet.cohort.cells import plain, read_cells
-from cdnet.config.evaluation import CohortSettings
+from cdnet.config.cohort import CohortSettings
 from cdnet.errors import Refusal
 
 MAX_ROWS = 1_000_000

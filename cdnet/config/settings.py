@@ -12,10 +12,14 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from cdnet.config import DEFAULT_PRESET
-from cdnet.config.evaluation import CohortSettings, MilSettings, SplitSettings
+from cdnet.config.cohort import CohortSettings, SplitSettings
+from cdnet.config.evaluation import MilSettings
+from cdnet.config.prediction import PredictionSettings
 from cdnet.config.pretrain import PRESETS as PRETRAINING
 from cdnet.config.pretrain import PretrainSettings
+from cdnet.config.retraining import RetrainingSettings
 from cdnet.config.section import Section
+from cdnet.config.storage import StorageSettings
 from cdnet.config.tiling import ReadingSettings, TilingSettings
 from cdnet.errors import Refusal
 
@@ -33,6 +37,9 @@ class Settings(Section):
     reading: ReadingSettings = ReadingSettings()
     pretrain: PretrainSettings = PretrainSettings()
     mil: MilSettings = MilSettings()
+    predict: PredictionSettings = PredictionSettings()
+    retrain: RetrainingSettings = RetrainingSettings()
+    storage: StorageSettings = StorageSettings()
 
 
 def load_settings(preset: str = DEFAULT_PRESET, config: Path | None = None, pairs: Sequence[str] = ()) -> Settings:

@@ -10,7 +10,7 @@ from cdnet.errors import Refusal
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.run import Run
 from cdnet.store.keys import digest, file_digest
-from cdnet.store.objects import local_path
+from cdnet.store.uris import local_path
 
 VERSION = 1
 FILES = (DESCRIPTION_FILE, WEIGHTS_FILE)

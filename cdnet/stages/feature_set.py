@@ -15,8 +15,8 @@ from cdnet.stages.encoders import Stored
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.run import Run
 from cdnet.store import tables
-from cdnet.store.objects import local_path
 from cdnet.store.records import Record
+from cdnet.store.uris import local_path
 
 FILE = "feature_set.json"
 

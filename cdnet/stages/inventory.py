@@ -13,7 +13,7 @@ from cdnet.slides.discover import SlideFile, find_slides
 from cdnet.stages.run import Run, Slide, stamp
 from cdnet.store.fingerprints import fingerprint
 from cdnet.store.keys import digest, file_digest
-from cdnet.store.objects import local_path
+from cdnet.store.uris import local_path
 
 _READERS = 8
 

@@ -14,8 +14,8 @@ from cdnet.errors import Refusal
 from cdnet.mil.calibration import Calibration
 from cdnet.stages import encoders
 from cdnet.stages.lineage import Lineage
-from cdnet.store.objects import local_path
 from cdnet.store.records import Record
+from cdnet.store.uris import local_path
 
 CARD, CLASSIFIER = "model.json", "classifier.safetensors"
 

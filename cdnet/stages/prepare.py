@@ -18,7 +18,7 @@ from cdnet.stages.feature_set import open_features
 from cdnet.stages.lineage import Lineage, refuse_overlap
 from cdnet.stages.model import ModelCard
 from cdnet.stages.run import Goal, Plan, Run, Slide
-from cdnet.store.objects import local_path
+from cdnet.store.uris import local_path
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from cdnet.cohort.splits import Case, Scheme
 from cdnet.config.settings import Settings
 from cdnet.errors import Refusal
 from cdnet.events import Event, Listener
-from cdnet.store.objects import local_path
 from cdnet.store.outputs import Store
 from cdnet.store.records import Record
+from cdnet.store.uris import local_path
 
 if TYPE_CHECKING:
     from cdnet.stages.feature_set import Features

@@ -7,7 +7,7 @@ from itertools import product
 
 from cdnet.cohort.sheet import Row, fold, side_named
 from cdnet.cohort.splits import Case, Scheme, assign, check_split, group_of
-from cdnet.config.evaluation import SplitSettings
+from cdnet.config.cohort import SplitSettings
 from cdnet.errors import Refusal
 from cdnet.events import count, some
 from cdnet.stages.run import Run, Slide

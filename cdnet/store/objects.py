@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from cdnet.errors import Refusal
+from cdnet.store.uris import local_path
 
 
 class Objects(Protocol):
@@ -81,13 +82,6 @@ def open_objects(uri: str) -> Objects:
     if root.exists() and not root.is_dir():
         raise Refusal(f"The store {root} is a file; it must be a folder.")
     return LocalObjects(root)
-
-
-def local_path(uri: str) -> Path:
-    """Where the file or folder at `uri` can be read on this machine."""
-    if "://" in uri:
-        raise Refusal(f"{uri} is not a local path. This version reads and writes local or mounted folders only.")
-    return Path(os.path.abspath(Path(uri).expanduser()))  # noqa: PTH100 - a link keeps its own name
 
 
 def _sync(path: Path) -> None:

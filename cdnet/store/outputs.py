@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from cdnet.store.keys import file_digest
-from cdnet.store.objects import Objects, local_path, open_objects
+from cdnet.store.objects import Objects, open_objects
 from cdnet.store.records import Record
+from cdnet.store.uris import local_path
 
 
 class Manifest(Record):

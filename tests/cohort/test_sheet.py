@@ -3,7 +3,7 @@ import pytest
 
 from cdnet.cohort.matching import match, with_patients
 from cdnet.cohort.sheet import Row, read_sheet
-from cdnet.config.evaluation import CohortSettings
+from cdnet.config.cohort import CohortSettings
 from cdnet.errors import Refusal
 
 CLEAN = "slide_id,patient_id,label\n007,p1,LUAD\n7,p1,LUAD\n1e3,p2,LUSC\n"

@@ -1,0 +1,5 @@
+"""`cdnet doctor`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`cdnet export`."""
+
+import typer
+
+app = typer.Typer()

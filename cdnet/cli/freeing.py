@@ -1,0 +1,5 @@
+"""`cdnet gc`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`cdnet runs` and `cdnet models`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,43 @@
+"""The options that commands share, and the request that they make."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from cdnet.errors import Refusal
+
+if TYPE_CHECKING:
+    from cdnet.stages.run import Goal
+
+STORE = "./cdnet-store"
+ENCODER = "A stored encoder's folder, a published model such as resnet18@20x, or two joined by +."
+
+Slides = Annotated[list[str], Option("--slides", metavar="SRC", help="A slide, or a folder of them. Repeatable.")]
+Labels = Annotated[str, Option("--labels", metavar="SHEET", help="CSV, TSV or .xlsx with slide_id and label.")]
+Sheet = Annotated[str | None, Option("--labels", metavar="SHEET", help="A sheet with slide_id and, if wanted, mpp.")]
+Store = Annotated[str, Option("--store", metavar="URI", help="Where outputs are kept and looked for.")]
+Project = Annotated[str | None, Option("--project", metavar="NAME", help="The project whose split to keep.")]
+Preset = Annotated[str, Option("--preset", metavar="NAME", help="tcga-lung, camelyon16 or tiny.")]
+Config = Annotated[Path | None, Option("--config", metavar="FILE.yaml", help="Settings that override the preset.")]
+Pairs = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting. Repeatable.")]
+Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Print tiles, cache hits, disk and hours, and store nothing.")]
+
+
+def carry_out(goal: "Goal", context: typer.Context, encoders: Sequence[str] = (), **given: Any) -> None:
+    from cdnet.cli import session
+    from cdnet.config.settings import load_settings
+    from cdnet.stages.prepare import Request
+
+    options = context.params | given
+    config = Path(options["config"]) if options["config"] else None
+    settings = load_settings(options["preset"], config, options["pairs"] or ())
+    inputs = {name: options[name] for name in ("slides", "labels", "features", "model") if name in options}
+    for name, values in (inputs | {"store": options["store"], "encoder": encoders}).items():
+        if "" in (values if isinstance(values, list | tuple) else [values]):
+            raise Refusal(f"--{name} is empty.")
+    request = Request(goal, options["store"], settings, encoders=encoders, project=options["project"], **inputs)
+    session.carry_out(request, options["as_json"], options.get("dry_run", False))

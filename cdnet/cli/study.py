@@ -1,0 +1,5 @@
+"""`cdnet study`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`cdnet submit` and `cdnet schedule`."""
+
+import typer
+
+app = typer.Typer()

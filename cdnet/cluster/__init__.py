@@ -1,0 +1,1 @@
+"""Kubernetes, the Kubeflow Pipelines API and Prometheus."""
