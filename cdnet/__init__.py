@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -30,5 +29,6 @@ def read_tiles(path: str | os.PathLike[str], xy: ArrayLike, **options: Any) -> I
     The options are `mpp`, which overrides the slide's scale, and `batch_size`.
     """
     from cdnet.slides import stream
+    from cdnet.store.uris import local_path
 
-    return stream.read_tiles(str(Path(path)), xy, **options)
+    return stream.read_tiles(local_path(os.fspath(path)), xy, **options)

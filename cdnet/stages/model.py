@@ -15,7 +15,7 @@ from cdnet.mil.calibration import Calibration
 from cdnet.stages import encoders
 from cdnet.stages.lineage import Lineage
 from cdnet.store.records import Record
-from cdnet.store.uris import local_path
+from cdnet.store.uris import is_file, join, local_path
 
 CARD, CLASSIFIER = "model.json", "classifier.safetensors"
 
@@ -35,7 +35,7 @@ class ModelCard(Record):
 
     @classmethod
     def at(cls, uri: str) -> Self:
-        return cls.load(local_path(uri) / CARD)
+        return cls.load(local_path(join(uri, CARD)))
 
     def check_folder(self, uri: str) -> None:
         """Refuses a model that cannot read slides, or whose parts do not belong together."""
@@ -43,7 +43,7 @@ class ModelCard(Record):
             raise Refusal(f"The model {uri} was trained on features made elsewhere, so it has no encoder for slides.")
         if encoders.Stored.at(uri).content != self.encoder:
             raise Refusal(f"The encoder in {uri} is damaged, or not the one that its classifier was trained on.")
-        if not (local_path(uri) / CLASSIFIER).is_file():
+        if not is_file(join(uri, CLASSIFIER)):
             raise Refusal(f"The model {uri} has no {CLASSIFIER}.")
 
     def spell(self, case: Case) -> Case:
@@ -57,7 +57,7 @@ class ModelCard(Record):
         (folder / CARD).write_bytes(self.dump())
         if encoder:
             for name in encoders.FILES:
-                shutil.copyfile(Path(encoder.uri, name), folder / name)
+                shutil.copyfile(local_path(join(encoder.uri, name)), folder / name)
 
     def settings_for_new_slides(self, settings: Settings) -> Settings:
         """New slides are tiled as the model's were, except that a scale override belongs to its own slides."""

@@ -8,6 +8,7 @@ from cdnet.stages import model, scoring
 from cdnet.stages.evaluate import features_of
 from cdnet.stages.run import Receipt, Run, tally
 from cdnet.store.keys import digest, file_digest
+from cdnet.store.uris import join, local_path
 
 VERSION = 1
 
@@ -15,7 +16,7 @@ VERSION = 1
 def predict(run: Run) -> None:
     assert run.plan.model
     card, features = model.ModelCard.at(run.plan.model), features_of(run)
-    classifier = Path(run.plan.model, model.CLASSIFIER)
+    classifier = local_path(join(run.plan.model, model.CLASSIFIER))
     if not (slides := [slide for slide in run.plan.slides if slide.slide_id in features.bags]):
         run.warn("No slide has tiles to predict from.")
         return
