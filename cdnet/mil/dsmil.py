@@ -77,6 +77,11 @@ class Dsmil:
         logits = torch.baddbmm(w["bag_bias"], w["bag"], embedding.flatten(1)[..., None])
         return Scores(logits[..., 0], critical, attention)
 
+    def tile_scores(self, weights: Tensor, mean: Tensor, gain: Tensor, bag: Tensor) -> Tensor:
+        w = self.layers(weights)
+        linear = w["bag"].unflatten(2, (self.outputs, -1)).sum(2) * gain[:, None]
+        return linear @ (bag - mean[0]).T + w["bag_bias"] - linear @ (mean - mean[0])[..., None]
+
 
 def loss(scores: Scores, target: Tensor) -> Tensor:
     """(K,): half the bag's and half the critical instances' cross-entropy against `target`, (C,)."""

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,17 @@ from torch import Tensor
 
 from cdnet.errors import Refusal
 from cdnet.mil.dsmil import Dsmil
+
+
+class Inspection(NamedTuple):
+    """What K classifiers with C outputs make of a bag of N tiles. Logits are not calibrated."""
+
+    logits: np.ndarray
+    """(K, C). The ensemble's are their mean."""
+    attention: np.ndarray
+    """(C, N): the members' mean, which sums to 1 over the tiles."""
+    tile_scores: np.ndarray
+    """(C, N): the ensemble's logits for a bag of that tile alone."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,13 @@ class Ensemble:
         scores = self.network(self.weights[members], self.mean[members], self.gain[members], features)
         entropy = torch.special.entr(scores.attention.mean(0)).sum(1).min()
         return scores.bag.mean(0).double().cpu().numpy(), min(1.0, math.exp(entropy) / len(bag))
+
+    def inspect(self, bag: np.ndarray, members: np.ndarray | slice = slice(None)) -> Inspection:
+        features = torch.from_numpy(bag).to(self.weights.device)
+        inputs = (self.weights[members], self.mean[members], self.gain[members], features)
+        scores, alone = self.network(*inputs), self.network.tile_scores(*inputs)
+        parts = (scores.bag.double(), scores.attention.mean(0), alone.mean(0))
+        return Inspection(*(part.cpu().numpy() for part in parts))
 
     def save(self, path: Path) -> None:
         tensors = {**self.network.layers(self.weights), "mean": self.mean, "gain": self.gain}

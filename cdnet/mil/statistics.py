@@ -1,15 +1,17 @@
-"""AUC and accuracy over slides, with 95% intervals that count patients.
+"""Figures of merit, with 95% intervals that count patients.
 
 An interval spans both a bootstrap over patients and a score interval. The bootstrap sees how a patient's
 slides go together; the score interval stays open when a small test set is classified perfectly, where
 the bootstrap would claim certainty.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+BINS = 10
 _RESAMPLES = 2000
 _Z = 1.959964
 _GRID = np.linspace(0, 1, 10_001)
@@ -27,27 +29,160 @@ class Estimate:
         return "undefined" if self.value is None else f"{self.value:.3f} (95% CI {self.low:.3f}–{self.high:.3f})"
 
 
-def measure(
-    labels: np.ndarray, probabilities: np.ndarray, predicted: np.ndarray, patients: Sequence[str]
-) -> dict[str, Estimate]:
-    """`auc`, the mean over classes of one against the rest, and `accuracy`."""
-    patient = np.unique(patients, return_inverse=True)[1]
-    n, correct = patient.max() + 1, labels == predicted
-    accuracy = _estimate(lambda weights: weights @ correct / weights.sum(1), patient, _GRID * (1 - _GRID) / n)
+@dataclass(frozen=True)
+class Bin:
+    """The slides whose probability lies in one tenth of the scale."""
 
-    classes = probabilities.shape[1]
-    if len(np.unique(labels)) < classes:
-        return {"auc": Estimate(), "accuracy": accuracy}
-    against = [(probabilities[:, c], labels == c) for c in range(classes == 2, classes)]
-    variance = np.mean([_auc_variance(*(len(set(patient[s])) for s in (own, ~own))) for _, own in against], 0)
-    auc = _estimate(lambda weights: np.mean([_auc(*pair, weights) for pair in against], 0), patient, variance)
-    return {"auc": auc, "accuracy": accuracy}
+    slides: int
+    predicted: float
+    observed: float
+
+
+class _Figure(NamedTuple):
+    of: Callable[[np.ndarray], np.ndarray]
+    """Maps weights of the slides, (R, B), to (R,) values: NaN where a resample lacks a class."""
+    variance: np.ndarray
+    """At each true value of the grid, were each patient one slide."""
+
+
+class Sample:
+    """Labels, (B,), as class numbers, with their probabilities, (B, C). The most probable class is the prediction."""
+
+    def __init__(self, labels: np.ndarray, probabilities: np.ndarray, patients: Sequence[str] | np.ndarray) -> None:
+        self._labels, self._probabilities = np.asarray(labels), np.asarray(probabilities)
+        self._patient = np.unique(patients, return_inverse=True)[1]
+        self._predicted, self._classes = self._probabilities.argmax(1), self._probabilities.shape[1]
+
+    def metrics(self, positive: int = 1) -> dict[str, Estimate]:
+        """With two classes, sensitivity and specificity are for `positive`; with more, they are means over classes."""
+        of = [positive] if self._classes == 2 else range(self._classes)
+        figures = {
+            "auc": self._mean_auc(),
+            "accuracy": self._accuracy(),
+            "balanced_accuracy": _mean([self._sensitivity(c) for c in range(self._classes)]),
+            "sensitivity": _mean([self._sensitivity(c) for c in of]),
+            "specificity": _mean([self._specificity(c) for c in of]),
+        }
+        return self._estimates(figures) | {"calibration_error": self._calibration_error()}
+
+    def class_metrics(self, c: int) -> dict[str, Estimate]:
+        """Of one class against the rest."""
+        figures = {"auc": self._auc(c), "sensitivity": self._sensitivity(c), "specificity": self._specificity(c)}
+        return self._estimates(figures)
+
+    def headline(self) -> dict[str, Estimate]:
+        return self._estimates({"auc": self._mean_auc(), "accuracy": self._accuracy()})
+
+    def minus(self, other: "Sample", metric: Literal["auc", "accuracy"]) -> Estimate:
+        """The difference from other predictions of the same slides, which each resample takes together."""
+        a, b = (each._mean_auc() if metric == "auc" else each._accuracy() for each in (self, other))
+        values, resampled = self._resample([a, b])
+        if np.isnan(values).any():
+            return Estimate()
+        value = float(values[0] - values[1])
+        ends = [value, *np.nanquantile(resampled[0] - resampled[1], [0.025, 0.975])]
+        if (np.nanstd(resampled, 1) < 1e-12).any():
+            # A perfect score does not vary, so it adds nothing to the bootstrap: Newcombe's square-and-add.
+            reach = np.array([np.abs(_score_interval(v, f) - v) for v, f in zip(values, (a, b), strict=True)])
+            ends += [value - np.hypot(reach[0, 0], reach[1, 1]), value + np.hypot(reach[0, 1], reach[1, 0])]
+        return Estimate(value, float(min(ends)), float(max(ends)))
+
+    def bins(self, positive: int = 1) -> list[Bin]:
+        """The reliability curve: of `positive` with two classes, and of the predicted class with more."""
+        claimed, happened, places = self._claims(positive)
+        members = (places == place for place in np.unique(places))
+        return [Bin(int(own.sum()), float(claimed[own].mean()), float(happened[own].mean())) for own in members]
+
+    def _claims(self, positive: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        about = np.full_like(self._predicted, positive) if self._classes == 2 else self._predicted
+        claimed = self._probabilities[np.arange(len(about)), about]
+        return claimed, self._labels == about, np.searchsorted(np.linspace(0, 1, BINS + 1)[1:-1], claimed)
+
+    def _calibration_error(self) -> Estimate:
+        """Noise can only raise this figure, so percentiles of it would miss a true error of 0. Instead: it cannot be
+        further from the truth than the bins' gaps are from theirs, in sum, and resampling shows how far that is."""
+        claimed, happened, places = self._claims(1)
+        gaps = (happened - claimed)[:, None] * (places[:, None] == np.arange(BINS))
+        own = gaps.mean(0)
+        strays = np.concatenate([np.abs(w @ gaps / w.sum(1, keepdims=True) - own).sum(1) for w in self._weights()])
+        value, reach = float(np.abs(own).sum()), float(np.quantile(strays, 0.95))
+        return Estimate(value, max(0.0, value - reach), min(1.0, value + reach))
+
+    def _count(self, among: np.ndarray) -> int:
+        return max(1, len(np.unique(self._patient[among])))
+
+    def _share(self, hits: np.ndarray, among: np.ndarray) -> _Figure:
+        return _Figure(lambda w: (w @ (hits & among)) / (w @ among), _GRID * (1 - _GRID) / self._count(among))
+
+    def _accuracy(self) -> _Figure:
+        return self._share(self._predicted == self._labels, np.ones(len(self._labels), bool))
+
+    def _sensitivity(self, c: int) -> _Figure:
+        return self._share(self._predicted == c, self._labels == c)
+
+    def _specificity(self, c: int) -> _Figure:
+        return self._share(self._predicted != c, self._labels != c)
+
+    def _auc(self, c: int) -> _Figure:
+        """The variance is Hanley and McNeil's, in Newcombe's symmetric form."""
+        own, a = self._labels == c, _GRID
+        m, n = self._count(own), self._count(~own)
+        variance = a * (1 - a) * (1 + ((m + n) / 2 - 1) * ((1 - a) / (2 - a) + a / (1 + a))) / (m * n)
+        return _Figure(lambda weights: _weighted_auc(self._probabilities[:, c], own, weights), variance)
+
+    def _mean_auc(self) -> _Figure:
+        parts = [self._auc(c) for c in range(self._classes == 2, self._classes)]
+        # The classes' AUCs rank the same slides, so their mean is no surer than one of them.
+        return _Figure(_mean(parts).of, np.mean([part.variance for part in parts], 0))
+
+    def _weights(self) -> Iterator[np.ndarray]:
+        """How often each slide is in each resample of patients, in pieces of bounded size."""
+        n, rng = self._patient.max() + 1, np.random.default_rng(0)
+        at_once = max(1, min(_RESAMPLES, 2_000_000 // len(self._patient)))
+        for _ in range(-(-_RESAMPLES // at_once)):
+            drawn = rng.integers(n, size=(at_once, n)) + n * np.arange(at_once)[:, None]
+            yield np.bincount(drawn.ravel(), minlength=drawn.size).reshape(-1, n)[:, self._patient].astype(float)
+
+    def _resample(self, figures: Sequence[_Figure]) -> tuple[np.ndarray, np.ndarray]:
+        """Each figure's value, (F,), and its values over the resamples, (F, R)."""
+        with np.errstate(invalid="ignore"):
+            values = np.array([figure.of(np.ones((1, len(self._patient))))[0] for figure in figures])
+            return values, np.hstack([[figure.of(weights) for figure in figures] for weights in self._weights()])
+
+    def _estimates(self, figures: dict[str, _Figure]) -> dict[str, Estimate]:
+        found = dict.fromkeys(figures, Estimate())
+        for (name, figure), value, resampled in zip(figures.items(), *self._resample([*figures.values()]), strict=True):
+            if not np.isnan(value):
+                ends = [*np.nanquantile(np.append(resampled, value), [0.025, 0.975]), *_score_interval(value, figure)]
+                found[name] = Estimate(float(value), float(min(ends)), float(max(ends)))
+        return found
+
+
+def paired_difference(
+    labels: np.ndarray,
+    probabilities_a: np.ndarray,
+    probabilities_b: np.ndarray,
+    patients: Sequence[str] | np.ndarray,
+    metric: Literal["auc", "accuracy"] = "auc",
+) -> Estimate:
+    """a − b on the same slides. `labels`, (B,), are column numbers of the probabilities, (B, C)."""
+    return Sample(labels, probabilities_a, patients).minus(Sample(labels, probabilities_b, patients), metric)
 
 
 def roc_curve(scores: np.ndarray, is_positive: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """False and true positive rates, from (0, 0) to (1, 1)."""
     negatives, positives = (np.append(0, c[0, ::-1].cumsum()) for c in _by_score(scores, is_positive, 1))
     return negatives / negatives[-1], positives / positives[-1]
+
+
+def _mean(parts: Sequence[_Figure]) -> _Figure:
+    variance = np.sum([part.variance for part in parts], 0) / len(parts) ** 2
+    return _Figure(lambda weights: np.mean([part.of(weights) for part in parts], 0), variance)
+
+
+def _score_interval(value: float, figure: _Figure) -> np.ndarray:
+    plausible = np.append(_GRID[(value - _GRID) ** 2 <= _Z**2 * figure.variance], value)
+    return np.array([plausible.min(), plausible.max()])
 
 
 def _by_score(scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray | int) -> list[np.ndarray]:
@@ -58,25 +193,7 @@ def _by_score(scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray |
     return [np.add.reduceat(side, starts, axis=1) for side in sides]
 
 
-def _auc(scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _weighted_auc(scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray) -> np.ndarray:
     negatives, positives = _by_score(scores, is_positive, weights)
     wins = (positives * (negatives.cumsum(1) - negatives / 2)).sum(1)
-    with np.errstate(invalid="ignore"):  # a resample with one class has no AUC
-        return wins / (negatives.sum(1) * positives.sum(1))
-
-
-def _auc_variance(m: int, n: int) -> np.ndarray:
-    """Hanley and McNeil's variance at each AUC of the grid, in Newcombe's symmetric form."""
-    a = _GRID
-    return a * (1 - a) * (1 + ((m + n) / 2 - 1) * ((1 - a) / (2 - a) + a / (1 + a))) / (m * n)
-
-
-def _estimate(statistic: Callable[[np.ndarray], np.ndarray], patient: np.ndarray, variance: np.ndarray) -> Estimate:
-    """`statistic` maps weights of the slides, (R, B), to (R,) values."""
-    value, n = float(statistic(np.ones((1, len(patient))))[0]), patient.max() + 1
-    rng, at_once = np.random.default_rng(0), max(1, min(_RESAMPLES, 2_000_000 // len(patient)))
-    draws = (rng.multinomial(n, np.full(n, 1 / n), at_once)[:, patient] for _ in range(-(-_RESAMPLES // at_once)))
-    resampled = np.nanquantile(np.concatenate([statistic(weights) for weights in draws]), [0.025, 0.975])
-    plausible = _GRID[(value - _GRID) ** 2 <= _Z**2 * variance]
-    ends = np.concatenate([[value], resampled, plausible])
-    return Estimate(value, float(ends.min()), float(ends.max()))
+    return wins / (negatives.sum(1) * positives.sum(1))

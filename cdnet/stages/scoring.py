@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cdnet.mil.bags import Bags
-from cdnet.mil.statistics import measure
+from cdnet.mil.statistics import Sample
 from cdnet.stages.feature_set import Features
 from cdnet.stages.run import Run, Slide
 from cdnet.store import tables
@@ -50,5 +50,5 @@ def write_predictions(
         return None
     rows, labels = list(tested), np.array([classes.index(case.label) for case in tested.values()])
     patients = [case.patient for case in tested.values()]
-    estimates = measure(labels, verdicts.probabilities[rows], verdicts.predicted[rows], patients)
+    estimates = Sample(labels, verdicts.probabilities[rows], patients).headline()
     return {name: asdict(estimate) for name, estimate in estimates.items()}

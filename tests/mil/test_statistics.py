@@ -8,12 +8,12 @@ from sklearn.metrics import auc, roc_auc_score
 from cdnet.config.evaluation import MilSettings
 from cdnet.errors import Refusal
 from cdnet.mil.calibration import Calibration, positive_class
-from cdnet.mil.statistics import Estimate, measure, roc_curve
+from cdnet.mil.statistics import Estimate, Sample, roc_curve
 
 
 def binary(labels, scores, patients=None):
     patients = np.arange(len(labels)) if patients is None else patients
-    return measure(labels, np.stack([-scores, scores], 1), (scores > 0).astype(int), patients)
+    return Sample(labels, np.stack([-scores, scores], 1), patients).headline()
 
 
 @given(st.integers(0, 999), st.integers(2, 4))
@@ -21,7 +21,7 @@ def test_auc_is_scikit_learns_ties_included(seed, classes):
     rng, labels = np.random.default_rng(seed), np.arange(24) % classes
     weights = rng.integers(1, 4, (24, classes))
     p = weights / weights.sum(1, keepdims=True)
-    found = measure(labels, p, p.argmax(1), np.arange(24) // 2)
+    found = Sample(labels, p, np.arange(24) // 2).metrics()
     expected = roc_auc_score(labels, p[:, 1] if classes == 2 else p, multi_class="ovr")
     assert found["auc"].value == pytest.approx(expected)
     assert found["accuracy"].value == pytest.approx(np.mean(p.argmax(1) == labels))
