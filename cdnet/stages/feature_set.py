@@ -16,7 +16,7 @@ from cdnet.stages.lineage import Lineage
 from cdnet.stages.run import Run
 from cdnet.store import tables
 from cdnet.store.records import Record
-from cdnet.store.uris import local_path
+from cdnet.store.uris import absolute, is_file, join, local_path
 
 FILE = "feature_set.json"
 
@@ -70,14 +70,20 @@ def relative(uri: str, folder: Path, store: str) -> str:
     return os.path.relpath(uri, folder) if Path(uri).is_relative_to(store) else uri
 
 
+def from_set(uri: str, store: str) -> str:
+    """How a feature set, which lies at STORE/STAGE/KEY/ATTEMPT, names a place."""
+    inside = store.rstrip("/") + "/"
+    return "../../../" + uri.removeprefix(inside).rstrip("/") if uri.startswith(inside) else uri
+
+
 def open_features(uri: str) -> Features:
-    path = local_path(uri)
-    if (path / FILE).is_file():
-        path /= FILE
-    if path.suffix.lower() == ".json":
-        return _open_set(path)
-    if not path.exists():
-        raise Refusal(f"There are no features at {path}: no such file or folder.")
+    uri = absolute(uri)
+    if uri.lower().endswith(".json"):
+        return _open_set(uri)
+    if is_file(join(uri, FILE)):
+        return _open_set(join(uri, FILE))
+    if not (path := local_path(uri)).exists():
+        raise Refusal(f"There are no features at {uri}: no such file or folder.")
     found = (file for file in path.rglob("*") if file.suffix.lower() in (".parquet", ".pq") and file.is_file())
     files = [path] if path.is_file() else sorted(file for file in found if not file.name.startswith("."))
     makers = {tables.table_facts(file).get("encoder"): file for file in files}
@@ -85,17 +91,17 @@ def open_features(uri: str) -> Features:
         one, other, *_ = makers.values()
         raise Refusal(f"{one} and {other} come from different encoders, so their features cannot be compared.")
     if not (bags := survey_bags(files)):
-        raise Refusal(f"{path} holds no features. Give a feature set, a Parquet file or a folder of Parquet files.")
+        raise Refusal(f"{uri} holds no features. Give a feature set, a Parquet file or a folder of Parquet files.")
     return Features(bags, maker=next(iter(makers)))
 
 
-def _open_set(path: Path) -> Features:
+def _open_set(uri: str) -> Features:
     def place(name: str) -> str:
-        return os.path.normpath(path.parent / name)
+        return join(uri, "..", name) if name.startswith("../") else name
 
-    listed = FeatureSet.load(path)
+    listed = FeatureSet.load(local_path(uri))
     return Features(
-        bags={m.slide_id: BagInfo(Path(place(m.file)), m.rows, m.content) for m in listed.members},
+        bags={m.slide_id: BagInfo(local_path(place(m.file)), m.rows, m.content) for m in listed.members},
         encoder=Stored(place(listed.encoder.uri), listed.encoder.content),
         tiling=listed.tiling,
         slides_table=place(listed.slides),

@@ -12,6 +12,7 @@ from cdnet.events import count, some
 from cdnet.stages.run import Plan, Run, Slide
 from cdnet.store.keys import digest
 from cdnet.store.records import Record
+from cdnet.store.uris import is_file, join, local_path
 
 FILE = "lineage.json"
 
@@ -39,12 +40,12 @@ class Lineage(Record):
     @classmethod
     def at(cls, folder: str) -> Self:
         """That of an encoder folder; unknown for anything else."""
-        return cls.load(Path(folder, FILE)) if Path(folder, FILE).is_file() else cls(complete=False)
+        return cls.load(local_path(join(folder, FILE))) if is_file(join(folder, FILE)) else cls(complete=False)
 
     @classmethod
     def of_encoder(cls, run: Run, uri: str | None, content: str | None) -> Self:
         """From its folder, else from the store, which knows it by content if only its features or weights are given."""
-        if not (uri and Path(uri, FILE).is_file()) and (data := run.store.objects.read(_record(content))):
+        if not (uri and is_file(join(uri, FILE))) and (data := run.store.objects.read(_record(content))):
             return cls.parse(data, _record(content))
         return cls.at(uri) if uri else cls(complete=False)
 

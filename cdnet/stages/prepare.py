@@ -18,7 +18,7 @@ from cdnet.stages.feature_set import open_features
 from cdnet.stages.lineage import Lineage, refuse_overlap
 from cdnet.stages.model import ModelCard
 from cdnet.stages.run import Goal, Plan, Run, Slide
-from cdnet.store.uris import local_path
+from cdnet.store.uris import absolute, local_path
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def prepare(request: Request, listener: Listener, dry: bool = False) -> Run:
     plan = Plan(
         run_id=f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:6]}",
         goal=request.goal,
-        store=str(local_path(request.store)),
+        store=absolute(request.store),
         settings=request.settings,
         slides=[],
         encoders=list(dict.fromkeys(map(encoders.check, request.encoders))),
@@ -54,7 +54,7 @@ def prepare(request: Request, listener: Listener, dry: bool = False) -> Run:
     card = ModelCard.at(request.model) if request.model else None
     if request.model and card:
         card.check_folder(request.model)
-        plan.model = str(local_path(request.model))
+        plan.model = absolute(request.model)
         plan.settings = card.settings_for_new_slides(plan.settings)
         plan.encoders = [plan.model]
 
@@ -65,7 +65,7 @@ def prepare(request: Request, listener: Listener, dry: bool = False) -> Run:
     splits = bool(request.labels) and plan.goal in ("pretrain", "run", "evaluate")
     sheet = read_sheet(local_path(request.labels), plan.settings.cohort, splits) if request.labels else None
     if request.features:
-        plan.features = str(local_path(request.features))
+        plan.features = absolute(request.features)
         run.features = source = open_features(plan.features)
         rows = _join(source.bags, sheet, splits, plan, warn)
         source.refuse_other_scale({name: row.mpp or plan.settings.tiling.mpp for name, row in rows.items()})

@@ -1,0 +1,47 @@
+"""The manifests of the Genomic Data Commons, which list the files of a download."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from cdnet.cohort.cells import plain, read_cells
+from cdnet.errors import Refusal
+
+MANIFEST_SUFFIXES = (".txt", ".tsv", ".csv", ".xlsx")
+_COLUMNS = ("id", "filename", "md5", "size")
+
+
+class Entry(NamedTuple):
+    """`gdc-client` saves it as ID/FILENAME."""
+
+    id: str
+    filename: str
+    md5: str
+    size: int
+
+
+def is_manifest(header: list[str]) -> bool:
+    return _likeness(header) == len(_COLUMNS)
+
+
+def read_manifest(path: Path) -> list[Entry]:
+    """Every file that it lists, slide or not, once each."""
+    lines = read_cells(path, _likeness)
+    _, header = next(lines)
+    if not is_manifest(header):
+        raise Refusal(f"{path} is not a GDC manifest, which has the columns {', '.join(_COLUMNS)}.")
+    places = [list(map(plain, header)).index(name) for name in _COLUMNS]
+    entries = []
+    for line, cells in lines:
+        if cells == header:
+            continue
+        id_, filename, md5, size = (cells[at] if at < len(cells) else "" for at in places)
+        if not (id_ and filename and size.isdecimal()):
+            raise Refusal(f"Line {line} of the manifest {path} needs an id, a file name and a size in bytes.")
+        entries.append(Entry(id_, filename, md5.lower(), int(size)))
+    if not entries:
+        raise Refusal(f"The manifest {path} lists no files.")
+    return list(dict.fromkeys(entries))
+
+
+def _likeness(cells: list[str]) -> int:
+    return len(set(_COLUMNS).intersection(map(plain, cells)))
