@@ -21,7 +21,21 @@ if TYPE_CHECKING:
 
 Goal = Literal["tile", "pretrain", "embed", "run", "evaluate", "predict"]
 
-STEPS = ("tile", "survey", "pack", "packed", "pretrain", "embed", "collect", "evaluate", "predict", "report")
+STEPS = (
+    "cohort",
+    "tile",
+    "survey",
+    "pack",
+    "packed",
+    "pretrain",
+    "embed",
+    "collect",
+    "evaluate",
+    "predict",
+    "heatmap",
+    "report",
+    "promote",
+)
 _SHARDED = ("tile", "pack", "embed")
 _PROGRESS_SECONDS = 0.2
 
@@ -88,6 +102,10 @@ class Receipt(Record):
     failures: dict[str, str] = {}
     """Reasons by slide id. They hold for this run only: the next one tries again."""
     results: dict[str, Any] = {}
+    seconds: float | None = None
+    """Since the task began, or since its last receipt."""
+    figures: dict[str, float] = {}
+    """What the step's last progress gave: `done`, and any of its own, such as `loss`."""
 
 
 @dataclass
@@ -97,6 +115,8 @@ class Run:
     features: "Features | None" = None
     """Once opened. Opening Parquet files made elsewhere reads them whole."""
     _told: float = field(default=0.0, init=False)
+    _began: float = field(default_factory=time.monotonic, init=False)
+    _figures: dict[str, dict[str, float]] = field(default_factory=dict, init=False)
 
     @classmethod
     def open(cls, uri: str, listener: Listener) -> Self:
@@ -116,6 +136,7 @@ class Run:
 
     def save(self) -> None:
         self.store.objects.create(self._name("plan"), self.plan.dump())
+        self.record("cohort", Receipt())
 
     def shard(self, number: int) -> list[Slide]:
         """Slides are dealt largest first, so that shards take about as long as each other."""
@@ -128,12 +149,15 @@ class Run:
     def warn(self, text: str) -> None:
         self.listener(Event("warning", text))
 
-    def progress(self, stage: str, done: int, total: int, text: str = "") -> None:
+    def progress(self, stage: str, done: int, total: int, text: str = "", **figures: float) -> None:
+        self._figures.setdefault(stage, {}).update(figures, done=done)
         if done in (0, total) or time.monotonic() - self._told >= _PROGRESS_SECONDS:
             self._told = time.monotonic()
             self.listener(Event("progress", text, stage, done, total))
 
     def record(self, step: str, receipt: Receipt, shard: int = 0) -> None:
+        began, self._began = self._began, time.monotonic()
+        receipt.seconds, receipt.figures = round(self._began - began, 3), self._figures.pop(step, {})
         self.store.objects.create(self._name(f"{step}-{shard}"), receipt.dump())
         if receipt.work:
             done = ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in receipt.work.items() if n)
@@ -150,6 +174,11 @@ class Run:
 
     def failures(self, *steps: str) -> dict[str, str]:
         return {k: v for step in steps for receipt in self.receipts(step) for k, v in receipt.failures.items()}
+
+    def seconds(self) -> dict[str, float]:
+        """How long each finished step took, in order. Shards run side by side, so the slowest one counts."""
+        times = {step: [r.seconds for r in self.receipts(step) if r.seconds is not None] for step in STEPS}
+        return {step: max(seconds) for step, seconds in times.items() if seconds}
 
     def result(self) -> dict[str, Any]:
         """What the steps so far have made, and the work that it took."""
