@@ -37,14 +37,12 @@ def cohort(
 
 @component
 def shard_list(plan: str) -> list[str]:
-    """What the loops run over: PLAN#NUMBER for each shard.
-
-    `kfp.local` loops over a task's sole output only, and gives a loop's body no other task's output.
-    """
+    """Lists the shards that have slides to tile, each as PLAN#NUMBER."""
     from cdnet.components.task import running
+    from cdnet.stages.shards import busy
 
     with running(plan) as run:
-        return [f"{plan}#{number}" for number in range(run.plan.shards)]
+        return [f"{plan}#{number}" for number in busy(run, "tile")]
 
 
 @component
@@ -57,13 +55,15 @@ def tile(shard: str) -> None:
 
 
 @component
-def survey(plan: str) -> None:
-    """Lists how every slide ended, and stops a run that cannot succeed."""
+def survey(plan: str) -> list[str]:
+    """Records how every slide ended, and stops a run that cannot succeed. Lists the shards to pack."""
     from cdnet.components.task import running
+    from cdnet.stages.shards import busy
     from cdnet.stages.survey import survey
 
     with running(plan) as run:
         survey(run)
+        return [f"{plan}#{number}" for number in busy(run, "pack")]
 
 
 @component
@@ -76,13 +76,15 @@ def pack(shard: str) -> None:
 
 
 @component
-def pretrain(plan: str) -> None:
-    """Pre-trains the encoder on all of this task's GPUs, or fetches the one that was given."""
+def pretrain(plan: str) -> list[str]:
+    """Pre-trains the encoder, or fetches the ones that were given. Lists the shards to embed."""
     from cdnet.components.task import running
     from cdnet.stages.pretrain import pretrain
+    from cdnet.stages.shards import busy
 
     with running(plan) as run:
         pretrain(run)
+        return [] if run.plan.goal == "pretrain" else [f"{plan}#{number}" for number in busy(run, "embed")]
 
 
 @component
@@ -95,32 +97,35 @@ def embed(shard: str) -> None:
 
 
 @component
-def evaluate(plan: str, metrics: dsl.Output[dsl.Metrics]) -> str:
-    """Trains and tests the slide classifier. Returns the model's URI."""
+def collect(plan: str) -> list[str]:
+    """Joins the shards' features. Lists the plan if its classifier is yet to be trained."""
     from cdnet.components.task import running
     from cdnet.stages.collect import collect
-    from cdnet.stages.evaluate import evaluate
 
     with running(plan) as run:
         collect(run)
-        evaluate(run)
-        result = run.result()
-    for name, estimate in result["metrics"].items():
-        for part, suffix in (("value", ""), ("low", "_low"), ("high", "_high")):
-            if estimate[part] is not None:
-                metrics.log_metric(name + suffix, estimate[part])
-    for name, number in result["slide_counts"].items():
-        metrics.log_metric(name if name == "tiles" else f"slides_{name}", number)
-    return result["model"]
+        return [plan]
 
 
 @component
-def report(plan: str, page: dsl.Output[dsl.HTML]) -> None:
-    """Writes the HTML report."""
-    import shutil
+def evaluate(plan: str) -> None:
+    """Trains and tests the slide classifier."""
+    from cdnet.components.task import running
+    from cdnet.stages.evaluate import evaluate
 
+    with running(plan) as run:
+        evaluate(run)
+
+
+@component
+def report(plan: str, metrics: dsl.Output[dsl.Metrics], page: dsl.Output[dsl.HTML]) -> str:
+    """Writes the HTML report, and shows the results in Kubeflow. Returns the model's URI."""
+    from cdnet.components import artifacts
     from cdnet.components.task import running
     from cdnet.stages.report import report
 
     with running(plan) as run:
-        shutil.copyfile(report(run), page.path)
+        artifacts.show_page(report(run), page)
+        result = run.result()
+        artifacts.show_metrics(result, metrics)
+    return result["model"]

@@ -1,4 +1,4 @@
-"""Runs the Kubeflow pipeline on this machine with `kfp.local`, turning its tasks' logs back into events."""
+"""Runs a Kubeflow pipeline on this machine with `kfp.local`, turning its tasks' logs back into events."""
 
 import builtins
 import io
@@ -8,7 +8,7 @@ import sys
 import tempfile
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
@@ -45,10 +45,15 @@ class _Log(io.TextIOBase):
 
 
 def run_locally(run: Run) -> None:
-    log = _Log(run.listener)
+    run_pipeline(lambda: tcga_lung(plan=encode(run.uri)), run.listener)
+
+
+def run_pipeline(call: Callable[[], object], listener: Listener) -> None:
+    """`call` calls a pipeline that was built for `placement.LOCAL`. A task's refusal is raised here."""
+    log = _Log(listener)
     with tempfile.TemporaryDirectory(prefix="cdnet-kfp-") as root, _session(Path(root)), redirect_stdout(log):
         try:
-            tcga_lung(plan=encode(run.uri))
+            call()
         except RuntimeError:
             ending = "\n".join(log.lines)
             raise log.refusal or Refusal(
