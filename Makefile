@@ -1,14 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+SERVERS := .venv/servers
 
-.PHONY: demo test lint
+.PHONY: demo test lint servers
 
 demo: .venv/installed
 	$(BIN)/cdnet demo
 
 # One thread for each test process: two that each spin on every core slow each other many times over.
 test: .venv/installed-dev
+	@$(MAKE) --no-print-directory --keep-going servers || echo "Tests that need a missing server will be skipped."
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/installed-dev
@@ -28,4 +30,19 @@ lint: .venv/installed-dev
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable '.[dev]'
 	if [ "$$(uname -s)" = Linux ]; then $(INSTALL) --no-deps cucim-cu13; fi
+	touch $@
+
+# Real servers for the tests, which start them on loopback. They are only unpacked, so no service starts.
+servers: $(SERVERS)/kubernetes/installed $(SERVERS)/prometheus/installed
+
+$(SERVERS)/kubernetes/installed:
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge \
+		kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16
+	touch $@
+
+$(SERVERS)/prometheus/installed:
+	rm -rf $(@D) && mkdir -p $(@D)
+	cd $(@D) && apt-get download -qq prometheus prometheus-pushgateway
+	cd $(@D) && for package in *.deb; do dpkg --extract $$package . && rm $$package || exit 1; done
 	touch $@
