@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import torch
 
 from cdnet.config.evaluation import MilSettings
-from cdnet.mil.bags import Bags, survey_bags
+from cdnet.mil.bags import Bags, parquet_parts, survey_bags
 from cdnet.mil.fitting import fit
 from tests.mil.plain import PlainDsmil, train_alone
 
@@ -27,7 +27,7 @@ def random_bags(mean_size: int, width: int, folder: Path) -> Bags:
     slides = np.repeat(np.arange(SLIDES), rng.integers(1, 2 * mean_size, SLIDES))
     features = pa.FixedSizeListArray.from_arrays(rng.standard_normal(len(slides) * width, np.float32), width)
     pq.write_table(pa.table({"slide_id": slides, "features": features}), folder / "bags.parquet")
-    return Bags(survey_bags([folder / "bags.parquet"]), folder)
+    return Bags(survey_bags([str(folder / "bags.parquet")], lambda file: parquet_parts(Path(file))), folder)
 
 
 def compare(bags: Bags, models: int) -> tuple[float, float]:

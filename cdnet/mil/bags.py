@@ -1,9 +1,10 @@
-"""Bags of features, spooled from Parquet into one memory-mapped file, so that they need not fit in memory."""
+"""Bags of features, spooled into one file, so that they need not fit in memory."""
 
 import hashlib
 import tempfile
+import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,64 +20,75 @@ _SLIDE_COLUMNS = ("slide_id", "slide", "bag")
 _ROWS_A_READ = 8192
 
 
+Reader = Callable[[str], Iterator[tuple[str, np.ndarray]]]
+"""A file's feature rows in bounded pieces, each a slide id and float32 (n, F)."""
+
+
 class BagInfo(NamedTuple):
-    file: Path
+    file: str
     rows: int
     content: str
+    read: Reader
 
 
-def survey_bags(files: Sequence[Path]) -> dict[str, BagInfo]:
+def survey_bags(files: Sequence[str], read: Reader) -> dict[str, BagInfo]:
     """Each slide's bag. Its rows may lie anywhere in a file, but not in two: those could be two bags."""
     found: dict[str, BagInfo] = {}
-    for path in files:
+    for file in files:
         counts: Counter[str] = Counter()
         hashes: dict[str, Any] = defaultdict(hashlib.sha256)
-        for slide_id, rows in _parts(path):
+        for slide_id, rows in read(file):
             counts[slide_id] += len(rows)
-            hashes[slide_id].update(rows.data)
+            hashes[slide_id].update(np.ascontiguousarray(rows).data)
             if slide_id in found:
-                raise Refusal(f"Slide {slide_id} has features in both {found[slide_id].file} and {path}.")
+                raise Refusal(f"Slide {slide_id} has features in both {found[slide_id].file} and {file}.")
             if counts[slide_id] > MAX_INSTANCES:
                 raise Refusal(f"Slide {slide_id} has more than the limit of {MAX_INSTANCES:,} feature rows.")
-        found |= {name: BagInfo(path, rows, hashes[name].hexdigest()[:32]) for name, rows in counts.items()}
+        found |= {name: BagInfo(file, rows, hashes[name].hexdigest()[:32], read) for name, rows in counts.items()}
     return dict(sorted(found.items()))
 
 
 class Bags:
-    """`bags[i]` is the float32 (N, F) bag of the i-th slide of `wanted`."""
+    """`bags[i]` is the float32 (N, F) bag of the i-th slide of `wanted`, read from disk each time."""
 
     def __init__(self, wanted: Mapping[str, BagInfo], scratch: Path) -> None:
+        self.width = 0
         self._starts = np.cumsum([0, *(bag.rows for bag in wanted.values())])
+        # It has no name, so a killed run leaves nothing. Mapping it would count every page as this process's memory.
+        self._spool = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
+        weakref.finalize(self, self._spool.close)
         filled = dict(zip(wanted, self._starts.tolist(), strict=False))
         ends = dict(zip(wanted, self._starts[1:].tolist(), strict=True))
-        spool = None
-        for path in dict.fromkeys(bag.file for bag in wanted.values()):
-            for slide_id, rows in _parts(path):
+        for file, read in {bag.file: bag.read for bag in wanted.values()}.items():
+            for slide_id, rows in read(file):
                 if slide_id not in wanted:
                     continue
-                if spool is None:
-                    with tempfile.TemporaryFile(dir=scratch) as file:  # has no name, so a killed run leaves nothing
-                        spool = np.memmap(file, np.float32, "w+", shape=(int(self._starts[-1]), rows.shape[1]))
-                if rows.shape[1] != spool.shape[1]:
-                    raise Refusal(f"Slide {slide_id} has {rows.shape[1]} features a row; others have {spool.shape[1]}.")
+                self.width = self.width or rows.shape[1]
+                if rows.shape[1] != self.width:
+                    raise Refusal(f"Slide {slide_id} has {rows.shape[1]} features a row; others have {self.width}.")
                 if not np.isfinite(rows).all():
-                    raise Refusal(f"Slide {slide_id} has missing or infinite features in {path}.")
+                    raise Refusal(f"Slide {slide_id} has missing or infinite features in {file}.")
                 start, filled[slide_id] = filled[slide_id], filled[slide_id] + len(rows)
                 if filled[slide_id] <= ends[slide_id]:
-                    spool[start : filled[slide_id]] = rows
+                    self._seek(start)
+                    self._spool.write(np.ascontiguousarray(rows, np.float32).data)
         if changed := [slide_id for slide_id in wanted if filled[slide_id] != ends[slide_id]]:
             raise Refusal(f"{wanted[changed[0]].file} no longer holds the features of slide {changed[0]}.")
-        self._rows = np.asarray(spool)
-        self.width: int = self._rows.shape[1]
 
     def __len__(self) -> int:
         return len(self._starts) - 1
 
     def __getitem__(self, index: int | np.integer) -> np.ndarray:
-        return self._rows[self._starts[index] : self._starts[index + 1]]
+        bag = np.empty((self._starts[index + 1] - self._starts[index], self.width), np.float32)
+        self._seek(int(self._starts[index]))
+        self._spool.readinto(bag.data)
+        return bag
+
+    def _seek(self, row: int) -> None:
+        self._spool.seek(row * self.width * np.float32().itemsize)
 
 
-def _parts(path: Path) -> Iterator[tuple[str, np.ndarray]]:
+def parquet_parts(path: Path) -> Iterator[tuple[str, np.ndarray]]:
     """The file's feature rows in bounded pieces, each of one slide."""
     try:
         with pq.ParquetFile(path) as file:

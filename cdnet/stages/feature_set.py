@@ -2,15 +2,16 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 from pydantic import BaseModel
 
 from cdnet.config.tiling import TilingSettings
 from cdnet.errors import Refusal
-from cdnet.mil.bags import BagInfo, survey_bags
+from cdnet.mil.bags import BagInfo, parquet_parts, survey_bags
 from cdnet.stages.encoders import Stored
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.run import Run
@@ -90,7 +91,7 @@ def open_features(uri: str) -> Features:
     if len(makers) > 1:
         one, other, *_ = makers.values()
         raise Refusal(f"{one} and {other} come from different encoders, so their features cannot be compared.")
-    if not (bags := survey_bags(files)):
+    if not (bags := survey_bags([str(file) for file in files], _parquet)):
         raise Refusal(f"{uri} holds no features. Give a feature set, a Parquet file or a folder of Parquet files.")
     return Features(bags, maker=next(iter(makers)))
 
@@ -101,10 +102,15 @@ def _open_set(uri: str) -> Features:
 
     listed = FeatureSet.load(local_path(uri))
     return Features(
-        bags={m.slide_id: BagInfo(local_path(place(m.file)), m.rows, m.content) for m in listed.members},
+        bags={m.slide_id: BagInfo(place(m.file), m.rows, m.content, _parquet) for m in listed.members},
         encoder=Stored(place(listed.encoder.uri), listed.encoder.content),
         tiling=listed.tiling,
         slides_table=place(listed.slides),
         members={member.slide_id: member for member in listed.members},
         maker=listed.encoder.content,
     )
+
+
+def _parquet(uri: str) -> Iterator[tuple[str, np.ndarray]]:
+    tables.table_facts(path := local_path(uri))
+    return parquet_parts(path)

@@ -1,6 +1,6 @@
-"""The predictions table and its metrics, which evaluation and prediction share."""
+"""The tables of predictions and their metrics, which evaluation and prediction share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cdnet.mil.bags import Bags
-from cdnet.mil.statistics import Sample
+from cdnet.mil.statistics import Estimate, Sample
 from cdnet.stages.feature_set import Features
 from cdnet.stages.run import Run, Slide
 from cdnet.store import tables
@@ -18,20 +18,17 @@ from cdnet.store import tables
 if TYPE_CHECKING:
     from cdnet.mil.evaluation import Verdicts
 
-PREDICTIONS = "predictions.parquet"
+PREDICTIONS, PATIENTS = "predictions.parquet", "patients.parquet"
 
 
 def open_bags(run: Run, features: Features, slides: Sequence[Slide]) -> Bags:
     wanted = {slide.slide_id: features.bags[slide.slide_id] for slide in slides}
-    for file in {bag.file for bag in wanted.values()}:
-        tables.table_facts(file)
     return Bags(wanted, run.store.objects.workspace("scratch"))
 
 
-def write_predictions(
-    folder: Path, slides: Sequence[Slide], splits: Sequence[str], classes: Sequence[str], verdicts: "Verdicts"
-) -> dict[str, Any] | None:
-    """Returns the metrics over the slides whose split is `test`, if there are any."""
+def slide_table(
+    slides: Sequence[Slide], splits: Sequence[str], classes: Sequence[str], verdicts: "Verdicts"
+) -> pa.Table:
     cases = [slide.case for slide in slides]
     columns = {
         "slide_id": [slide.slide_id for slide in slides],
@@ -43,12 +40,30 @@ def write_predictions(
         "fold": [int(case.side[4:]) if case and case.side.startswith("fold") else None for case in cases],
         "attention_spread": verdicts.attention_spread,
     }
-    pq.write_table(pa.table(columns, schema=tables.predictions(classes)), folder / PREDICTIONS)
+    return pa.table(columns, schema=tables.predictions(classes))
 
-    tested = {at: case for at, case in enumerate(cases) if case and splits[at] == "test"}
-    if not tested:
+
+def tested(table: pa.Table, classes: Sequence[str]) -> Sample | None:
+    """The labelled `test` rows of a table of slides or of patients, if there are any."""
+    if not (rows := [row for row in table.to_pylist() if row["split"] == "test" and row["label"]]):
         return None
-    rows, labels = list(tested), np.array([classes.index(case.label) for case in tested.values()])
-    patients = [case.patient for case in tested.values()]
-    estimates = Sample(labels, verdicts.probabilities[rows], patients).headline()
+    labels = np.array([classes.index(row["label"]) for row in rows])
+    probabilities = np.array([[row[f"p_{name}"] for name in classes] for row in rows])
+    return Sample(labels, probabilities, [row["patient_id"] for row in rows])
+
+
+def metrics(table: pa.Table, classes: Sequence[str]) -> dict[str, Any] | None:
+    """AUC and accuracy of the `test` rows, if there are any, as a result holds them."""
+    sample = tested(table, classes)
+    return as_result(sample.headline()) if sample else None
+
+
+def as_result(estimates: Mapping[str, Estimate]) -> dict[str, Any]:
     return {name: asdict(estimate) for name, estimate in estimates.items()}
+
+
+def write_predictions(
+    folder: Path, slides: Sequence[Slide], splits: Sequence[str], classes: Sequence[str], verdicts: "Verdicts"
+) -> dict[str, Any] | None:
+    pq.write_table(table := slide_table(slides, splits, classes, verdicts), folder / PREDICTIONS)
+    return metrics(table, classes)
