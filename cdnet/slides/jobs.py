@@ -18,6 +18,8 @@ class IndexJob:
     """Overrides the slide's metadata and the setting."""
     regions: str | None = None
     """A QuPath GeoJSON file. Only tissue inside its annotations counts."""
+    held_width: int | None = None
+    """Set if the file is a partial copy, which holds the stored tiles of levels up to this width only."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class TileIndex:
     """A small JPEG of the scanned area, with the kept tiles outlined."""
     bounds: tuple[int, int, int, int] = (0, 0, 0, 0)
     """x, y, width and height of the scanned area: what the preview shows, and where QuPath puts its origin."""
+    wanted_width: int | None = None
+    """Set if it failed only because a partial copy lacks the level of this width."""
 
 
 @dataclass(frozen=True)

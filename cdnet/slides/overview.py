@@ -21,11 +21,15 @@ _WIDEST_BLOCK_PX = 48
 """Samples are never further apart than this many pixels of the overview, whatever that costs."""
 
 
+class NotHeld(Exception):
+    """The file is a partial copy without the level of this width."""
+
+
 class Overview:
     """`pixels` shows `slide.bounds`, at `step` level-0 pixels to each of its own."""
 
-    def __init__(self, slide: Slide, step: float, choice: str, pool: Executor) -> None:
-        self._slide, self._step, self._choice = slide, step, choice
+    def __init__(self, slide: Slide, step: float, choice: str, pool: Executor, held_width: int | None = None) -> None:
+        self._slide, self._step, self._choice, self._held_width = slide, step, choice, held_width
         self._readers: dict[int, Reader] = {}
         self._lost: list[int] = []
         self.notes: list[str] = []
@@ -49,7 +53,11 @@ class Overview:
         return bool(self._lost)
 
     def _reader(self, level: int) -> Reader:
+        """Every pixel is read through here, or from a smaller level."""
         if level not in self._readers:
+            stored = self._slide.levels[level].stored
+            if self._held_width is not None and not (stored and stored.width <= self._held_width):
+                raise NotHeld(stored.width if stored else self._slide.width)
             self._readers[level] = open_reader(self._slide, self._slide.levels[level], self._step, self._choice)
         return self._readers[level]
 

@@ -14,6 +14,7 @@ from cdnet.parallel import map_ahead, thread_pool, usable_cores
 from cdnet.slides.chunks import CHUNK_TILES, Chunk, Piece, split
 from cdnet.slides.gpu.libraries import load_libraries
 from cdnet.slides.jobs import ReadJob
+from cdnet.slides.readers.exchange import EXCHANGE_BYTES
 from cdnet.slides.tiles import TILE_SHAPE, read_into_slot
 from cdnet.slides.workers import TaskFailed, Workers
 
@@ -43,7 +44,8 @@ def prefetch(jobs: Sequence[ReadJob], reading: ReadingSettings, batch_size: int,
         if gpu:
             stack.callback(gpu.stop)
         slot_bytes = chunk_tiles * math.prod(TILE_SHAPE)
-        processes = stack.enter_context(Workers(workers, reading.timeout_seconds, (ahead + 1) * slot_bytes))
+        shared_bytes = (ahead + 1) * slot_bytes + EXCHANGE_BYTES
+        processes = stack.enter_context(Workers(workers, reading.timeout_seconds, shared_bytes))
         reader = _ChunkReader(processes, slot_bytes, ahead + 1, reading.reader, device, gpu)
         chunks = (chunk for number, job in enumerate(jobs) for chunk in split(number, job, chunk_tiles))
         for piece in map_ahead(pool, reader.read, chunks, ahead):
@@ -80,6 +82,7 @@ class _ChunkReader:
         self._free: queue.LifoQueue[int] = queue.LifoQueue()
         for slot in range(slots):
             self._free.put(slot)
+        self._seams = workers.slot(slots * slot_bytes, EXCHANGE_BYTES)[0]
         self._errors: dict[int, str] = {}
         self._thread = threading.local()
 
@@ -99,7 +102,9 @@ class _ChunkReader:
         number, job = self._free.get(), chunk.job
         slot, memory = self._workers.slot(number * self._slot_bytes, self._slot_bytes)
         try:
-            sound, name = self._workers.call(read_into_slot, job.path, job.size, self._choice, chunk.xy, slot)
+            sound, name = self._workers.call(
+                read_into_slot, chunk.number, job.path, job.size, self._choice, chunk.xy, slot, self._seams
+            )
         except TaskFailed as failure:
             return Piece(chunk, error=self._errors.setdefault(chunk.number, str(failure)), slot=number)
         pixels = memory.reshape(-1, *TILE_SHAPE)[: sound.sum()]

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -9,6 +10,7 @@ import numpy as np
 import openslide
 
 from cdnet.errors import Refusal
+from cdnet.slides.header import Header, by_openslide, of_plain_aperio
 from cdnet.slides.tiff import StoredTiles, stored_levels
 
 MAX_SIDE = 500_000
@@ -43,21 +45,27 @@ class Level:
 
 
 class Slide:
-    """Raises `Refusal` for a file that is no readable slide."""
+    """Raises `Refusal` for a file that is no readable slide.
 
-    def __init__(self, path: str) -> None:
+    With `lazy`, OpenSlide opens a plain Aperio file only if it is needed, so it does not vet the parts that go unread.
+    """
+
+    def __init__(self, path: str, lazy: bool = False) -> None:
         self.path = path
-        self.handle = _open(path)
-        self.properties = {
-            name: self.handle.properties[name] for name in self.handle.properties if name.startswith("openslide.")
-        }
-        self.width, self.height = self.handle.dimensions
+        pages = stored_levels(path) if lazy else []
+        header = of_plain_aperio(pages) or by_openslide(self.handle)
+        self.properties, self.vendor = header.properties, header.properties["openslide.vendor"]
+        self.width, self.height = header.dimensions[0]
         if max(self.width, self.height) > MAX_SIDE:
             raise Refusal(f"too large: {self.width:,} by {self.height:,} px is above the limit of {MAX_SIDE:,} a side.")
         whole = {"x": 0, "y": 0, "width": self.width, "height": self.height}
         self.bounds = Box(*(int(self.properties.get(f"openslide.bounds-{k}") or v) for k, v in whole.items()))
-        self.levels = self._levels()
+        self.levels = self._levels(header, (pages or stored_levels(path)) if self.vendor in _PLAIN_TIFF_VENDORS else [])
         self._file = Path(path).open("rb", buffering=0)  # noqa: SIM115
+
+    @cached_property
+    def handle(self) -> openslide.OpenSlide:
+        return _open(self.path)
 
     def stored_bytes(self, stored: StoredTiles, row: int, column: int) -> bytes:
         """One stored tile, still compressed. Safe from several threads."""
@@ -80,7 +88,8 @@ class Slide:
         return bool(np.mean(np.ptp(pixels[..., :3], axis=2) > _TINTED) < 0.25)
 
     def close(self) -> None:
-        self.handle.close()
+        if "handle" in vars(self):
+            self.handle.close()
         self._file.close()
 
     def __enter__(self) -> Self:
@@ -89,24 +98,22 @@ class Slide:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _levels(self) -> list[Level]:
-        vendor = self.properties["openslide.vendor"]
-        pages = stored_levels(self.path) if vendor in _PLAIN_TIFF_VENDORS else []
+    def _levels(self, header: Header, pages: list[StoredTiles]) -> list[Level]:
         file_size = Path(self.path).stat().st_size
         if any(np.mean(page.offsets + page.lengths > file_size) > 0.05 for page in pages):
             raise Refusal(f"unreadable: the file is cut short, at {file_size:,} bytes. Copy it again.")
         levels = []
-        for index, (width, height) in enumerate(self.handle.level_dimensions):
-            downsample = self.handle.level_downsamples[index]
+        for index, (width, height) in enumerate(header.dimensions):
+            downsample = header.downsamples[index]
             # Scanners shrink by a whole factor and drop the odd pixels, so a ratio of 4.003 is really 4.
             whole = round(downsample)
             if abs(self.width / whole - width) < 1 and abs(self.height / whole - height) < 1:
                 downsample = whole
-            stored = pages[index] if len(pages) == self.handle.level_count else None
+            stored = pages[index] if len(pages) == len(header.dimensions) else None
             if stored and (stored.width < width or stored.height < height):
                 stored = None
             sparse = stored is not None and (
-                vendor == "philips" or (vendor != "aperio" and bool(np.mean(stored.lengths == 0) > 0.05))
+                self.vendor == "philips" or (self.vendor != "aperio" and bool(np.mean(stored.lengths == 0) > 0.05))
             )
             levels.append(Level(index, width, height, downsample, stored, sparse))
         return levels

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from functools import cached_property
-from typing import TYPE_CHECKING
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -122,29 +122,36 @@ def read_tiles(
     corners = _corners(xy)
     try:
         # Threads, not processes: the decoders release the GIL, nothing has to start, and seams are shared.
-        with Slide(os.fspath(path)) as slide, thread_pool(cores := usable_cores()) as pool:
+        with Slide(os.fspath(path), lazy=True) as slide, thread_pool(cores := usable_cores()) as pool:
             tiles = TileReader(slide, find_scale(slide.properties, mpp).tile_size)
             off = ((corners <= -tiles.size) | (corners >= (slide.width, slide.height))).any(axis=1)
             if off.any():
                 corner = tuple(corners[off][0].tolist())
                 raise Refusal(f"the tile at {corner} lies off the slide, of {slide.width} by {slide.height} px.")
 
-            def read(task: tuple[int, int, np.ndarray, int]) -> tuple[np.ndarray, int]:
-                x, y, batch, row = task
-                try:
-                    tiles.read(x, y, batch[row])
-                except Damaged as error:
-                    raise Refusal(f"the tile at ({x}, {y}) is damaged: {error}.") from error
-                return batch, row
-
-            for batch, row in map_ahead(pool, read, _tasks(corners, batch_size), batch_size + 2 * cores):
-                if row == len(batch) - 1:
+            tasks = _tasks(tiles, corners, batch_size, cores)
+            for batch in map_ahead(pool, _Task.run, tasks, batch_size + 2 * cores):
+                if batch is not None:
                     yield torch.from_numpy(batch).permute(0, 3, 1, 2)
     except Refusal as refusal:
         raise Refusal(f"{path}: {refusal}") from refusal
 
 
-def _tasks(corners: np.ndarray, batch_size: int) -> Iterator[tuple[int, int, np.ndarray, int]]:
+class _Task(NamedTuple):
+    corner: tuple[int, int]
+    work: Callable[[], None]
+    completes: np.ndarray | None
+    """The batch of which this is the last task."""
+
+    def run(self) -> np.ndarray | None:
+        try:
+            self.work()
+        except Damaged as error:
+            raise Refusal(f"the tile at {self.corner} is damaged: {error}.") from error
+        return self.completes
+
+
+def _tasks(tiles: TileReader, corners: np.ndarray, batch_size: int, cores: int) -> Iterator[_Task]:
     # Fresh pages cost a tenth of a JPEG decode, so a batch's memory is used again once the caller has let go of it.
     spare: deque[np.ndarray] = deque(maxlen=2)
     for start in range(0, len(corners), batch_size):
@@ -152,7 +159,12 @@ def _tasks(corners: np.ndarray, batch_size: int) -> Iterator[tuple[int, int, np.
         memory = spare.pop() if spare else np.empty((len(some), *TILE_SHAPE), np.uint8)
         batch = np.asarray(memory[: len(some)].data)  # By way of a memoryview, so that every view keeps `batch` alive.
         weakref.finalize(batch, spare.append, memory)
-        yield from ((x, y, batch, row) for row, (x, y) in enumerate(some))
+        for row, (x, y) in enumerate(some):
+            # The last tiles are shared out, so that no core idles at the end, nor when there are few.
+            is_late = cores > 1 and start + row >= len(corners) - cores
+            *first, last = tiles.strips(x, y, batch[row]) if is_late else [partial(tiles.read, x, y, batch[row])]
+            yield from (_Task((x, y), work, None) for work in first)
+            yield _Task((x, y), last, batch if row == len(some) - 1 else None)
 
 
 def _corners(xy: ArrayLike) -> np.ndarray:

@@ -10,7 +10,7 @@ from cdnet.geometry import TILE_UM
 from cdnet.parallel import thread_pool
 from cdnet.slides.glass import glass_colour
 from cdnet.slides.jobs import IndexJob, TileIndex
-from cdnet.slides.overview import Overview
+from cdnet.slides.overview import NotHeld, Overview
 from cdnet.slides.preview import draw_preview
 from cdnet.slides.readers.base import block_means
 from cdnet.slides.scale import find_scale
@@ -70,7 +70,7 @@ def survey(job: IndexJob, choice: str, threads: int) -> Survey | TileIndex:
             while bounds.width * bounds.height * (mask_px / size) ** 2 > _MOST_MASK_PIXELS:
                 mask_px //= 2
             zoom = min(4, math.ceil(512 * size / mask_px / max(bounds.width, bounds.height)))
-            overview = Overview(slide, size / mask_px / zoom, choice, pool)
+            overview = Overview(slide, size / mask_px / zoom, choice, pool, job.held_width)
         height, width = (max(zoom, side - side % zoom) for side in overview.pixels.shape[:2])
         small = block_means(overview.pixels[:height, :width], zoom if min(overview.pixels.shape[:2]) >= zoom else 1)
         region = None
@@ -80,6 +80,8 @@ def survey(job: IndexJob, choice: str, threads: int) -> Survey | TileIndex:
             region = region_mask(job.regions, size / mask_px, *small.shape[:2])
         facts = replace(facts, note="; ".join([*scale.notes, *overview.notes]) or None)
         return Survey(facts, overview.pixels, small, mask_px, glass_colour(small), region, overview.is_damaged)
+    except NotHeld as lack:
+        return replace(facts, wanted_width=lack.args[0])
     except Refusal as refusal:
         return replace(facts, reason=str(refusal), preview=draw_preview(overview.pixels) if overview else None)
 

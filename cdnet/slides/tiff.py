@@ -27,6 +27,7 @@ class StoredTiles:
     is_ycbcr: bool
     jpeg_tables: bytes | None
     directory_offset: int
+    description: str
 
     def touched(self, x: int, y: int, width: int, height: int) -> tuple[slice, slice]:
         """Rows and columns of the stored tiles under a box of the level's pixels."""
@@ -38,7 +39,9 @@ class StoredTiles:
 
     def samples(self) -> list[tuple[int, int]]:
         """Row and column of a few stored tiles to try a decoder on, the quickest to decode first."""
-        order = np.argsort(self.lengths, axis=None)[-max(1, int(np.count_nonzero(self.lengths))) :]
+        some = np.flatnonzero(self.lengths) if self.lengths.any() else np.zeros(1, int)
+        some = some[:: 1 + len(some) // 1024]
+        order = some[np.argsort(self.lengths.ravel()[some])]
         picks = dict.fromkeys(order[int(share * len(order))] for share in (0.3, 0.6, 0.9, 0.99))
         return [divmod(int(pick), self.lengths.shape[1]) for pick in picks]
 
@@ -66,11 +69,12 @@ def _stored(page: tifffile.TiffPage) -> StoredTiles:
         height=page.imagelength,
         tile_width=page.tilewidth,
         tile_height=page.tilelength,
-        offsets=np.array(page.dataoffsets, np.int64).reshape(grid),
-        lengths=np.array(page.databytecounts, np.int64).reshape(grid),
+        offsets=np.fromiter(page.dataoffsets, np.int64).reshape(grid),
+        lengths=np.fromiter(page.databytecounts, np.int64).reshape(grid),
         compression=int(page.compression),
         is_rgb8=page.samplesperpixel == 3 and page.dtype == np.uint8 and page.photometric in (2, 6),
         is_ycbcr=page.photometric == 6,
         jpeg_tables=page.jpegtables,
         directory_offset=page.offset,
+        description=page.description,
     )

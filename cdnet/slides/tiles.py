@@ -1,12 +1,15 @@
 """Tiles of one slide, on the CPU."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
+from itertools import pairwise
 
 import numpy as np
 
 from cdnet.geometry import TILE_PX
 from cdnet.slides.readers.base import Damaged
 from cdnet.slides.readers.choose import best_level, open_reader
+from cdnet.slides.readers.exchange import Exchange
 from cdnet.slides.resample import resample, window
 from cdnet.slides.slide import Slide
 from cdnet.slides.workers import Slot
@@ -25,22 +28,36 @@ class TileReader:
 
     def read(self, x: int, y: int, out: np.ndarray) -> None:
         """Write the tile at this corner into `out`, or raise `Damaged`."""
+        self.strips(x, y, out, cut=False)[0]()
+
+    def strips(self, x: int, y: int, out: np.ndarray, cut: bool = True) -> list[Callable[[], None]]:
+        """`read` as pieces of work for several threads. The one that ends last finishes the tile."""
         box, start = window(x, y, self.size, self.reader.step, self.reader.shift)
-        if self.ratio == 1 and (box.width, box.height, *start) == (TILE_PX, TILE_PX, 0, 0):
-            self.reader.read(box, out)
-        else:
-            resample(self.reader.read(box), start, self.ratio, out)
+        is_exact = self.ratio == 1 and (box.width, box.height, *start) == (TILE_PX, TILE_PX, 0, 0)
+        pixels = out if is_exact else np.empty((box.height, box.width, 3), np.uint8)
+        cuts = [0, *(self.reader.cuts(box) if cut else ()), box.height]
+        others_left = iter(range(len(cuts) - 2, -1, -1))
+
+        def read(top: int, bottom: int) -> None:
+            self.reader.read(box._replace(y=box.y + top, height=bottom - top), pixels[top:bottom])
+            if next(others_left) == 0 and not is_exact:
+                resample(pixels, start, self.ratio, out)
+
+        return [partial(read, *rows) for rows in pairwise(cuts)]
 
 
 @lru_cache(maxsize=1)
 def current_reader(path: str, size: int, choice: str) -> TileReader:
     """For a worker process, which lives for one stream and keeps one slide open at a time."""
-    return TileReader(Slide(path), size, choice)
+    return TileReader(Slide(path, lazy=True), size, choice)
 
 
-def read_into_slot(path: str, size: int, choice: str, xy: np.ndarray, slot: Slot) -> tuple[np.ndarray, str]:
+def read_into_slot(
+    number: int, path: str, size: int, choice: str, xy: np.ndarray, slot: Slot, seams: Slot
+) -> tuple[np.ndarray, str]:
     """In a worker: pack the sound tiles at the start of the slot. Returns which were sound, and the reader's name."""
     tiles, out = current_reader(path, size, choice), slot.array().reshape(-1, *TILE_SHAPE)
+    tiles.reader.exchange = Exchange(seams.array(), number)
     sound = np.zeros(len(xy), bool)
     for row, (x, y) in enumerate(xy.tolist()):
         try:

@@ -1,6 +1,7 @@
 """The tile index of every slide of a cohort, made in parallel."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from cdnet.config.tiling import ReadingSettings, TilingSettings
@@ -14,13 +15,22 @@ from cdnet.slides.workers import TaskFailed, Workers
 def index_slides(
     jobs: Sequence[IndexJob], tiling: TilingSettings, reading: ReadingSettings
 ) -> Iterator[tuple[int, TileIndex]]:
-    """Each job's position with its index. A bad slide gives a failed index, even if it crashes or hangs a decoder."""
+    """Each job's position with its index."""
     if not jobs:
         return
+    count = min(reading.workers or usable_cores(), len(jobs))
+    with thread_pool(count) as pool, indexer(tiling, reading, len(jobs)) as index:
+        # Far enough ahead that one slow slide does not leave the other workers idle.
+        yield from enumerate(map_ahead(pool, index, jobs, 16 * count))
+
+
+@contextmanager
+def indexer(tiling: TilingSettings, reading: ReadingSettings, slides: int) -> Iterator[Callable[[IndexJob], TileIndex]]:
+    """A function for any thread. A bad slide gives a failed index, even if it crashes or hangs a decoder."""
     cores = reading.workers or usable_cores()
-    count = min(cores, len(jobs))
+    count = min(cores, slides)
     rules = Rules(tiling.min_tissue, tiling.max_ink, tiling.coloured_ink)
-    with thread_pool(count) as pool, Workers(count, reading.timeout_seconds) as workers:
+    with Workers(count, reading.timeout_seconds) as workers:
         backend = gpu_backend() if reading.reader == "auto" else None
         gpu = GpuMasks(backend) if backend else None
 
@@ -36,5 +46,4 @@ def index_slides(
                 return found
             return select_tiles(found, gpu.find(*found.tissue_arguments(rules)), rules)
 
-        # Far enough ahead that one slow slide does not leave the other workers idle.
-        yield from enumerate(map_ahead(pool, index, jobs, 16 * count))
+        yield index

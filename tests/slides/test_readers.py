@@ -1,10 +1,12 @@
 import io
 from collections import Counter
+from itertools import product
 
 import cv2
 import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -12,7 +14,7 @@ from PIL import Image
 from cdnet.errors import Refusal
 from cdnet.slides import stream as stream_module
 from cdnet.slides.readers.codestream import Codestream, Irregular, join
-from cdnet.slides.readers.jpeg import Jpeg
+from cdnet.slides.readers.exchange import EXCHANGE_BYTES, Exchange
 from cdnet.slides.readers.jpeg2000 import Jpeg2000
 from cdnet.slides.readers.reduced import ReducedReader
 from cdnet.slides.slide import Box, Slide
@@ -45,9 +47,53 @@ def test_every_reader_gives_the_picture_from_every_codec(files, codec, choice):
 
 
 def test_a_decoder_with_wrong_colours_gives_way(files, monkeypatch):
-    decode = Jpeg.decode
-    monkeypatch.setattr(Jpeg, "decode", lambda self, data: decode(self, data)[..., ::-1])
-    assert error(read(files["jpeg"], [(0, 0)])[0], reference(files["jpeg"], 0, 0, 1792)) < 1
+    decode = Jpeg2000.decode
+    monkeypatch.setattr(Jpeg2000, "decode", lambda self, data: decode(self, data)[..., ::-1])
+    assert error(read(files["33005"], [(0, 0)])[0], reference(files["33005"], 0, 0, 1792)) < 2
+
+
+@pytest.mark.parametrize(("codec", "photometric"), [("jpeg", 2), ("jpeg-rgb", 6)])
+def test_jpeg_markers_that_contradict_the_tiff_change_no_colour(tmp_path, codec, photometric):
+    path = write_slide(tmp_path / "a.svs", PICTURE[:896, :896], power=20, codec=codec)
+    with tifffile.TiffFile(path, mode="r+b") as tiff:
+        tiff.pages[0].tags["PhotometricInterpretation"].overwrite(photometric)
+    tiles, tile = TileReader(Slide(path, lazy=True), 896), np.empty(TILE_SHAPE, np.uint8)
+    tiles.read(0, 0, tile)
+    assert error(tile, reference(path, 0, 0, 896)) < 1
+
+
+@pytest.fixture(scope="module")
+def pyramid(tmp_path_factory):
+    return write_slide(tmp_path_factory.mktemp("pyramid") / "a.svs", texture(515, 303), levels=(1, 4, 7))
+
+
+def facts(slide):
+    numbers = {name: float(value) for name, value in slide.properties.items() if "mpp" in name or "power" in name}
+    return numbers, slide.bounds, [(level.width, level.height, level.downsample) for level in slide.levels]
+
+
+_FIELDS = [
+    "MPP = 0.2528",
+    " MPP=0.5 ",
+    "MPP = 0,25",
+    "MPP",
+    "mpp = 1.0",
+    "AppMag = 40",
+    "AppMag = 2.5",
+    "a = MPP = 1.0",
+]
+
+
+@given(st.lists(st.sampled_from(_FIELDS), max_size=4), st.sampled_from(["", "|AppMag = 20"]))
+def test_a_header_read_without_openslide_is_openslides(pyramid, fields, more):
+    tifffile.tiffcomment(pyramid, "|".join(["Aperio Image Library v12\r\n515x303", *fields]) + more)
+    assert facts(Slide(pyramid, lazy=True)) == facts(Slide(pyramid))
+
+
+def test_real_headers_need_no_openslide(shared):
+    for name in ("CMU-1-Small-Region", "1065626", "breast-lobular-40x"):
+        lazy = Slide(path := str(shared / f"data/slides/{name}.svs"), lazy=True)
+        assert facts(lazy) == facts(Slide(path)) and "handle" not in vars(lazy)
 
 
 @pytest.fixture(scope="module")
@@ -67,9 +113,36 @@ def test_each_stored_tile_is_decoded_once(tmp_path, monkeypatch):
     path, decoded = write_slide(tmp_path / "a.svs", texture(2700, 2700), 0.499, tile=240), Counter()
     decode = ReducedReader._decode
     monkeypatch.setattr(ReducedReader, "_decode", lambda self, *at: decoded.update([at]) or decode(self, *at))
-    monkeypatch.setattr(stream_module, "usable_cores", lambda: 1)
-    read(path, grid(3, 3, 898))
-    assert len(decoded) == 12 * 12 and decoded.total() == 12 * 12 + 1  # One is first compared with OpenSlide's.
+    monkeypatch.setattr(stream_module, "usable_cores", lambda: 3)
+    expected = read(path, grid(3, 3, 898))
+    assert len(decoded) == decoded.total() == 12 * 12
+
+    decoded.clear()
+    memory, workers = np.zeros(EXCHANGE_BYTES, np.uint8), [TileReader(Slide(path), 898) for _ in range(4)]
+    for at, corner in enumerate(grid(3, 3, 898).tolist()):
+        workers[at % 4].reader.exchange = Exchange(memory, 0)
+        workers[at % 4].read(*corner, tile := np.empty(TILE_SHAPE, np.uint8))
+        assert np.array_equal(tile, expected[at])
+    assert len(decoded) == decoded.total() == 12 * 12
+
+
+@given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 3), st.sampled_from(["put", "use", "tear"])), max_size=30))
+def test_an_exchange_gives_the_right_pixels_or_none(steps):
+    """Two slides with stored tiles of different sizes share too little memory, and writers die halfway."""
+    memory, shapes = np.zeros(65536 + 1000, np.uint8), [(8, 8, 3), (10, 10, 3)]
+    pixels = [np.random.default_rng(slide).integers(256, size=(4, *shapes[slide]), dtype=np.uint8) for slide in (0, 1)]
+    views = [Exchange(memory, slide) for slide in (0, 1)]
+    for slide, column, step in steps:
+        if step == "put":
+            views[slide].put(0, column, pixels[slide][column])
+            assert views[slide].get(0, column, shapes[slide]) is not None
+        elif step == "use":
+            views[slide].use(0, column, 40)
+        else:
+            memory[65536 + 200 * column :][:50] = slide
+        for slide, column in product((0, 1), range(4)):
+            found = views[slide].get(0, column, shapes[slide])
+            assert found is None or np.array_equal(found, pixels[slide][column])
 
 
 def encode(pixels, **options):

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 import cv2
 import numpy as np
 
+from cdnet.slides.readers.exchange import Exchange
 from cdnet.slides.slide import Box, Level, Slide
 
 WHITE = 255
@@ -24,6 +25,8 @@ class Reader(ABC):
     name: str
     shift = 0.0
     """How far, in the reader's pixels, each sample lies before the centre of the block that it stands for."""
+    exchange: Exchange | None = None
+    """Where a reader that decodes stored tiles itself may share them with other processes."""
 
     def __init__(self, slide: Slide, level: Level, reduction: int) -> None:
         self.slide, self.level, self.reduction = slide, level, reduction
@@ -46,6 +49,10 @@ class Reader(ABC):
         if inside.width > 0 and inside.height > 0:
             self._fill(inside, out[top - box.y : bottom - box.y, left - box.x : right - box.x])
         return out
+
+    def cuts(self, box: Box) -> range:
+        """The rows of a box at which it can be split for several threads, with nothing decoded twice."""
+        return range(0)
 
     @abstractmethod
     def _fill(self, box: Box, out: np.ndarray) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from cdnet.errors import Refusal
 from cdnet.slides.readers.base import Damaged, Reader, Unsupported, same_picture
 from cdnet.slides.readers.cucim import CucimReader
+from cdnet.slides.readers.jpeg import Jpeg
 from cdnet.slides.readers.plain import OpenSlideReader
 from cdnet.slides.readers.reduced import ReducedReader
 from cdnet.slides.resample import resample
@@ -42,6 +43,11 @@ def _check(reader: Reader) -> None:
     """Decoders return wrong colours without an error, so compare one stored tile with OpenSlide's decode of it."""
     stored, reduction = reader.level.stored, reader.reduction
     assert stored
+    if isinstance(reader, ReducedReader) and isinstance(reader.codec, Jpeg) and reader.slide.vendor == "aperio":
+        # The same library decodes the same bytes as OpenSlide's, so the headers settle it.
+        tiles = (reader.slide.stored_bytes(stored, *at) for at in stored.samples())
+        if all(map(reader.codec.has_right_colours, tiles)):
+            return
     plain = OpenSlideReader(reader.slide, reader.level, reduction)
     for row, column in stored.samples():
         x, y = column * stored.tile_width, row * stored.tile_height

@@ -18,7 +18,15 @@ class Jpeg:
         self._width, self._height = stored.tile_width // self.reduction, stored.tile_height // self.reduction
         # Only the TIFF knows that Aperio's tiles hold RGB: without this marker, decoders take them for YCbCr.
         colour = b"" if stored.is_ycbcr else _ADOBE_RGB
+        self._colours = "YCbCr" if stored.is_ycbcr else "RGB"
         self._head = _START + colour + (stored.jpeg_tables or b"").removeprefix(_START).removesuffix(_END)
+
+    def has_right_colours(self, data: bytes) -> bool:
+        """Whether libjpeg will take this tile for what the TIFF says it is, as OpenSlide makes it do."""
+        try:
+            return simplejpeg.decode_jpeg_header(self._head + data[2:])[2] == self._colours
+        except (ValueError, KeyError):
+            return False
 
     def decode(self, data: bytes) -> np.ndarray:
         if not data.startswith(_START):

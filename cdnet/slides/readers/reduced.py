@@ -44,24 +44,22 @@ class ReducedReader(Reader):
         self._seams: OrderedDict[tuple[int, int], _Seam] = OrderedDict()
         self._lock = threading.Lock()
 
+    def cuts(self, box: Box) -> range:
+        height = self._shape[0]
+        return range(height - box.y % height, box.height, height)
+
     def _fill(self, box: Box, out: np.ndarray) -> None:
         height, width, _ = self._shape
-        awaited = []
-        for row in range(box.y // height, -(-(box.y + box.height) // height)):
-            y = row * height - box.y
-            top, bottom = max(y, 0), min(y + height, box.height)
-            for column in range(box.x // width, -(-(box.x + box.width) // width)):
-                x = column * width - box.x
-                left, right = max(x, 0), min(x + width, box.width)
-                part, used = out[top:bottom, left:right], (bottom - top) * (right - left)
-                if used == height * width:
-                    part[:] = self._decode(row, column)
-                    continue
-                seam, crop = self._on_seam(row, column, used), np.s_[top - y : bottom - y, left - x : right - x]
-                if seam.pixels is None:
-                    awaited.append((part, row, column, seam, crop))
+        awaited, columns = [], _spans(box.x, box.width, width)
+        for row, down, rows_used, from_rows in _spans(box.y, box.height, height):
+            band = out[down]
+            for column, across, columns_used, from_columns in columns:
+                if (used := rows_used * columns_used) == height * width:
+                    band[:, across] = self._decode(row, column)
+                elif (seam := self._on_seam(row, column, used)).pixels is None:
+                    awaited.append((band[:, across], row, column, seam, (from_rows, from_columns)))
                 else:
-                    part[:] = seam.pixels[crop]
+                    band[:, across] = seam.pixels[from_rows, from_columns]
         for part, row, column, seam, crop in awaited:  # Last, since another thread is decoding them.
             with seam.lock:
                 part[:] = (self._decode(row, column) if seam.pixels is None else seam.pixels)[crop]
@@ -77,14 +75,24 @@ class ReducedReader(Reader):
                 self._seams[row, column] = seam
                 if len(self._seams) * height * width * 3 > _SEAM_BYTES:
                     self._seams.popitem(last=False)
-            if known:
-                return seam
-            seam.lock.acquire()
-        try:
-            seam.pixels = self._decode(row, column)
-        finally:
-            seam.lock.release()
+            if not known:
+                seam.lock.acquire()
+        if not known:
+            try:
+                seam.pixels = self._exchanged(row, column)
+            finally:
+                seam.lock.release()
+        if self.exchange:
+            self.exchange.use(row, column, used)
         return seam
+
+    def _exchanged(self, row: int, column: int) -> np.ndarray:
+        if not self.exchange:
+            return self._decode(row, column)
+        if (pixels := self.exchange.get(row, column, self._shape)) is None:
+            pixels = self._decode(row, column)
+            self.exchange.put(row, column, pixels)
+        return pixels
 
     def _decode(self, row: int, column: int) -> np.ndarray:
         # Outside the `try`: a failing disk is a fault of this attempt, not lasting damage to the slide.
@@ -100,3 +108,13 @@ class ReducedReader(Reader):
         except (ValueError, RuntimeError, OSError, SyntaxError) as error:
             raise Damaged(f"stored tile in row {row}, column {column}: {error}") from error
         return pixels
+
+
+def _spans(start: int, length: int, side: int) -> list[tuple[int, slice, int, slice]]:
+    """For each stored tile along one axis of a box: its index, and their overlap in the box, in all and in the tile."""
+    spans = []
+    for index in range(start // side, -(-(start + length) // side)):
+        corner = index * side - start
+        first, last = max(corner, 0), min(corner + side, length)
+        spans.append((index, slice(first, last), last - first, slice(first - corner, last - corner)))
+    return spans
