@@ -1,4 +1,4 @@
-"""The networks that timm supplies: TNT, SimCLR's ResNet, and any published model."""
+"""The networks that timm supplies: TNT and SimCLR's ResNet."""
 
 from typing import Any, cast
 
@@ -44,26 +44,6 @@ def _tnt_layer(inner: Tensor, outer: Tensor, block: Any, keep: Tensor | None) ->
     outer = outer + F.pad(cells, (0, 0, 1, 0))
     outer = add_branch(outer, block.attn_out(block.norm_out(outer)), keep_attention)
     return inner, add_branch(outer, block.mlp(block.norm_mlp(outer)), keep_mlp)
-
-
-class Wrapped(Network):
-    """Any module that turns standardised images into vectors."""
-
-    def __init__(self, model: nn.Module, width: int, mean: Colour, std: Colour) -> None:
-        super().__init__(mean, std)
-        self.model, self.width = model, width
-
-    def encode(self, image: Tensor, detail: Tensor | None = None, keep: Tensor | None = None) -> Tensor:
-        return pooled(self.model, self.standardise(image).contiguous(memory_format=torch.channels_last))
-
-
-def pooled(model: nn.Module, image: Tensor) -> Tensor:
-    """A model that does not pool, such as Virchow, gives its class token joined to the mean of its patch tokens."""
-    output = model(image)
-    prefix = getattr(model, "num_prefix_tokens", 0)
-    if output.ndim == 3 and prefix:
-        return torch.cat([output[:, 0], output[:, prefix:].mean(1)], 1)
-    return output
 
 
 def timm_arguments(stored: dict[str, Any]) -> dict[str, Any]:

@@ -1,20 +1,21 @@
-"""`encoder.json`: all that is needed to rebuild an encoder's networks, and how they were made."""
+"""`encoder.json`: all that is needed to rebuild an encoder's networks, and how they were made.
+
+timm takes longer to import than a slide takes to classify, so only the networks that need it import it.
+"""
 
 from typing import Any, Literal
 
-import timm
 from pydantic import Field, PositiveFloat, PositiveInt
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from cdnet.config.encoders import grid_mpp
 from cdnet.config.pretrain import PretrainSettings, Size
 from cdnet.config.section import Section
 from cdnet.errors import Refusal
 from cdnet.models import hugging_face
-from cdnet.models.baselines import TNT, Wrapped, instance_norm_resnet, timm_arguments
 from cdnet.models.cdnet import CDNet
 from cdnet.models.network import UNIT_MEAN, UNIT_STD, Network
 from cdnet.models.vit import ViT
+from cdnet.models.wrapped import Wrapped
 
 VERSION = 1
 
@@ -26,7 +27,7 @@ TRANSFORMER_SIZES: dict[Size, dict[str, int]] = {
 
 _SCALINGS = {
     "unit": (UNIT_MEAN, UNIT_STD),
-    "imagenet": (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD),
+    "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     "he": ((0.7, 0.55, 0.72), (0.2, 0.2, 0.15)),  # round figures for stained tissue
 }
 
@@ -49,8 +50,12 @@ class Transformer(Section):
     depth: PositiveInt
 
     def build(self, scaling: Preprocessing) -> Network:
-        network = {"cdnet": CDNet, "vit": ViT, "tnt": TNT}[self.kind]
-        return network(self.width, self.heads, self.depth, scaling.mean, scaling.std)
+        arguments = self.width, self.heads, self.depth, scaling.mean, scaling.std
+        if self.kind == "tnt":
+            from cdnet.models.baselines import TNT
+
+            return TNT(*arguments)
+        return CDNet(*arguments) if self.kind == "cdnet" else ViT(*arguments)
 
 
 class ResNet(Section):
@@ -59,6 +64,8 @@ class ResNet(Section):
     depth: PositiveInt
 
     def build(self, scaling: Preprocessing) -> Network:
+        from cdnet.models.baselines import instance_norm_resnet
+
         return Wrapped(instance_norm_resnet(self.width, self.depth), self.width, scaling.mean, scaling.std)
 
 
@@ -69,6 +76,10 @@ class Timm(Section):
     arguments: dict[str, Any]
 
     def build(self, scaling: Preprocessing) -> Network:
+        import timm
+
+        from cdnet.models.baselines import timm_arguments
+
         # `create_model` would also fetch or unpickle files if the description told it to.
         if not timm.is_model(self.model) or ":" in self.model or {"checkpoint_path", "pretrained"} & {*self.arguments}:
             raise Refusal(f"timm {timm.__version__} cannot build the architecture '{self.model}' as it is described.")

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import pydantic
 import safetensors.torch
@@ -13,14 +13,17 @@ from torch import Tensor, nn
 from cdnet.config.encoders import DESCRIPTION_FILE, WEIGHTS_FILE, FrozenSpec, grid_mpp
 from cdnet.errors import Refusal, check_version
 from cdnet.geometry import CONTEXT_FACTOR, TILE_PX
-from cdnet.models import gpu, published
-from cdnet.models.baselines import Wrapped
-from cdnet.models.description import VERSION, Description, Part
+from cdnet.models import gpu
+from cdnet.models.description import TRANSFORMER_SIZES, VERSION, Description, Part
 from cdnet.models.graphs import FixedBatches
-from cdnet.models.network import INSTANCE_PX, Network, shrink
+from cdnet.models.network import INSTANCE_PX, UNIT_MEAN, UNIT_STD, Network, shrink
+from cdnet.models.wrapped import Wrapped
 
 # Images of 224 px that go through a network at once. On the CPU a few stay in cache.
 _CPU_BATCH, _GPU_BATCH, _GRAPH_BATCHES = 4, 128, (256, 64)
+
+TIMM_INPUT = {"input_size": (3, TILE_PX, TILE_PX), "mean": UNIT_MEAN, "std": UNIT_STD, "crop_pct": 1.0}
+"""What timm's transforms should make of a tile. Each network applies its own scaling after them."""
 
 
 class Encoder(nn.Module):
@@ -100,6 +103,8 @@ def _check_shape(tiles: Tensor) -> None:
 
 def frozen_encoder(spec: FrozenSpec) -> Encoder:
     """A published model with its own preprocessing."""
+    from cdnet.models import published
+
     part, network = published.fetch(spec)
     return Encoder([part], [network])
 
@@ -115,6 +120,19 @@ def save_encoder(encoder: Encoder, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / WEIGHTS_FILE).write_bytes(safetensors.torch.save(weights))
     (folder / DESCRIPTION_FILE).write_text(encoder.description.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    write_timm_config(folder)
+
+
+def write_timm_config(folder: Path) -> None:
+    """Lets `timm.create_model("local-dir:FOLDER", pretrained=True)` load the encoder that the folder holds."""
+    part, *others = _read_description(folder / DESCRIPTION_FILE).parts
+    shape = part.architecture.model_dump()
+    sizes = [size for size, own in TRANSFORMER_SIZES.items() if shape == {"kind": "cdnet", **own}]
+    config: dict[str, Any] = {"architecture": "cdnet_encoder", "num_classes": 0, "pretrained_cfg": TIMM_INPUT}
+    if sizes and not others:
+        scaling = part.preprocessing.model_dump(include={"mean", "std"})
+        config |= {"architecture": f"cdnet_{sizes[0]}", "model_args": scaling}
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
 def load_encoder(folder: Path) -> Encoder:

@@ -12,9 +12,10 @@ from torch import nn
 from cdnet.config.encoders import FrozenSpec
 from cdnet.errors import Refusal
 from cdnet.models import hugging_face
-from cdnet.models.baselines import Wrapped, pooled, timm_arguments
+from cdnet.models.baselines import timm_arguments
 from cdnet.models.description import HuggingFace, Part, Preprocessing, Timm
 from cdnet.models.network import INSTANCE_PX, Network
+from cdnet.models.wrapped import Wrapped, pooled
 
 _SWIGLU = {"mlp_layer": "SwiGLUPacked"}
 

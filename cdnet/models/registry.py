@@ -1,27 +1,36 @@
-"""CD-Net's sizes as timm models. No weights are published: train them, then use `cdnet.load_encoder`."""
+"""CD-Net's sizes, and any stored encoder, as timm models. No weights are published: they come from a folder."""
 
+from pathlib import Path
 from typing import Any
 
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
 
+from cdnet.config.encoders import DESCRIPTION_FILE
 from cdnet.config.pretrain import Size
-from cdnet.geometry import TILE_PX
 from cdnet.models.cdnet import CDNet
 from cdnet.models.description import TRANSFORMER_SIZES
-from cdnet.models.network import UNIT_MEAN, UNIT_STD
-
-_INPUT = {"input_size": (3, TILE_PX, TILE_PX), "mean": UNIT_MEAN, "std": UNIT_STD, "crop_pct": 1.0}
+from cdnet.models.encoder import TIMM_INPUT, Encoder, load_encoder
 
 # timm looks this name up in the module of each registered model.
 default_cfgs = generate_default_cfgs(
-    {f"cdnet_{size}": {**_INPUT, "num_classes": 0, "classifier": "head"} for size in TRANSFORMER_SIZES}
+    {f"cdnet_{size}": {**TIMM_INPUT, "num_classes": 0, "classifier": "head"} for size in TRANSFORMER_SIZES}
 )
+
+
+def _stored(config: Any) -> Path | None:
+    """The encoder folder that `local-dir:` named, which timm passes on in the pretrained configuration."""
+    is_folder = isinstance(config, dict) and config.get("source") == "local-dir"
+    return Path(config["file"]) if is_folder and Path(config["file"], DESCRIPTION_FILE).is_file() else None
 
 
 def _create(size: Size, pretrained: bool, in_chans: int = 3, **arguments: Any) -> CDNet:
     if in_chans != 3:
         raise ValueError(f"CD-Net takes RGB tiles, not {in_chans} channels.")
     arguments = {**TRANSFORMER_SIZES[size], **arguments}
+    if pretrained and (folder := _stored(arguments.get("pretrained_cfg"))):
+        # Left to itself, timm takes the folder's first weights file, which in a model's folder is the classifier.
+        weights = load_encoder(folder).networks[0].state_dict()
+        arguments["pretrained_cfg"] |= {"source": "", "file": None, "state_dict": weights, "classifier": "head"}
     return build_model_with_cfg(CDNet, f"cdnet_{size}", pretrained, kwargs_filter=("in_chans",), **arguments)
 
 
@@ -41,3 +50,13 @@ def cdnet_small(pretrained: bool = False, **arguments: Any) -> CDNet:
 def cdnet_medium(pretrained: bool = False, **arguments: Any) -> CDNet:
     """The paper's model for Camelyon16."""
     return _create("medium", pretrained, **arguments)
+
+
+@register_model
+def cdnet_encoder(pretrained: bool = False, pretrained_cfg: Any = None, num_classes: int = 0, **_: Any) -> Encoder:
+    """A stored encoder other than CD-Net: a baseline, a published model or a fusion. It has no head."""
+    if not (pretrained and (folder := _stored(pretrained_cfg))) or num_classes:
+        raise ValueError("This encoder loads with create_model('local-dir:FOLDER', pretrained=True) and has no head.")
+    encoder: Any = load_encoder(folder)
+    encoder.pretrained_cfg, encoder.num_features = pretrained_cfg, encoder.width
+    return encoder

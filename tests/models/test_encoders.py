@@ -62,7 +62,11 @@ def test_contract(name, grid, tiles, tmp_path):
 
     save_encoder(encoder, tmp_path / "saved")
     shutil.rmtree(tmp_path / "hub", ignore_errors=True)
-    assert sorted(path.name for path in (tmp_path / "saved").iterdir()) == ["encoder.json", "encoder.safetensors"]
+    assert sorted(path.name for path in (tmp_path / "saved").iterdir()) == [
+        "config.json",
+        "encoder.json",
+        "encoder.safetensors",
+    ]
     loaded = load_encoder(tmp_path / "saved")
     assert (loaded.name, loaded.training) == (encoder.name, False)
     assert relative_error(loaded.embed(tiles[:1]), features[:1]) < 1e-5
