@@ -1,7 +1,18 @@
 """Settings for prediction."""
 
+from pydantic import Field
+
 from cdnet.config.section import Section
 
 
 class PredictionSettings(Section):
-    pass
+    min_tiles: int | None = Field(None, ge=1)
+    """Flag a slide with fewer tiles. Unset: half the tiles that 95% of the model's training slides had."""
+    false_alarms: float = Field(0.002, ge=1e-6, lt=0.5)
+    """Flag a slide whose features are further from the training slides than all but this share of such slides are."""
+    max_disagreement: float = Field(0.2, ge=0, le=1)
+    """Flag a slide if the classifiers name different classes and their probabilities deviate by more than this."""
+    heatmaps: bool = True
+    """Draw each slide's heat maps and write its QuPath file."""
+    top_tiles: int = Field(6, ge=0, le=64)
+    """The most attended tiles to save as pictures. With 0, heat maps need only the store and not the slides."""

@@ -1,12 +1,14 @@
 """A model: one folder of safetensors and JSON that turns slides into predictions."""
 
+import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from cdnet.cohort.sheet import fold
 from cdnet.cohort.splits import Case
+from cdnet.config.encoders import DESCRIPTION_FILE, grid_mpp
 from cdnet.config.evaluation import MilSettings
 from cdnet.config.settings import Settings
 from cdnet.config.tiling import TilingSettings
@@ -17,7 +19,7 @@ from cdnet.stages.lineage import Lineage
 from cdnet.store.records import Record
 from cdnet.store.uris import is_file, join, local_path
 
-CARD, CLASSIFIER = "model.json", "classifier.safetensors"
+CARD, CLASSIFIER, REFERENCE = "model.json", "classifier.safetensors", "reference.safetensors"
 
 
 class ModelCard(Record):
@@ -37,6 +39,10 @@ class ModelCard(Record):
     def at(cls, uri: str) -> Self:
         return cls.load(local_path(join(uri, CARD)))
 
+    @property
+    def members(self) -> int:
+        return len(self.validation_loss[0])
+
     def check_folder(self, uri: str) -> None:
         """Refuses a model that cannot read slides, or whose parts do not belong together."""
         if not self.encoder:
@@ -45,6 +51,14 @@ class ModelCard(Record):
             raise Refusal(f"The encoder in {uri} is damaged, or not the one that its classifier was trained on.")
         if not is_file(join(uri, CLASSIFIER)):
             raise Refusal(f"The model {uri} has no {CLASSIFIER}.")
+
+    def encoder_parts(self, uri: str) -> list[dict[str, Any]]:
+        """The description of each network in the encoder; none if the features were made elsewhere."""
+        return json.loads(local_path(join(uri, DESCRIPTION_FILE)).read_bytes())["parts"] if self.encoder else []
+
+    def rows_per_tile(self, uri: str) -> int:
+        grids = [round(grid_mpp(1) / part["preprocessing"]["mpp"]) for part in self.encoder_parts(uri)]
+        return max(grids, default=1) ** 2
 
     def spell(self, case: Case) -> Case:
         """The case with its label as the model spells it."""

@@ -1,0 +1,84 @@
+"""The three checks of whether a slide's prediction can be trusted."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from cdnet.config.prediction import PredictionSettings
+from cdnet.events import count
+from cdnet.mil.reference import FEWEST_PATIENTS, Reference
+
+FLAGS = ("little_tissue", "unfamiliar", "disputed")
+
+
+@dataclass(frozen=True)
+class Trust:
+    n_tiles: int
+    distance: float | None
+    disagreement: float
+    flags: dict[str, bool | None]
+    """None where the check could not be made."""
+    reasons: list[str]
+
+
+@dataclass(frozen=True)
+class Checks:
+    reference: Reference | None
+    rows_per_tile: int
+    min_tiles: int | None
+    max_distance: float | None
+    max_disagreement: float
+
+    @classmethod
+    def of(cls, reference: Reference | None, rows_per_tile: int, settings: PredictionSettings) -> Self:
+        min_tiles, max_distance = settings.min_tiles, None
+        if reference and not min_tiles:
+            min_tiles = math.ceil(np.quantile(reference.rows, 0.05, method="lower") / rows_per_tile / 2)
+        if reference and len(reference.held_out):
+            max_distance = reference.distance_limit(settings.false_alarms)
+        return cls(reference, rows_per_tile, min_tiles, max_distance, settings.max_disagreement)
+
+    def omissions(self, members: int) -> list[str]:
+        """Which checks cannot be made, and why."""
+        found = []
+        if not self.reference:
+            what = "unfamiliar features" if self.min_tiles else "too little tissue or for unfamiliar features"
+            found.append(
+                f"Slides are not checked for {what}: this model's folder holds no reference of its training slides. "
+                "`cdnet evaluate` on its features makes one that does."
+            )
+        elif not self.max_distance:
+            found.append(
+                f"Slides are not checked for unfamiliar features: the model had under {FEWEST_PATIENTS} patients."
+            )
+        if members < 2:
+            found.append("Slides are not checked for disagreement: the model is one classifier. Raise mil.seeds.")
+        return found
+
+    def apply(self, bag: np.ndarray, probabilities: np.ndarray, predicted: int) -> Trust:
+        """`probabilities` is (K, C), a row for each classifier of the ensemble."""
+        n_tiles, reasons = len(bag) // self.rows_per_tile, []
+        little = n_tiles < self.min_tiles if self.min_tiles else None
+        if little:
+            reasons.append(f"too little tissue: {count(n_tiles, 'tile')}, and the least to trust is {self.min_tiles:,}")
+
+        distance = unfamiliar = None
+        if self.reference and self.max_distance:
+            distance = self.reference.distance(bag)
+            if unfamiliar := distance > self.max_distance:
+                reasons.append(
+                    f"features far from the training cohort: {distance:.1f} times the usual distance, and the limit is "
+                    f"{self.max_distance:.1f}"
+                )
+
+        own, against = probabilities[:, predicted], int((probabilities.argmax(1) != predicted).sum())
+        disputed = (against > 0 and float(own.std()) > self.max_disagreement) if len(own) > 1 else None
+        if disputed:
+            reasons.append(
+                f"the ensemble disagrees: {against} of {len(own)} classifiers name another class, and their "
+                f"probabilities run from {own.min():.2f} to {own.max():.2f}"
+            )
+        flags = dict(zip(FLAGS, (little, unfamiliar, disputed), strict=True))
+        return Trust(n_tiles, distance, float(own.std()), flags, reasons)

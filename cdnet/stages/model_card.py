@@ -1,0 +1,78 @@
+"""What a model's folder holds for those who use it: a reference of its training slides, and its card."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from cdnet.cohort.splits import Case
+from cdnet.config.prediction import PredictionSettings
+from cdnet.geometry import TILE_MPP, TILE_UM
+from cdnet.mil.bags import Bags
+from cdnet.mil.reference import Reference
+from cdnet.mil.statistics import Estimate
+from cdnet.mil.trust import Checks
+from cdnet.stages.lineage import Lineage
+from cdnet.stages.model import REFERENCE, ModelCard
+from cdnet.stages.run import Plan, Slide
+
+VERSION = 1
+FILE = "MODEL_CARD.md"
+
+
+def complete(folder: Path, plan: Plan, slides: Sequence[Slide], bags: Bags, metrics: Mapping[str, Any]) -> None:
+    """For a folder that has the rest of the model. `bags[i]` is that of `slides[i]`, and all are labelled."""
+    from cdnet.models.encoder import write_timm_config
+    from cdnet.report.card import render
+
+    assert plan.scheme
+    card, cases = ModelCard.at(str(folder)), [slide.case for slide in slides if slide.case]
+    learnt = {at: case for at, case in enumerate(cases) if case.side != "test"}
+    tested = [case for case in cases if case.side in plan.scheme.tested]
+    reference = Reference.fit([bags[at] for at in learnt], [case.patient for case in learnt.values()])
+    reference.save(folder / REFERENCE)
+    if card.encoder:
+        write_timm_config(folder)
+
+    checks = Checks.of(reference, card.rows_per_tile(str(folder)), PredictionSettings())
+    text = render(
+        classes=card.classes,
+        encoder=card.encoder,
+        metrics={"AUC": Estimate(**metrics["auc"]), "Accuracy": Estimate(**metrics["accuracy"])},
+        split=plan.scheme,
+        folds=plan.scheme.outer_folds,
+        cohort={name: [*_numbers([*learnt.values()], name), *_numbers(tested, name)] for name in card.classes},
+        sites=len({case.site for case in cases if case.site}),
+        method=dict(_method(card, folder)),
+        checks=checks,
+        tiles=reference.rows[[0, -1]] // checks.rows_per_tile,
+        cautions=[*_cautions(Lineage.at(str(folder)), slides, tested), *checks.omissions(card.members)],
+    )
+    (folder / FILE).write_text(text, encoding="utf-8")
+
+
+def _numbers(cases: Sequence[Case], label: str) -> tuple[int, int]:
+    patients = [case.patient for case in cases if case.label == label]
+    return len(set(patients)), len(patients)
+
+
+def _method(card: ModelCard, folder: Path) -> Iterator[tuple[str, str]]:
+    if card.tiling:
+        yield "Tiles", f"{TILE_UM:g} µm at {TILE_MPP} µm per pixel, with at least {card.tiling.min_tissue:.0%} tissue"
+    for part in card.encoder_parts(str(folder)):
+        size = part["recipe"].get("size")
+        yield "Encoder", f"{part['name']}, {f'{size}, pre-trained without labels' if size else 'published weights'}"
+    yield "Classifier", f"An ensemble of {card.members}"
+    yield "Calibration", f"Temperature {1 / card.calibration.scale:.2f}, fitted on validation slides"
+
+
+def _cautions(lineage: Lineage, slides: Sequence[Slide], tested: Sequence[Case]) -> Iterator[str]:
+    """No slide or patient is named: the card travels with the model."""
+    ids = {case.slide_id for case in tested}
+    if any(lineage.knows(slide) for slide in slides if slide.slide_id in ids):
+        yield "The encoder was pre-trained, without labels, on slides of test patients."
+    elif not lineage.complete:
+        yield "What the encoder was pre-trained on is not on record, and may include the test slides."
+    if not all(slide.patient for slide in slides):
+        yield "The sheet named no patients. If one has several slides, the test results are too good."
+    if lineage.caveat:
+        yield lineage.caveat
