@@ -26,8 +26,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from cdnet.config.pretrain import PretrainSettings
+from cdnet.graphs import capture
 from cdnet.models.gpu import autocast
-from cdnet.models.graphs import capture
 from cdnet.parallel import usable_cores
 from cdnet.pretrain.job import HEALTH_FILE
 from cdnet.pretrain.launch import pretrain

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from cdnet.config.encoders import DESCRIPTION_FILE, WEIGHTS_FILE, FrozenSpec, grid_mpp
 from cdnet.errors import Refusal, check_version
 from cdnet.geometry import CONTEXT_FACTOR, TILE_PX
+from cdnet.graphs import FixedBatches
 from cdnet.models import gpu
 from cdnet.models.description import TRANSFORMER_SIZES, VERSION, Description, Part
-from cdnet.models.graphs import FixedBatches
 from cdnet.models.network import INSTANCE_PX, UNIT_MEAN, UNIT_STD, Network, shrink
 from cdnet.models.wrapped import Wrapped
 

@@ -21,4 +21,4 @@ def as_if_on_a_gpu(monkeypatch):
         gpu, "compile_function", lambda f: torch.compile(f, backend="aot_eager", dynamic=False, fullgraph=True)
     )
     monkeypatch.setattr("cdnet.models.detail._kernels_work", lambda device: False)
-    monkeypatch.setattr("cdnet.models.graphs.capture", lambda function, device: function)
+    monkeypatch.setattr("cdnet.graphs.capture", lambda function, device: function)
