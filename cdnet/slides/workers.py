@@ -58,7 +58,7 @@ class Workers:
         os.ftruncate(self._descriptor, shared_bytes)
         self._memory = np.frombuffer(mmap.mmap(self._descriptor, 0), np.uint8)
         self._lock = threading.Lock()
-        self._closed = False
+        self.closed = False
         self._processes: dict[Connection, subprocess.Popen[bytes]] = {}
         self._idle: queue.SimpleQueue[Connection | None] = queue.SimpleQueue()
         for _ in range(count):
@@ -90,11 +90,19 @@ class Workers:
             raise TaskFailed(error)
         return result
 
+    def restart(self) -> None:
+        """Ends the processes, while no call is in progress. Later calls start new ones."""
+        for pipe in [self._idle.get() for _ in range(self._idle.qsize())]:
+            if pipe:
+                _kill(self._processes[pipe])
+                pipe.close()
+            self._idle.put(None)
+
     def close(self) -> None:
         """Calls in progress fail at once."""
         with self._lock:
-            if not self._closed:
-                self._closed = True
+            if not self.closed:
+                self.closed = True
                 for process in self._processes.values():
                     _kill(process)
                 os.close(self._descriptor)
@@ -112,7 +120,7 @@ class Workers:
         ours, theirs = Pipe()
         program = f"from {__name__} import serve; serve({theirs.fileno()}, {os.getpid()})"
         with self._lock, theirs:
-            if self._closed:
+            if self.closed:
                 raise TaskFailed("reading was stopped.")
             self._processes[ours] = subprocess.Popen(
                 [sys.executable, "-P", "-c", program],
