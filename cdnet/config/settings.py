@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 from cdnet.config import DEFAULT_PRESET
 from cdnet.config.cohort import CohortSettings, SplitSettings
 from cdnet.config.evaluation import MilSettings
+from cdnet.config.monitoring import MonitoringSettings
 from cdnet.config.prediction import PredictionSettings
 from cdnet.config.pretrain import PRESETS as PRETRAINING
 from cdnet.config.pretrain import PretrainSettings
@@ -40,6 +41,7 @@ class Settings(Section):
     predict: PredictionSettings = PredictionSettings()
     retrain: RetrainingSettings = RetrainingSettings()
     storage: StorageSettings = StorageSettings()
+    monitoring: MonitoringSettings = MonitoringSettings()
 
 
 def load_settings(preset: str = DEFAULT_PRESET, config: Path | None = None, pairs: Sequence[str] = ()) -> Settings:

@@ -114,9 +114,12 @@ class Run:
     listener: Listener
     features: "Features | None" = None
     """Once opened. Opening Parquet files made elsewhere reads them whole."""
+    first_store: str | None = None
+    """Of a past run: where its store was then."""
     _told: float = field(default=0.0, init=False)
     _began: float = field(default_factory=time.monotonic, init=False)
-    _figures: dict[str, dict[str, float]] = field(default_factory=dict, init=False)
+    figures: dict[str, dict[str, float]] = field(default_factory=dict, init=False)
+    """From the last progress of each step that is under way."""
 
     @classmethod
     def open(cls, uri: str, listener: Listener) -> Self:
@@ -138,8 +141,16 @@ class Run:
         self.store.objects.create(self._name("plan"), self.plan.dump())
         self.record("cohort", Receipt())
 
-    def shard(self, number: int) -> list[Slide]:
-        """Slides are dealt largest first, so that shards take about as long as each other."""
+    def here(self, uri: str) -> str:
+        """Where something that the run made is now."""
+        moved = self.first_store and uri.startswith(f"{self.first_store}/")
+        return self.plan.store + uri.removeprefix(str(self.first_store)) if moved else uri
+
+    def shard(self, number: int, step: str = "") -> list[Slide]:
+        """As they were dealt for the step, or else largest first, so that shards take about as long as each other."""
+        if dealt := self.receipts(f"{step}-deal"):
+            slides = {slide.slide_id: slide for slide in self.plan.slides}
+            return [slides[name] for name in dealt[0].results["shards"][number]]
         by_size = sorted(self.plan.slides, key=lambda slide: -sum(size for size, _ in slide.stamps.values()))
         return by_size[number :: self.plan.shards]
 
@@ -150,18 +161,25 @@ class Run:
         self.listener(Event("warning", text))
 
     def progress(self, stage: str, done: int, total: int, text: str = "", **figures: float) -> None:
-        self._figures.setdefault(stage, {}).update(figures, done=done)
+        self.figures.setdefault(stage, {}).update(figures, done=done)
         if done in (0, total) or time.monotonic() - self._told >= _PROGRESS_SECONDS:
             self._told = time.monotonic()
             self.listener(Event("progress", text, stage, done, total))
 
     def record(self, step: str, receipt: Receipt, shard: int = 0) -> None:
         began, self._began = self._began, time.monotonic()
-        receipt.seconds, receipt.figures = round(self._began - began, 3), self._figures.pop(step, {})
+        receipt.seconds, receipt.figures = round(self._began - began, 3), self.figures.pop(step, {})
         self.store.objects.create(self._name(f"{step}-{shard}"), receipt.dump())
         if receipt.work:
             done = ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in receipt.work.items() if n)
             self.listener(Event("finished", done or "nothing to do", step))
+
+    def finish(self) -> None:
+        self.record("end", Receipt())
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.receipts("end"))
 
     def receipts(self, step: str, required: bool = False) -> list[Receipt]:
         found = []

@@ -1,0 +1,24 @@
+"""Settings for Prometheus metrics."""
+
+from urllib.parse import urlsplit
+
+from pydantic import field_validator
+
+from cdnet.config.section import Section
+
+
+class MonitoringSettings(Section):
+    pushgateway: str | None = None
+    """The Prometheus Pushgateway to send metrics to, such as http://cdnet-pushgateway:9091."""
+
+    @field_validator("pushgateway")
+    @classmethod
+    def _is_an_address(cls, address: str | None) -> str | None:
+        if address is None:
+            return None
+        url = urlsplit(address if "://" in address else f"http://{address}")
+        if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+            raise ValueError("it must be an address such as http://cdnet-pushgateway:9091")
+        if url.username is not None:
+            raise ValueError("settings are stored with the run, so the address must hold no user or password")
+        return url.geturl().rstrip("/").removesuffix("/metrics")
