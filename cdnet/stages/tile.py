@@ -105,9 +105,8 @@ def _index(run: Run, slides: Sequence[Slide]) -> Iterator[tuple[Slide, TileIndex
 
 
 def _facts(index: TileIndex) -> dict[str, Any]:
-    facts = {
-        name: getattr(index, name) for name in ("status", "reason", "mpp", "mpp_source", "note", "size", "n_inked")
-    }
+    names = "status", "reason", "mpp", "mpp_source", "note", "size", "n_inked", "bounds"
+    facts = {name: getattr(index, name) for name in names}
     corners = hashlib.sha256(index.xy.astype("<i8").tobytes()).hexdigest()
     return facts | {"n_tiles": len(index.xy), "grid": digest(index.size, corners)}
 

@@ -3,12 +3,10 @@
 import time
 from pathlib import Path
 
-import google_crc32c
-
+from cdnet.store.bucket import file_crc32c
 from cdnet.store.keys import digest
 from cdnet.store.objects import Objects
 
-_CHUNK_BYTES = 4 << 20
 _WORTH_REMEMBERING_BYTES = 1 << 20
 _CLOCK_TICK_NS = 2 * 10**9
 
@@ -21,10 +19,7 @@ def fingerprint(path: Path, objects: Objects, remember: bool = True) -> tuple[in
     if known := objects.read(name):
         return stat.st_size, int(known)
     settled = time.time_ns() - stat.st_ctime_ns > _CLOCK_TICK_NS  # else a further write might leave the times alone
-    checksum = 0
-    with path.open("rb", buffering=0) as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            checksum = google_crc32c.extend(checksum, chunk)
+    checksum = file_crc32c(path)
     if remember and settled and stat.st_size >= _WORTH_REMEMBERING_BYTES:
         objects.create(name, str(checksum).encode())
     return stat.st_size, checksum

@@ -1,92 +1,80 @@
 """Named objects: the few operations that both a folder and a bucket can do safely."""
 
-import os
-import shutil
-import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
-from cdnet.errors import Refusal
-from cdnet.store.uris import local_path
+from cdnet.store.bucket import each
 
 
-class Objects(Protocol):
+@dataclass(frozen=True)
+class Entry:
+    size: int
+    modified: float
+    data: bytes | None = None
+    """The content, if it came with the listing."""
+
+
+class Objects(ABC):
     """Names are relative, with `/` between their parts. Nothing is ever overwritten."""
 
+    @abstractmethod
     def uri(self, name: str = "") -> str: ...
 
+    @abstractmethod
     def read(self, name: str) -> bytes | None:
         """The whole object, or None if there is none."""
 
-    def size(self, name: str) -> int | None: ...
+    @abstractmethod
+    def children(self, folder: str) -> list[str]:
+        """The sorted names of the files and folders directly in it, but for hidden ones."""
 
+    @abstractmethod
+    def listing(self, *names: str) -> dict[str, Entry]:
+        """Every object that has one of these names or lies under one. An empty folder's name ends in `/`."""
+
+    @abstractmethod
     def create(self, name: str, data: bytes) -> bool:
         """Makes the object appear whole, unless it exists. Of any number of callers, one gets True."""
 
+    @abstractmethod
     def workspace(self, prefix: str) -> Path:
         """A local folder in which to write the objects under `prefix`."""
 
+    @abstractmethod
     def publish(self, prefix: str) -> None:
-        """Makes the files of that workspace durable."""
+        """Makes the files of that workspace durable. After that they are read as objects."""
 
-    def remove(self, prefix: str) -> None: ...
+    @abstractmethod
+    def synced(self, prefix: str) -> AbstractContextManager[Path]:
+        """A local folder that starts with the objects under `prefix`, which then follow it.
 
+        Files must appear whole, by a rename from a name that ends in `.partial`, and never change.
+        """
 
-class LocalObjects:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    @abstractmethod
+    def delete(self, names: Collection[str]) -> None:
+        """Those of the objects that exist."""
 
-    def uri(self, name: str = "") -> str:
-        return str(self.root / name)
-
-    def read(self, name: str) -> bytes | None:
-        try:
-            return (self.root / name).read_bytes()
-        except FileNotFoundError:
-            return None
+    @abstractmethod
+    def remove(self, prefix: str) -> None:
+        """A folder with all that is in it, and its workspace."""
 
     def size(self, name: str) -> int | None:
-        try:
-            return (self.root / name).stat().st_size
-        except FileNotFoundError:
-            return None
+        entry = self.listing(name).get(name)
+        return entry.size if entry else None
 
-    def create(self, name: str, data: bytes) -> bool:
-        path = self.root / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{uuid.uuid4().hex}")
-        try:
-            draft.write_bytes(data)
-            _sync(draft)
-            os.link(draft, path)  # unlike a rename, this fails if the name is taken
-        except FileExistsError:
-            return False
-        finally:
-            draft.unlink(missing_ok=True)
-        return True
+    def contents(self, entries: dict[str, Entry]) -> dict[str, bytes]:
+        """Of those listed objects that still exist."""
+        unread = [name for name, entry in entries.items() if entry.data is None and not name.endswith("/")]
+        found = {name: entry.data for name, entry in entries.items()} | self._read_each(unread)
+        return {name: data for name, data in sorted(found.items()) if data is not None}
 
-    def workspace(self, prefix: str) -> Path:
-        (self.root / prefix).mkdir(parents=True, exist_ok=True)
-        return self.root / prefix
+    def read_under(self, folder: str) -> dict[str, bytes]:
+        """Every object under a folder, by its whole name, but for hidden ones."""
+        return self.contents({name: entry for name, entry in self.listing(folder).items() if "/." not in name})
 
-    def publish(self, prefix: str) -> None:
-        for path in (self.root / prefix).rglob("*"):
-            _sync(path)
-
-    def remove(self, prefix: str) -> None:
-        shutil.rmtree(self.root / prefix, ignore_errors=True)
-
-
-def open_objects(uri: str) -> Objects:
-    root = local_path(uri)
-    if root.exists() and not root.is_dir():
-        raise Refusal(f"The store {root} is a file; it must be a folder.")
-    return LocalObjects(root)
-
-
-def _sync(path: Path) -> None:
-    handle = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    finally:
-        os.close(handle)
+    def _read_each(self, names: list[str]) -> dict[str, bytes | None]:
+        return dict(zip(names, each(self.read, names), strict=True))

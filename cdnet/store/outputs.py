@@ -6,17 +6,22 @@
 If someone deletes or truncates a committed file, the next attempt commits `manifest-1.json`.
 """
 
-import itertools
+import re
 import uuid
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from cdnet.store.in_bucket import BucketObjects
+from cdnet.store.in_folder import FolderObjects
 from cdnet.store.keys import file_digest
-from cdnet.store.objects import Objects, open_objects
+from cdnet.store.objects import Entry, Objects
 from cdnet.store.records import Record
-from cdnet.store.uris import local_path
+from cdnet.store.uris import absolute, is_bucket, local_path
+
+_MANIFEST = re.compile(r"(.+)/manifest-(\d+)\.json")
 
 
 class Manifest(Record):
@@ -45,9 +50,9 @@ class Output:
     def path(self, name: str = "") -> Path:
         return local_path(self.uri(name))
 
-    def is_whole(self) -> bool:
-        folder = f"{self.prefix}/{self.manifest.attempt}"
-        return all(self.objects.size(f"{folder}/{name}") == size for name, size in self.manifest.sizes.items())
+    def is_whole(self, listed: Mapping[str, Entry]) -> bool:
+        sizes = {f"{self.prefix}/{self.manifest.attempt}/{name}": size for name, size in self.manifest.sizes.items()}
+        return all(name in listed and listed[name].size == size for name, size in sizes.items())
 
 
 class Attempt:
@@ -57,6 +62,8 @@ class Attempt:
         self._objects, self._prefix, self._name = objects, prefix, uuid.uuid4().hex[:12]
         self._keep = False
         self.folder = objects.workspace(f"{prefix}/{self._name}")
+        self.uri = objects.uri(f"{prefix}/{self._name}")
+        """Where the folder's files will be."""
 
     def commit(self, **facts: Any) -> Output:
         """This attempt's output or, if another was committed first, that one."""
@@ -69,11 +76,12 @@ class Attempt:
         )
         self._objects.publish(f"{self._prefix}/{self._name}")
         while True:
-            output, free_name = _latest(self._objects, self._prefix)
+            output, generation = _latest(self._objects, [self._prefix])[0]
             if output:
-                self._keep = output.manifest.attempt == self._name
                 return output
-            self._objects.create(free_name, manifest.dump())
+            if self._objects.create(f"{self._prefix}/manifest-{generation}.json", data := manifest.dump()):
+                self._keep = True
+                return Output(self._objects, self._prefix, Manifest.parse(data, self.uri))
 
     def __enter__(self) -> Self:
         return self
@@ -88,7 +96,11 @@ class Store:
         self.objects = open_objects(uri)
 
     def find(self, stage: str, key: str) -> Output | None:
-        return _latest(self.objects, f"{stage}/{key}")[0]
+        return self.find_all(stage, [key])[0]
+
+    def find_all(self, stage: str, keys: Sequence[str]) -> list[Output | None]:
+        """In a few requests, however many keys there are."""
+        return [output for output, _ in _latest(self.objects, [f"{stage}/{key}" for key in keys])]
 
     def attempt(self, stage: str, key: str) -> Attempt:
         return Attempt(self.objects, f"{stage}/{key}")
@@ -101,12 +113,31 @@ class Store:
             return attempt.commit(**write(attempt.folder) or {}), True
 
 
-def _latest(objects: Objects, prefix: str) -> tuple[Output | None, str]:
-    """The newest manifest's output if it is whole, and the name that the next manifest would have."""
-    newest = None
-    for generation in itertools.count():
-        name = f"{prefix}/manifest-{generation}.json"
-        if (data := objects.read(name)) is None:
-            break
-        newest = Output(objects, prefix, Manifest.parse(data, objects.uri(name)))
-    return (newest if newest and newest.is_whole() else None), name
+def open_objects(uri: str) -> Objects:
+    return BucketObjects(absolute(uri)) if is_bucket(uri) else FolderObjects(local_path(uri))
+
+
+def newest_outputs(objects: Objects, listed: Mapping[str, Entry]) -> dict[str, tuple[Output, int]]:
+    """For each listed key, what its newest manifest names, whole or not, and that manifest's generation."""
+    generations = defaultdict[str, int](int)
+    for name in listed:
+        if (found := _MANIFEST.fullmatch(name)) and name.count("/") == 2:
+            generations[found[1]] = max(generations[found[1]], int(found[2]))
+    prefixes = {f"{prefix}/manifest-{generation}.json": prefix for prefix, generation in generations.items()}
+    return {
+        prefixes[name]: (
+            Output(objects, prefixes[name], Manifest.parse(data, objects.uri(name))),
+            generations[prefixes[name]],
+        )
+        for name, data in objects.contents({name: listed[name] for name in prefixes}).items()
+    }
+
+
+def _latest(objects: Objects, prefixes: Sequence[str]) -> list[tuple[Output | None, int]]:
+    """The newest manifest's output if it is whole, and the generation that the next manifest would have."""
+    listed = objects.listing(*prefixes)
+    newest = newest_outputs(objects, listed)
+    # A listing takes time, and may have passed an attempt's folder just before it was filled and committed.
+    listed |= objects.listing(*(prefix for prefix, (output, _) in newest.items() if not output.is_whole(listed)))
+    found = (newest.get(prefix, (None, -1)) for prefix in prefixes)
+    return [(output if output and output.is_whole(listed) else None, generation + 1) for output, generation in found]

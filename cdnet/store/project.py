@@ -19,7 +19,9 @@ class Journal:
 
     def unread(self) -> Iterator[tuple[bytes, str]]:
         """Each record that this journal has not yet given, with its URI."""
-        while (data := self._objects.read(name := self._next_name())) is not None:
+        listed = self._objects.listing(self._prefix)
+        records = self._objects.contents({name: listed[name] for name in listed if name >= self._next_name()})
+        while (data := records.get(name := self._next_name())) is not None:
             self._read += 1
             yield data, self._objects.uri(name)
 

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from cdnet.errors import Refusal, check_version
 
-VERSIONS = {"slides": 1, "tiles": 1, "features": 1, "predictions": 1}
+VERSIONS = {"slides": 1, "tiles": 1, "features": 1, "predictions": 1, "patients": 1}
 
 _PLACE = {"slide_id": pa.string(), "x": pa.int64(), "y": pa.int64(), "size": pa.int32()}
 
@@ -32,6 +32,7 @@ SLIDES = _schema(
         "note": pa.string(),
         "path": pa.string(),
         "preview": pa.string(),
+        "bounds": pa.list_(pa.int64()),
     },
 )
 TILES = _schema("tiles", {**_PLACE, "tissue": pa.float32()})
@@ -46,6 +47,12 @@ def predictions(classes: Sequence[str]) -> pa.Schema:
     text = dict.fromkeys(("slide_id", "patient_id", "split", "label", "predicted"), pa.string())
     scores = {f"p_{name}": pa.float64() for name in classes}
     return _schema("predictions", {**text, **scores, "fold": pa.int32(), "attention_spread": pa.float64()})
+
+
+def patients(classes: Sequence[str]) -> pa.Schema:
+    text = dict.fromkeys(("patient_id", "split", "label", "predicted"), pa.string())
+    scores = {f"p_{name}": pa.float64() for name in classes}
+    return _schema("patients", {**text, **scores, "n_slides": pa.int32()})
 
 
 def table_facts(path: Path) -> dict[str, str]:

@@ -1,26 +1,78 @@
 """A URI is a plain path or a place in a bucket. These functions are the only ones that tell which."""
 
 import os
+import posixpath
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from cdnet.errors import Refusal
+from cdnet.store import bucket, copies
 
 
-def local_path(uri: str) -> Path:
-    """Where the file or folder at `uri` can be read on this machine. Never write there."""
-    if "://" in uri:
-        raise Refusal(f"{uri} is not a local path. This version reads and writes local or mounted folders only.")
-    return Path(os.path.abspath(Path(uri).expanduser()))  # noqa: PTH100 - a link keeps its own name
+def is_bucket(uri: str) -> bool:
+    if uri.startswith(bucket.SCHEME):
+        return True
+    if re.match(r"[\w+]+://|gs:/", uri, re.IGNORECASE):
+        raise Refusal(f"{uri} is not a local path, nor a bucket's gs://BUCKET/PATH. Other services are not supported.")
+    return False
 
 
 def absolute(uri: str) -> str:
     """The spelling to store, which means the same in any working folder. Nothing is fetched."""
-    return str(local_path(uri))
+    if is_bucket(uri):
+        return join(uri)
+    return os.path.abspath(Path(uri).expanduser())  # noqa: PTH100 - a link keeps its own name
 
 
 def join(uri: str, *names: str) -> str:
-    return os.path.normpath(Path(uri, *names))
+    """As for paths: `..` goes up, and a name that is absolute starts afresh."""
+    for at, part in enumerate(names):
+        if part.startswith(("/", bucket.SCHEME)):
+            return join(*names[at:])
+    if not is_bucket(uri):
+        return os.path.normpath(Path(uri, *names))
+    root, path = bucket.split(uri)
+    return f"{bucket.SCHEME}{root}/{posixpath.normpath('/'.join(['/', path, *names, ''])).lstrip('/')}".rstrip("/")
+
+
+def parent(uri: str) -> str:
+    return join(uri, "..")
+
+
+def name(uri: str) -> str:
+    return posixpath.basename(uri.rstrip("/"))
+
+
+def is_under(uri: str, folder: str) -> bool:
+    return f"{absolute(uri)}/".startswith(f"{absolute(folder).rstrip('/')}/")
+
+
+def relative(uri: str, start: str) -> str:
+    """What to `join` to `start` to get `uri`: itself, if they are not on one disk or in one bucket."""
+    (root, path), (other, origin) = (bucket.split(u) if is_bucket(u) else ("", absolute(u)) for u in (uri, start))
+    return posixpath.relpath(f"/{path}", f"/{origin}") if root == other else absolute(uri)
 
 
 def is_file(uri: str) -> bool:
-    return local_path(uri).is_file()
+    return bucket.stat(absolute(uri)) is not None if is_bucket(uri) else local_path(uri).is_file()
+
+
+def is_folder(uri: str) -> bool:
+    return bool(bucket.listing(f"{absolute(uri)}/", most=1)) if is_bucket(uri) else local_path(uri).is_dir()
+
+
+def local_path(uri: str) -> Path:
+    """Where the file or folder at `uri` can be read on this machine. Never write there.
+
+    Of a bucket's folder, everything is fetched. A copy lasts as long as this process.
+    """
+    return local_paths([uri])[0]
+
+
+def local_paths(uris: Sequence[str], into: Path | None = None) -> list[Path]:
+    """`local_path` of each, fetched side by side. Processes that give one folder `into` share their copies."""
+    uris = [absolute(uri) for uri in uris]
+    remote = [uri for uri in uris if is_bucket(uri)]
+    fetched = dict(zip(remote, copies.fetch(remote, into), strict=True)) if remote else {}
+    return [fetched.get(uri) or Path(uri) for uri in uris]

@@ -1,7 +1,6 @@
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,9 +13,16 @@ from cdnet.store.outputs import Manifest, Store
 from cdnet.store.project import Journal
 
 
-@pytest.fixture
-def store(tmp_path):
-    return Store(str(tmp_path / "store"))
+@pytest.fixture(params=["folder", "bucket"])
+def store(request, tmp_path):
+    root = tmp_path if request.param == "folder" else request.getfixturevalue("gcs").bucket()
+    return Store(f"{root}/store")
+
+
+def replace(store, name, data):
+    store.objects.delete([name])
+    if data is not None:
+        store.objects.create(name, data)
 
 
 def put(store, text):
@@ -30,7 +36,7 @@ def test_racing_attempts_all_adopt_one_winner(store):
         outputs = list(pool.map(lambda n: put(store, str(n)), range(16)))
     assert len({output.uri() for output in outputs}) == 1
     assert outputs[0].path("file").read_text() == outputs[0].facts["text"]
-    assert len(list(outputs[0].path().parent.iterdir())) == 2  # the winner and its manifest
+    assert len(store.objects.children("stage/key")) == 2  # the winner and its manifest
 
 
 def test_neither_a_failure_nor_a_killed_attempt_is_cached(store):
@@ -41,17 +47,17 @@ def test_neither_a_failure_nor_a_killed_attempt_is_cached(store):
     assert put(store, "whole").path("file").read_text() == "whole"
 
 
-@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_text("")])
-def test_a_deleted_or_truncated_output_is_made_again(store, harm):
-    harm(put(store, "first").path("file"))
+@pytest.mark.parametrize("left", [None, b""])
+def test_a_deleted_or_truncated_output_is_made_again(store, left):
+    replace(store, f"stage/key/{put(store, 'first').manifest.attempt}/file", left)
     assert store.find("stage", "key") is None
     put(store, "second")
     assert store.find("stage", "key").path("file").read_text() == "second"
 
 
 def test_formats_of_a_later_release_are_refused(store, tmp_path):
-    manifest = put(store, "x").path().parent / "manifest-0.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
+    manifest = json.loads(put(store, "x").manifest.dump())
+    replace(store, "stage/key/manifest-0.json", json.dumps(manifest | {"version": 2}).encode())
     with pytest.raises(Refusal, match="version 2"):
         store.find("stage", "key")
     later = tables.TILES.with_metadata({"cdnet.table": "tiles", "cdnet.version": "9"})
@@ -67,7 +73,7 @@ def test_a_fingerprint_is_crc32c_and_sees_a_rewrite_that_keeps_size_and_time(sto
     file.write_bytes(b"123456789")
     assert fingerprints.fingerprint(file, store.objects) == (9, 0xE3069283)  # the standard's check value
     with monkeypatch.context() as patch:
-        patch.delattr(fingerprints, "google_crc32c")
+        patch.delattr(fingerprints, "file_crc32c")
         assert fingerprints.fingerprint(file, store.objects) == (9, 0xE3069283)
     before = file.stat()
     while file.stat().st_ctime_ns == before.st_ctime_ns:
@@ -91,9 +97,16 @@ def test_a_project_name_stays_inside_the_store(store, name):
         Journal(store.objects, name, "split")
 
 
-def test_a_bucket_is_refused_and_not_taken_for_a_folder():
-    with pytest.raises(Refusal, match="not a local path"):
-        Store("gs://bucket/store")
+def test_a_listing_holds_what_is_named_and_not_its_neighbours(store):
+    for name in ("a/b", "a/bc/d", "a/bd/e/f", "a/.hidden", "ab"):
+        store.objects.create(name, name.encode() * 1000)
+    assert sorted(store.objects.listing("a/b", "a/bd", "absent")) == ["a/b", "a/bd/e/f"]
+    assert len(store.objects.listing("")) == 5
+    assert store.objects.children("a") == ["b", "bc", "bd"]
+    assert store.objects.children("absent") == store.objects.children("ab") == []
+    assert store.objects.read_under("a") == {name: name.encode() * 1000 for name in ("a/b", "a/bc/d", "a/bd/e/f")}
+    store.objects.delete(["a/bd/e/f", "absent"])
+    assert store.objects.children("a") == ["b", "bc"]
 
 
 def test_digests_ignore_key_order_only():

@@ -1,0 +1,98 @@
+"""Objects as the files of a folder, local or mounted."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from cdnet.errors import Refusal
+from cdnet.store.objects import Entry, Objects
+
+
+class FolderObjects(Objects):
+    def __init__(self, root: Path) -> None:
+        if root.exists() and not root.is_dir():
+            raise Refusal(f"The store {root} is a file; it must be a folder.")
+        self.root = root
+
+    def uri(self, name: str = "") -> str:
+        return str(self.root / name)
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return (self.root / name).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def children(self, folder: str) -> list[str]:
+        try:
+            return sorted(path.name for path in (self.root / folder).iterdir() if not path.name.startswith("."))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def listing(self, *names: str) -> dict[str, Entry]:
+        return {found: entry for name in names for found, entry in _walk(f"{self.root}/{name}", name)}
+
+    def create(self, name: str, data: bytes) -> bool:
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{uuid.uuid4().hex}")
+        try:
+            draft.write_bytes(data)
+            _sync(draft)
+            os.link(draft, path)  # unlike a rename, this fails if the name is taken
+        except FileExistsError:
+            return False
+        finally:
+            draft.unlink(missing_ok=True)
+        return True
+
+    def workspace(self, prefix: str) -> Path:
+        (self.root / prefix).mkdir(parents=True, exist_ok=True)
+        return self.root / prefix
+
+    def publish(self, prefix: str) -> None:
+        for path in (self.root / prefix).rglob("*"):
+            _sync(path)
+
+    @contextmanager
+    def synced(self, prefix: str) -> Iterator[Path]:
+        yield self.workspace(prefix)
+
+    def delete(self, names: Collection[str]) -> None:
+        for name in names:
+            if not name.endswith("/"):
+                (self.root / name).unlink(missing_ok=True)
+            with suppress(OSError):  # the first folder that is not empty
+                for folder in Path(f"{name}file").parents[:-2]:
+                    (self.root / folder).rmdir()
+
+    def remove(self, prefix: str) -> None:
+        shutil.rmtree(self.root / prefix, ignore_errors=True)
+
+    def _read_each(self, names: list[str]) -> dict[str, bytes | None]:
+        return {name: self.read(name) for name in names}
+
+
+def _walk(path: str, name: str) -> Iterator[tuple[str, Entry]]:
+    with suppress(FileNotFoundError):  # another process may be removing it
+        stat = os.stat(path)  # noqa: PTH116 - `Path` would double the time of a listing
+        try:
+            children = os.listdir(path)  # noqa: PTH208
+        except NotADirectoryError:
+            yield name, Entry(stat.st_size, stat.st_mtime)
+            return
+        if not children:
+            yield f"{name}/", Entry(0, stat.st_mtime)
+        for child in children:
+            yield from _walk(f"{path}/{child}", f"{name}/{child}".removeprefix("/"))
+
+
+def _sync(path: Path) -> None:
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
