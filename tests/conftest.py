@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.buckets import gcs, gcs_server  # noqa: F401
+
 # Set before any cloud client loads, so that none looks for a metadata server.
 os.environ.update(
     NO_GCE_CHECK="true",
