@@ -4,8 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from cdnet.cohort.sheet import Row, fold
+from cdnet.cohort.sheet import Row, fold, side_named
 from cdnet.cohort.tcga import barcode
 from cdnet.errors import Refusal
 from cdnet.events import some
@@ -16,10 +17,9 @@ _EXTENSION = re.compile(f"({'|'.join(map(re.escape, (*EXTENSIONS, '.h5', '.pt', 
 
 @dataclass(frozen=True)
 class Match:
-    rows: dict[str, Row]
-    """By slide id, in order."""
-    slides_without_row: list[str]
-    rows_without_slide: list[str]
+    rows: dict[str, list[Row]]
+    """Those that name each slide."""
+    spare: list[Row]
 
 
 def match(slide_ids: Collection[str], rows: Sequence[Row]) -> Match:
@@ -31,24 +31,43 @@ def match(slide_ids: Collection[str], rows: Sequence[Row]) -> Match:
             if key := way(slide_id):
                 index[key].append(slide_id)
 
-    matched: dict[str, Row] = {}
-    spare = set()
+    matched, spare = defaultdict(list), []
     for row in rows:
         spellings = (row.slide, _file_name(row.slide), short_name(row.slide))
         fits = (index.get(way(text)) for way, index in zip(ways, indexes, strict=True) for text in spellings)
         found = [slide_id for slide_id in next(filter(None, fits), []) if not _other_scan(spellings[-1], slide_id)]
         if len(found) > 1:
-            raise Refusal(f"Line {row.line} of the sheet, {row.slide}, fits several slides: {some(found)}. Name one.")
+            raise Refusal(f"{row.slide}, on {row.place}, fits several slides: {some(found)}. Name one.")
         if found:
-            matched[found[0]] = _merge(found[0], matched.get(found[0], row), row)
+            matched[found[0]].append(row)
         else:
-            spare.add(row.slide)
-    if not matched:
-        raise Refusal(
-            f"No row of the sheet names any of the slides. The sheet has {some(sorted(spare), 5)}; "
-            f"the slides are {some(sorted(slide_ids), 5)}."
-        )
-    return Match(dict(sorted(matched.items())), sorted(set(slide_ids) - set(matched)), sorted(spare))
+            spare.append(row)
+    return Match(dict(matched), spare)
+
+
+def merge(slide_id: str, rows: Sequence[Row]) -> Row:
+    """One row with all that the rows say, or a refusal if they disagree."""
+    if len(rows) == 1:
+        return rows[0]
+    merged: dict[str, Any] = {}
+    for column in ("label", "patient", "site", "split", "mpp"):
+        given = [(value, row) for row in rows if (value := getattr(row, column)) is not None]
+        for other, row in given[1:]:
+            one, first = given[0]
+            if _meaning(column, one) != _meaning(column, other):
+                raise Refusal(
+                    f"The sheet gives slide {slide_id} two values for {column}: "
+                    f"{one} on {first.place} and {other} on {row.place}."
+                )
+        merged[column] = given[0][0] if given else None
+    return replace(rows[0], **merged)
+
+
+def slides_named(rows: Sequence[Row]) -> list[str]:
+    """The slides that the rows would name if all existed. A barcode stands for the full name that has it."""
+    names = sorted({short_name(row.slide) for row in rows if row.slide})
+    full = {_barcode(name) for name in names if "." in name} - {None}
+    return list({fold(name): name for name in names if "." in name or _barcode(name) not in full}.values())
 
 
 def short_name(name: str) -> str:
@@ -76,11 +95,15 @@ def with_patients(rows: Mapping[str, Row]) -> dict[str, Row]:
             row = replace(row, patient=of_barcode.get(code.patient, ("", code.patient))[1], site=row.site or code.site)
         if named and row.label and not row.patient:
             raise Refusal(
-                f"Line {row.line} of the sheet gives slide {slide_id} no patient, so it could end up "
+                f"The sheet gives slide {slide_id} no patient ({row.place}), so it could end up "
                 "on the other side of the split from that patient's other slides. Fill it in."
             )
         filled[slide_id] = row
     return filled
+
+
+def _meaning(column: str, value: object) -> str:
+    return (column == "split" and side_named(str(value))) or fold(str(value))
 
 
 def _file_name(name: str) -> str:
@@ -94,16 +117,3 @@ def _barcode(name: str) -> str | None:
 def _other_scan(name: str, slide_id: str) -> bool:
     """Two full TCGA names that share a barcode and differ in their UUID are different files."""
     return bool(barcode(name)) and "." in name and "." in slide_id and not fold(slide_id).startswith(fold(name))
-
-
-def _merge(slide_id: str, first: Row, second: Row) -> Row:
-    merged = {}
-    for column in ("label", "patient", "site", "split", "mpp"):
-        one, other = getattr(first, column), getattr(second, column)
-        if None not in (one, other) and fold(str(one)) != fold(str(other)):
-            raise Refusal(
-                f"The sheet gives slide {slide_id} two values for {column}: "
-                f"{one} on line {first.line} and {other} on line {second.line}."
-            )
-        merged[column] = other if one is None else one
-    return replace(first, **merged)

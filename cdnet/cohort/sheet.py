@@ -1,44 +1,63 @@
-"""The label sheet: which columns mean what, and what each row says."""
+"""One sheet: a table of slides, a table of patients, a GDC manifest, or a bare list of slides."""
 
 import math
 import re
 import unicodedata
-from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from cdnet.cohort.cells import plain, read_cells
+from cdnet.cohort.cells import Line, plain, read_cells
+from cdnet.cohort.columns import Names
+from cdnet.cohort.gdc import is_manifest
 from cdnet.config.cohort import CohortSettings
 from cdnet.errors import Refusal
+from cdnet.events import some
+from cdnet.slides.discover import EXTENSIONS
 
 MAX_ROWS = 1_000_000
 
-_PERSONS = ("patient", "bcrpatient", "casesubmitter", "case", "subject", "participant", "donor")
-_IDS = ("id", "", "barcode", "number", "no", "nr", "code", "name")
-# Most specific first: a sheet with both `slide` and `file_name` is read by `slide`.
-_NAMES = {
-    "slide": ("slideid", "slide", "slidename", "slidesubmitterid", "filename", "file", "imageid", "image", "wsi"),
-    "patient": (*(person + id_ for person in _PERSONS for id_ in _IDS), "pid", "patid", "mrn"),
-    "site": ("site", "siteid", "center", "centre", "hospital", "institution"),
-    "split": ("split", "set", "subset", "partition", "dataset"),
-    "mpp": ("mpp",),
-}
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "<na>", "-", "--", "'--", "?"}
+_GDC_MISSING = re.compile(r"\[.*\]|not reported|unknown|not allowed to collect")
+_GDC_PATIENT = ("casesubmitterid", "casessubmitterid", "bcrpatientbarcode")
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
     ("val", "valid", "validation"), "val"
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Row:
     slide: str
+    """Empty in a table of patients."""
     label: str | None = None
     patient: str | None = None
     site: str | None = None
     split: str | None = None
     mpp: float | None = None
+    tissue: str | None = None
+    of_patient: bool = False
+    """The label describes the patient, so it may be untrue of one of their slides."""
     line: int = field(default=0, compare=False)
+    sheet: str = field(default="", compare=False)
+
+    @property
+    def place(self) -> str:
+        return f"line {self.line} of {self.sheet}" if self.sheet else f"line {self.line}"
+
+
+@dataclass(frozen=True)
+class Sheet:
+    name: str
+    header: list[str]
+    columns: dict[str, str]
+    """The header's cells, by meaning."""
+    rows: list[Row]
+
+    @property
+    def side(self) -> str | None:
+        return side_in_name(self.name)
 
 
 def fold(text: str) -> str:
@@ -46,88 +65,87 @@ def fold(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
-def read_sheet(path: Path, settings: CohortSettings, need_labels: bool = True) -> list[Row]:
-    names = _NAMES | {"label": (plain(settings.label_column),)}
-    needed = ["slide", "label"] if need_labels else ["slide"]
-    if settings.patient_column:
-        names["patient"] = (plain(settings.patient_column),)
-        needed.append("patient")
-
-    lines = read_cells(path, lambda cells: sum(any(plain(c) in usual for c in cells) for usual in names.values()))
-    _, header = next(lines)
-    columns = _columns(header, names, path)
-    for meaning in needed:
-        if meaning not in columns:
-            wanted = {"slide": "slide_id", "label": settings.label_column, "patient": settings.patient_column}[meaning]
-            hint = " Name another with --set cohort.label_column=NAME." if meaning == "label" else ""
-            raise Refusal(f"The sheet {path} has no {wanted!r} column. Its columns are: {', '.join(header)}.{hint}")
-
-    alike = [cell for cell in header if re.search("(patient|subject|case).*(id|key|num)", plain(cell))]
-    if alike and "patient" not in columns and "label" in columns:
-        raise Refusal(
-            f"The column {alike[0]!r} of {path} may name the patients, who must not cross the split. If it does, use "
-            "--set cohort.patient_column=NAME; if not, add a patient_id column or rename it."
-        )
-
-    rows: list[Row] = []
-    for line, cells in lines:
-        where = f"Line {line} of {path}"
-        if cells == header or (cells[0].startswith("#") and not any(cells[1:])):
-            continue
-        if any(cells[len(header) :]):
-            raise Refusal(f"{where} has more values than the header has columns. Quote a value that holds a separator.")
-        if len(rows) == MAX_ROWS:
-            raise Refusal(f"The sheet {path} has more than the limit of {MAX_ROWS:,} rows.")
-        values = {meaning: cells[at] for meaning, at in columns.items() if at < len(cells)}
-        rows.append(_row(values, line, where))
-    if not rows:
-        raise Refusal(f"The sheet {path} has a header and no rows.")
-    is_vague = "split" in columns and plain(header[columns["split"]]) != "split"
-    if is_vague and not all(side_named(row.split) for row in rows if row.split):
-        rows = [replace(row, split=None) for row in rows]
-    return _spell_alike(rows)
-
-
 def side_named(text: str) -> str | None:
     """`train`, `val` or `test`, if that is what a split cell means."""
     return _SPLITS.get(fold(text))
 
 
-def _columns(header: list[str], names: dict[str, tuple[str, ...]], path: Path) -> dict[str, int]:
-    found, columns = [plain(cell) for cell in header], {}
-    for meaning, usual in names.items():
-        if name := next((name for name in usual if name in found), None):
-            if found.count(name) > 1:
-                raise Refusal(f"The sheet {path} has two columns called {header[found.index(name)]!r}. Rename one.")
-            columns[meaning] = found.index(name)
-    return columns
+def side_in_name(name: str) -> str | None:
+    """The side that a file's name speaks of, as `TEST_ID.csv` does."""
+    sides = set(map(side_named, re.findall("[A-Z]?[a-z]+|[A-Z]+", name))) - {None}
+    return sides.pop() if len(sides) == 1 else None
 
 
-def _row(cells: dict[str, str], line: int, where: str) -> Row:
+def read_sheet(path: Path, settings: CohortSettings, source: str = "") -> Sheet:
+    """`source` is what later messages call it."""
+    names = Names(settings)
+    lines: Iterator[Line] = read_cells(path, names.likeness)
+    top = next(lines)
+    header = top[1]
+    columns = names.columns(header, path)
+    if not columns and side_in_name(path.name):
+        return Sheet(path.name, header, {"slide": header[0]}, _listed(top, lines, path, source))
+    if not columns.keys() & {"slide", "patient"}:
+        raise Refusal(f"The sheet {path} has no 'slide_id' column. Its columns are: {some(header, 40)}.")
+
+    titles = {meaning: header[at] for meaning, at in columns.items()}
+    from_gdc = plain(titles.get("patient", "")) in _GDC_PATIENT
+    of_patient = "slide" not in columns or plain(titles.get("label", "")).endswith("projectid")
+    rows: list[Row] = []
+    for line, cells in _at_most(lines, path):
+        if cells == header or (cells[0].startswith("#") and not any(cells[1:])):
+            continue
+        if any(cells[len(header) :]):
+            raise Refusal(
+                f"Line {line} of {path} has more values than the header has columns. "
+                "Quote a value that holds a separator."
+            )
+        texts = {meaning: cells[at] if at < len(cells) else "" for meaning, at in columns.items()}
+        rows.append(Row(**_values(texts, from_gdc, line, path), of_patient=of_patient, line=line, sheet=source))
+    if is_manifest(header):
+        rows = [row for row in rows if row.slide.lower().endswith(EXTENSIONS)]
+    if not rows:
+        raise Refusal(f"The sheet {path} has a header and no rows{' of slides' if is_manifest(header) else ''}.")
+    is_vague = plain(titles.get("split", "split")) not in ("split", plain(settings.split_column or ""))
+    if is_vague and not all(side_named(row.split) for row in rows if row.split):
+        rows = [replace(row, split=None) for row in rows]
+        del titles["split"]
+    return Sheet(path.name, header, titles, rows)
+
+
+def _listed(top: Line, rest: Iterator[Line], path: Path, source: str) -> list[Row]:
+    """The first column of a list with no header, or with the numbers that pandas writes for one."""
+    lines, at = list(_at_most(chain([top], rest), path)), 0
+    numbers = [cell for cell in top[1] if cell]
+    if numbers == [str(number) for number in range(len(numbers))]:
+        first = top[1].index("0")
+        if first or not all(cells[0].isdecimal() for _, cells in lines):
+            lines, at = lines[1:], first
+    return [Row(cells[at], line=line, sheet=source) for line, cells in lines if any(cells[at : at + 1])]
+
+
+def _at_most(lines: Iterable[Line], path: Path) -> Iterator[Line]:
+    yield from islice(lines, MAX_ROWS)
+    if any(lines):
+        raise Refusal(f"The sheet {path} has more than the limit of {MAX_ROWS:,} rows.")
+
+
+def _values(cells: dict[str, str], from_gdc: bool, line: int, path: Path) -> dict[str, Any]:
     if any("\n" in text for text in cells.values()):
-        raise Refusal(f"{where} has a value that runs over several lines. Is a quotation mark left open?")
-    values: dict[str, Any] = {meaning: text for meaning, text in cells.items() if fold(text) not in _MISSING}
-    values["slide"] = cells.get("slide") or f"(no slide id on line {line})"
+        raise Refusal(f"Line {line} of {path} has a value that runs over several lines. Is a quotation mark left open?")
+    values: dict[str, Any] = {
+        meaning: text
+        for meaning, text in cells.items()
+        if (folded := fold(text)) not in _MISSING and not (from_gdc and _GDC_MISSING.fullmatch(folded))
+    }
+    values["slide"] = (cells["slide"] or f"(no slide id on line {line})") if "slide" in cells else ""
     if text := values.get("mpp"):
         try:
             values["mpp"] = float(fold(text).replace(",", "."))
         except ValueError:
             values["mpp"] = math.nan
         if not math.isfinite(values["mpp"]):
-            raise Refusal(f"{where} gives slide {values['slide']} an mpp of {text!r}; write a number such as 0.25.")
-    return Row(**values, line=line)
-
-
-def _spell_alike(rows: list[Row]) -> list[Row]:
-    """`LUAD` and `luad`, or `1` and `1.0`, are one value, spelt as most rows spell it."""
-
-    def same(text: str) -> str:
-        return re.sub(r"^(\d+)[.,]0$", r"\1", fold(text).removesuffix("."))
-
-    spellings: dict[str, dict[str | None, str]] = {}
-    for column in ("label", "patient", "site"):
-        counts = Counter(text for row in rows if (text := getattr(row, column)))
-        usual: dict[str, str] = {}
-        spellings[column] = {t: usual.setdefault(same(t), t) for t in sorted(counts, key=lambda t: (-counts[t], t))}
-    changes: Any = ({column: to.get(getattr(row, column)) for column, to in spellings.items()} for row in rows)
-    return [replace(row, **change) for row, change in zip(rows, changes, strict=True)]
+            raise Refusal(
+                f"Line {line} of {path} gives slide {values['slide']} an mpp of {text!r}; write a number such as 0.25."
+            )
+    return values

@@ -21,6 +21,8 @@ class Scheme:
     test_fraction: float | None
     outer_folds: int | None
     seed: int | None
+    patients_cross: bool = False
+    """The sheet puts some patients on two sides, and the user asked to keep that."""
 
     @property
     def shares(self) -> dict[str, float]:
@@ -34,7 +36,7 @@ class Scheme:
 
     def __str__(self) -> str:
         if self.by == "sheet":
-            return "as the sheet says"
+            return "as the sheet says" + ", with patients on two sides" * self.patients_cross
         how = f"{self.outer_folds} folds" if self.outer_folds else f"{self.shares['test']:.0%} held out"
         return f"by {self.by}, {how}, seed {self.seed}"
 

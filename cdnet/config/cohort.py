@@ -12,6 +12,12 @@ class CohortSettings(Section):
     """The sheet's column that holds the class."""
     patient_column: str | None = None
     """The sheet's column that names the patient, if it has none of the usual names."""
+    site_column: str | None = None
+    """The sheet's column that names the site, if it has none of the usual names."""
+    split_column: str | None = None
+    """The sheet's column that says train, val or test, if it has none of the usual names."""
+    keep_frozen: bool = False
+    """Give a patient's label to their frozen sections too. It never reaches their normal tissue."""
     regions: str | None = None
     """A folder of QuPath files named SLIDE_ID.geojson; a slide that has one is tiled inside its regions only."""
     max_failed_fraction: float = Field(0.1, ge=0, le=1)
@@ -29,6 +35,8 @@ class SplitSettings(Section):
     """Seeds the dealing of patients."""
     allow_pretraining_overlap: bool = False
     """Accept a given encoder that was pre-trained on held-out patients. The report then says so."""
+    allow_patient_overlap: bool = False
+    """Accept a sheet that puts patients on two sides, to reproduce published figures. They will be too good."""
 
     @model_validator(mode="after")
     def _sheet_has_no_folds(self) -> Self:

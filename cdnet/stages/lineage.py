@@ -80,7 +80,10 @@ class Lineage(Record):
         )
 
     def knows(self, slide: Slide) -> bool:
-        return not self._all.isdisjoint((slide.content, _name(slide.slide_id), _patient(slide.patient or "")))
+        return self.knows_slide(slide) or _patient(slide.patient or "") in self._all
+
+    def knows_slide(self, slide: Slide) -> bool:
+        return not self._all.isdisjoint((slide.content, _name(slide.slide_id)))
 
     @cached_property
     def _all(self) -> set[str]:
@@ -89,7 +92,10 @@ class Lineage(Record):
 
 def refuse_overlap(plan: Plan, lineage: Lineage) -> None:
     lineage = lineage.named_by(plan)
-    seen = sorted({s.case.patient for s in plan.slides if s.case and s.case.side == "test" and lineage.knows(s)})
+    trained = {slide.case.patient for slide in plan.slides if slide.case and slide.case.side != "test"}
+    tested = [(slide, slide.case.patient) for slide in plan.slides if slide.case and slide.case.side == "test"]
+    # A patient on both sides is there at the user's wish, so only their test slides themselves count.
+    seen = sorted({name for s, name in tested if (lineage.knows_slide if name in trained else lineage.knows)(s)})
     if seen and not plan.settings.split.allow_pretraining_overlap:
         raise Refusal(
             f"The encoder was pre-trained on {count(len(seen), 'held-out patient')} ({some(seen, 5)}), so they are "

@@ -2,23 +2,23 @@
 
 import time
 import uuid
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from cdnet.cohort.matching import match, with_patients
-from cdnet.cohort.sheet import Row, read_sheet
+from cdnet.cohort.sheet import Row
 from cdnet.cohort.splits import classes_of
 from cdnet.cohort.tcga import barcode
 from cdnet.config.settings import Settings
 from cdnet.errors import Refusal
-from cdnet.events import Listener, count, some
+from cdnet.events import Listener, count
 from cdnet.mil.calibration import positive_class
 from cdnet.stages import encoders, inventory, split
 from cdnet.stages.feature_set import open_features
 from cdnet.stages.lineage import Lineage, refuse_overlap
 from cdnet.stages.model import ModelCard
 from cdnet.stages.run import Goal, Plan, Run, Slide
-from cdnet.store.uris import absolute, local_path
+from cdnet.stages.sheets import caution, read_sheets, rows_of
+from cdnet.store.uris import absolute
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Request:
     store: str
     settings: Settings
     slides: Sequence[str] = ()
-    labels: str | None = None
+    labels: str | Sequence[str] | None = None
     encoders: Sequence[str] = ()
     features: str | None = None
     model: str | None = None
@@ -35,12 +35,52 @@ class Request:
     shards: int = 1
     gpus: int | None = None
 
+    @property
+    def sheets(self) -> Sequence[str]:
+        return [self.labels] if isinstance(self.labels, str) else self.labels or []
+
 
 def prepare(request: Request, listener: Listener, dry: bool = False) -> Run:
     """A dry run's plan is not stored, and its patients are not entered in the project."""
+    run = Run(plan := new_plan(request), listener)
+    card = _take_model(plan, request)
+    splits = bool(request.sheets) and plan.goal in ("pretrain", "run", "evaluate")
+    sheets = read_sheets(request.sheets, plan.settings.cohort, splits) if request.sheets else None
+    if request.features:
+        plan.features = absolute(request.features)
+        run.features = source = open_features(plan.features)
+        rows = rows_of(run, source.bags, sheets, splits)
+        given = split.sheet_split(run, rows) if splits else None
+        source.refuse_other_scale({name: row.mpp or plan.settings.tiling.mpp for name, row in rows.items()})
+        plan.slides = [Slide(slide_id=name, content=source.slide_content(name)) for name in source.bags]
+        lineage = source.lineage(run)
+    else:
+        files = inventory.find(request.slides)
+        rows = rows_of(run, [file.slide_id for file in files], sheets, splits)
+        given = split.sheet_split(run, rows) if splits else None
+        plan.slides = inventory.take(files, run, remember=not dry)
+        lineage = Lineage.union(encoders.lineage(run, name) for name in plan.encoders)
+
+    describe(run, rows, splits, card)
+    if card and sheets and not any(slide.case for slide in plan.slides):
+        column = plan.settings.cohort.label_column
+        caution(run, f"The sheet has no labels in a column {column!r}, so there are no metrics.")
+    if card and card.tiling and card.tiling.mpp and not plan.settings.tiling.mpp and not request.features:
+        mpp = card.tiling.mpp
+        caution(run, f"The model's slides were read with tiling.mpp={mpp}; these are read at their own scale.")
+    if splits:
+        split.split_cohort(run, given, request.project, lambda: refuse_overlap(plan, lineage), record=not dry)
+    elif plan.trains_encoder:
+        split.spare_held_out(run, request.project)
+    if not dry:
+        run.save()
+    return run
+
+
+def new_plan(request: Request) -> Plan:
     if request.shards < 1:
         raise Refusal(f"A run needs at least one shard, not {request.shards}.")
-    plan = Plan(
+    return Plan(
         run_id=f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:6]}",
         goal=request.goal,
         store=absolute(request.store),
@@ -50,33 +90,11 @@ def prepare(request: Request, listener: Listener, dry: bool = False) -> Run:
         shards=request.shards,
         gpus=request.gpus,
     )
-    run = Run(plan, listener)
-    card = ModelCard.at(request.model) if request.model else None
-    if request.model and card:
-        card.check_folder(request.model)
-        plan.model = absolute(request.model)
-        plan.settings = card.settings_for_new_slides(plan.settings)
-        plan.encoders = [plan.model]
 
-    def warn(text: str) -> None:
-        plan.warnings.append(text)
-        run.warn(text)
 
-    splits = bool(request.labels) and plan.goal in ("pretrain", "run", "evaluate")
-    sheet = read_sheet(local_path(request.labels), plan.settings.cohort, splits) if request.labels else None
-    if request.features:
-        plan.features = absolute(request.features)
-        run.features = source = open_features(plan.features)
-        rows = _join(source.bags, sheet, splits, plan, warn)
-        source.refuse_other_scale({name: row.mpp or plan.settings.tiling.mpp for name, row in rows.items()})
-        plan.slides = [Slide(slide_id=name, content=source.slide_content(name)) for name in source.bags]
-        lineage = source.lineage(run)
-    else:
-        files = inventory.find(request.slides)
-        rows = _join([file.slide_id for file in files], sheet, splits, plan, warn)
-        plan.slides = inventory.take(files, run, remember=not dry)
-        lineage = Lineage.union(encoders.lineage(run, name) for name in plan.encoders)
-
+def describe(run: Run, rows: Mapping[str, Row], splits: bool, card: ModelCard | None = None) -> None:
+    """Gives the plan's slides what their rows say, and checks the labels."""
+    plan = run.plan
     for slide in plan.slides:
         row, code = rows.get(slide.slide_id), barcode(slide.slide_id)
         slide.patient = row.patient if row else code.patient if code else None
@@ -87,41 +105,22 @@ def prepare(request: Request, listener: Listener, dry: bool = False) -> Run:
     labelled = [slide for slide in plan.slides if slide.case]
     if splits or card:
         inventory.refuse_copies(labelled)
-        if nameless := [slide.slide_id for slide in labelled if not slide.patient]:
-            warn(
-                f"The sheet has no patient_id column, so each of {count(len(nameless), 'slide')} counts as a patient "
+        if nameless := sum(not slide.patient for slide in labelled):
+            text = (
+                f"The sheet has no patient_id column, so each of {count(nameless, 'slide')} counts as a patient "
                 "of its own. If a patient has several, the figures will be too good."
             )
-    if card and sheet and not labelled:
-        warn(f"The sheet has no labels in a column {plan.settings.cohort.label_column!r}, so there are no metrics.")
-    if card and card.tiling and card.tiling.mpp and not plan.settings.tiling.mpp:
-        warn(f"The model's slides were read with tiling.mpp={card.tiling.mpp}; these are read at their own scale.")
-    if splits:
-        if plan.goal != "pretrain":
-            positive_class(classes_of(slide.case for slide in labelled if slide.case), plan.settings.mil)
-        split.split_cohort(run, rows, request.project, lambda: refuse_overlap(plan, lineage), record=not dry)
-    elif plan.trains_encoder:
-        split.spare_held_out(run, request.project)
-    if not dry:
-        run.save()
-    return run
+            caution(run, text, first=True)
+    if splits and plan.goal != "pretrain":
+        positive_class(classes_of(slide.case for slide in labelled if slide.case), plan.settings.mil)
 
 
-def _join(
-    slide_ids: Collection[str], sheet: Sequence[Row] | None, splits: bool, plan: Plan, warn: Callable[[str], None]
-) -> dict[str, Row]:
-    if sheet is None:
-        return {}
-    found = match(slide_ids, sheet)
-    left_out = ", left out of training and testing" if splits else ""
-    unlabelled = [slide_id for slide_id, row in found.rows.items() if splits and not row.label]
-    for names, noun, problem in (
-        (found.rows_without_slide, "row", "of the sheet with no slide"),
-        (found.slides_without_row, "slide", f"with no row in the sheet{left_out}"),
-        (unlabelled, "slide", f"with no label{left_out}"),
-    ):
-        if names:
-            warn(f"{count(len(names), noun)} {problem}: {some(names, 1000)}")
-    absent = set(found.rows_without_slide)
-    plan.absent_patients = {row.slide: row.patient for row in sheet if row.patient and row.slide in absent}
-    return with_patients(found.rows)
+def _take_model(plan: Plan, request: Request) -> ModelCard | None:
+    if not request.model:
+        return None
+    card, plan.model = ModelCard.at(request.model), absolute(request.model)
+    if not request.features:
+        card.check_folder(request.model)
+        plan.settings = card.settings_for_new_slides(plan.settings)
+        plan.encoders = [plan.model]
+    return card

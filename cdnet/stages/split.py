@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 
-from cdnet.cohort.sheet import Row, fold, side_named
+from cdnet.cohort.given import GivenSplit, given_split
+from cdnet.cohort.sheet import Row, fold
 from cdnet.cohort.splits import Case, Scheme, assign, check_split, group_of
 from cdnet.config.cohort import SplitSettings
 from cdnet.errors import Refusal
 from cdnet.events import count, some
 from cdnet.stages.run import Run, Slide
+from cdnet.stages.sheets import caution
 from cdnet.store.project import Journal
 from cdnet.store.records import Record
 
@@ -32,15 +34,34 @@ def case_of(slide_id: str, row: Row) -> Case | None:
     return Case(slide_id, row.patient or slide_id, row.label, row.site) if row.label else None
 
 
+def sheet_split(run: Run, rows: Mapping[str, Row]) -> GivenSplit | None:
+    """The sheet's split, if that is the one to use."""
+    settings = run.settings.split
+    if _scheme(settings, any(row.split for row in rows.values() if row.label)).by != "sheet":
+        return None
+    given = given_split(rows)
+    if not settings.allow_patient_overlap:
+        given.refuse_crossing()
+    elif given.crossing:
+        caution(run, f"{given.describe_crossing()} That was asked for, and makes the figures too good.", first=True)
+    return given
+
+
 def split_cohort(
-    run: Run, rows: Mapping[str, Row], project: str | None, check: Callable[[], None], record: bool
+    run: Run, given: GivenSplit | None, project: str | None, check: Callable[[], None], record: bool
 ) -> None:
     """Gives each labelled slide of the plan its side. Nothing is recorded unless `check` passes."""
     plan = run.plan
-    labelled = [(slide, slide.case) for slide in plan.slides if slide.case]
-    plan.scheme = scheme = _scheme(plan.settings.split, any(rows[slide.slide_id].split for slide, _ in labelled))
+    cases = {slide.slide_id: slide.case for slide in plan.slides if slide.case}
+    asked, crossing = (given.sides, given.crossing) if given else ({}, {})
+    plan.scheme = scheme = replace(_scheme(plan.settings.split, bool(given)), patients_cross=bool(crossing))
+    # The slides of a patient who may cross are dealt and recorded one by one.
+    labelled = [
+        (slide, replace(case, patient=case.slide_id) if case.patient in crossing else case)
+        for slide in plan.slides
+        if (case := slide.case)
+    ]
     plan.project = project = project or _default_project(scheme, all(slide.patient for slide, _ in labelled))
-    asked = _sheet_sides([case for _, case in labelled], rows) if scheme.by == "sheet" else {}
 
     journal, known = Journal(run.store.objects, project, "split"), dict[str, str]()
     while True:
@@ -52,8 +73,9 @@ def split_cohort(
                 )
             known |= entry.sides
         sides = assign([case for _, case in labelled], scheme, _decided(labelled, scheme, known, asked, project))
-        for slide, case in labelled:
-            slide.case = replace(case, side=sides[case.slide_id], validates=asked.get(case.slide_id) == "val")
+        for slide, _ in labelled:
+            name = slide.slide_id
+            slide.case = replace(cases[name], side=sides[name], validates=asked.get(name) == "val")
             slide.pretrains = slide.case.side != "test"
         if plan.goal != "pretrain":
             check_split([slide.case for slide in plan.slides if slide.case], scheme, scheme.by != "sheet")
@@ -62,7 +84,7 @@ def split_cohort(
         if not (record and new) or journal.append(Sides(scheme=scheme, sides=new)):
             break
 
-    patients = len({case.patient for _, case in labelled})
+    patients = len({case.patient for case in cases.values()})
     held = sum(side == "test" for side in sides.values())
     classes = [f"{n:,} {label}" for label, n in sorted(Counter(case.label for _, case in labelled).items())]
     run.note(
@@ -77,6 +99,7 @@ def spare_held_out(run: Run, project: str | None) -> None:
     run.plan.project = project
     sheets = product((False, True), repeat=2)
     defaults = {_default_project(_scheme(run.settings.split, has_column), named) for has_column, named in sheets}
+    defaults.add(_default_project(Scheme("sheet", None, None, None, patients_cross=True), True))
     journals = [Journal(run.store.objects, name, "split") for name in ([project] if project else defaults)]
     entries = [Sides.parse(*found) for journal in journals for found in journal.unread()]
     held = {name for entry in entries for name, side in entry.sides.items() if side == "test"}
@@ -96,7 +119,7 @@ def _scheme(settings: SplitSettings, has_column: bool) -> Scheme:
 def _default_project(scheme: Scheme, has_patients: bool) -> str:
     """Each way of splitting has a project of its own until the user names one."""
     if scheme.by == "sheet":
-        return "by-sheet"
+        return "by-sheet-patients-cross" if scheme.patients_cross else "by-sheet"
     by = "slide" if scheme.by == "patient" and not has_patients else scheme.by
     how = f"{scheme.outer_folds}-folds" if scheme.outer_folds else f"test-{scheme.test_fraction}"
     return f"by-{by}-{how}-seed-{scheme.seed}"
@@ -105,24 +128,6 @@ def _default_project(scheme: Scheme, has_patients: bool) -> str:
 def _names(slide: Slide, case: Case, scheme: Scheme) -> list[str]:
     site = [f"site/{group_of(case, 'site')}"] if scheme.by == "site" else []
     return [f"patient/{fold(case.patient)}", f"slide/{slide.content}", *site]
-
-
-def _sheet_sides(cases: Sequence[Case], rows: Mapping[str, Row]) -> dict[str, str]:
-    sides, first = {}, dict[str, str]()
-    for case in cases:
-        row = rows[case.slide_id]
-        if not (side := side_named(row.split or "")):
-            raise Refusal(
-                f"Line {row.line} of the sheet gives slide {case.slide_id} the split {row.split or ''!r}. "
-                "Write train, val or test, or ignore the column with --set split.by=patient."
-            )
-        sides[case.slide_id], other = side, first.setdefault(case.patient, case.slide_id)
-        if sides[other] != side:
-            raise Refusal(
-                f"The sheet puts patient {case.patient} on two sides: slide {other} in {sides[other]} and slide "
-                f"{case.slide_id} in {side}. Correct it, or ignore the column with --set split.by=patient."
-            )
-    return sides
 
 
 def _decided(

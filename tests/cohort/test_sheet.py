@@ -1,7 +1,9 @@
 import openpyxl
 import pytest
 
-from cdnet.cohort.matching import match, with_patients
+from cdnet.cohort.combining import Combined, combine
+from cdnet.cohort.joining import join
+from cdnet.cohort.matching import with_patients
 from cdnet.cohort.sheet import Row, read_sheet
 from cdnet.config.cohort import CohortSettings
 from cdnet.errors import Refusal
@@ -11,11 +13,20 @@ EXPECTED = [Row("007", "LUAD", "p1"), Row("7", "LUAD", "p1"), Row("1e3", "LUSC",
 TCGA = "TCGA-49-4488-01Z-00-DX1"
 
 
+def rows_in(path, **settings):
+    settings = CohortSettings(**settings)
+    return combine([read_sheet(path, settings)], settings).rows
+
+
+def match(slides, rows):
+    return join(slides, Combined(rows, []))
+
+
 @pytest.fixture
 def read(tmp_path):
     def read(text, **settings):
         (tmp_path / "s.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return read_sheet(tmp_path / "s.csv", CohortSettings(**settings))
+        return rows_in(tmp_path / "s.csv", **settings)
 
     return read
 
@@ -48,7 +59,7 @@ def test_a_workbook_is_read_from_the_sheet_that_has_the_table(tmp_path):
     for row in (["Title"], [], ["Slide", "Patient", "Label"], ["007", "p1", "LUAD"], [7, "p1", "LUAD"]):
         table.append(row)
     book.save(tmp_path / "s.xlsx")
-    assert read_sheet(tmp_path / "s.xlsx", CohortSettings()) == EXPECTED[:2]
+    assert rows_in(tmp_path / "s.xlsx") == EXPECTED[:2]
 
 
 def test_spellings_of_one_value_are_joined_whatever_their_order(read):
@@ -92,7 +103,7 @@ def test_rows_find_their_slides_and_both_leftovers_are_listed():
     names = ["a.1.svs", "a.2", "C:\\scans\\b.SVS", "007", "7", TCGA.lower(), f"{TCGA}0", "gone"]
     found = match(slides, [Row(name, name) for name in names])
     assert {slide: row.label for slide, row in found.rows.items()} == dict(zip(slides[:-1], names, strict=False))
-    assert (found.slides_without_row, found.rows_without_slide) == (["alone"], ["gone"])
+    assert (found.slides_without_row, found.rows_without_slide) == (["alone"], [Row("gone", "gone")])
 
 
 def test_a_barcode_must_not_pick_between_scans():
@@ -121,6 +132,6 @@ def test_patients_come_from_the_sheet_then_the_barcode():
 def test_the_real_tcga_sheet_matches_the_real_file_names(shared):
     manifests = sorted((shared / "data/tcga").glob("gdc_manifest*"))
     files = [line.split("\t")[1] for path in manifests for line in path.read_text().splitlines()[1:]]
-    sheet = read_sheet(shared / "data/tcga/tcga_lung_slides.csv", CohortSettings())
-    rows = with_patients(match([name.removesuffix(".svs") for name in files], sheet).rows).values()
+    sheet = rows_in(shared / "data/tcga/tcga_lung_slides.csv")
+    rows = match([name.removesuffix(".svs") for name in files], sheet).rows.values()
     assert (len(rows), len({row.patient for row in rows}), len({row.site for row in rows})) == (1053, 956, 68)

@@ -1,0 +1,62 @@
+"""Which of a sheet's columns mean what."""
+
+import re
+from pathlib import Path
+
+from cdnet.cohort.cells import plain
+from cdnet.config.cohort import CohortSettings
+from cdnet.errors import Refusal
+
+_PERSONS = (
+    "patient",
+    "bcrpatient",
+    "casesubmitter",
+    "casessubmitter",
+    "case",
+    "subject",
+    "participant",
+    "donor",
+)
+_IDS = ("id", "", "barcode", "number", "no", "nr", "code", "name")
+# Most specific first: a sheet with both `slide` and `file_name` is read by `slide`.
+_USUAL = {
+    "slide": ("slideid", "slide", "slidename", "slidesubmitterid", "filename", "file", "imageid", "image", "wsi"),
+    "patient": (*(person + id_ for person in _PERSONS for id_ in _IDS), "pid", "patid", "mrn"),
+    "label": (),
+    "site": ("site", "siteid", "center", "centre", "hospital", "institution"),
+    "split": ("split", "set", "subset", "partition", "dataset"),
+    "mpp": ("mpp",),
+    "tissue": ("sampletype", "tissuetype", "specimentype"),
+}
+
+
+def asked_columns(settings: CohortSettings) -> dict[str, str]:
+    """The columns that the settings name, by meaning."""
+    named = {meaning: getattr(settings, f"{meaning}_column") for meaning in ("label", "patient", "site", "split")}
+    return {meaning: name for meaning, name in named.items() if name}
+
+
+class Names:
+    def __init__(self, settings: CohortSettings) -> None:
+        asked = {meaning: (plain(name),) for meaning, name in asked_columns(settings).items()}
+        self._names = {meaning: (*asked.get(meaning, ()), *usual) for meaning, usual in _USUAL.items()}
+
+    def likeness(self, cells: list[str]) -> int:
+        """How many meanings a row would have as the header."""
+        found = set(map(plain, cells))
+        return sum(not found.isdisjoint(names) for names in self._names.values())
+
+    def columns(self, header: list[str], path: Path) -> dict[str, int]:
+        found, columns = [plain(cell) for cell in header], {}
+        for meaning, names in self._names.items():
+            if name := next((name for name in names if name in found), None):
+                if found.count(name) > 1:
+                    raise Refusal(f"The sheet {path} has two columns called {header[found.index(name)]!r}. Rename one.")
+                columns[meaning] = found.index(name)
+        alike = [cell for cell in header if re.search("(patient|subject|case).*(id|key|num)", plain(cell))]
+        if alike and "patient" not in columns and "label" in columns:
+            raise Refusal(
+                f"The column {alike[0]!r} of {path} may name the patients, who must not cross the split. If it does, "
+                "use --set cohort.patient_column=NAME; if not, add a patient_id column or rename it."
+            )
+        return columns

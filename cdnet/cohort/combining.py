@@ -1,0 +1,82 @@
+"""Several sheets as one list of rows, with what their files' names add."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cdnet.cohort.cells import plain
+from cdnet.cohort.columns import asked_columns
+from cdnet.cohort.gdc import is_manifest
+from cdnet.cohort.sheet import Row, Sheet, fold
+from cdnet.cohort.tcga import study_in_name
+from cdnet.config.cohort import CohortSettings
+from cdnet.errors import Refusal
+from cdnet.events import count, some
+
+
+@dataclass(frozen=True)
+class Combined:
+    rows: list[Row]
+    notes: list[str]
+    """What was read from a file's name, for the user to check."""
+    others_train: bool = False
+    """A file lists the test slides and none says which train, so all the others do."""
+
+
+def combine(sheets: Sequence[Sheet], settings: CohortSettings, need_labels: bool = True) -> Combined:
+    names_label = settings.label_column == CohortSettings().label_column and all(
+        "label" not in sheet.columns for sheet in sheets
+    )
+    rows, notes, sides = list[Row](), [], set()
+    for sheet in sheets:
+        added: dict[str, Any] = {}
+        if names_label and is_manifest(sheet.header) and (study := study_in_name(sheet.name)):
+            added |= {"label": study, "of_patient": True}
+        elif names_label and is_manifest(sheet.header) and need_labels:
+            raise Refusal(
+                f"The manifest {sheet.name} holds no labels. Put its TCGA study in the file's name, as in "
+                "TCGA-LUAD.txt, or add a sheet that has them, such as a clinical export."
+            )
+        if len(sheets) > 1 and sheet.side and "split" not in sheet.columns:
+            added["split"] = sheet.side
+            sides.add(sheet.side)
+        if added:
+            given = " and ".join(f"the {what} {added[what]}" for what in ("label", "split") if what in added)
+            notes.append(f"By its name, {sheet.name} gives {count(len(sheet.rows), 'row')} {given}.")
+        rows += (replace(row, **added) for row in sheet.rows) if added else sheet.rows
+    labelled = not need_labels or (names_label and any(is_manifest(sheet.header) for sheet in sheets))
+    _refuse_missing_columns(sheets, settings, labelled)
+    others_train = "test" in sides and "train" not in sides and all("split" not in sheet.columns for sheet in sheets)
+    return Combined(list(_spell_alike(rows)), notes, others_train)
+
+
+def _refuse_missing_columns(sheets: Sequence[Sheet], settings: CohortSettings, labelled: bool) -> None:
+    for meaning, name in asked_columns(settings).items():
+        if meaning == "label" and labelled:
+            continue
+        if all(plain(sheet.columns.get(meaning, "")) != plain(name) for sheet in sheets):
+            cells = dict.fromkeys(cell for sheet in sheets for cell in sheet.header)
+            named, one = ", ".join(sheet.name for sheet in sheets), len(sheets) == 1
+            raise Refusal(
+                f"The sheet{f' {named} has' if one else f's {named} have'} no {name!r} column. "
+                f"The columns are: {some(cells, 250)}. Name another with --set cohort.{meaning}_column=NAME."
+            )
+
+
+def _spell_alike(rows: list[Row]) -> Iterator[Row]:
+    """`LUAD` and `luad`, or `1` and `1.0`, are one value, spelt as most rows spell it."""
+
+    def same(text: str) -> str:
+        return re.sub(r"^(\d+)[.,]0$", r"\1", fold(text).removesuffix("."))
+
+    respelt: dict[str, dict[str, str]] = {}
+    for column in ("label", "patient", "site"):
+        counts = Counter(text for row in rows if (text := getattr(row, column)))
+        usual: dict[str, str] = {}
+        ranked = sorted(counts, key=lambda text: (-counts[text], text))
+        respelt[column] = {text: to for text in ranked if (to := usual.setdefault(same(text), text)) != text}
+    for row in rows:
+        change: Any = {column: to[text] for column, to in respelt.items() if (text := getattr(row, column)) in to}
+        yield replace(row, **change) if change else row

@@ -1,0 +1,45 @@
+"""The cohort and split that a run would have, from the sheets and the slides' names alone."""
+
+from collections import Counter
+from typing import Any
+
+from cdnet.cohort.matching import slides_named
+from cdnet.errors import Refusal
+from cdnet.events import Listener
+from cdnet.stages import inventory, split
+from cdnet.stages.prepare import Request, describe, new_plan
+from cdnet.stages.run import Run, Slide
+from cdnet.stages.sheets import read_sheets, rows_of
+from cdnet.store.keys import digest
+
+
+def check_cohort(request: Request, listener: Listener) -> dict[str, Any]:
+    """No slide is read or fetched, and nothing is stored."""
+    run = Run(plan := new_plan(request), listener)
+    sheets = read_sheets(request.sheets, plan.settings.cohort, need_labels=True)
+    if request.slides:
+        slide_ids = [file.slide_id for file in inventory.find(request.slides)]
+    elif not (slide_ids := slides_named(sheets.rows)):
+        raise Refusal("The sheets name patients and no slides. Add --slides, or a manifest or a sheet of slides.")
+    rows = rows_of(run, slide_ids, sheets, splits=True)
+    given = split.sheet_split(run, rows)
+    plan.slides = [Slide(slide_id=name, content=digest("unread", name)) for name in slide_ids]
+    describe(run, rows, splits=True)
+    split.split_cohort(run, given, request.project, lambda: None, record=False)
+
+    cases = [slide.case for slide in plan.slides if slide.case]
+    sides = ["val" if case.validates else case.side for case in cases]
+    counts: dict[str, Counter[str]] = {}
+    for side, label in sorted(zip(sides, (case.label for case in cases), strict=True)):
+        counts.setdefault(side, Counter())[label] += 1
+    return {
+        "project": plan.project,
+        "split": str(plan.scheme),
+        "counts": counts,
+        "crossing_patients": given.crossing if given else {},
+        "cohort": [
+            {"slide_id": c.slide_id, "patient_id": c.patient, "site": c.site, "label": c.label, "split": side}
+            for c, side in zip(cases, sides, strict=True)
+        ],
+        "warnings": plan.warnings,
+    }

@@ -1,0 +1,179 @@
+"""Several sheets, GDC's files, and a split that patients cross."""
+
+import csv
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cdnet.cohort.gdc import read_manifest
+from cdnet.cohort.splits import Case
+from cdnet.config.settings import load_settings
+from cdnet.errors import Refusal
+from cdnet.stages.cohort_check import check_cohort
+from cdnet.stages.lineage import Lineage, refuse_overlap
+from cdnet.stages.prepare import Request, prepare
+from tests.support import write_bags, write_sheet
+
+MANIFEST = ("id", "filename", "md5", "size", "state")
+TABLE = [(f"s{n}", f"p{n // 2}", "ab"[n // 2 % 2]) for n in range(24)]
+
+
+def check(folder, sheets, *pairs):
+    if isinstance(sheets, dict):
+        sheets = [write_sheet(folder / name, table) for name, table in sheets.items()]
+    request = Request("run", str(folder / "store"), load_settings(pairs=pairs), labels=list(map(str, sheets)))
+    events = []
+    result = check_cohort(request, events.append)
+    assert not (folder / "store").exists()
+    return result | {"said": "\n".join(event.text for event in events)}
+
+
+def column(result, name):
+    return {row["slide_id"]: row[name] for row in result["cohort"]}
+
+
+def manifest(names):
+    return [MANIFEST, *((f"id-{name}", f"{name}.UUID.svs", "0" * 32, 1, "released") for name in names)]
+
+
+@pytest.fixture
+def tcga(shared):
+    return shared / "data/tcga"
+
+
+def test_the_papers_split_is_refused_with_its_13_patients_named(tcga, tmp_path):
+    sheets = [*sorted(tcga.glob("gdc_manifest*")), tcga / "TEST_ID.csv"]
+    table = list(csv.DictReader((tcga / "tcga_lung_slides.csv").read_text().splitlines()))
+    train, test = ({row["patient"] for row in table if row["paper_split"] == side} for side in ("train", "test"))
+    with pytest.raises(Refusal, match=r"13 patients on two sides.* 17 of the 215 test slides") as refusal:
+        check(tmp_path, sheets)
+    assert all(patient in str(refusal.value) for patient in train & test)
+
+    accepted = check(tmp_path, sheets, "split.allow_patient_overlap=true")
+    assert set(accepted["crossing_patients"]) == train & test
+    assert "13 patients" in accepted["warnings"][0]
+    assert column(accepted, "label") == {row["file_name"].removesuffix(".svs"): row["label"] for row in table}
+    assert accepted["counts"]["test"] == {"LUAD": 106, "LUSC": 109}
+
+    clean = check(tmp_path, sheets, "split.by=patient")["cohort"]
+    assert len({(row["patient_id"], row["split"]) for row in clean}) == 956
+
+
+def test_a_real_clinical_export_labels_slides_by_patient(tcga, tmp_path):
+    sheets = [*tcga.glob("gdc_manifest*LUSC.txt"), tcga / "clinical.tsv"]
+    clinical = list(csv.DictReader(sheets[1].read_text().splitlines(), delimiter="\t"))
+    for name in ("gender", "prior_malignancy"):
+        truth = {row["case_submitter_id"]: row[name] for row in clinical}
+        slides = [entry.filename.removesuffix(".svs") for entry in read_manifest(sheets[0])]
+        expected = {slide: truth[slide[:12]] for slide in slides if truth[slide[:12]] not in ("'--", "not reported")}
+        assert column(check(tmp_path, sheets, f"cohort.label_column={name}"), "label") == expected
+    with pytest.raises(Refusal, match=r"two values for label: .* on line \d+ of .*clinical.tsv and .* on line \d+"):
+        check(tmp_path, sheets, "cohort.label_column=treatment_type")
+
+
+@pytest.mark.parametrize("labelled_by", ["manifest", "clinical", "sample sheet"])
+def test_a_patients_label_stays_off_normal_and_frozen_slides(tmp_path, labelled_by):
+    patients = {f"TCGA-0{n % 2}-000{n}": ("LUAD", "LUSC")[n % 2] for n in range(10)}
+    slides = [f"{patient}-01Z-00-DX1" for patient in patients]
+    normal, frozen = "TCGA-00-0000-11A-01-TS1", "TCGA-00-0000-01A-01-BSA"
+    studies = {name: patients[name[:12]] for name in [*slides, normal, frozen]}
+    if labelled_by == "manifest":
+        pairs = []
+        sheets = {f"{s}.txt": manifest(n for n in studies if studies[n] == s) for s in ("LUAD", "LUSC")}
+    elif labelled_by == "clinical":
+        pairs = ["cohort.label_column=project.project_id"]
+        header = ("cases.case_id", "cases.submitter_id", "project.project_id")
+        sheets = {"m.txt": manifest(studies), "clinical.csv": [header, *(("uuid", *row) for row in patients.items())]}
+    else:
+        pairs = ["cohort.label_column=Project ID"]
+        rows = [(f"{name}.UUID.svs", study, name[:12]) for name, study in studies.items()]
+        sheets = {"samples.csv": [("File Name", "Project ID", "Case ID"), *rows]}
+    result = check(tmp_path, sheets, *pairs)
+    assert column(result, "label") == {f"{name}.UUID": studies[name] for name in slides}
+    assert [text.rpartition(" ")[2] for text in result["warnings"]] == [f"{normal}.UUID", f"{frozen}.UUID"]
+    kept = column(check(tmp_path, sheets, *pairs, "cohort.keep_frozen=true"), "label")
+    assert (f"{frozen}.UUID" in kept, f"{normal}.UUID" in kept) == (True, False)
+
+
+def test_a_slide_table_and_a_patient_table_join(tmp_path):
+    kinds = {"s0": "Solid Tissue Normal", "s2": "abnormal", "s4": "Fresh frozen"}
+    slides = [("FILENAME", "PATIENT", "Sample Type"), *((f"{s}.h5", p, kinds.get(s, "")) for s, p, _ in TABLE)]
+    patients = [("PATIENT", "label"), ("gone", "a"), *((p.upper(), label) for _, p, label in TABLE[::2])]
+    result = check(tmp_path, {"slides.csv": slides, "clini.csv": patients})
+    assert column(result, "label") == {s: label for s, _, label in TABLE if s not in ("s0", "s4")}
+    assert "1 patient of the sheet with no slide: gone" in result["warnings"]
+
+
+@given(st.permutations(TABLE), st.integers(1, 23), st.booleans())
+def test_cutting_a_sheet_into_two_changes_nothing(table, cut, backwards):
+    header = ("slide_id", "patient_id", "label")
+    sheets = {"one.csv": [header, *table[:cut]], "two.csv": [header[::-1], *(row[::-1] for row in table[cut - 1 :])]}
+    with tempfile.TemporaryDirectory() as folder:
+        whole = check(Path(folder), {"all.csv": [header, *TABLE]})
+        assert check(Path(folder), dict(sorted(sheets.items(), reverse=backwards))) == whole
+
+
+@pytest.mark.parametrize(
+    "listed",
+    [
+        [("s0",), ("s1",), ("s2",), ("s3",)],
+        [("", "0"), *((n, f"s{n}.svs") for n in range(4))],
+        [("0", "1"), *((f"s{n}", 7) for n in range(4))],
+        [("patient_id",), ("p0",), ("p1",)],
+    ],
+)
+def test_a_file_called_test_lists_the_test_slides(tmp_path, listed):
+    result = check(tmp_path, {"all.csv": [("slide", "patient", "label"), *TABLE], "myTestList.csv": listed})
+    assert column(result, "split") == {s: "test" if p in ("p0", "p1") else "train" for s, p, _ in TABLE}
+    assert "By its name, myTestList.csv gives" in result["said"]
+    assert not result["warnings"]
+
+
+def test_repeated_rows_are_reported_by_line(tmp_path):
+    result = check(tmp_path, {"l.csv": [("slide", "patient", "label"), *TABLE, ("S0.svs", "P0", "A")]})
+    assert f"s0 (lines 2, 26 of {tmp_path / 'l.csv'})" in result["said"].replace("S0", "s0")
+
+
+@pytest.mark.parametrize(
+    ("sheets", "message"),
+    [
+        ({"m.txt": manifest(["a"])}, "m.txt holds no labels"),
+        ({"LUAD.txt": manifest(["a"]), "LUSC.txt": manifest(["a"])}, "LUAD on line 2 of .* and LUSC on line 2 of"),
+        ({"c.csv": [("patient", "label"), ("p", "a")]}, "patients and no slides"),
+        ({"c.csv": [("patient", "label"), ("p", "a")], "m.txt": manifest(["a"])}, "own none of the slides"),
+        ({"a.csv": [("slide",), ("a",)], "ids.csv": [("a",)]}, "ids.csv has no 'slide_id' column"),
+    ],
+)
+def test_sheets_that_do_not_join_name_the_cause(tmp_path, sheets, message):
+    with pytest.raises(Refusal, match=message):
+        check(tmp_path, sheets)
+
+
+def test_a_split_that_patients_cross_is_a_project_of_its_own(tmp_path):
+    sides = {s: "test" if s in ("s0", "s2", "s3") else "train" for s, *_ in TABLE}
+    sheet = write_sheet(
+        tmp_path / "l.csv", [("slide", "patient", "label", "split"), *((*r, sides[r[0]]) for r in TABLE)]
+    )
+    features = write_bags(tmp_path / "f.parquet", {s: np.full((1, 2), n) for n, s in enumerate(sides)})
+
+    def plan(*pairs, project=None):
+        settings = load_settings(pairs=pairs)
+        inputs = {"labels": str(sheet), "features": str(features), "project": project}
+        return prepare(Request("evaluate", str(tmp_path / "store"), settings, **inputs), lambda _: None).plan
+
+    plan("split.by=patient", project="clean")
+    with pytest.raises(Refusal, match="Another split is another project"):
+        plan("split.allow_patient_overlap=true", project="clean")
+    for _ in range(2):
+        leaky = plan("split.allow_patient_overlap=true")
+        assert [slide.case for slide in leaky.slides] == [
+            Case(s, p, label, side=sides[s]) for s, p, label in sorted(TABLE)
+        ]
+    assert leaky.scheme.patients_cross
+    refuse_overlap(leaky, Lineage.of(slide for slide in leaky.slides if slide.pretrains))
+    with pytest.raises(Refusal, match="pre-trained on 1 held-out patient"):
+        refuse_overlap(leaky, Lineage.of(slide for slide in leaky.slides if slide.slide_id == "s0"))
