@@ -27,7 +27,7 @@ Json = Annotated[bool, Option("--json", help="Print the result as one JSON objec
 DryRun = Annotated[bool, Option("--dry-run", help="Print tiles, cache hits, disk and hours, and store nothing.")]
 
 
-def carry_out(goal: "Goal", context: typer.Context, encoders: Sequence[str] = (), **given: Any) -> None:
+def carry_out(goal: "Goal", context: typer.Context, encoders: Sequence[str] = (), **given: Any) -> dict[str, Any]:
     from cdnet.cli import session
     from cdnet.config.settings import load_settings
     from cdnet.stages.prepare import Request
@@ -40,4 +40,4 @@ def carry_out(goal: "Goal", context: typer.Context, encoders: Sequence[str] = ()
         if "" in (values if isinstance(values, list | tuple) else [values]):
             raise Refusal(f"--{name} is empty.")
     request = Request(goal, options["store"], settings, encoders=encoders, project=options["project"], **inputs)
-    session.carry_out(request, options["as_json"], options.get("dry_run", False))
+    return session.carry_out(request, options["as_json"], options.get("dry_run", False))

@@ -24,7 +24,7 @@ _PLACES = {
 }
 
 
-def carry_out(request: Request, as_json: bool, dry: bool = False) -> None:
+def carry_out(request: Request, as_json: bool, dry: bool = False) -> dict[str, Any]:
     failure = None
     with Terminal() as terminal, redirect_stdout(sys.stderr):  # whatever libraries print is not our result
         run = prepare(request, terminal, dry)
@@ -51,6 +51,7 @@ def carry_out(request: Request, as_json: bool, dry: bool = False) -> None:
         terminal.say(f"Report: {result['report']}")
     if failure:
         raise failure
+    return result
 
 
 def _summary(result: dict[str, Any]) -> Iterator[str]:
