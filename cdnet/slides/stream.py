@@ -129,6 +129,7 @@ def read_tiles(
                 corner = tuple(corners[off][0].tolist())
                 raise Refusal(f"the tile at {corner} lies off the slide, of {slide.width} by {slide.height} px.")
 
+            tiles.expect(corners)
             tasks = _tasks(tiles, corners, batch_size, cores)
             for batch in map_ahead(pool, _Task.run, tasks, batch_size + 2 * cores):
                 if batch is not None:

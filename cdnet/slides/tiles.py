@@ -26,6 +26,10 @@ class TileReader:
         self.reader = open_reader(slide, best_level(slide, step), step, choice)
         self.ratio = step / self.reader.step
 
+    def expect(self, xy: np.ndarray, exchange: Exchange | None = None) -> None:
+        """Says which tiles will be read, so that only what they share is kept."""
+        self.reader.expect((window(x, y, self.size, self.reader.step)[0] for x, y in xy.tolist()), exchange)
+
     def read(self, x: int, y: int, out: np.ndarray) -> None:
         """Write the tile at this corner into `out`, or raise `Damaged`."""
         self.strips(x, y, out, cut=False)[0]()
@@ -57,7 +61,7 @@ def read_into_slot(
 ) -> tuple[np.ndarray, str]:
     """In a worker: pack the sound tiles at the start of the slot. Returns which were sound, and the reader's name."""
     tiles, out = current_reader(path, size, choice), slot.array().reshape(-1, *TILE_SHAPE)
-    tiles.reader.exchange = Exchange(seams.array(), number)
+    tiles.expect(xy, Exchange(seams.array(), number))
     sound = np.zeros(len(xy), bool)
     for row, (x, y) in enumerate(xy.tolist()):
         try:

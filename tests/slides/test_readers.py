@@ -118,9 +118,13 @@ def test_each_stored_tile_is_decoded_once(tmp_path, monkeypatch):
     assert len(decoded) == decoded.total() == 12 * 12
 
     decoded.clear()
+    assert np.array_equal(read(path, grid(5, 5, 449))[12], expected[4])
+    assert len(decoded) == decoded.total() == 12 * 12
+
+    decoded.clear()
     memory, workers = np.zeros(EXCHANGE_BYTES, np.uint8), [TileReader(Slide(path), 898) for _ in range(4)]
     for at, corner in enumerate(grid(3, 3, 898).tolist()):
-        workers[at % 4].reader.exchange = Exchange(memory, 0)
+        workers[at % 4].expect(np.array([corner]), Exchange(memory, 0))
         workers[at % 4].read(*corner, tile := np.empty(TILE_SHAPE, np.uint8))
         assert np.array_equal(tile, expected[at])
     assert len(decoded) == decoded.total() == 12 * 12

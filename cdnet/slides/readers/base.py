@@ -1,6 +1,7 @@
 """The interface of every reader: one level of one slide, shrunk by a power of two."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 
 import cv2
 import numpy as np
@@ -25,8 +26,6 @@ class Reader(ABC):
     name: str
     shift = 0.0
     """How far, in the reader's pixels, each sample lies before the centre of the block that it stands for."""
-    exchange: Exchange | None = None
-    """Where a reader that decodes stored tiles itself may share them with other processes."""
 
     def __init__(self, slide: Slide, level: Level, reduction: int) -> None:
         self.slide, self.level, self.reduction = slide, level, reduction
@@ -40,19 +39,24 @@ class Reader(ABC):
         """RGB pixels of a box, both in the reader's own pixels. What lies outside the slide is white."""
         if out is None:
             out = np.empty((box.height, box.width, 3), np.uint8)
-        left, top = max(box.x, 0), max(box.y, 0)
-        right = min(box.x + box.width, -(-self.level.width // self.reduction))
-        bottom = min(box.y + box.height, -(-self.level.height // self.reduction))
-        inside = Box(left, top, right - left, bottom - top)
-        if inside != box:
+        if (inside := self._inside(box)) != box:
             out.fill(WHITE)
-        if inside.width > 0 and inside.height > 0:
-            self._fill(inside, out[top - box.y : bottom - box.y, left - box.x : right - box.x])
+        if inside:
+            self._fill(inside, out[inside.y - box.y :, inside.x - box.x :][: inside.height, : inside.width])
         return out
+
+    def expect(self, boxes: Iterable[Box], exchange: Exchange | None = None) -> None:  # noqa: B027
+        """A hint that these are the boxes to come, and that other processes read the rest and meet at `exchange`."""
 
     def cuts(self, box: Box) -> range:
         """The rows of a box at which it can be split for several threads, with nothing decoded twice."""
         return range(0)
+
+    def _inside(self, box: Box) -> Box | None:
+        left, top = max(box.x, 0), max(box.y, 0)
+        right = min(box.x + box.width, -(-self.level.width // self.reduction))
+        bottom = min(box.y + box.height, -(-self.level.height // self.reduction))
+        return Box(left, top, right - left, bottom - top) if right > left and bottom > top else None
 
     @abstractmethod
     def _fill(self, box: Box, out: np.ndarray) -> None:

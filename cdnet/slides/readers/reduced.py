@@ -2,12 +2,14 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from cdnet.slides import tiff
 from cdnet.slides.readers.base import WHITE, Damaged, Reader, Unsupported
+from cdnet.slides.readers.exchange import Exchange
 from cdnet.slides.readers.jpeg import Jpeg
 from cdnet.slides.readers.jpeg2000 import Jpeg2000
 from cdnet.slides.slide import Box, Level, Slide
@@ -25,7 +27,7 @@ class _Seam:
 
 
 class ReducedReader(Reader):
-    """A stored tile that a box covers only in part is kept for the neighbouring boxes, so it is decoded once."""
+    """A stored tile is kept while other boxes want some of it, so it is decoded once."""
 
     def __init__(self, slide: Slide, level: Level, reduction: int) -> None:
         stored = level.stored
@@ -43,6 +45,18 @@ class ReducedReader(Reader):
         self._shape = stored.tile_height // self.reduction, stored.tile_width // self.reduction, 3
         self._seams: OrderedDict[tuple[int, int], _Seam] = OrderedDict()
         self._lock = threading.Lock()
+        self._area = self._shape[0] * self._shape[1]
+        self._wanted = np.broadcast_to(self._area, stored.lengths.shape)
+        self._exchange: Exchange | None = None
+
+    def expect(self, boxes: Iterable[Box], exchange: Exchange | None = None) -> None:
+        height, width, _ = self._shape
+        self._wanted, self._exchange = np.zeros(self.stored.lengths.shape, np.int64), exchange
+        self._seams.clear()
+        for box in filter(None, map(self._inside, boxes)):
+            rows, columns = _spans(box.y, box.height, height), _spans(box.x, box.width, width)
+            areas = np.multiply.outer([span[2] for span in rows], [span[2] for span in columns])
+            self._wanted[rows[0][0] : rows[-1][0] + 1, columns[0][0] : columns[-1][0] + 1] += areas
 
     def cuts(self, box: Box) -> range:
         height = self._shape[0]
@@ -54,8 +68,8 @@ class ReducedReader(Reader):
         for row, down, rows_used, from_rows in _spans(box.y, box.height, height):
             band = out[down]
             for column, across, columns_used, from_columns in columns:
-                if (used := rows_used * columns_used) == height * width:
-                    band[:, across] = self._decode(row, column)
+                if (used := rows_used * columns_used) >= self._wanted.item(row, column):
+                    band[:, across] = self._obtain(row, column)[from_rows, from_columns]
                 elif (seam := self._on_seam(row, column, used)).pixels is None:
                     awaited.append((band[:, across], row, column, seam, (from_rows, from_columns)))
                 else:
@@ -65,33 +79,31 @@ class ReducedReader(Reader):
                 part[:] = (self._decode(row, column) if seam.pixels is None else seam.pixels)[crop]
 
     def _on_seam(self, row: int, column: int, used: int) -> _Seam:
-        """Decodes a shared stored tile unless another box has begun to. It is dropped once all its pixels are used."""
-        height, width, _ = self._shape
+        """Decodes a shared stored tile unless another box has begun to. It is dropped after its last use."""
         with self._lock:
             known = self._seams.pop((row, column), None)
-            seam = known or _Seam(height * width)
+            seam = known or _Seam(self._wanted.item(row, column))
             seam.unused -= used
             if seam.unused > 0:
                 self._seams[row, column] = seam
-                if len(self._seams) * height * width * 3 > _SEAM_BYTES:
+                if len(self._seams) * self._area * 3 > _SEAM_BYTES:
                     self._seams.popitem(last=False)
             if not known:
                 seam.lock.acquire()
         if not known:
             try:
-                seam.pixels = self._exchanged(row, column)
+                seam.pixels = self._obtain(row, column)
             finally:
                 seam.lock.release()
-        if self.exchange:
-            self.exchange.use(row, column, used)
         return seam
 
-    def _exchanged(self, row: int, column: int) -> np.ndarray:
-        if not self.exchange:
+    def _obtain(self, row: int, column: int) -> np.ndarray:
+        if not self._exchange or (wanted := self._wanted.item(row, column)) >= self._area:
             return self._decode(row, column)
-        if (pixels := self.exchange.get(row, column, self._shape)) is None:
+        if (pixels := self._exchange.get(row, column, self._shape)) is None:
             pixels = self._decode(row, column)
-            self.exchange.put(row, column, pixels)
+            self._exchange.put(row, column, pixels)
+        self._exchange.use(row, column, wanted)
         return pixels
 
     def _decode(self, row: int, column: int) -> np.ndarray:
