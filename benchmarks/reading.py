@@ -97,8 +97,10 @@ def best_rates(readers: dict[str, Callable[[int], int]], cores: int, seconds: fl
     for _ in range(rounds + 1):
         for name, read in readers.items():
             count = max(4, round(best[name] * seconds / cores)) * cores if name in best else 2 * cores
-            start = time.perf_counter()
-            best[name] = max(best.get(name, 0), read(count) / (time.perf_counter() - start))
+            start, tiles = time.perf_counter(), 0
+            while tiles < count:  # A small slide is opened and read again and again.
+                tiles += read(count)
+            best[name] = max(best.get(name, 0), tiles / (time.perf_counter() - start))
     return best
 
 
