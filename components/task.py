@@ -13,6 +13,7 @@ from urllib.parse import quote, unquote
 from cdnet.errors import Refusal, TooManyFailures
 from cdnet.events import Event
 from cdnet.stages.run import Run
+from cdnet.stages.watch import watched
 
 
 def encode(uri: str) -> str:
@@ -39,8 +40,8 @@ def reporting() -> Iterator[None]:
 
 @contextmanager
 def running(plan: str) -> Iterator[Run]:
-    with reporting():
-        yield Run.open(unquote(plan), tell)
+    with reporting(), watched(run := Run.open(unquote(plan), tell)):
+        yield run
 
 
 def run_shard(step: Callable[[Run, int], None], shard: str) -> None:

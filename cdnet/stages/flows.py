@@ -13,6 +13,7 @@ from cdnet.stages.report import report
 from cdnet.stages.run import Run
 from cdnet.stages.survey import survey
 from cdnet.stages.tile import tile
+from cdnet.stages.watch import watched
 
 _FLOWS: dict[str, tuple[Callable[[Run], object], ...]] = {
     "tile": (tile, survey, ledger.refuse_if_too_many_failed),
@@ -24,5 +25,7 @@ _FLOWS: dict[str, tuple[Callable[[Run], object], ...]] = {
 
 
 def execute(run: Run) -> None:
-    for step in _FLOWS[run.plan.goal]:
-        step(run)
+    with watched(run):
+        for step in _FLOWS[run.plan.goal]:
+            step(run)
+        run.finish()

@@ -183,11 +183,21 @@ class Run:
 
     def receipts(self, step: str, required: bool = False) -> list[Receipt]:
         found = []
-        for shard in range(self.plan.shards if step in _SHARDED else 1):
-            if data := self.store.objects.read(name := self._name(f"{step}-{shard}")):
+        for shard, name in enumerate(self._receipt_names(step)):
+            if data := self.store.objects.read(name):
                 found.append(Receipt.parse(data, name))
             elif required:
                 raise Refusal(f"Shard {shard} of the {step} step did not finish. Run again to redo what is missing.")
+        return found
+
+    def all_receipts(self) -> dict[str, list[Receipt]]:
+        """Of the steps that have any, in order."""
+        names = {name: step for step in STEPS for name in self._receipt_names(step)}
+        listed = self.store.objects.listing(f"runs/{self.plan.run_id}")
+        contents = self.store.objects.contents({name: listed[name] for name in names if name in listed})
+        found: dict[str, list[Receipt]] = {}
+        for name in filter(contents.get, names):
+            found.setdefault(names[name], []).append(Receipt.parse(contents[name], name))
         return found
 
     def failures(self, *steps: str) -> dict[str, str]:
@@ -195,7 +205,7 @@ class Run:
 
     def seconds(self) -> dict[str, float]:
         """How long each finished step took, in order. Shards run side by side, so the slowest one counts."""
-        times = {step: [r.seconds for r in self.receipts(step) if r.seconds is not None] for step in STEPS}
+        times = {step: [r.seconds for r in own if r.seconds is not None] for step, own in self.all_receipts().items()}
         return {step: max(seconds) for step, seconds in times.items() if seconds}
 
     def result(self) -> dict[str, Any]:
@@ -204,12 +214,15 @@ class Run:
         if self.plan.project:
             results["project"] = self.plan.project
         work: dict[str, dict[str, int]] = {}
-        for step in STEPS:
-            for receipt in self.receipts(step):
+        for step, receipts in self.all_receipts().items():
+            for receipt in receipts:
                 results |= receipt.results
                 for what, number in receipt.work.items():
                     work.setdefault(step, {})[what] = work.get(step, {}).get(what, 0) + number
         return results | {"work": work}
+
+    def _receipt_names(self, step: str) -> list[str]:
+        return [self._name(f"{step}-{shard}") for shard in range(self.plan.shards if step in _SHARDED else 1)]
 
     def _name(self, document: str) -> str:
         return f"runs/{self.plan.run_id}/{document}.json"
