@@ -6,12 +6,13 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from cdnet.cli import doctor, export, freeing, history, predict, study, submit
+from cdnet.cli import cohort, doctor, export, freeing, history, predict, study, submit
 from cdnet.cli.options import (
     ENCODER,
     STORE,
     Config,
     DryRun,
+    Features,
     Json,
     Labels,
     Pairs,
@@ -92,7 +93,7 @@ def pretrain(
     context: typer.Context,
     slides: Slides,
     labels: Annotated[
-        str | None, Option(metavar="SHEET", help="With a sheet, only training patients are used.")
+        list[str] | None, Option(metavar="SHEET", help="With a sheet, only training patients are used.")
     ] = None,
     dry_run: DryRun = False,
     store: Store = STORE,
@@ -127,7 +128,7 @@ def embed(
 @app.command()
 def evaluate(
     context: typer.Context,
-    features: Annotated[str, Option(metavar="SRC", help="A feature set, or a Parquet file or folder.")],
+    features: Features,
     labels: Labels,
     store: Store = STORE,
     project: Project = None,
@@ -148,7 +149,7 @@ def settings(preset: Preset = DEFAULT_PRESET, config: Config = None, pairs: Pair
     typer.echo(as_yaml(load_settings(preset, config, pairs or ())))
 
 
-for _module in (predict, study, export, submit, history, freeing, doctor):
+for _module in (cohort, predict, study, export, submit, history, freeing, doctor):
     app.add_typer(_module.app)
 
 

@@ -10,14 +10,20 @@ from typer import Option
 from cdnet.errors import Refusal
 
 if TYPE_CHECKING:
+    from cdnet.stages.prepare import Request
     from cdnet.stages.run import Goal
 
 STORE = "./cdnet-store"
 ENCODER = "A stored encoder's folder, a published model such as resnet18@20x, or two joined by +."
+SHEETS = "CSV, TSV, .xlsx, a GDC manifest or a clinical export. Repeatable."
 
 Slides = Annotated[list[str], Option("--slides", metavar="SRC", help="A slide, or a folder of them. Repeatable.")]
-Labels = Annotated[str, Option("--labels", metavar="SHEET", help="CSV, TSV or .xlsx with slide_id and label.")]
-Sheet = Annotated[str | None, Option("--labels", metavar="SHEET", help="A sheet with slide_id and, if wanted, mpp.")]
+Labels = Annotated[list[str], Option("--labels", metavar="SHEET", help=f"With slide_id and label. {SHEETS}")]
+Sheet = Annotated[list[str] | None, Option("--labels", metavar="SHEET", help=f"With slide_id and any mpp. {SHEETS}")]
+Features = Annotated[
+    str,
+    Option("--features", metavar="SRC", help="A feature set, Parquet files, or a CLAM, TRIDENT or STAMP folder."),
+]
 Store = Annotated[str, Option("--store", metavar="URI", help="Where outputs are kept and looked for.")]
 Project = Annotated[str | None, Option("--project", metavar="NAME", help="The project whose split to keep.")]
 Preset = Annotated[str, Option("--preset", metavar="NAME", help="tcga-lung, camelyon16 or tiny.")]
@@ -29,6 +35,13 @@ DryRun = Annotated[bool, Option("--dry-run", help="Print tiles, cache hits, disk
 
 def carry_out(goal: "Goal", context: typer.Context, encoders: Sequence[str] = (), **given: Any) -> dict[str, Any]:
     from cdnet.cli import session
+
+    options = context.params | given
+    request = request_of(goal, context, encoders, **given)
+    return session.carry_out(request, options["as_json"], options.get("dry_run", False))
+
+
+def request_of(goal: "Goal", context: typer.Context, encoders: Sequence[str] = (), **given: Any) -> "Request":
     from cdnet.config.settings import load_settings
     from cdnet.stages.prepare import Request
 
@@ -39,5 +52,4 @@ def carry_out(goal: "Goal", context: typer.Context, encoders: Sequence[str] = ()
     for name, values in (inputs | {"store": options["store"], "encoder": encoders}).items():
         if "" in (values if isinstance(values, list | tuple) else [values]):
             raise Refusal(f"--{name} is empty.")
-    request = Request(goal, options["store"], settings, encoders=encoders, project=options["project"], **inputs)
-    return session.carry_out(request, options["as_json"], options.get("dry_run", False))
+    return Request(goal, options["store"], settings, encoders=encoders, project=options["project"], **inputs)

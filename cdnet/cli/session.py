@@ -2,8 +2,8 @@
 
 import json
 import sys
-from collections.abc import Iterator
-from contextlib import redirect_stdout
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from cdnet.cli.terminal import Terminal, printable
@@ -26,7 +26,7 @@ _PLACES = {
 
 def carry_out(request: Request, as_json: bool, dry: bool = False) -> dict[str, Any]:
     failure = None
-    with Terminal() as terminal, redirect_stdout(sys.stderr):  # whatever libraries print is not our result
+    with talking() as terminal:
         run = prepare(request, terminal, dry)
         if dry:
             result = dry_run(run)
@@ -38,15 +38,10 @@ def carry_out(request: Request, as_json: bool, dry: bool = False) -> dict[str, A
                     run_locally(run)
                 else:
                     flows.execute(run)
-            except KeyboardInterrupt:
-                terminal.say("Interrupted. Run the same command again to resume.", "yellow")
-                raise
             except TooManyFailures as error:
                 failure = error
             result = run.result()
-    text = json.dumps(result) if as_json else printable("\n".join(_summary(result)))
-    sys.stdout.buffer.write(f"{text}\n".encode(sys.stdout.encoding, "backslashreplace"))
-    sys.stdout.flush()
+    show(result, as_json, summary(result))
     if as_json and "report" in result:
         terminal.say(f"Report: {result['report']}")
     if failure:
@@ -54,7 +49,23 @@ def carry_out(request: Request, as_json: bool, dry: bool = False) -> dict[str, A
     return result
 
 
-def _summary(result: dict[str, Any]) -> Iterator[str]:
+@contextmanager
+def talking() -> Iterator[Terminal]:
+    with Terminal() as terminal, redirect_stdout(sys.stderr):  # whatever libraries print is not our result
+        try:
+            yield terminal
+        except KeyboardInterrupt:
+            terminal.say("Interrupted. Run the same command again to resume.", "yellow")
+            raise
+
+
+def show(result: dict[str, Any], as_json: bool, lines: Iterable[str]) -> None:
+    text = json.dumps(result) if as_json else printable("\n".join(lines))
+    sys.stdout.buffer.write(f"{text}\n".encode(sys.stdout.encoding, "backslashreplace"))
+    sys.stdout.flush()
+
+
+def summary(result: dict[str, Any]) -> Iterator[str]:
     if outlook := result.get("dry_run"):
         tiles = count(outlook["n_tiles"], "tile")
         yield f"Dry run: {tiles}, about {outlook['hours']:.2f} hours and {outlook['disk_gb']:.2f} GB of disk."

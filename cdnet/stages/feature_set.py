@@ -1,23 +1,24 @@
-"""What `--features` may name: a feature set, or Parquet files made elsewhere."""
+"""What `--features` may name: a feature set, or files made elsewhere."""
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
-import numpy as np
 from pydantic import BaseModel
 
 from cdnet.config.tiling import TilingSettings
 from cdnet.errors import Refusal
-from cdnet.mil.bags import BagInfo, parquet_parts, survey_bags
+from cdnet.events import count, some
+from cdnet.mil.bags import BagInfo
 from cdnet.stages.encoders import Stored
 from cdnet.stages.lineage import Lineage
+from cdnet.stages.outside import open_outside, parquet_reader
 from cdnet.stages.run import Run
-from cdnet.store import tables
 from cdnet.store.records import Record
-from cdnet.store.uris import absolute, is_file, join, local_path
+from cdnet.store.uris import absolute, is_file, join, local_path, local_paths, parent
 
 FILE = "feature_set.json"
 
@@ -50,7 +51,16 @@ class Features:
     slides_table: str | None = None
     members: dict[str, Member] = field(default_factory=dict)
     maker: str | None = None
-    """The digest of the encoder, which our own Parquet files carry even outside a set."""
+    """The digest of the encoder, which our own files carry even outside a set."""
+    path_of: Callable[[str], Path] = local_path
+    """Where a bag's file can be read."""
+    encoder_name: str | None = None
+    """What another tool's files call their encoder."""
+    empty: list[str] = field(default_factory=list)
+
+    def tell_empty(self, warn: Callable[[str], None]) -> None:
+        if self.empty:
+            warn(f"{count(len(self.empty), 'slide')} with no tiles in the features, left out: {some(self.empty, 1000)}")
 
     def slide_content(self, slide_id: str) -> str:
         return self.members[slide_id].slide if self.members else self.bags[slide_id].content
@@ -71,46 +81,39 @@ def relative(uri: str, folder: Path, store: str) -> str:
     return os.path.relpath(uri, folder) if Path(uri).is_relative_to(store) else uri
 
 
-def from_set(uri: str, store: str) -> str:
-    """How a feature set, which lies at STORE/STAGE/KEY/ATTEMPT, names a place."""
-    inside = store.rstrip("/") + "/"
-    return "../../../" + uri.removeprefix(inside).rstrip("/") if uri.startswith(inside) else uri
-
-
 def open_features(uri: str) -> Features:
     uri = absolute(uri)
     if uri.lower().endswith(".json"):
         return _open_set(uri)
     if is_file(join(uri, FILE)):
         return _open_set(join(uri, FILE))
-    if not (path := local_path(uri)).exists():
-        raise Refusal(f"There are no features at {uri}: no such file or folder.")
-    found = (file for file in path.rglob("*") if file.suffix.lower() in (".parquet", ".pq") and file.is_file())
-    files = [path] if path.is_file() else sorted(file for file in found if not file.name.startswith("."))
-    makers = {tables.table_facts(file).get("encoder"): file for file in files}
-    if len(makers) > 1:
-        one, other, *_ = makers.values()
-        raise Refusal(f"{one} and {other} come from different encoders, so their features cannot be compared.")
-    if not (bags := survey_bags([str(file) for file in files], _parquet)):
-        raise Refusal(f"{uri} holds no features. Give a feature set, a Parquet file or a folder of Parquet files.")
-    return Features(bags, maker=next(iter(makers)))
+    found = open_outside(uri)
+    return Features(
+        found.bags, maker=found.maker, path_of=found.paths.__getitem__, encoder_name=found.encoder, empty=found.empty
+    )
 
 
 def _open_set(uri: str) -> Features:
     def place(name: str) -> str:
-        return join(uri, "..", name) if name.startswith("../") else name
+        return join(parent(uri), name)
 
+    @cache
+    def fetched() -> dict[str, Path]:
+        """All side by side, and only when one is read."""
+        files = [place(member.file) for member in listed.members]
+        return dict(zip(files, local_paths(files), strict=True))
+
+    def path_of(file: str) -> Path:
+        return fetched()[file]
+
+    read = parquet_reader(path_of)
     listed = FeatureSet.load(local_path(uri))
     return Features(
-        bags={m.slide_id: BagInfo(place(m.file), m.rows, m.content, _parquet) for m in listed.members},
+        bags={m.slide_id: BagInfo(place(m.file), m.rows, m.content, read) for m in listed.members},
         encoder=Stored(place(listed.encoder.uri), listed.encoder.content),
         tiling=listed.tiling,
         slides_table=place(listed.slides),
         members={member.slide_id: member for member in listed.members},
         maker=listed.encoder.content,
+        path_of=path_of,
     )
-
-
-def _parquet(uri: str) -> Iterator[tuple[str, np.ndarray]]:
-    tables.table_facts(path := local_path(uri))
-    return parquet_parts(path)

@@ -49,6 +49,7 @@ def prepare(request: Request, listener: Listener, dry: bool = False) -> Run:
     if request.features:
         plan.features = absolute(request.features)
         run.features = source = open_features(plan.features)
+        source.tell_empty(lambda text: caution(run, text))
         rows = rows_of(run, source.bags, sheets, splits)
         given = split.sheet_split(run, rows) if splits else None
         source.refuse_other_scale({name: row.mpp or plan.settings.tiling.mpp for name, row in rows.items()})

@@ -1,0 +1,77 @@
+"""CLAM: `h5_files/SLIDE.h5`, the bare features again in `pt_files/SLIDE.pt`, and tile sizes in `patches/SLIDE.h5`."""
+
+import pickle
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from cdnet.cohort.splits import Case
+from cdnet.errors import Refusal
+from cdnet.exchange import hdf5
+from cdnet.exchange.slide import Places, SlideFeatures, Tables
+
+FEATURES = "features"
+
+
+def recognises(file: h5py.File) -> bool:
+    return FEATURES in file
+
+
+def encoder(file: h5py.File) -> str | None:
+    return None
+
+
+def places(file: h5py.File, mpp: float | None) -> Places:
+    path, size = Path(file.filename), None
+    if (patches := path.parent.parent / "patches" / path.name).is_file():
+        with hdf5.opened(patches) as index:
+            side, level, downsample = (
+                hdf5.number(index["coords"], n) for n in ("patch_size", "patch_level", "downsample")
+            )
+            if side and (downsample or not level):
+                size = round(side * (downsample or 1))
+    return Places(hdf5.corners(file), size, mpp)
+
+
+def read_tensor(path: Path) -> np.ndarray:
+    import torch
+
+    try:
+        tensor = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, LookupError):
+        tensor = None
+    if not isinstance(tensor, torch.Tensor):
+        raise Refusal(f"{path} is damaged, or holds something other than one tensor. Mend or remove the file.")
+    return tensor.detach().float().numpy()
+
+
+def write(folder: Path, slide: SlideFeatures) -> None:
+    import torch
+
+    xy = None if slide.places.xy is None else slide.places.xy.astype(np.int32)
+    with hdf5.created(folder / "h5_files" / f"{slide.slide_id}.h5", slide) as file:
+        file[FEATURES] = slide.features
+        if xy is not None:
+            file["coords"] = xy
+    if xy is not None and slide.places.size:
+        with hdf5.created(folder / "patches" / f"{slide.slide_id}.h5", slide) as file:
+            file["coords"] = xy
+            file["coords"].attrs.update(
+                patch_size=slide.places.size, patch_level=0, downsample=(1.0, 1.0), name=slide.slide_id
+            )
+    (folder / "pt_files").mkdir(exist_ok=True)
+    with (folder / "pt_files" / f"{slide.slide_id}.pt").open("xb") as out:
+        torch.save(torch.from_numpy(slide.features), out)
+
+
+def tables(cases: Sequence[Case]) -> Tables:
+    return {
+        "dataset.csv": {
+            "case_id": [case.patient for case in cases],
+            "slide_id": [case.slide_id for case in cases],
+            "label": [case.label for case in cases],
+        }
+    }

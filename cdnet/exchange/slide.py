@@ -1,0 +1,54 @@
+"""One slide's features, as every layout takes and gives them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cdnet.errors import Refusal
+from cdnet.geometry import TILE_MPP
+
+Tables = dict[str, dict[str, list[str]]]
+"""Columns by file name."""
+
+
+@dataclass(frozen=True)
+class Places:
+    """Where the rows of a bag lie, as far as their file says."""
+
+    xy: np.ndarray | None = None
+    """(N, 2) top-left corners, in level-0 pixels."""
+    size: int | None = None
+    """A tile's side, in level-0 pixels."""
+    mpp: float | None = None
+    """µm per level-0 pixel."""
+
+
+@dataclass(frozen=True)
+class SlideFeatures:
+    slide_id: str
+    features: np.ndarray
+    """(N, F) float32."""
+    places: Places
+    encoder: str
+    """A name that is safe for a folder."""
+    maker: str | None
+    """The digest of the encoder, if it was one of ours."""
+
+    def located(self, layout: str) -> tuple[np.ndarray, int, float]:
+        """The corners, size and scale, for a layout that needs all three."""
+        xy, size, mpp = self.places.xy, self.places.size, self.places.mpp
+        if xy is None or not size:
+            raise Refusal(f"{layout} needs each tile's place and size, which the features of {self.slide_id} lack.")
+        return xy, size, mpp or refuse_unknown_scale(self.slide_id)
+
+
+def refuse_unknown_scale(slide_id: str) -> float:
+    raise Refusal(
+        f"The features of {slide_id} do not say how many µm a pixel of the slide is. "
+        "Give --labels with an mpp column, or --set tiling.mpp=NUMBER."
+    )
+
+
+def pixels_at_20x(size: int, mpp: float) -> int:
+    """Rounded to 8, so that slides whose sizes were rounded to their own pixels agree."""
+    return max(1, round(size * mpp / TILE_MPP / 8)) * 8

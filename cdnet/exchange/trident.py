@@ -1,0 +1,65 @@
+"""TRIDENT: `20x_896px_0px_overlap/features_ENCODER/SLIDE.h5`, and the corners again in `patches/SLIDE_patches.h5`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from cdnet.cohort.splits import Case
+from cdnet.exchange import clam, hdf5
+from cdnet.exchange.slide import Places, SlideFeatures, Tables, pixels_at_20x
+
+FEATURES = "features"
+
+
+def recognises(file: h5py.File) -> bool:
+    return FEATURES in file and (
+        "encoder" in file[FEATURES].attrs or ("coords" in file and "level0_magnification" in file["coords"].attrs)
+    )
+
+
+def encoder(file: h5py.File) -> str | None:
+    return hdf5.text(file[FEATURES], "encoder")
+
+
+def places(file: h5py.File, mpp: float | None) -> Places:
+    """Without a scale, the nominal magnification stands for it."""
+    if "coords" not in file:
+        return Places(mpp=mpp)
+    names = ("patch_size_level0", "patch_size", "level0_magnification", "target_magnification")
+    size, side, power, target = (hdf5.number(file["coords"], name) for name in names)
+    if not size and side and power and target:
+        size = side * power / target
+    return Places(hdf5.corners(file), round(size) if size else None, mpp or (10 / power if power else None))
+
+
+def write(folder: Path, slide: SlideFeatures) -> None:
+    xy, size, mpp = slide.located("TRIDENT")
+    side = pixels_at_20x(size, mpp)
+    job = folder / f"20x_{side}px_0px_overlap"
+    attributes = {
+        "patch_size": side,
+        "patch_size_level0": size,
+        "level0_magnification": _nominal_power(mpp),
+        "target_magnification": 20,
+        "overlap": 0,
+        "name": slide.slide_id,
+    }
+    with (
+        hdf5.created(job / f"features_{slide.encoder}" / f"{slide.slide_id}.h5", slide) as file,
+        hdf5.created(job / "patches" / f"{slide.slide_id}_patches.h5", slide) as patches,
+    ):
+        file[FEATURES] = slide.features
+        file[FEATURES].attrs.update(encoder=slide.encoder, name=slide.slide_id)
+        for holder in (file, patches):
+            holder.create_dataset("coords", data=xy.astype(np.int64)).attrs.update(attributes)
+
+
+def tables(cases: Sequence[Case]) -> Tables:
+    """TRIDENT has no table of its own; the tools that train on its folders read CLAM's."""
+    return clam.tables(cases)
+
+
+def _nominal_power(mpp: float) -> int:
+    return min((5, 10, 20, 40, 60, 80), key=lambda power: abs(np.log(power * mpp / 10)))

@@ -1,0 +1,87 @@
+"""Features outside a feature set: Parquet files, or the files of CLAM, TRIDENT or STAMP."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from cdnet.errors import Refusal
+from cdnet.mil.bags import BagInfo, Reader, parquet_parts, survey_bags
+from cdnet.store import tables
+from cdnet.store.uris import join, local_path
+
+PARQUET, _HDF5, _TENSOR = (".parquet", ".pq"), (".h5", ".hdf5"), (".pt",)
+
+
+class Outside(NamedTuple):
+    bags: dict[str, BagInfo]
+    paths: dict[str, Path]
+    """Where each file can be read, by its URI."""
+    encoder: str | None
+    maker: str | None
+    empty: list[str]
+    """Slides whose file has no rows."""
+
+
+def open_outside(uri: str) -> Outside:
+    if not (root := local_path(uri)).exists():
+        raise Refusal(f"There are no features at {uri}: no such file or folder.")
+    files = _files(root)
+    parquet = [file for file in files if file.suffix.lower() in PARQUET or (file == root and not _is_peers(file))]
+    origins: dict[Path, tuple[str | None, str | None]]
+    if parquet:
+        origins = {file: (None, tables.table_facts(file).get("encoder")) for file in parquet}
+    else:
+        origins = dict(_peers_files(files))
+    paths = {join(uri, str(file.relative_to(root))): file for file in origins}
+    if len(distinct := {origins[file]: name for name, file in paths.items()}) > 1:
+        one, other, *_ = distinct.values()
+        raise Refusal(
+            f"{one} and {other} come from different encoders, so their features cannot be compared. "
+            "Name a folder that holds one encoder's."
+        )
+    if not (bags := survey_bags(list(paths), parquet_reader(paths.__getitem__) if parquet else _peers_reader(paths))):
+        raise Refusal(
+            f"{uri} holds no features. Give a feature set, Parquet files, or a CLAM, TRIDENT or STAMP folder."
+        )
+    empty = [] if parquet else sorted({file.stem for file in origins} - bags.keys())
+    return Outside(bags, paths, *next(iter(distinct)), empty)
+
+
+def parquet_reader(path_of: Callable[[str], Path]) -> Reader:
+    def read(uri: str) -> Iterator[tuple[str, np.ndarray]]:
+        tables.table_facts(path := path_of(uri))
+        return parquet_parts(path)
+
+    return read
+
+
+def _files(root: Path) -> list[Path]:
+    """Hidden folders hold drafts and the like."""
+    if root.is_file():
+        return [root]
+    found = (file for file in root.rglob("*") if not any(part[0] == "." for part in file.relative_to(root).parts))
+    return sorted(file for file in found if not file.is_dir())
+
+
+def _is_peers(file: Path) -> bool:
+    return file.suffix.lower() in (*_HDF5, *_TENSOR)
+
+
+def _peers_files(files: Sequence[Path]) -> Iterator[tuple[Path, tuple[str | None, str | None]]]:
+    """A tensor is read only if there is no HDF5 file of that slide, since CLAM writes both."""
+    from cdnet.exchange.layouts import origin
+
+    found = {file: made for file in files if file.suffix.lower() in _HDF5 and (made := origin(file))}
+    yield from found.items()
+    known = {file.stem for file in found}
+    for file in files:
+        if file.suffix.lower() in _TENSOR and file.stem not in known and (not found or file.parent.name == "pt_files"):
+            yield file, next(iter(found.values()), (None, None))
+
+
+def _peers_reader(paths: dict[str, Path]) -> Reader:
+    from cdnet.exchange.layouts import pieces
+
+    return lambda uri: ((paths[uri].stem, piece) for piece in pieces(paths[uri]))
