@@ -27,7 +27,7 @@ class GivenSplit:
 
     def refuse_crossing(self) -> None:
         for patient, slides in self.crossing.items():
-            where = some([f"slide {name} in {self.sides[name]}" for name in slides], 5)
+            where = " and ".join({self.sides[n]: f"slide {n} in {self.sides[n]}" for n in slides}.values())
             raise Refusal(
                 f"{self.describe_crossing()}\nFor example, it puts patient {patient} on two sides: {where}. "
                 "Correct the sheet, or ignore its split with --set split.by=patient. To reproduce published figures, "

@@ -13,11 +13,13 @@ from cdnet.errors import Refusal
 from cdnet.events import Listener, count
 from cdnet.mil.calibration import positive_class
 from cdnet.stages import encoders, inventory, split
+from cdnet.stages.encoder_policy import apply_encoder_policy
 from cdnet.stages.feature_set import open_features
 from cdnet.stages.lineage import Lineage, refuse_overlap
 from cdnet.stages.model import ModelCard
 from cdnet.stages.run import Goal, Plan, Run, Slide
 from cdnet.stages.sheets import caution, read_sheets, rows_of
+from cdnet.stages.watch import watched_from_the_start
 from cdnet.store.uris import absolute
 
 
@@ -40,6 +42,7 @@ class Request:
         return [self.labels] if isinstance(self.labels, str) else self.labels or []
 
 
+@watched_from_the_start
 def prepare(request: Request, listener: Listener, dry: bool = False) -> Run:
     """A dry run's plan is not stored, and its patients are not entered in the project."""
     run = Run(plan := new_plan(request), listener)
@@ -73,6 +76,7 @@ def prepare(request: Request, listener: Listener, dry: bool = False) -> Run:
         split.split_cohort(run, given, request.project, lambda: refuse_overlap(plan, lineage), record=not dry)
     elif plan.trains_encoder:
         split.spare_held_out(run, request.project)
+    apply_encoder_policy(run)
     if not dry:
         run.save()
     return run
