@@ -15,18 +15,29 @@ _SCALES = np.geomspace(0.05, 20, 241)
 
 def positive_class(classes: Sequence[str], settings: MilSettings) -> int | None:
     """Which class the one output stands for, or None if each class has its own."""
-    if settings.outputs == "per_class":
-        return None
-    if settings.positive_class:
-        found = [at for at, name in enumerate(classes) if name.casefold() == settings.positive_class.casefold()]
-    else:
-        found = [at for at, name in enumerate(classes) if name.casefold() not in _NEGATIVE_NAMES]
-    if len(classes) != 2 or len(found) != 1:
+    named = _named_positive(classes, settings)
+    if settings.outputs == "one" and named is None:
         raise Refusal(
             f"mil.outputs=one needs two classes and has to know which to find; the sheet has {', '.join(classes)}. "
             "Set mil.positive_class to one of two, or mil.outputs=per_class."
         )
-    return found[0]
+    if settings.positive_class and named is None and len(classes) == 2:
+        raise Refusal(f"mil.positive_class is {settings.positive_class}, but the sheet has {' and '.join(classes)}.")
+    return named if settings.outputs == "one" else None
+
+
+def reported_class(classes: Sequence[str], settings: MilSettings) -> int:
+    """Of two classes, the one whose sensitivity is reported: the second, if nothing says which to find."""
+    named = _named_positive(classes, settings)
+    return 1 if named is None else named
+
+
+def _named_positive(classes: Sequence[str], settings: MilSettings) -> int | None:
+    if settings.positive_class:
+        found = [at for at, name in enumerate(classes) if name.casefold() == settings.positive_class.casefold()]
+    else:
+        found = [at for at, name in enumerate(classes) if name.casefold() not in _NEGATIVE_NAMES]
+    return found[0] if len(classes) == 2 and len(found) == 1 else None
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,29 @@
 """Trained classifiers: scoring a bag with some of them, and their file."""
 
+import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
-from cdnet.errors import Refusal
-from cdnet.mil.dsmil import Dsmil
+from cdnet.errors import Refusal, check_version
+from cdnet.mil.dsmil import QUERY, Dsmil
+from cdnet.mil.gated import GatedAttention
+from cdnet.mil.network import Layers, Network, standardised
+from cdnet.mil.pooling import MeanPooling
+
+VERSION = 2
+NETWORKS: dict[str, type[Network]] = {kind.NAME: kind for kind in (Dsmil, GatedAttention, MeanPooling)}
+
+Members = np.ndarray | slice
+_ALL = slice(None)
 
 
 class Inspection(NamedTuple):
@@ -28,35 +39,62 @@ class Inspection(NamedTuple):
 
 @dataclass(frozen=True)
 class Ensemble:
-    network: Dsmil
+    """Classifier k is `weights[k]`, and reads a bag as (bag − `mean[k]`) × `gain[k]`."""
+
+    network: Network
     weights: Tensor
     mean: Tensor
     gain: Tensor
 
-    def score(self, bag: np.ndarray, members: np.ndarray | slice = slice(None)) -> tuple[np.ndarray, float]:
-        """The members' mean logits, (C,), and the share of the bag that their attention effectively covers."""
-        features = torch.from_numpy(bag).to(self.weights.device)
-        scores = self.network(self.weights[members], self.mean[members], self.gain[members], features)
-        entropy = torch.special.entr(scores.attention.mean(0)).sum(1).min()
-        return scores.bag.mean(0).double().cpu().numpy(), min(1.0, math.exp(entropy) / len(bag))
+    def inspect(self, bag: np.ndarray, members: Members = _ALL) -> Inspection:
+        logits, attention, alone = [], torch.zeros(()), torch.zeros(())
+        for layers, own in self._teams(bag, members):
+            scores = self.network(layers, own)
+            logits.append(scores.bag)
+            attention = attention + scores.attention.sum(0)
+            alone = alone + self.network.tile_scores(layers, own).sum(0).T
+        each = torch.cat(logits).double()
+        return Inspection(*(part.cpu().numpy() for part in (each, attention / len(each), alone / len(each))))
 
-    def inspect(self, bag: np.ndarray, members: np.ndarray | slice = slice(None)) -> Inspection:
+    def score(self, bag: np.ndarray, members: Members = _ALL) -> tuple[np.ndarray, float]:
+        """The members' mean logits, (C,), and the share of the bag that their attention effectively covers."""
+        found = self.inspect(bag, members)
+        entropy = torch.special.entr(torch.from_numpy(found.attention)).sum(1).min()
+        return found.logits.mean(0), min(1.0, math.exp(entropy) / len(bag))
+
+    def _teams(self, bag: np.ndarray, members: Members) -> Iterator[tuple[Layers, Tensor]]:
         features = torch.from_numpy(bag).to(self.weights.device)
-        inputs = (self.weights[members], self.mean[members], self.gain[members], features)
-        scores, alone = self.network(*inputs), self.network.tile_scores(*inputs)
-        parts = (scores.bag.double(), scores.attention.mean(0), alone.mean(0))
-        return Inspection(*(part.cpu().numpy() for part in parts))
+        numbers = torch.from_numpy(np.arange(len(self.weights))[members]).to(features.device)
+        for team in numbers.split(self.network.at_once(features)):
+            weights, mean, gain = (part.index_select(0, team) for part in (self.weights, self.mean, self.gain))
+            yield self.network.layers(weights), standardised(features, mean, gain)
 
     def save(self, path: Path) -> None:
         tensors = {**self.network.layers(self.weights), "mean": self.mean, "gain": self.gain}
-        save_file({name: tensor.cpu().clone().contiguous() for name, tensor in tensors.items()}, path)
+        # One entry: safetensors writes several in no fixed order.
+        about = {"cdnet": json.dumps({"version": VERSION, "classifier": self.network.NAME})}
+        save_file({name: tensor.cpu().clone().contiguous() for name, tensor in tensors.items()}, path, about)
 
     @classmethod
     def load(cls, path: Path) -> Self:
         try:
-            tensors = load_file(path)
-            network = Dsmil(tensors["mean"].shape[1], tensors["bag"].shape[1])
-            weights = torch.cat([tensors[name].flatten(1) for name in network.shapes], 1)
-            return cls(network, weights, tensors["mean"], tensors["gain"])
-        except (OSError, SafetensorError, KeyError) as error:
+            with safe_open(path, "pt") as file:
+                tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
+            about = json.loads(metadata["cdnet"] if metadata else '{"version": 1, "classifier": "dsmil"}')
+            check_version(path, about["version"], VERSION)
+            if about["version"] == 1:
+                tensors |= _from_version_1(tensors)
+            network = NETWORKS[about["classifier"]](tensors["mean"].shape[1], tensors["bag"].shape[2])
+            return cls(network, network.row(tensors), tensors["mean"], tensors["gain"])
+        except (OSError, SafetensorError, KeyError, ValueError) as error:
             raise Refusal(f"The classifier {path} is missing or damaged: {error}") from None
+
+
+def _from_version_1(tensors: Layers) -> Layers:
+    """Its layers are transposed, and `first` holds both the instance classifier and the hidden layer."""
+    layers: Layers = {}
+    for part in ("", "_bias"):
+        first, query, bag = (tensors[name + part].mT for name in ("first", "query", "bag"))
+        found = {"instance": first[..., :-QUERY], "hidden": first[..., -QUERY:], "query": query, "bag": bag}
+        layers |= {name + part: layer for name, layer in found.items()}
+    return layers

@@ -1,16 +1,19 @@
-"""The protocol: who trains, who validates, and the one look at the test slides."""
+"""The protocol: classifiers and calibration from training slides, and the one look at the test slides."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 
-from cdnet.cohort.splits import Case, Scheme, classes_of, validation_folds
+from cdnet.cohort.splits import Case, Scheme, classes_of
 from cdnet.config.evaluation import MilSettings
-from cdnet.mil.bags import Bags
+from cdnet.mil.bags import BagList, Subset
 from cdnet.mil.calibration import Calibration, positive_class
 from cdnet.mil.ensemble import Ensemble
-from cdnet.mil.fitting import Fit, fit
+from cdnet.mil.fitting import Fit, Member, fit, pooled
+from cdnet.mil.rounds import Round, rounds_of
+from cdnet.mil.sites import SitePlan, hold_out_sites, site_alone
 
 
 @dataclass(frozen=True)
@@ -23,8 +26,7 @@ class Verdicts:
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    classes: list[str]
+class Outcome:
     fit: Fit
     calibration: Calibration
     """For the whole ensemble, on new slides."""
@@ -33,37 +35,90 @@ class Evaluation:
     slide's comes from the classifiers that validated on it, if any did."""
 
 
+@dataclass(frozen=True)
+class Evaluation:
+    """Each array holds probabilities, (B, C), with NaN for the slides that it does not test."""
+
+    classes: list[str]
+    labels: np.ndarray
+    model: Outcome
+    usual: np.ndarray
+    floor: np.ndarray
+    site_alone: np.ndarray
+    site_plan: SitePlan
+    site_held_out: np.ndarray
+    site_held_out_floor: np.ndarray
+
+
 def evaluate(
-    bags: Bags, cases: Sequence[Case], scheme: Scheme, settings: MilSettings, on_epoch: Callable[[int], None]
+    bags: BagList, cases: Sequence[Case], scheme: Scheme, settings: MilSettings, progress: Callable[[int, int], None]
 ) -> Evaluation:
+    """`progress` is told the epochs done and their total."""
     classes = classes_of(cases)
-    positive = positive_class(classes, settings)
-    labels, sides = np.array([classes.index(case.label) for case in cases]), np.array([case.side for case in cases])
+    labels, positive = np.array([classes.index(case.label) for case in cases]), positive_class(classes, settings)
+    usual = rounds_of(cases, scheme, settings)
+    by_site = hold_out_sites(cases, usual, settings)
+    epochs, total = count(1), settings.epochs * (1 + bool(by_site.rounds))
+    means, linear = pooled(bags), settings.model_copy(update={"classifier": "mean_pooling"})
 
-    tests, validations = [], []
-    for side in scheme.tested:
-        for held in validation_folds([c for c in cases if c.side != side], scheme.by, settings.folds, settings.seed):
-            tests += [side] * settings.seeds
-            validations += [[case.slide_id in held for case in cases]] * settings.seeds
-    tested, validates = np.array(tests), np.array(validations)
-    trains = (tested[:, None] != sides) & ~validates
-    targets = labels[:, None] == (np.arange(len(classes)) if positive is None else positive)
-    fitted = fit(bags, targets, trains, validates, settings, on_epoch)
+    def with_floor(rounds: Sequence[Round]) -> tuple[Outcome, np.ndarray, np.ndarray]:
+        own = play(bags, labels, positive, rounds, settings, lambda: progress(next(epochs), total))
+        floor = own if settings == linear else play(means, labels, positive, rounds, linear)
+        tested = np.any([each.tests for each in rounds], 0)[:, None]
+        scores, floors = (np.where(tested, each.verdicts.probabilities, np.nan) for each in (own, floor))
+        return own, scores, floors
 
-    def calibrate(members: np.ndarray) -> Calibration:
-        held = np.flatnonzero(validates[members].any(0))
-        logits = [fitted.ensemble.score(bags[i], members & validates[:, i])[0] for i in held]
-        return Calibration.fit(np.array(logits), labels[held], positive)
+    progress(0, total)
+    model, scores, floor = with_floor(usual)
+    if by_site.rounds:
+        _, unseen, unseen_floor = with_floor(by_site.rounds)
+    else:
+        unseen, unseen_floor = (scores, floor) if by_site.is_usual else (scores * np.nan, floor * np.nan)
+    progress(total, total)
+    alone = site_alone(cases, labels, usual, settings.seed)
+    return Evaluation(classes, labels, model, scores, floor, alone, by_site, unseen, unseen_floor)
 
-    by_side = {side: calibrate(tested == side) for side in scheme.tested}
-    overall = calibrate(np.ones(len(tested), bool)) if scheme.outer_folds else by_side["test"]
-    members = [tested == side if side in by_side else validates[:, i] for i, side in enumerate(sides)]
-    calibrations = [by_side.get(side, overall) for side in sides]
-    return Evaluation(classes, fitted, overall, judge(fitted.ensemble, bags, calibrations, members))
+
+def play(
+    bags: BagList,
+    labels: np.ndarray,
+    positive: int | None,
+    rounds: Sequence[Round],
+    settings: MilSettings,
+    on_epoch: Callable[[], None] = lambda: None,
+) -> Outcome:
+    """Trains the classifiers of all the rounds as one batch, and scores every bag."""
+    seeds = 1 if settings.classifier == "mean_pooling" else settings.seeds
+    parts = [(number, held) for number, each in enumerate(rounds) for held in each.validations for _ in range(seeds)]
+    round_of, validates = map(np.array, zip(*parts, strict=True))
+    # Slides that nothing learns from are not even listed, so that they cannot change the order of the others.
+    seen = np.flatnonzero(np.any([each.learns for each in rounds], 0))
+    first_weights = np.random.SeedSequence(settings.seed).generate_state(len(parts)).tolist()
+    members = [
+        Member((rounds[number].learns & ~held)[seen], held[seen], seed)
+        for (number, held), seed in zip(parts, first_weights, strict=True)
+    ]
+    targets = labels[seen, None] == (np.arange(labels.max() + 1) if positive is None else positive)
+    fitted = fit(Subset(bags, seen), targets, members, settings, on_epoch)
+
+    logits = np.zeros((*validates.shape, targets.shape[1]))
+    for at in np.flatnonzero(validates.any(0)).tolist():
+        logits[validates[:, at], at] = fitted.ensemble.inspect(bags[at], validates[:, at]).logits
+
+    def calibrate(own: np.ndarray) -> Calibration:
+        votes = validates[own].sum(0)
+        held = votes > 0
+        return Calibration.fit(logits[own].sum(0)[held] / votes[held, None], labels[held], positive)
+
+    overall = calibrate(round_of >= 0)
+    calibrations, judges = np.full(len(bags), overall), validates.T.copy()
+    for number, each in enumerate(rounds):
+        calibrations[each.tests], judges[each.tests] = calibrate(round_of == number), round_of == number
+    return Outcome(fitted, overall, judge(fitted.ensemble, bags, list(calibrations), list(judges)))
 
 
 def judge(
-    ensemble: Ensemble, bags: Bags, calibrations: Sequence[Calibration], members: Sequence[np.ndarray] = ()
+    ensemble: Ensemble, bags: BagList, calibrations: Sequence[Calibration], members: Sequence[np.ndarray] = ()
 ) -> Verdicts:
     """Scores bag i by `members[i]`, or by all where none is named, under `calibrations[i]`."""
     rows = []

@@ -1,98 +1,127 @@
 """Training the classifiers of every fold and seed together, one bag a step."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from cdnet.config.evaluation import MilSettings
 from cdnet.errors import Refusal
-from cdnet.mil.bags import Bags
-from cdnet.mil.dsmil import Dsmil, loss
-from cdnet.mil.ensemble import Ensemble
+from cdnet.mil.bags import BagList
+from cdnet.mil.ensemble import NETWORKS, Ensemble
+from cdnet.mil.network import Network
+from cdnet.mil.pooling import MeanPooling
+from cdnet.mil.stepping import Numbers, RecordedStepper, Stepper
 
 _FINAL_LR_SHARE = 1 / 40
+
+
+class Member(NamedTuple):
+    """One classifier: the bags that it may see, as (B,) masks, and the seed of its first weights."""
+
+    trains: np.ndarray
+    validates: np.ndarray
+    seed: int
 
 
 @dataclass(frozen=True)
 class Fit:
     ensemble: Ensemble
     validation_loss: np.ndarray
-    """(epochs, K). Each classifier's weights are those of its lowest."""
+    """(epochs, K), or by falling penalty for mean pooling. Each classifier's weights are those of its lowest."""
 
 
 def fit(
-    bags: Bags,
+    bags: BagList,
     targets: np.ndarray,
-    trains: np.ndarray,
-    validates: np.ndarray,
+    members: Sequence[Member],
     settings: MilSettings,
-    on_epoch: Callable[[int], None],
+    on_epoch: Callable[[], None] = lambda: None,
 ) -> Fit:
-    """`targets` is (B, C). `trains` and `validates`, (K, B), say what each classifier may see.
+    """`targets` is (B, C). Each member ends as it would have alone, on the same list of bags."""
+    network = NETWORKS[settings.classifier](bags[0].shape[1], targets.shape[1])
+    if isinstance(network, MeanPooling):
+        return _regress(network, pooled(bags), targets, members)
+    return _descend(network, bags, targets, members, settings, on_epoch)
 
-    A step takes one bag and updates only the classifiers that train on it, each with its own Adam
-    state, so each ends as it would have alone.
-    """
+
+def pooled(bags: BagList) -> np.ndarray:
+    """(B, 1, F): each bag's mean, as a bag of one tile."""
+    return np.stack([bags[at].mean(0, np.float64, keepdims=True).astype(np.float32) for at in range(len(bags))])
+
+
+def _regress(network: MeanPooling, means: np.ndarray, targets: np.ndarray, members: Sequence[Member]) -> Fit:
+    mean, gain = _standardisation(means, members)
+    found = [
+        network.regress((means[:, 0].astype(float) - mean[k]) * gain[k], targets, member.trains, member.validates)
+        for k, member in enumerate(members)
+    ]
+    weights, losses = zip(*found, strict=True)
+    ensemble = Ensemble(network, torch.stack(weights), torch.from_numpy(mean), torch.from_numpy(gain))
+    return Fit(ensemble, np.stack(losses, 1))
+
+
+def _descend(
+    network: Network,
+    bags: BagList,
+    targets: np.ndarray,
+    members: Sequence[Member],
+    settings: MilSettings,
+    on_epoch: Callable[[], None],
+) -> Fit:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    network, generator = Dsmil(bags.width, targets.shape[1]), torch.Generator().manual_seed(settings.seed)
-    weights = torch.stack([network.initial(generator) for _ in trains]).to(device)
-    mean, gain = (torch.from_numpy(part).to(device) for part in _standardisation(bags, trains))
-    target = torch.from_numpy(targets).to(device, torch.float32)
-    penalised = network.outside_queries().clamp(min=settings.decay_attention).to(device)
-    state = [(row, torch.zeros_like(row), torch.zeros_like(row), row.new_zeros(())) for row in weights]
+    weights = torch.stack([network.initial(member.seed) for member in members]).to(device)
+    mean, gain = (torch.from_numpy(part).to(device) for part in _standardisation(bags, members))
+    ensemble = Ensemble(network, weights, mean, gain)
+    stepper = (RecordedStepper if weights.is_cuda else Stepper)(ensemble, settings)
+    bag_at, target = _loader(bags, device), list(torch.from_numpy(targets).to(device, torch.float32))
+    training, validation = _teams([m.trains for m in members]), _teams([m.validates for m in members])
 
-    def teams(members: np.ndarray) -> dict[int, tuple[list[int], Tensor]]:
-        found = {int(bag): np.flatnonzero(members[:, bag]) for bag in np.flatnonzero(members.any(0))}
-        return {bag: (team.tolist(), torch.from_numpy(team).to(device)) for bag, team in found.items()}
-
-    def losses(own: Tensor, team: Tensor, bag: int) -> Tensor:
-        return loss(network(own, mean[team], gain[team], torch.from_numpy(bags[bag]).to(device)), target[bag])
-
-    training, validation = teams(trains), teams(validates)
-    order = np.random.default_rng(settings.seed)
-    best, least, history = weights.clone(), torch.full((len(trains),), torch.inf, device=device), []
+    order, validated = np.random.default_rng(settings.seed), np.array([m.validates.sum() for m in members])
+    best, least, history = weights.clone(), torch.full_like(stepper.validation_loss, torch.inf), []
     for epoch in range(settings.epochs):
         cosine = (1 + math.cos(math.pi * epoch / settings.epochs)) / 2
-        lr = settings.lr * (_FINAL_LR_SHARE + (1 - _FINAL_LR_SHARE) * cosine)
-        for bag in order.permutation(list(training)).tolist():
-            members, team = training[bag]
-            own = weights.index_select(0, team).requires_grad_()
-            (gradients,) = torch.autograd.grad(losses(own, team, bag).sum(), own)
-            gradients.addcmul_(own.detach(), penalised, value=settings.weight_decay)
-            rows, first, second, steps = map(list, zip(*(state[member] for member in members), strict=True))
-            adam(
-                *(rows, list(gradients), first, second, [], steps),
-                fused=True,
-                amsgrad=False,
-                beta1=0.5,
-                beta2=0.9,
-                lr=lr,
-                weight_decay=0,
-                eps=1e-8,
-                maximize=False,
-            )
+        stepper.lr.fill_(settings.lr * (_FINAL_LR_SHARE + (1 - _FINAL_LR_SHARE) * cosine))
+        for at in order.permutation(len(bags)).tolist():
+            if at in training:
+                stepper.train(training[at], bag_at(at), target[at])
 
-        total = torch.zeros_like(least)
-        for bag, (_, team) in validation.items():
-            total[team] += losses(weights.index_select(0, team), team, bag)
+        total = stepper.validation_loss.zero_()
+        for at, team in validation.items():
+            stepper.validate(team, bag_at(at), target[at])
         if not total.isfinite().all():
             raise Refusal(f"The slide classifier's loss is not finite in epoch {epoch + 1}. Lower mil.lr.")
         better = total < least
         best[better], least[better] = weights[better], total[better]
-        history.append(total.cpu().numpy() / validates.sum(1))
-        on_epoch(epoch + 1)
-    return Fit(Ensemble(network, best, mean, gain), np.array(history))
+        history.append(total.cpu().numpy() / validated)
+        on_epoch()
+    return Fit(replace(ensemble, weights=best), np.array(history))
 
 
-def _standardisation(bags: Bags, trains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _teams(masks: Sequence[np.ndarray]) -> dict[int, Numbers]:
+    """The classifiers of each bag that has any."""
+    return {at: tuple(np.flatnonzero(own).tolist()) for at, own in enumerate(np.stack(masks, 1)) if own.any()}
+
+
+def _loader(bags: BagList, device: torch.device) -> Callable[[int], Tensor]:
+    def load(at: int) -> Tensor:
+        return torch.from_numpy(bags[at]).to(device)
+
+    if device.type == "cuda" and sum(bags[at].nbytes for at in range(len(bags))) < torch.cuda.mem_get_info()[0] / 3:
+        return cache(load)
+    return load
+
+
+def _standardisation(bags: BagList, members: Sequence[Member]) -> tuple[np.ndarray, np.ndarray]:
     """Each classifier's mean and 1 / deviation, (K, F), over its own training bags, which weigh alike."""
-    sums, squares = np.zeros((2, len(trains), bags.width))
-    for index in np.flatnonzero(trains.any(0)):
+    trains = np.stack([member.trains for member in members])
+    sums, squares = np.zeros((2, len(trains), bags[0].shape[1]))
+    for index in np.flatnonzero(trains.any(0)).tolist():
         bag = bags[index]
         sums[trains[:, index]] += bag.mean(0, dtype=np.float64)
         squares[trains[:, index]] += np.einsum("nf,nf->f", bag, bag, dtype=np.float64) / len(bag)

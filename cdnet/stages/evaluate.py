@@ -5,31 +5,37 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pyarrow.parquet as pq
+
 from cdnet.cohort.splits import check_split
 from cdnet.errors import Refusal
-from cdnet.stages import model, scoring
+from cdnet.stages import assessment, model, model_card, scoring
 from cdnet.stages.encoders import Stored
 from cdnet.stages.feature_set import Features, open_features
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.run import Receipt, Run, Slide, tally
 from cdnet.store.keys import digest
 
-VERSION = 1
+VERSION = 2
 MODEL = "model"
 
 
 def evaluate(run: Run) -> None:
-    features, scheme = features_of(run), run.plan.scheme
-    assert scheme
-    slides = [slide for slide in run.plan.slides if slide.case and slide.slide_id in features.bags]
-    check_split([slide.case for slide in slides if slide.case], scheme, False)
-    inputs = [(features.bags[slide.slide_id].content, slide.content, slide.patient, slide.case) for slide in slides]
-    lineage = features.lineage(run).named_by(run.plan)
-    key = digest(VERSION, inputs, scheme, run.settings.mil, features.maker, features.tiling, lineage)
-    output, computed = run.store.ensure("evaluate", key, partial(_evaluate, run, features, slides, lineage))
-    results = {"predictions": output.uri(scoring.PREDICTIONS), "model": output.uri(MODEL)}
-    results["metrics"] = output.facts["metrics"]
+    slides, lineage, key = _inputs(run)
+    output, computed = run.store.ensure("evaluate", key, partial(_evaluate, run, slides, lineage))
+    files = {
+        "predictions": scoring.PREDICTIONS,
+        "patient_predictions": scoring.PATIENTS,
+        "assessment": assessment.FILE,
+        "model": MODEL,
+    }
+    results = {name: output.uri(file) for name, file in files.items()} | output.facts
     run.record("evaluate", Receipt(work=tally(int(computed), int(not computed)), results=results))
+
+
+def is_stored(run: Run) -> bool:
+    """Whether `evaluate` would find its output and train nothing."""
+    return run.store.find("evaluate", _inputs(run)[2]) is not None
 
 
 def features_of(run: Run) -> Features:
@@ -39,30 +45,49 @@ def features_of(run: Run) -> Features:
     return run.features
 
 
-def _evaluate(run: Run, features: Features, slides: Sequence[Slide], lineage: Lineage, folder: Path) -> dict[str, Any]:
+def _inputs(run: Run) -> tuple[list[Slide], Lineage, str]:
+    """The slides to learn from or test, what their encoder learnt from, and the output's key."""
+    features, scheme = features_of(run), run.plan.scheme
+    assert scheme
+    slides = [slide for slide in run.plan.slides if slide.case and slide.slide_id in features.bags]
+    check_split([slide.case for slide in slides if slide.case], scheme, False)
+    inputs = [(features.bags[slide.slide_id].content, slide.content, slide.patient, slide.case) for slide in slides]
+    lineage, versions = features.lineage(run).named_by(run.plan), (VERSION, model_card.VERSION)
+    return slides, lineage, digest(versions, inputs, scheme, run.settings.mil, features.maker, features.tiling, lineage)
+
+
+def _evaluate(run: Run, slides: Sequence[Slide], lineage: Lineage, folder: Path) -> dict[str, Any]:
     from cdnet.mil import evaluation
 
-    encoder, scheme, mil = features.encoder, run.plan.scheme, run.settings.mil
+    features, scheme, mil = features_of(run), run.plan.scheme, run.settings.mil
     assert scheme
-    if encoder and Stored.at(encoder.uri) != encoder:
+    if (encoder := features.encoder) and Stored.at(encoder.uri) != encoder:
         raise Refusal(f"The encoder {encoder.uri} has changed since it made these features. Embed the slides again.")
     cases = [slide.case for slide in slides if slide.case]
     bags = scoring.open_bags(run, features, slides)
-    run.progress("evaluate", 0, mil.epochs)
-    done = evaluation.evaluate(bags, cases, scheme, mil, lambda epoch: run.progress("evaluate", epoch, mil.epochs))
+    done = evaluation.evaluate(bags, cases, scheme, mil, partial(run.progress, "evaluate"))
+
+    splits = ["test" if case.side in scheme.tested else "val" if case.validates else "train" for case in cases]
+    by_slide = scoring.slide_table(slides, splits, done.classes, done.model.verdicts)
+    by_patient = scoring.patient_table(by_slide, done.classes)
+    pq.write_table(by_slide, folder / scoring.PREDICTIONS)
+    pq.write_table(by_patient, folder / scoring.PATIENTS)
+    found = assessment.assess(done, cases, by_patient, mil)
+    (folder / assessment.FILE).write_bytes(found.dump())
 
     learners = Lineage.of(slide for slide, case in zip(slides, cases, strict=True) if case.side != "test")
     (folder / MODEL).mkdir()
-    done.fit.ensemble.save(folder / MODEL / model.CLASSIFIER)
+    done.model.fit.ensemble.save(folder / MODEL / model.CLASSIFIER)
     model.ModelCard(
         classes=done.classes,
-        calibration=done.calibration,
+        calibration=done.model.calibration,
         mil=mil,
         encoder=encoder.content if encoder else None,
         tiling=features.tiling,
         learnt_from=Lineage.union([learners, lineage]),
-        validation_loss=done.fit.validation_loss.round(5).tolist(),
+        validation_loss=done.model.fit.validation_loss.round(5).tolist(),
     ).save(folder / MODEL, encoder)
     lineage.save(folder / MODEL)
-    splits = ["test" if case.side in scheme.tested else "val" if case.validates else "train" for case in cases]
-    return {"metrics": scoring.write_predictions(folder, slides, splits, done.classes, done.verdicts)}
+    results = found.results()
+    model_card.complete(folder / MODEL, run.plan, slides, bags, results["metrics"])
+    return results

@@ -1,5 +1,6 @@
 """The tables of predictions and their metrics, which evaluation and prediction share."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -41,6 +42,23 @@ def slide_table(
         "attention_spread": verdicts.attention_spread,
     }
     return pa.table(columns, schema=tables.predictions(classes))
+
+
+def patient_table(slides: pa.Table, classes: Sequence[str]) -> pa.Table:
+    """The mean probabilities of each patient's slides within a split. A slide with no patient stands for one.
+
+    A patient whose slides differ in label has none.
+    """
+    members = defaultdict(list)
+    for row in slides.to_pylist():
+        members[row["patient_id"] or row["slide_id"], row["split"]].append(row)
+    patients = []
+    for (patient, split), rows in sorted(members.items()):
+        scores = {f"p_{name}": float(np.mean([row[f"p_{name}"] for row in rows])) for name in classes}
+        label, *others = {row["label"] for row in rows}
+        verdict = {"label": None if others else label, "predicted": classes[int(np.argmax([*scores.values()]))]}
+        patients.append({"patient_id": patient, "split": split, **verdict, **scores, "n_slides": len(rows)})
+    return pa.Table.from_pylist(patients, tables.patients(classes))
 
 
 def tested(table: pa.Table, classes: Sequence[str]) -> Sample | None:

@@ -1,4 +1,6 @@
-"""One DSMIL classifier and its usual training loop, written plainly: the oracle, and the benchmark's baseline."""
+"""Single classifiers and their usual training loop, written plainly: the oracle, and the benchmark's baseline."""
+
+import copy
 
 import numpy as np
 import torch
@@ -7,34 +9,52 @@ from torch import nn
 
 
 class PlainDsmil(nn.Module):
+    betas = (0.5, 0.9)
+
     def __init__(self, width, outputs):
         super().__init__()
-        self.instance = nn.Linear(width, outputs)
-        self.query = nn.Sequential(nn.Linear(width, 128), nn.ReLU(), nn.Linear(128, 128), nn.Tanh())
-        self.bag = nn.Linear(outputs * width, outputs)
-
-    @classmethod
-    def like(cls, network, weights):
-        """The classifier that one row of stacked weights stands for."""
-        plain, c = cls(network.width, network.outputs), network.outputs
-        w = {name: layer[0] for name, layer in network.layers(weights[None]).items()}
-        values = [w["first"][:c], w["first_bias"][:c], w["first"][c:], w["first_bias"][c:]]
-        values += [w["query"], w["query_bias"], w["bag"], w["bag_bias"]]
-        nn.utils.vector_to_parameters(torch.cat([value.flatten() for value in values]), plain.parameters())
-        return plain
+        self.instance, self.bag = nn.Linear(width, outputs), nn.Linear(outputs * width, outputs)
+        self.hidden, self.query = nn.Linear(width, 128), nn.Linear(128, 128)
 
     def forward(self, x):
         critical, at = self.instance(x).max(0)
-        queries = self.query(x)
+        queries = self.query(self.hidden(x).relu()).tanh()
         attention = (queries @ queries[at].T / 128**0.5).softmax(0).T
-        return self.bag((attention @ x).flatten()), critical, attention
+        return self.bag((attention @ x).flatten()), attention, critical
 
     def loss(self, x, target):
-        return sum(F.binary_cross_entropy_with_logits(logits, target) for logits in self(x)[:2]) / 2
+        return sum(F.binary_cross_entropy_with_logits(logits, target) for logits in self(x)[::2]) / 2
+
+
+class PlainGated(nn.Module):
+    betas = (0.9, 0.999)
+
+    def __init__(self, width, outputs):
+        super().__init__()
+        self.hidden, self.bag = nn.Linear(width, 512), nn.Linear(512, outputs)
+        self.content, self.gate, self.attention = nn.Linear(512, 256), nn.Linear(512, 256), nn.Linear(256, 1)
+
+    def forward(self, x):
+        hidden = self.hidden(x).relu()
+        attention = self.attention(self.content(hidden).tanh() * self.gate(hidden).sigmoid()).softmax(0).T
+        return self.bag(attention @ hidden)[0], attention.expand(self.bag.out_features, -1)
+
+    def loss(self, x, target):
+        return (F.cross_entropy if len(target) > 1 else F.binary_cross_entropy_with_logits)(self(x)[0], target)
+
+
+def plain_like(network, weights):
+    """The classifier that one row of stacked weights stands for."""
+    plain = {"dsmil": PlainDsmil, "gated_attention": PlainGated}[network.NAME](network.width, network.outputs)
+    layers = network.layers(weights[None])
+    state = {f"{name}.weight": layers[name][0].T for name in network.linears}
+    plain.load_state_dict(state | {f"{name}.bias": layers[f"{name}_bias"][0, 0] for name in network.linears})
+    return plain
 
 
 def train_alone(plain, bags, targets, trains, settings):
-    optimiser = torch.optim.Adam(plain.parameters(), settings.lr, (0.5, 0.9), weight_decay=settings.weight_decay)
+    """Returns the mean loss of the other bags after each epoch, and keeps the epoch of the least."""
+    optimiser = torch.optim.Adam(plain.parameters(), settings.lr, plain.betas, weight_decay=settings.weight_decay)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, settings.epochs, settings.lr / 40)
     order, history = np.random.default_rng(settings.seed), []
     for _ in range(settings.epochs):
@@ -45,5 +65,9 @@ def train_alone(plain, bags, targets, trains, settings):
                 optimiser.step()
         schedule.step()
         with torch.no_grad():
-            history.append(sum(plain.loss(bags[index], targets[index]) for index in np.flatnonzero(~trains)))
+            losses = [plain.loss(bags[index], targets[index]) for index in np.flatnonzero(~trains)]
+            history.append(float(sum(losses)) / len(losses))
+        if history[-1] == min(history):
+            best = copy.deepcopy(plain.state_dict())
+    plain.load_state_dict(best)
     return history

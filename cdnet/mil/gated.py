@@ -1,0 +1,27 @@
+"""Gated attention (Ilse, Tomczak and Welling, 2018) at CLAM's sizes, without CLAM's loss on tiles."""
+
+from torch import Tensor
+
+from cdnet.mil.network import Layers, Network, Scores, linear, tanh, without
+
+HIDDEN, GATE = 512, 256
+
+
+class GatedAttention(Network):
+    NAME = "gated_attention"
+    ATTENTION = ("content", "gate", "attention")
+
+    @property
+    def linears(self) -> dict[str, tuple[int, int]]:
+        attention = {"content": (HIDDEN, GATE), "gate": (HIDDEN, GATE), "attention": (GATE, 1)}
+        return {"hidden": (self.width, HIDDEN), "bag": (HIDDEN, self.outputs), **attention}
+
+    def __call__(self, layers: Layers, bag: Tensor, padding: Tensor | None = None) -> Scores:
+        hidden = linear(layers, "hidden", bag).relu_()  # (K, N, 512)
+        gated = tanh(linear(layers, "content", hidden)) * linear(layers, "gate", hidden).sigmoid_()
+        attention = without(padding, linear(layers, "attention", gated).mT).softmax(2)  # (K, 1, N)
+        logits = linear(layers, "bag", attention.bmm(hidden))
+        return Scores(logits.squeeze(1), attention.expand(-1, self.outputs, -1))
+
+    def tile_scores(self, layers: Layers, bag: Tensor) -> Tensor:
+        return linear(layers, "bag", linear(layers, "hidden", bag).relu_())

@@ -1,0 +1,45 @@
+"""Mean pooling with logistic regression: the floor that any cleverer classifier has to beat."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cdnet.mil.network import Layers, Network, Scores, linear
+
+PENALTIES = np.geomspace(1e3, 1e-1, 9)
+
+
+class MeanPooling(Network):
+    NAME = "mean_pooling"
+
+    @property
+    def linears(self) -> dict[str, tuple[int, int]]:
+        return {"bag": (self.width, self.outputs)}
+
+    def __call__(self, layers: Layers, bag: Tensor, padding: Tensor | None = None) -> Scores:
+        assert padding is None
+        members, tiles, _ = bag.shape
+        logits = linear(layers, "bag", bag.mean(1, keepdim=True))
+        return Scores(logits.squeeze(1), bag.new_full((), 1 / tiles).expand(members, self.outputs, tiles))
+
+    def tile_scores(self, layers: Layers, bag: Tensor) -> Tensor:
+        return linear(layers, "bag", bag)
+
+    def regress(
+        self, means: np.ndarray, targets: np.ndarray, trains: np.ndarray, validates: np.ndarray
+    ) -> tuple[Tensor, np.ndarray]:
+        """One classifier, (P,), at the penalty of least validation loss, and that loss at each penalty.
+
+        `means`, (B, F), are standardised.
+        """
+        from sklearn.linear_model import LogisticRegression
+
+        labels = targets[:, 0].astype(int) if self.outputs == 1 else targets.argmax(1)
+        regression, rows, losses = LogisticRegression(max_iter=1000, warm_start=True), [], []
+        for penalty in PENALTIES:
+            regression.set_params(C=1 / penalty).fit(means[trains], labels[trains])
+            row = np.vstack([regression.coef_.T, regression.intercept_])
+            rows.append(row * [-0.5, 0.5] if self.outputs == 2 else row)
+            likelihoods = regression.predict_proba(means[validates])[np.arange(validates.sum()), labels[validates]]
+            losses.append(-np.log(likelihoods.clip(1e-12)).mean())
+        return torch.from_numpy(rows[np.argmin(losses)]).float().flatten(), np.array(losses)
