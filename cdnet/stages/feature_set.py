@@ -81,6 +81,12 @@ def relative(uri: str, folder: Path, store: str) -> str:
     return os.path.relpath(uri, folder) if Path(uri).is_relative_to(store) else uri
 
 
+def from_set(uri: str, store: str) -> str:
+    """How a feature set, which lies at STORE/STAGE/KEY/ATTEMPT, names a place."""
+    inside = store.rstrip("/") + "/"
+    return "../../../" + uri.removeprefix(inside).rstrip("/") if uri.startswith(inside) else uri
+
+
 def open_features(uri: str) -> Features:
     uri = absolute(uri)
     if uri.lower().endswith(".json"):
