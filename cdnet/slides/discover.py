@@ -3,9 +3,11 @@
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, TypeVar
 
 from cdnet.errors import Refusal
 
@@ -26,11 +28,50 @@ class SlideFile:
     """Every file that the slide consists of."""
 
 
+S = TypeVar("S", bound=SlideFile)
+T = TypeVar("T")
+
+
+class Disk:
+    """All that the search asks of a file system."""
+
+    def spell(self, path: Path) -> str:
+        return str(path)
+
+    def real(self, path: Path) -> Path:
+        return path.resolve()
+
+    def exists(self, path: Path) -> bool:
+        return path.exists()
+
+    def is_dir(self, path: Path) -> bool:
+        return path.is_dir()
+
+    def listing(self, folder: Path) -> tuple[list[Path], list[Path]]:
+        """Visible folders and files. A broken link counts as a file, so that it fails by name rather than vanishes."""
+        try:
+            paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+            return [p for p in paths if p.is_dir()], [p for p in paths if p.is_file() or not p.exists()]
+        except OSError as error:
+            raise Refusal(f"Cannot list {folder}: {error.strerror}.") from error
+
+    def open(self, path: Path) -> AbstractContextManager[IO[bytes]]:
+        return path.open("rb")
+
+    def each(self, function: Callable[[Path], T], paths: Sequence[Path]) -> list[T]:
+        return [function(path) for path in paths]
+
+
 def find_slides(sources: Sequence[str]) -> list[SlideFile]:
     """The slides in these files and folders, sorted by id."""
-    found: dict[str, SlideFile] = {}
+    return gather(sources, lambda source: slides_at(Path(source).expanduser().absolute(), Disk()))
+
+
+def gather(sources: Sequence[str], slides_in: Callable[[str], Iterable[S]]) -> list[S]:
+    """The slides of all the sources, once each, sorted by id."""
+    found: dict[str, S] = {}
     for source in sources:
-        for slide in _in_source(Path(source).expanduser().absolute()):
+        for slide in slides_in(source):
             known = found.setdefault(slide.slide_id, slide)
             if known is not slide and os.path.realpath(known.path) != os.path.realpath(slide.path):
                 raise Refusal(f"Two slides have the id '{slide.slide_id}': {known.path} and {slide.path}. Rename one.")
@@ -41,82 +82,80 @@ def find_slides(sources: Sequence[str]) -> list[SlideFile]:
     return [found[slide_id] for slide_id in sorted(found)]
 
 
-def _in_source(source: Path) -> Iterator[SlideFile]:
-    if source.is_dir():
-        yield from _under(source, set())
-    elif not source.exists():
-        raise Refusal(f"There is no file or folder at {source}.")
-    elif source.suffix.lower() == ".dcm":
-        yield from (slide for slide in _among(_listing(source.parent)[1]) if str(source) in slide.files)
-    else:
-        yield from _among([source])
+def slides_at(source: Path, disk: Disk) -> list[SlideFile]:
+    if not disk.exists(source):
+        raise Refusal(f"There is no file or folder at {disk.spell(source)}.")
+    if disk.is_dir(source):
+        return _among(list(_under(source, disk, set())), disk)
+    if source.suffix.lower() == ".dcm":
+        return [slide for slide in _among([disk.listing(source.parent)[1]], disk) if disk.spell(source) in slide.files]
+    return _among([[source]], disk)
 
 
-def _under(folder: Path, visited: set[Path]) -> Iterator[SlideFile]:
-    if (real := folder.resolve()) in visited:
+def _under(folder: Path, disk: Disk, visited: set[Path]) -> Iterator[list[Path]]:
+    """The files of each folder."""
+    if (real := disk.real(folder)) in visited:
         return
     visited.add(real)
-    folders, files = _listing(folder)
-    yield from _among(files)
+    folders, files = disk.listing(folder)
+    yield files
     for child in folders:
-        if child.name != "cdnet-store" and not os.path.lexists(child / STORE_MARKER):
-            yield from _under(child, visited)
+        if child.name != "cdnet-store" and not _is_store(child, disk):
+            yield from _under(child, disk, visited)
 
 
-def _listing(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Visible folders and files. A broken link counts as a file, so that it fails by name rather than vanishes."""
-    folders, files = [], []
+def _is_store(folder: Path, disk: Disk) -> bool:
     try:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                if entry.name.startswith("."):
-                    continue
-                path = Path(entry.path)
-                if path.is_dir():
-                    folders.append(path)
-                elif path.is_file() or not path.exists():
-                    files.append(path)
-    except OSError as error:
-        raise Refusal(f"Cannot list {folder}: {error.strerror}.") from error
-    return sorted(folders), sorted(files)
+        return disk.exists(folder / STORE_MARKER)
+    except OSError:
+        return False  # listing it says why
 
 
-def _among(files: list[Path]) -> Iterator[SlideFile]:
-    """The slides among files of one folder."""
+def _among(folders: list[list[Path]], disk: Disk) -> list[SlideFile]:
+    dicom = [file for files in folders for file in files if file.suffix.lower() == ".dcm"]
+    with warnings.catch_warnings(action="ignore"):
+        series = dict(zip(dicom, disk.each(lambda file: _dicom_series(file, disk), dicom), strict=True))
+    return [slide for files in folders for slide in _in_folder(files, series, disk)]
+
+
+def _in_folder(files: list[Path], series_of: dict[Path, str | None], disk: Disk) -> Iterator[SlideFile]:
     series: dict[str, list[Path]] = defaultdict(list)
     others = 0
     for file in files:
-        if (suffix := file.suffix.lower()) == ".dcm":
-            if uid := _dicom_series(file):
+        if file in series_of:
+            if uid := series_of[file]:
                 series[uid].append(file)
-        elif suffix in EXTENSIONS:
+        elif file.suffix.lower() in EXTENSIONS:
             others += 1
-            yield SlideFile(file.stem, str(file), tuple(map(str, [file, *_companions(file)])))
+            yield SlideFile(file.stem, disk.spell(file), tuple(map(disk.spell, [file, *_companions(file, disk)])))
     for members in series.values():
         first = members[0]
         # The files of a series are named after levels or UIDs; people name the folder.
         has_own_folder = len(members) > 1 and len(series) == 1 and not others
-        name = Path(os.path.normpath(first.parent)).name if has_own_folder else first.stem
-        yield SlideFile(name, str(first), tuple(map(str, members)))
+        name = Path(os.path.normpath(first.parent)).name if has_own_folder else ""
+        yield SlideFile(name or first.stem, disk.spell(first), tuple(map(disk.spell, members)))
 
 
-def _companions(file: Path) -> list[Path]:
+def _companions(file: Path, disk: Disk) -> list[Path]:
     suffix = file.suffix.lower()
-    if suffix == ".mrxs" and file.with_suffix("").is_dir():
-        return _listing(file.with_suffix(""))[1]
-    if suffix in (".vms", ".vmu") and file.is_file():
-        values = {line.partition("=")[2].strip() for line in file.read_text(errors="replace").splitlines()}
-        return [other for other in _listing(file.parent)[1] if other.name in values and other != file]
+    if suffix == ".mrxs" and disk.is_dir(file.with_suffix("")):
+        return disk.listing(file.with_suffix(""))[1]
+    if suffix in (".vms", ".vmu") and disk.exists(file):
+        with disk.open(file) as text:
+            values = {line.partition("=")[2].strip() for line in text.read().decode(errors="replace").splitlines()}
+        return [other for other in disk.listing(file.parent)[1] if other.name in values and other != file]
     return []
 
 
-def _dicom_series(file: Path) -> str | None:
+def _dicom_series(file: Path, disk: Disk) -> str | None:
     """The series of a slide image; None for other DICOM objects. An unreadable file is its own series, to fail."""
     import pydicom  # Slow to import, and few cohorts need it.
 
     try:
-        with warnings.catch_warnings(action="ignore"):
-            tags = pydicom.dcmread(file, stop_before_pixels=True, specific_tags=["SOPClassUID", "SeriesInstanceUID"])
+        with disk.open(file) as data:
+            tags = pydicom.dcmread(data, stop_before_pixels=True, specific_tags=["SOPClassUID", "SeriesInstanceUID"])
             return str(tags.SeriesInstanceUID) if tags.SOPClassUID == _WHOLE_SLIDE_IMAGE else None
+    except Refusal:
+        raise  # not the file's fault
     except Exception:
         return str(file)

@@ -8,18 +8,20 @@ import pyarrow.parquet as pq
 from cdnet.errors import Refusal
 from cdnet.stages import embed, ledger, tile
 from cdnet.stages.encoders import Stored
-from cdnet.stages.feature_set import FILE, FeatureSet, Member, relative
+from cdnet.stages.feature_set import FILE, FeatureSet, Member
 from cdnet.stages.run import Receipt, Run
 from cdnet.stages.tile import Tiled
+from cdnet.store.bucket import each
 from cdnet.store.keys import digest
 from cdnet.store.outputs import Output
+from cdnet.store.uris import is_under, relative
 
 
 def collect(run: Run) -> None:
     run.receipts("embed", required=True)
     ledger.list_problems(run, run.failures("embed"))
     usable = tile.usable(run, run.plan.slides, "pack", "embed")
-    sets = {encoder: [_features(run, found, encoder) for found in usable] for encoder in embed.encoders_of(run)}
+    sets = {encoder: _features(run, usable, encoder) for encoder in embed.encoders_of(run)}
     first = next(iter(sets.values()))
     damaged = {found.slide.slide_id: output.facts["n_damaged"] for found, output in zip(usable, first, strict=True)}
     ledger.list_problems(run, {name: f"{n:,} of its tiles" for name, n in damaged.items() if n}, "lost to damage")
@@ -32,29 +34,39 @@ def collect(run: Run) -> None:
         ledger.refuse_if_too_many_failed(run)
 
 
-def _features(run: Run, tiled: Tiled, encoder: Stored) -> Output:
-    if output := embed.find(run, tiled, encoder):
-        return output
-    raise Refusal(f"The features of slide {tiled.slide.slide_id} were removed from the store during the run.")
+def _features(run: Run, usable: Sequence[Tiled], encoder: Stored) -> list[Output]:
+    outputs = embed.find_all(run, usable, encoder)
+    if None in outputs:
+        slide = usable[outputs.index(None)].slide
+        raise Refusal(f"The features of slide {slide.slide_id} were removed from the store during the run.")
+    return [output for output in outputs if output]
+
+
+def _rows(output: Output) -> int:
+    """Not every manifest records it."""
+    return output.facts.get("rows") or pq.read_metadata(output.path(embed.FILE)).num_rows
 
 
 def _feature_set(run: Run, encoder: Stored, usable: Sequence[Tiled], outputs: Sequence[Output], slides: str) -> str:
+    def place(uri: str) -> str:
+        return f"../../../{relative(uri, run.plan.store)}" if is_under(uri, run.plan.store) else uri
+
     def write(folder: Path) -> None:
         members = [
             Member(
                 slide_id=found.slide.slide_id,
                 slide=found.slide.content,
                 mpp=found.facts["mpp"],
-                file=relative(output.uri(embed.FILE), folder, run.plan.store),
-                rows=pq.read_metadata(output.path(embed.FILE)).num_rows,
+                file=place(output.uri(embed.FILE)),
+                rows=rows,
                 content=output.manifest.digests[embed.FILE],
             )
-            for found, output in zip(usable, outputs, strict=True)
+            for found, output, rows in zip(usable, outputs, each(_rows, outputs), strict=True)
         ]
         feature_set = FeatureSet(
-            encoder=Stored(relative(encoder.uri, folder, run.plan.store), encoder.content),
+            encoder=Stored(place(encoder.uri), encoder.content),
             tiling=run.settings.tiling,
-            slides=relative(slides, folder, run.plan.store),
+            slides=place(slides),
             members=members,
         )
         (folder / FILE).write_bytes(feature_set.dump())

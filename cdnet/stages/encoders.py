@@ -10,7 +10,8 @@ from cdnet.errors import Refusal
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.run import Run
 from cdnet.store.keys import digest, file_digest
-from cdnet.store.uris import local_path
+from cdnet.store.outputs import Output
+from cdnet.store.uris import absolute, is_bucket, is_file, join, local_path, local_paths
 
 VERSION = 1
 FILES = (DESCRIPTION_FILE, WEIGHTS_FILE)
@@ -24,9 +25,14 @@ class Stored:
     @classmethod
     def at(cls, uri: str) -> Self:
         try:
-            return cls(uri, digest([file_digest(local_path(uri) / name) for name in FILES]))
+            return cls(uri, digest([file_digest(path) for path in local_paths([join(uri, name) for name in FILES])]))
         except OSError as error:
-            raise Refusal(f"Cannot read the encoder {uri}: {error}.") from None
+            raise Refusal(f"Cannot read {Path(error.filename).name} of the encoder {uri}: {error.strerror}.") from None
+
+    @classmethod
+    def of(cls, output: Output) -> Self:
+        """From its manifest, so nothing is read."""
+        return cls(output.uri(), digest([output.manifest.digests[name] for name in FILES]))
 
 
 def parts(name: str) -> list[str]:
@@ -43,8 +49,8 @@ def check(name: str) -> str:
     checked = []
     for part in parts(name):
         if _is_folder(part):
-            checked.append(str(local_path(part)))
-        elif "@" not in part and (part.startswith(("/", ".", "~")) or ("/" in part and local_path(part).exists())):
+            checked.append(absolute(part))
+        elif is_bucket(part) or ("@" not in part and _looks_like_a_path(part)):
             raise Refusal(
                 f"{part} is not an encoder: there is no {DESCRIPTION_FILE} in it. Give a run's `encoder` or `model`."
             )
@@ -60,7 +66,7 @@ def find(run: Run, name: str) -> Stored | None:
         return Stored.at(name)
     halves = [find(run, part) for part in parts(name)] if len(parts(name)) > 1 else []
     output = run.store.find("encoder", _key(name, halves))
-    return Stored.at(output.uri()) if output else None
+    return Stored.of(output) if output else None
 
 
 def obtain(run: Run, name: str) -> Stored:
@@ -73,13 +79,13 @@ def obtain(run: Run, name: str) -> Stored:
         from cdnet.models import encoder
 
         if halves:
-            encoder.save_encoder(encoder.fuse(*(encoder.load_encoder(Path(half.uri)) for half in halves)), folder)
+            encoder.save_encoder(encoder.fuse(*(encoder.load_encoder(local_path(half.uri)) for half in halves)), folder)
             lineage(run, name).save(folder)
         else:
             run.note(f"Fetching {name}.")
             encoder.save_encoder(encoder.frozen_encoder(parse_frozen(name)), folder)
 
-    return Stored.at(run.store.ensure("encoder", _key(name, halves), write)[0].uri())
+    return Stored.of(run.store.ensure("encoder", _key(name, halves), write)[0])
 
 
 def lineage(run: Run, name: str) -> Lineage:
@@ -101,4 +107,8 @@ def _key(name: str, halves: Sequence[Stored | None]) -> str:
 
 
 def _is_folder(name: str) -> bool:
-    return len(name) < 4096 and (local_path(name) / DESCRIPTION_FILE).is_file()
+    return len(name) < 4096 and is_file(join(name, DESCRIPTION_FILE))
+
+
+def _looks_like_a_path(name: str) -> bool:
+    return name.startswith(("/", ".", "~")) or ("/" in name and local_path(name).exists())

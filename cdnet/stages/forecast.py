@@ -31,8 +31,8 @@ def forecast(run: Run, usable: Sequence[Tiled]) -> dict[str, Any]:
         n_tiles = sum(pack.size(run, found) for found in members)
         schedule = plan_schedule(n_tiles, settings.pretrain)
         trained = run.store.find("encoder", pack.encoder_key(run, members))
-        known = [encoders.Stored.at(trained.uri()) if trained else None]
-        unpacked = [] if trained else [t for t in members if not run.store.find("pack", pack.key(run, t))]
+        known = [encoders.Stored.of(trained) if trained else None]
+        unpacked = [] if trained else pack.unpacked(run, members)
         work["pack"] = tally(len(unpacked), len(members) - len(unpacked))
         work["pretrain"] = tally(int(not trained), int(bool(trained)))
         if not trained:
@@ -47,7 +47,8 @@ def forecast(run: Run, usable: Sequence[Tiled]) -> dict[str, Any]:
         known = [encoders.find(run, name) for name in plan.encoders]
 
     if plan.goal not in ("tile", "pretrain"):
-        todo = [t for encoder in known for t in usable if not (encoder and embed.find(run, t, encoder))]
+        outputs = (embed.find_all(run, usable, encoder) if encoder else [None] * len(usable) for encoder in known)
+        todo = [t for found in outputs for t, output in zip(usable, found, strict=True) if not output]
         work["embed"] = tally(len(todo), len(usable) * len(known) - len(todo))
         if n_tiles := sum(found.n_tiles for found in todo):
             gpus, size = _gpus(run), settings.pretrain.size

@@ -1,53 +1,56 @@
 """What each slide's files contain, so that work is reused for the same bytes and redone for others."""
 
 import filecmp
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from cdnet.cohort.sheet import fold
+from cdnet.config.storage import StorageSettings
 from cdnet.errors import Refusal
 from cdnet.events import some
-from cdnet.slides.discover import SlideFile, find_slides
-from cdnet.stages.run import Run, Slide, stamp
-from cdnet.store.fingerprints import fingerprint
+from cdnet.parallel import thread_pool
+from cdnet.stages import sources
+from cdnet.stages.run import Run, Slide
+from cdnet.stages.slide_cache import size_of, stamp
+from cdnet.stages.sources import Found
+from cdnet.store import uris
+from cdnet.store.fingerprints import Fingerprints
 from cdnet.store.keys import digest, file_digest
-from cdnet.store.uris import local_path
 
 _READERS = 8
 
 
-def find(sources: Sequence[str]) -> list[SlideFile]:
-    """A name that is not UTF-8 fits in no table, so it is escaped and that slide is given no files."""
-    files = find_slides([str(local_path(uri)) for uri in sources])
-    for at, file in enumerate(files):
-        slide_id, path = (os.fsencode(text).decode(errors="backslashreplace") for text in (file.slide_id, file.path))
-        if any("\udc80" <= mark <= "\udcff" for mark in "".join(file.files)):
-            files[at] = SlideFile(slide_id, path, ())
-    return files
+def find(places: Sequence[str], storage: StorageSettings | None = None) -> list[Found]:
+    return sources.find(places, storage or StorageSettings())
 
 
-def take(files: Sequence[SlideFile], run: Run, remember: bool) -> list[Slide]:
+def take(files: Sequence[Found], run: Run, remember: bool) -> list[Slide]:
+    """A bucket states its objects' sizes and checksums, so none of them is read."""
     regions = _regions(files, run)
+    on_disk = [Path(name) for file in files if not file.blobs for name in file.files]
+    fingerprints = Fingerprints(run.store.objects, on_disk, remember)
 
-    def describe(file: SlideFile) -> Slide:
+    def describe(file: Found) -> Slide:
         slide = Slide(slide_id=file.slide_id, path=file.path, content=digest("unreadable", file.path))
-        if not file.files:
-            slide.unreadable = "unreadable: its path is not UTF-8 text. Rename it."
+        slide.unreadable = file.fault and f"unreadable: {file.fault}"
         try:
-            slide.stamps = {name: stamp(Path(name)) for name in file.files}
-            slide.content = digest([fingerprint(Path(name), run.store.objects, remember) for name in file.files])
-            if not any(size for size, _ in slide.stamps.values()):
+            if file.blobs:
+                slide.stamps = {blob.uri: (blob.size, blob.generation) for blob in file.blobs}
+                slide.content = digest([(blob.size, blob.crc32c) for blob in file.blobs])
+            else:
+                slide.stamps = {name: stamp(Path(name)) for name in file.files}
+                slide.content = digest([fingerprints.of(Path(name)) for name in file.files])
+            if not size_of(slide):
                 slide.content = digest("empty", file.path)  # failed downloads are not copies of one slide
             if outline := regions.get(fold(file.slide_id)):
-                slide.regions, slide.regions_content = str(outline), file_digest(outline)
+                slide.regions = uris.join(uris.absolute(str(run.settings.cohort.regions)), outline.name)
+                slide.regions_content = file_digest(outline)
         except OSError as error:
             slide.unreadable = f"unreadable: {error}"
         return slide
 
     slides = []
-    with ThreadPoolExecutor(_READERS) as pool:
+    with thread_pool(_READERS) as pool:
         for slide in pool.map(describe, files):
             slides.append(slide)
             run.progress("checksum", len(slides), len(files))
@@ -62,18 +65,23 @@ def refuse_copies(slides: Sequence[Slide]) -> None:
         for what in ("patient", "label"):
             one, two = getattr(other.case, what), getattr(slide.case, what)
             files = zip(other.stamps, slide.stamps, strict=True)
-            if one != two and all(filecmp.cmp(*pair, shallow=False) for pair in files):
+            if one != two and all(_are_identical(*pair) for pair in files):
                 raise Refusal(
                     f"Slides {other.slide_id} and {slide.slide_id} are identical, "
                     f"but one has the {what} {one} and the other {two}. Remove the copy or correct the sheet."
                 )
 
 
-def _regions(files: Sequence[SlideFile], run: Run) -> dict[str, Path]:
+def _are_identical(one: str, other: str) -> bool:
+    """Of two files with one size and checksum. In a bucket, that has to do."""
+    return uris.is_bucket(one) or uris.is_bucket(other) or filecmp.cmp(one, other, shallow=False)
+
+
+def _regions(files: Sequence[Found], run: Run) -> dict[str, Path]:
     if not (uri := run.settings.cohort.regions):
         return {}
     found = {}
-    for path in sorted(local_path(uri).glob("*")):
+    for path in sorted(uris.local_path(uri).glob("*")):
         if path.suffix.lower() in (".geojson", ".json") and not path.name.startswith("."):
             found[fold(path.stem)] = path
     regions, whole = {}, []

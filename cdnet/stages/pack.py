@@ -6,8 +6,9 @@ import numpy as np
 
 from cdnet.stages import tile
 from cdnet.stages.reading import Order, read_into
-from cdnet.stages.run import Receipt, Run, tally
+from cdnet.stages.run import Receipt, Run, Slide, tally
 from cdnet.stages.tile import Tiled
+from cdnet.store.bucket import each
 from cdnet.store.keys import digest
 
 VERSION = 1
@@ -19,13 +20,25 @@ _BATCH = 16
 def pack(run: Run, shard: int = 0) -> None:
     if not run.plan.trains_encoder:
         return
-    mine = members(tile.usable(run, run.shard(shard)))
-    # Packs are large, and users may delete them once the encoder exists.
-    trained = run.store.find("encoder", encoder_key(run, members(tile.usable(run, run.plan.slides))))
-    missing = [] if trained else [found for found in mine if not run.store.find("pack", key(run, found))]
-    failures = read_into(run, "pack", [_order(run, found) for found in missing], _BATCH) if missing else {}
+    slides = run.shard(shard, "pack")
+    mine, missing = members(tile.usable(run, slides)), pending(run, slides)
+    failures = read_into(run, "pack", _orders(run, missing), _BATCH) if missing else {}
     work = tally(len(missing) - len(failures), len(mine) - len(missing), failed=len(failures))
     run.record("pack", Receipt(work=work, failures=failures), shard)
+
+
+def pending(run: Run, slides: Sequence[Slide]) -> list[Tiled]:
+    """Those of the slides that are still to be packed. None once the encoder exists, so packs may then be deleted."""
+    everyone = members(tile.usable(run, run.plan.slides)) if run.plan.trains_encoder else []
+    if not everyone or run.store.find("encoder", encoder_key(run, everyone)):
+        return []
+    ids = {slide.slide_id for slide in slides}
+    return unpacked(run, [found for found in everyone if found.slide.slide_id in ids])
+
+
+def unpacked(run: Run, tiled: Sequence[Tiled]) -> list[Tiled]:
+    outputs = run.store.find_all("pack", [key(run, found) for found in tiled])
+    return [found for found, output in zip(tiled, outputs, strict=True) if not output]
 
 
 def members(usable: Sequence[Tiled]) -> list[Tiled]:
@@ -45,10 +58,13 @@ def encoder_key(run: Run, packed: Sequence[Tiled]) -> str:
     return digest(PRETRAIN_VERSION, sorted(key(run, found) for found in packed), run.settings.pretrain.recipe())
 
 
-def _order(run: Run, tiled: Tiled) -> Order:
+def _orders(run: Run, missing: Sequence[Tiled]) -> list[Order]:
     from cdnet.pretrain.packs import PackWriter
 
-    slide, quality = tiled.slide, run.settings.pretrain.pack_quality
-    rows = np.random.default_rng(int(slide.content, 16)).choice(tiled.n_tiles, size(run, tiled), replace=False)
-    outputs = {key(run, tiled): lambda folder: PackWriter(folder / FILE, slide.slide_id, quality)}
-    return Order(tiled, tiled.corners()[np.sort(rows)], outputs)
+    def order(tiled: Tiled) -> Order:
+        slide, quality = tiled.slide, run.settings.pretrain.pack_quality
+        rows = np.random.default_rng(int(slide.content, 16)).choice(tiled.n_tiles, size(run, tiled), replace=False)
+        outputs = {key(run, tiled): lambda folder: PackWriter(folder / FILE, slide.slide_id, quality)}
+        return Order(tiled, tiled.corners()[np.sort(rows)], outputs)
+
+    return each(order, missing)

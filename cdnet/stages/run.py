@@ -3,7 +3,6 @@
 import time
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import BaseModel
@@ -46,7 +45,7 @@ class Slide(BaseModel):
     """A digest of the slide's files or, where only its features were given, of those."""
     path: str = ""
     stamps: dict[str, tuple[int, int]] = {}
-    """The size and modification time of each file when `content` was taken."""
+    """The size of each file and its modification time, or in a bucket its generation, when `content` was taken."""
     unreadable: str | None = None
     mpp: float | None = None
     regions: str | None = None
@@ -56,17 +55,6 @@ class Slide(BaseModel):
     wanted: bool = True
     """False for a slide that the sheet leaves out. It is tiled and listed, and no more."""
     pretrains: bool = False
-
-    def is_unchanged(self) -> bool:
-        try:
-            return all(stamp(Path(file)) == known for file, known in self.stamps.items())
-        except OSError:
-            return False
-
-
-def stamp(path: Path) -> tuple[int, int]:
-    stat = path.stat()
-    return stat.st_size, stat.st_mtime_ns
 
 
 class Plan(Record):

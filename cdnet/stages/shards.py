@@ -1,9 +1,8 @@
 """Which shards of a step have work to do."""
 
-from collections.abc import Sequence
-
 from cdnet.stages import embed, pack, tile
-from cdnet.stages.run import Run, Slide
+from cdnet.stages.run import Run
+from cdnet.stages.slide_cache import size_of
 
 
 def busy(run: Run, step: str) -> list[int]:
@@ -19,25 +18,16 @@ def busy(run: Run, step: str) -> list[int]:
 
 
 def _bytes_to_tile(run: Run) -> dict[str, int]:
-    done = {found.slide.slide_id for found in tile.stored(run, run.plan.slides)}
-    return {s.slide_id: _size(s) for s in run.plan.slides if s.slide_id not in done and not s.unreadable}
+    return {s.slide_id: size_of(s) for s in tile.pending(run, run.plan.slides) if not s.unreadable}
 
 
 def _bytes_to_pack(run: Run) -> dict[str, int]:
-    members = pack.members(tile.usable(run, run.plan.slides)) if run.plan.trains_encoder else []
-    if not members or run.store.find("encoder", pack.encoder_key(run, members)):
-        return {}
-    missing: Sequence[tile.Tiled] = [t for t in members if not run.store.find("pack", pack.key(run, t))]
-    return {t.slide.slide_id: _size(t.slide) * pack.size(run, t) // t.n_tiles for t in missing}
+    missing = pack.pending(run, run.plan.slides)
+    return {t.slide.slide_id: size_of(t.slide) * pack.size(run, t) // t.n_tiles for t in missing}
 
 
 def _bytes_to_embed(run: Run) -> dict[str, int]:
-    encoders, usable = embed.encoders_of(run), tile.usable(run, run.plan.slides, "pack")
-    return {t.slide.slide_id: _size(t.slide) for t in usable if not all(embed.find(run, t, e) for e in encoders)}
-
-
-def _size(slide: Slide) -> int:
-    return sum(size for size, _ in slide.stamps.values())
+    return {t.slide.slide_id: size_of(t.slide) for t in embed.pending(run, run.plan.slides)}
 
 
 _STEPS = {

@@ -1,7 +1,7 @@
 """The tile step: a Parquet index of tissue tiles, and a preview, for each slide."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,15 +10,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from cdnet.parallel import map_ahead, thread_pool, usable_cores
 from cdnet.slides.jobs import IndexJob, TileIndex
 from cdnet.stages.run import Receipt, Run, Slide, tally
-from cdnet.store import tables
+from cdnet.stages.slide_cache import CHANGED, SlideCache, is_unchanged
+from cdnet.store import tables, uris
 from cdnet.store.keys import digest
 from cdnet.store.outputs import Output
 
 VERSION = 1
 INDEX, PREVIEW = "tiles.parquet", "preview.jpg"
-CHANGED = "the file changed during the run"
+_WAITING = 16
+"""Slides that may be waiting for a bucket while the cores work on others."""
 
 
 @dataclass(frozen=True)
@@ -45,24 +48,28 @@ class Tiled:
 
 
 def tile(run: Run, shard: int = 0) -> None:
-    slides = run.shard(shard)
-    missing = [slide for slide in slides if not run.store.find("tile", _key(run, slide))]
-    failures = {}
-    for slide, index in _index(run, missing):
-        if isinstance(index, str):
-            failures[slide.slide_id] = index
-            continue
+    def commit(slide: Slide, index: TileIndex) -> None:
         with run.store.attempt("tile", _key(run, slide)) as attempt:
             _write(attempt.folder, slide.slide_id, index)
             attempt.commit(**_facts(index))
+
+    slides = run.shard(shard, "tile")
+    missing = pending(run, slides)
+    failures = _index(run, missing, commit)
     work = tally(len(missing) - len(failures), len(slides) - len(missing), failed=len(failures))
     run.record("tile", Receipt(work=work, failures=failures), shard)
 
 
+def pending(run: Run, slides: Sequence[Slide]) -> list[Slide]:
+    """Those of the slides whose index is not in the store."""
+    known = {found.slide.slide_id for found in stored(run, slides)}
+    return [slide for slide in slides if slide.slide_id not in known]
+
+
 def stored(run: Run, slides: Sequence[Slide]) -> list[Tiled]:
     """Those of the slides whose index is in the store."""
-    found = ((slide, run.store.find("tile", _key(run, slide))) for slide in slides)
-    return [Tiled(slide, output.facts, output) for slide, output in found if output]
+    outputs = run.store.find_all("tile", [_key(run, slide) for slide in slides])
+    return [Tiled(slide, output.facts, output) for slide, output in zip(slides, outputs, strict=True) if output]
 
 
 def usable(run: Run, slides: Sequence[Slide], *steps: str) -> list[Tiled]:
@@ -73,35 +80,46 @@ def usable(run: Run, slides: Sequence[Slide], *steps: str) -> list[Tiled]:
 
 def rehearse(run: Run) -> tuple[list[Tiled], dict[str, str]]:
     """Every slide's outcome, with nothing written: the tiled ones, and why the others failed."""
-    tiled, failures = stored(run, run.plan.slides), {}
-    known = {found.slide.slide_id for found in tiled}
-    for slide, index in _index(run, [slide for slide in run.plan.slides if slide.slide_id not in known]):
-        if isinstance(index, str):
-            failures[slide.slide_id] = index
-        else:
-            tiled.append(Tiled(slide, _facts(index)))
-    return tiled, failures
+    tiled, missing = stored(run, run.plan.slides), pending(run, run.plan.slides)
+    failures = _index(run, missing, lambda slide, index: tiled.append(Tiled(slide, _facts(index))))
+    return sorted(tiled, key=lambda found: found.slide.slide_id), failures
 
 
 def _key(run: Run, slide: Slide) -> str:
     return digest(VERSION, slide.slide_id, slide.content, slide.mpp, slide.regions_content, run.settings.tiling)
 
 
-def _index(run: Run, slides: Sequence[Slide]) -> Iterator[tuple[Slide, TileIndex | str]]:
-    """Each slide with its index, or the reason why it has none."""
-    yield from ((slide, slide.unreadable) for slide in slides if slide.unreadable)
+def _index(run: Run, slides: Sequence[Slide], keep: Callable[[Slide, TileIndex], None]) -> dict[str, str]:
+    """Calls `keep`, from any thread, with each slide that ends `ok` or `empty`. Returns why the others failed."""
+    failures = {slide.slide_id: slide.unreadable for slide in slides if slide.unreadable}
     if not (slides := [slide for slide in slides if not slide.unreadable]):
-        return
-    from cdnet.slides.tiling import index_slides
+        return failures
+    from cdnet.slides.tiling import indexer
+    from cdnet.stages.ranged import index_remote
 
-    jobs = [IndexJob(slide.path, slide.mpp, slide.regions) for slide in slides]
-    run.progress("tile", 0, len(jobs))
-    for done, (number, index) in enumerate(index_slides(jobs, run.settings.tiling, run.settings.reading), 1):
-        if index.status == "failed":
-            yield slides[number], str(index.reason)
-        else:
-            yield slides[number], index if slides[number].is_unchanged() else CHANGED
-        run.progress("tile", done, len(jobs))
+    def fault_of(slide: Slide) -> str | None:
+        job = IndexJob(slide.path, slide.mpp, slide.regions and str(uris.local_path(slide.regions)))
+        found = index_remote(slide, job, index, cache) if uris.is_bucket(slide.path) else index(job)
+        if found.status == "failed":
+            return str(found.reason)
+        if not is_unchanged(slide):
+            return CHANGED
+        keep(slide, found)
+        return None
+
+    settings, threads = run.settings, (run.settings.reading.workers or usable_cores()) + _WAITING
+    run.progress("tile", 0, len(slides))
+    with (
+        thread_pool(threads) as pool,
+        indexer(settings.tiling, settings.reading, len(slides)) as index,
+        SlideCache(settings.storage) as cache,
+    ):
+        # Far enough ahead that one slow slide does not leave the other workers idle.
+        for number, fault in enumerate(map_ahead(pool, fault_of, slides, 16 * threads)):
+            if fault:
+                failures[slides[number].slide_id] = fault
+            run.progress("tile", number + 1, len(slides))
+    return failures
 
 
 def _facts(index: TileIndex) -> dict[str, Any]:

@@ -6,8 +6,10 @@ import itertools
 import os
 import re
 import shutil
+import threading
 import uuid
 from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -26,12 +28,13 @@ REQUESTS = 32
 """How many are made at once."""
 
 _TRIES, _FIRST_WAIT_SECONDS = 12, 0.1
-_SLICE_BYTES = 32 << 20
+_SLICE_BYTES = 8 << 20
 _CHECKSUM_BYTES = 4 << 20
 _COPY, _WRITER = "cdnet-copy", "cdnet-writer"
 _MOST_COPIED_BYTES = 3000
 """An object this small is repeated in its own metadata, so that one listing reads a thousand."""
 _FIELDS = "items(name,size,crc32c,md5Hash,generation,updated,contentEncoding,metadata),prefixes,nextPageToken"
+_slices = threading.Semaphore(REQUESTS)
 
 
 class BucketError(Refusal):
@@ -121,9 +124,7 @@ def read_range(blob: Blob, start: int, stop: int) -> bytes:
 
     def twice() -> bytes:
         for _ in range(2):
-            handle = _handle(blob.uri, blob.generation)
-            data = handle.download_as_bytes(start=start, end=stop - 1, raw_download=True, checksum=None, retry=None)
-            if len(data) == stop - start and data in seen:
+            if (data := _unchecked(blob, start, stop)) in seen:
                 return data
             seen.append(data)
         raise ConnectionError("its bytes differ from one reading to the next")
@@ -131,20 +132,23 @@ def read_range(blob: Blob, start: int, stop: int) -> bytes:
     return _request("read", blob.uri, twice)
 
 
-def download(blob: Blob, path: Path) -> None:
-    """The file appears whole and checked, or not at all."""
-    from google.cloud.storage import transfer_manager
-
+def download(blob: Blob, path: Path, cancelled: threading.Event | None = None) -> None:
+    """The file appears whole and checked, or not at all. Its slices are fetched side by side."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}")
 
+    def fetch_slice(start: int) -> None:
+        with _slices:
+            if cancelled and cancelled.is_set():
+                raise CancelledError
+            stop = min(start + _SLICE_BYTES, blob.size)
+            write_at(draft, start, _request("read", blob.uri, lambda: _unchecked(blob, start, stop)))
+
     def fetch() -> None:
-        handle = _handle(blob.uri, blob.generation)
-        if blob.size > 2 * _SLICE_BYTES:
-            options = {"raw_download": True}
-            transfer_manager.download_chunks_concurrently(handle, str(draft), _SLICE_BYTES, options, None, "thread")
-        else:
-            handle.download_to_filename(str(draft), raw_download=True, checksum="crc32c", retry=None)
+        draft.touch()
+        each(fetch_slice, range(0, blob.size, _SLICE_BYTES))
+        if file_crc32c(draft) != blob.crc32c:
+            raise ConnectionError("its bytes do not match their checksum")
 
     try:
         _request("read", blob.uri, fetch)
@@ -207,6 +211,21 @@ def file_crc32c(path: Path) -> int:
         while chunk := file.read(_CHECKSUM_BYTES):
             checksum = google_crc32c.extend(checksum, chunk)
     return checksum
+
+
+def write_at(path: Path | str, start: int, data: bytes) -> None:
+    with Path(path).open("r+b") as file:
+        file.seek(start)
+        file.write(data)
+
+
+def _unchecked(blob: Blob, start: int, stop: int) -> bytes:
+    data = _handle(blob.uri, blob.generation).download_as_bytes(
+        start=start, end=stop - 1, raw_download=True, single_shot_download=True, checksum=None, retry=None
+    )
+    if len(data) != stop - start:
+        raise ConnectionError("the answer was cut short")
+    return data
 
 
 def _list(prefix: str, **options: Any) -> tuple[list[Any], set[str]]:

@@ -1,6 +1,9 @@
 """The content of an input file, as a bucket would report it: its size and CRC32C."""
 
+import os
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from cdnet.store.bucket import file_crc32c
@@ -11,15 +14,27 @@ _WORTH_REMEMBERING_BYTES = 1 << 20
 _CLOCK_TICK_NS = 2 * 10**9
 
 
-def fingerprint(path: Path, objects: Objects, remember: bool = True) -> tuple[int, int]:
-    """Reads the file only if the store does not remember it by inode, size and times."""
-    stat = path.stat()
+class Fingerprints:
+    """Reads a file only if the store does not remember it by inode, size and times. Asks about all `paths` at once."""
+
+    def __init__(self, objects: Objects, paths: Iterable[Path], remember: bool = True) -> None:
+        self._objects, self._remember, names = objects, remember, []
+        for path in paths:
+            with suppress(OSError):  # `of` raises it
+                names.append(_name(path.stat()))
+        self._known = objects.contents(objects.listing(*names))
+
+    def of(self, path: Path) -> tuple[int, int]:
+        stat = path.stat()
+        if known := self._known.get(_name(stat)):
+            return stat.st_size, int(known)
+        settled = time.time_ns() - stat.st_ctime_ns > _CLOCK_TICK_NS  # else a further write might leave the times alone
+        checksum = file_crc32c(path)
+        if self._remember and settled and stat.st_size >= _WORTH_REMEMBERING_BYTES:
+            self._objects.create(_name(stat), str(checksum).encode())
+        return stat.st_size, checksum
+
+
+def _name(stat: os.stat_result) -> str:
     # The change time cannot be set back, so it also catches a file rewritten with its old modification time.
-    name = f"fingerprints/{digest(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)}"
-    if known := objects.read(name):
-        return stat.st_size, int(known)
-    settled = time.time_ns() - stat.st_ctime_ns > _CLOCK_TICK_NS  # else a further write might leave the times alone
-    checksum = file_crc32c(path)
-    if remember and settled and stat.st_size >= _WORTH_REMEMBERING_BYTES:
-        objects.create(name, str(checksum).encode())
-    return stat.st_size, checksum
+    return f"fingerprints/{digest(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)}"

@@ -13,7 +13,7 @@ from cdnet.store import bucket, copies
 def is_bucket(uri: str) -> bool:
     if uri.startswith(bucket.SCHEME):
         return True
-    if re.match(r"[\w+]+://|gs:/", uri, re.IGNORECASE):
+    if re.match(r"\w+://|gs:/", uri, re.IGNORECASE):
         raise Refusal(f"{uri} is not a local path, nor a bucket's gs://BUCKET/PATH. Other services are not supported.")
     return False
 

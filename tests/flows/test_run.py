@@ -16,7 +16,7 @@ import torch
 
 import cdnet as package
 from cdnet.config.settings import load_settings
-from cdnet.stages import embed, flows
+from cdnet.stages import devices, flows
 from cdnet.stages.demo import CLASSES, draw_tissue
 from cdnet.stages.prepare import Request, prepare
 from tests.support import QUICK, attempt, by_slide, cdnet, command, computed, read_sheet, refused, rows, write_sheet
@@ -207,7 +207,7 @@ def test_the_demos_classes_have_the_same_colours():
 
 
 def test_several_devices_share_the_slides_and_give_the_same_features(first, drawn, tmp_path, monkeypatch):
-    monkeypatch.setattr(embed, "_devices", lambda: ["cpu", "cpu"])
+    monkeypatch.setattr(devices, "devices", lambda: ["cpu", "cpu"])
     request = Request("embed", str(tmp_path), load_settings(), [str(drawn / "slides")], encoders=[first["encoder"]])
     run = prepare(request, lambda _: None)
     flows.execute(run)

@@ -71,15 +71,15 @@ def test_a_fingerprint_is_crc32c_and_sees_a_rewrite_that_keeps_size_and_time(sto
     monkeypatch.setattr(fingerprints, "_WORTH_REMEMBERING_BYTES", 0)
     file = tmp_path / "slide"
     file.write_bytes(b"123456789")
-    assert fingerprints.fingerprint(file, store.objects) == (9, 0xE3069283)  # the standard's check value
+    assert fingerprints.Fingerprints(store.objects, [file]).of(file) == (9, 0xE3069283)  # the standard's check value
     with monkeypatch.context() as patch:
         patch.delattr(fingerprints, "file_crc32c")
-        assert fingerprints.fingerprint(file, store.objects) == (9, 0xE3069283)
+        assert fingerprints.Fingerprints(store.objects, [file]).of(file) == (9, 0xE3069283)
     before = file.stat()
     while file.stat().st_ctime_ns == before.st_ctime_ns:
         file.write_bytes(b"987654321")
         os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert fingerprints.fingerprint(file, store.objects)[1] != 0xE3069283
+    assert fingerprints.Fingerprints(store.objects, [file]).of(file)[1] != 0xE3069283
 
 
 def test_a_journal_loses_no_append(store):

@@ -1,0 +1,82 @@
+"""Tiling a bucket's slide from a partial copy: its TIFF directories, and the small level that tiling reads.
+
+The decoder is told which levels the copy holds, and asks for a larger one rather than read it.
+"""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import tifffile
+
+from cdnet.slides.jobs import IndexJob, TileIndex
+from cdnet.stages.run import Slide
+from cdnet.stages.slide_cache import CHANGED, SlideCache, planned_blob, renamed
+from cdnet.store import bucket, uris
+from cdnet.store.partial import PartialFile, TooMuch
+
+_SUFFIXES = (".svs", ".tif", ".tiff")
+_MOST_SHARE = 1 / 3
+"""Of a file. Ranges are read twice, so beyond this a checked download of the whole is about as cheap."""
+
+Indexer = Callable[[IndexJob], TileIndex]
+
+
+@dataclass(frozen=True)
+class _Level:
+    width: int
+    spans: list[tuple[int, int]]
+
+
+def index_remote(slide: Slide, job: IndexJob, index: Indexer, cache: SlideCache) -> TileIndex:
+    """The index that the same bytes give on disk."""
+    try:
+        if slide.path.lower().endswith(_SUFFIXES):
+            with suppress(TooMuch):
+                if found := _by_ranges(planned_blob(slide, slide.path), job, index, cache):
+                    return found
+    except bucket.Gone:
+        return TileIndex("failed", CHANGED)
+    with cache.whole(slide) as path:
+        if not path:
+            return TileIndex("failed", CHANGED)
+        found = index(replace(job, path=path))
+    return replace(found, reason=found.reason and renamed(found.reason, path, slide))
+
+
+def _by_ranges(blob: bucket.Blob, job: IndexJob, index: Indexer, cache: SlideCache) -> TileIndex | None:
+    if blob.gzipped:
+        return None
+    most = int(blob.size * _MOST_SHARE)
+    with cache.room(most) as folder, PartialFile(blob, path := folder / uris.name(blob.uri), most) as file:
+        levels = _levels(file)
+        # OpenSlide may try its decoder on a level's first tile as it opens a slide, and hashes the smallest level.
+        file.fetch(level.spans[0] for level in levels)
+        held, wanted = 0, min((level.width for level in levels), default=0)
+        while wanted > held:
+            held = wanted
+            file.fetch(span for level in levels if level.width <= held for span in level.spans)
+            found = index(replace(job, path=str(path), held_width=held))
+            if found.wanted_width is None:
+                return found if found.width else None  # Only the whole file can show why it does not open.
+            wanted = found.wanted_width
+    return None
+
+
+def _levels(file: PartialFile) -> list[_Level]:
+    """Fetches every directory with all its values. Gives no levels unless that is certain."""
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+    try:
+        with tifffile.TiffFile(file) as tiff:
+            pages = [page.aspage() for page in tiff.pages]
+            file.fetch((tag.valueoffset, tag.valuebytecount) for page in pages for tag in page.tags)
+            file.seek(tiff.pages.next_page_offset)
+            if any(file.read(tiff.tiff.offsetsize)):  # tifffile gave up before the last directory
+                return []
+            tiled = (page for page in pages if page.is_tiled and page.dataoffsets)
+            return [_Level(p.imagewidth, list(zip(p.dataoffsets, p.databytecounts, strict=True))) for p in tiled]
+    except Exception:
+        return []
+    finally:
+        file.fetch()
