@@ -18,7 +18,7 @@ def check_cohort(request: Request, listener: Listener) -> dict[str, Any]:
     run = Run(plan := new_plan(request), listener)
     sheets = read_sheets(request.sheets, plan.settings.cohort, need_labels=True)
     if request.slides:
-        slide_ids = [file.slide_id for file in inventory.find(request.slides)]
+        slide_ids = [file.slide_id for file in inventory.find(request.slides, request.settings.storage)]
     elif not (slide_ids := slides_named(sheets.rows)):
         raise Refusal("The sheets name patients and no slides. Add --slides, or a manifest or a sheet of slides.")
     rows = rows_of(run, slide_ids, sheets, splits=True)

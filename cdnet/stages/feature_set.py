@@ -1,7 +1,6 @@
 """What `--features` may name: a feature set, or files made elsewhere."""
 
 import math
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -75,16 +74,6 @@ class Features:
                     f"The features of slide {slide_id} were made at {member.mpp:g} µm per pixel, but the sheet or "
                     f"tiling.mpp says {mpp:g}. Embed again with the same --labels and settings."
                 )
-
-
-def relative(uri: str, folder: Path, store: str) -> str:
-    return os.path.relpath(uri, folder) if Path(uri).is_relative_to(store) else uri
-
-
-def from_set(uri: str, store: str) -> str:
-    """How a feature set, which lies at STORE/STAGE/KEY/ATTEMPT, names a place."""
-    inside = store.rstrip("/") + "/"
-    return "../../../" + uri.removeprefix(inside).rstrip("/") if uri.startswith(inside) else uri
 
 
 def open_features(uri: str) -> Features:

@@ -59,7 +59,7 @@ def prepare(request: Request, listener: Listener, dry: bool = False) -> Run:
         plan.slides = [Slide(slide_id=name, content=source.slide_content(name)) for name in source.bags]
         lineage = source.lineage(run)
     else:
-        files = inventory.find(request.slides)
+        files = inventory.find(request.slides, request.settings.storage)
         rows = rows_of(run, [file.slide_id for file in files], sheets, splits)
         given = split.sheet_split(run, rows) if splits else None
         plan.slides = inventory.take(files, run, remember=not dry)
