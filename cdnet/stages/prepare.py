@@ -47,7 +47,7 @@ def prepare(request: Request, listener: Listener, dry: bool = False) -> Run:
     """A dry run's plan is not stored, and its patients are not entered in the project."""
     run = Run(plan := new_plan(request), listener)
     card = _take_model(plan, request)
-    splits = bool(request.sheets) and plan.goal in ("pretrain", "run", "evaluate")
+    splits = bool(request.sheets) and plan.goal in ("pretrain", "run", "evaluate", "study")
     sheets = read_sheets(request.sheets, plan.settings.cohort, splits) if request.sheets else None
     if request.features:
         plan.features = absolute(request.features)

@@ -18,7 +18,7 @@ from cdnet.store.uris import local_path
 if TYPE_CHECKING:
     from cdnet.stages.feature_set import Features
 
-Goal = Literal["tile", "pretrain", "embed", "run", "evaluate", "predict"]
+Goal = Literal["tile", "pretrain", "embed", "run", "evaluate", "predict", "study"]
 
 STEPS = (
     "cohort",

@@ -1,0 +1,110 @@
+"""A study's last step: its rows side by side."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from cdnet.config.study import TABLES
+from cdnet.events import count, some
+from cdnet.mil.statistics import Sample
+from cdnet.report import study as page
+from cdnet.report.sheets import write_csv
+from cdnet.stages import scoring
+from cdnet.stages.lineage import Lineage
+from cdnet.stages.model import ModelCard
+from cdnet.stages.run import Receipt, Run
+from cdnet.stages.study.design import Study
+from cdnet.store import tables
+from cdnet.store.keys import digest
+from cdnet.store.uris import local_path
+
+VERSION = 1
+TEXT, SHEET = "study.md", "study.csv"
+_KEPT = ("metrics", "patient_metrics", "floor", "site_held_out", "predictions", "model", "report")
+_FEW_PATIENTS = 30
+
+
+def compare(study: Study) -> None:
+    design, runs = study.design, study.evaluations()
+    results = [run.result() for run in runs]
+    samples = [_sample(result) for result in results]
+    published = TABLES[design.table].rows if design.table else {}
+    rows = [
+        {
+            "name": name,
+            **{key: result[key] for key in _KEPT if key in result},
+            "difference": {m: asdict(sample.minus(samples[0], m)) for m in ("auc", "accuracy")} if at else None,
+            "paper": published[name]._asdict() if name in published else None,
+            "encoder": encoder["uri"],
+            "feature_set": run.plan.features,
+        }
+        for at, (name, result, sample, run, encoder) in enumerate(
+            zip(design.names, results, samples, runs, study.embedding().result()["encoders"], strict=True)
+        )
+    ]
+    found = {"rows": rows, "notes": list(_notes(study, results))}
+
+    def write(folder: Path) -> None:
+        (folder / TEXT).write_text(page.as_markdown(rows, found["notes"]), encoding="utf-8")
+        write_csv(page.as_table(rows), folder / SHEET)
+
+    output, _ = study.run.store.ensure("study", digest(VERSION, found), write)
+    study.run.record("report", Receipt(results=found | {"table": output.uri(TEXT), "table_csv": output.uri(SHEET)}))
+    study.run.finish()
+
+
+def outcome(study: Study) -> dict[str, Any]:
+    """The study's results, with the work of all its runs. It may have stopped short."""
+    result = study.run.result()
+    if not study.run.finished:
+        return result
+    embedding, work = study.embedding(), defaultdict[str, Counter[str]](Counter)
+    for run in (*map(study.training, range(len(study.design.trained))), embedding, *study.evaluations()):
+        for step, done in run.result()["work"].items():
+            work[step].update(done)
+    slides = {key: value for key, value in embedding.result().items() if key in ("slides", "slide_counts")}
+    return result | slides | {"work": {step: dict(done) for step, done in work.items()} | result["work"]}
+
+
+def _sample(result: dict[str, Any]) -> Sample:
+    sample = scoring.tested(tables.read_table(local_path(result["predictions"])), ModelCard.at(result["model"]).classes)
+    assert sample
+    return sample
+
+
+def _notes(study: Study, results: Sequence[dict[str, Any]]) -> Iterator[str]:
+    """What a reader must know before trusting the table."""
+    plan, design = study.run.plan, study.design
+    assert plan.scheme
+    yield from plan.warnings
+    predictions = tables.read_table(local_path(results[0]["predictions"])).to_pylist()
+    tested = {row["slide_id"]: row["patient_id"] for row in predictions if row["split"] == "test"}
+    patients = len(set(tested.values()))
+    yield (
+        f"Every row is tested on the same {count(len(tested), 'slide')} of {count(patients, 'patient')}, split "
+        f"{plan.scheme}. Brackets hold 95% intervals by patient. They allow neither for retraining nor for the "
+        "number of comparisons."
+    )
+    if patients < _FEW_PATIENTS:
+        yield "With so few test patients, read the intervals rather than the values."
+    rows_of = defaultdict(list)
+    for name, result in zip(design.names, results, strict=True):
+        for text in _lineage_notes(study.run, Lineage.at(result["model"]), set(tested)):
+            rows_of[text].append(name)
+    yield from (f"{some(names, 100)}: {text}" for text, names in rows_of.items())
+    if design.table:
+        yield (
+            f"The paper's figures are from Table {design.table} of arXiv:2203.15078, on {TABLES[design.table].cohort}. "
+            "They were not measured here."
+        )
+
+
+def _lineage_notes(run: Run, lineage: Lineage, tested: set[str]) -> Iterator[str]:
+    if seen := {s.case.patient for s in run.plan.slides if s.case and s.slide_id in tested and lineage.knows(s)}:
+        yield f"Pre-trained, without labels, on slides of {count(len(seen), 'test patient')}."
+    if not lineage.complete:
+        yield "Pre-trained elsewhere, on data that is not on record here."
+    if lineage.caveat:
+        yield lineage.caveat
