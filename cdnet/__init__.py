@@ -6,13 +6,30 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from cdnet.api import Bag, Result, embed, evaluate, predict, read_features, run
+from cdnet.errors import Refusal
+
 if TYPE_CHECKING:
+    import numpy as np
     from numpy.typing import ArrayLike
     from torch import Tensor
 
     from cdnet.models.encoder import Encoder
 
-__all__ = ["load_encoder", "read_tiles"]
+__all__ = [
+    "Bag",
+    "Refusal",
+    "Result",
+    "class_attention",
+    "embed",
+    "evaluate",
+    "load_encoder",
+    "predict",
+    "read_features",
+    "read_tiles",
+    "run",
+    "save_encoder",
+]
 
 
 def load_encoder(uri: str | os.PathLike[str]) -> Encoder:
@@ -21,6 +38,23 @@ def load_encoder(uri: str | os.PathLike[str]) -> Encoder:
     from cdnet.store.uris import local_path
 
     return encoder.load_encoder(local_path(os.fspath(uri)))
+
+
+def save_encoder(encoder: Encoder, folder: str | os.PathLike[str]) -> None:
+    """Writes a local folder that `load_encoder`, `--encoder` and `timm.create_model` read."""
+    from cdnet.models.encoder import save_encoder
+    from cdnet.store.uris import is_bucket, local_path
+
+    if is_bucket(uri := os.fspath(folder)) or any(local_path(uri).glob("*")):
+        raise Refusal(f"An encoder is saved into a new or empty local folder, which {uri} is not.")
+    save_encoder(encoder, local_path(uri))
+
+
+def class_attention(encoder: Encoder, tiles: Tensor) -> np.ndarray:
+    """(B, heads, 14, 14) for tiles (B, 3, 896, 896): where the class token looks in the last block."""
+    from cdnet.models import attention
+
+    return attention.class_attention(encoder, tiles)
 
 
 def read_tiles(path: str | os.PathLike[str], xy: ArrayLike, **options: Any) -> Iterator[Tensor]:

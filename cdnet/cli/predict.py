@@ -1,23 +1,20 @@
-"""`cdnet predict`."""
+"""`cdnet predict` and `cdnet attention`."""
 
-from typing import Annotated
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
-from cdnet.cli.options import (
-    STORE,
-    Config,
-    DryRun,
-    Json,
-    Pairs,
-    Preset,
-    Project,
-    Slides,
-    Store,
-    carry_out,
-)
+from cdnet.cli.options import STORE, Config, DryRun, Json, Pairs, Preset, Store, carry_out
 from cdnet.config import DEFAULT_PRESET
+from cdnet.errors import Refusal
+from cdnet.events import count
+
+_MOST_LISTED = 20
 
 app = typer.Typer()
 
@@ -25,16 +22,83 @@ app = typer.Typer()
 @app.command()
 def predict(
     context: typer.Context,
-    model: Annotated[str, Option(metavar="URI", help="A run's model.")],
-    slides: Slides,
-    labels: Annotated[str | None, Option(metavar="SHEET", help="Labels to score against, or an mpp column.")] = None,
+    model: Annotated[str | None, Option(metavar="URI", help="A run's model. Unset: the store's model in use.")] = None,
+    slides: Annotated[list[str] | None, Option(metavar="SRC", help="A slide, or a folder of them. Repeatable.")] = None,
+    features: Annotated[str | None, Option(metavar="SRC", help="Stored features, in place of slides.")] = None,
+    labels: Annotated[list[str] | None, Option(metavar="SHEET", help="Patients, labels to score, or mpp.")] = None,
+    out: Annotated[str | None, Option(metavar="DIR", help="Also copy the tables and heat maps here.")] = None,
     dry_run: DryRun = False,
     store: Store = STORE,
-    project: Project = None,
+    project: Annotated[str | None, Option(metavar="NAME", help="The project whose model in use to take.")] = None,
     preset: Preset = DEFAULT_PRESET,
     config: Config = None,
     pairs: Pairs = None,
     as_json: Json = False,
 ) -> None:
-    """Classify new slides with a stored model."""
-    carry_out("predict", context)
+    """Classify new slides with a stored model, flag those that it should not be trusted on, and draw heat maps."""
+    from cdnet.stages.registry import model_in_use
+    from cdnet.store.uris import absolute
+
+    if bool(slides) == (features is not None):
+        raise Refusal("Give either --slides or --features.")
+    if dry_run and not slides:
+        raise Refusal("--dry-run forecasts tiling and embedding, and --features needs neither.")
+    if out == "":
+        raise Refusal("--out is empty.")
+    pairs = [*(pairs or ()), *([f"predict.out={absolute(out)}"] if out else ())]
+    model = model_in_use(store, project) if model is None else model
+    carry_out("predict", context, model=model, slides=slides or (), pairs=pairs)
+
+
+@app.command()
+def attention(
+    encoder: Annotated[list[str], Option(metavar="URI", help="A run's encoder or model. Repeat it to compare.")],
+    slide: Annotated[str, Option("--slide", "--slides", metavar="FILE", help="One slide.")],
+    at: Annotated[list[str] | None, Option(metavar="X,Y", help="A tile's level-0 corner. Repeatable.")] = None,
+    mpp: Annotated[float | None, Option(metavar="UM", help="µm per pixel, in place of the slide's own.")] = None,
+    heads: Annotated[bool, Option("--heads", help="Show each head as well as their mean.")] = False,
+    out: Annotated[Path, Option(metavar="FILE.jpg", help="Where to write the picture.")] = Path("attention.jpg"),
+) -> None:
+    """Draw the paper's Figure 2: where in a tile each encoder's class token looks."""
+    from cdnet.stages.attention import draw_attention
+
+    if out.suffix.lower() not in (".jpg", ".jpeg"):
+        raise Refusal(f"The picture is a JPEG, so --out must end in .jpg, not be {out}.")
+    picture = draw_attention(encoder, slide, [_corner(text) for text in at or ()], mpp, heads)
+    out.expanduser().write_bytes(picture)
+    typer.echo(out)
+
+
+def _corner(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"\s*\(?(-?\d{1,9})\s*[, ]\s*(-?\d{1,9})\)?\s*", text)):
+        raise Refusal(f"--at takes a corner in whole pixels, such as 1792,896, not {text!r}.")
+    return int(found[1]), int(found[2])
+
+
+def verdicts(result: dict[str, Any]) -> Iterator[str]:
+    """The lines that a person reads first."""
+    from cdnet.report.tile_map import SUMMARY
+    from cdnet.store import tables
+    from cdnet.store.uris import join, local_path
+
+    rows = tables.read_table(local_path(result["predictions"])).to_pylist()
+    flagged, maps = result["flagged"], result.get("heatmaps", {})
+    if len(rows) > _MOST_LISTED:
+        numbers = ", ".join(f"{n:,} {name}" for name, n in Counter(row["predicted"] for row in rows).most_common())
+        yield f"{count(len(rows), 'slide')}: {numbers}; {sum(row['flagged'] for row in rows):,} flagged."
+    else:
+        width = max((len(row["slide_id"]) for row in rows), default=0)
+        for row in rows:
+            name, flag = row["predicted"], f"  FLAGGED, {row['reason']}" if row["flagged"] else ""
+            yield f"{row['slide_id']:<{width}}  {name} (p = {row[f'p_{name}']:.2f}){flag}"
+    if unscored := len(flagged.keys() - {row["slide_id"] for row in rows}):
+        yield f"{count(unscored, 'slide')} could not be scored."
+    if "out" in result:
+        yield f"{'Results':<12} {result['out']}"
+        return
+    yield f"{'By slide':<12} {result['predictions_csv']}"
+    yield f"{'By patient':<12} {result['patient_predictions_csv']}"
+    if len(maps) == 1:
+        yield f"{'Heat maps':<12} {join(*maps.values(), SUMMARY)}"
+    elif maps:
+        yield f"{'Heat maps':<12} Add --out DIR to gather them from the store."

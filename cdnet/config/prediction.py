@@ -16,3 +16,5 @@ class PredictionSettings(Section):
     """Draw each slide's heat maps and write its QuPath file."""
     top_tiles: int = Field(6, ge=0, le=64)
     """The most attended tiles to save as pictures. With 0, heat maps need only the store and not the slides."""
+    out: str | None = None
+    """A folder to copy the tables and heat maps into, which `--out` sets."""

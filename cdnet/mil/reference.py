@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from cdnet.errors import Refusal, check_version
+from cdnet.mil.bags import BagList
 
 VERSION = 1
 FEWEST_PATIENTS = 5
@@ -28,7 +29,7 @@ class Gaussian:
     whitening: np.ndarray
 
     @classmethod
-    def of(cls, count: int, total: np.ndarray, products: np.ndarray) -> Self:
+    def of(cls, count: np.ndarray, total: np.ndarray, products: np.ndarray) -> Self:
         mean = total / count
         covariance = products / count - np.outer(mean, mean)
         variance = covariance.diagonal()
@@ -55,15 +56,18 @@ class Reference:
     """
 
     @classmethod
-    def fit(cls, bags: Sequence[np.ndarray], patients: Sequence[str]) -> Self:
+    def fit(cls, bags: BagList, patients: Sequence[str]) -> Self:
         every = math.ceil(len(bags) / _MOST_SLIDES)
-        samples = [_sample(bag, _MOST_ROWS * every // len(bags)) for bag in bags[::every]]
+        sizes, samples = [], []
+        for at in range(0, len(bags), every):
+            sizes.append(len(bag := bags[at]))
+            samples.append(_sample(bag, _MOST_ROWS * every // len(bags)))
         centre = np.mean([sample.mean(0) for sample in samples], 0)
         samples = [sample - centre for sample in samples]
         names, patient = np.unique(patients[::every], return_inverse=True)
         folds = [np.flatnonzero(patient % _FOLDS == fold) for fold in range(min(_FOLDS, len(names)))]
         moments = [_moments(np.concatenate([samples[at] for at in fold])) for fold in folds]
-        whole = [sum(part) for part in zip(*moments, strict=True)]
+        whole = [np.sum(part, 0) for part in zip(*moments, strict=True)]
 
         held_out = np.zeros(len(names) if len(names) >= FEWEST_PATIENTS else 0)
         for fold, own in zip(folds, moments, strict=True) if len(held_out) else ():
@@ -71,7 +75,7 @@ class Reference:
             np.maximum.at(held_out, patient[fold], [others.distance(samples[at]) for at in fold])
         fitted = Gaussian.of(*whole)
         gaussian = Gaussian(fitted.mean + centre, fitted.whitening.astype(np.float32))
-        return cls(np.sort([len(bag) for bag in bags]), gaussian, np.sort(held_out))
+        return cls(np.sort(sizes), gaussian, np.sort(held_out))
 
     def distance(self, bag: np.ndarray) -> float:
         """1 for a typical patient whom the reference has not seen."""
@@ -113,5 +117,5 @@ def _sample(bag: np.ndarray, most: int) -> np.ndarray:
     return _narrow(bag)[np.linspace(0, len(bag) - 1, min(most, len(bag))).round().astype(int)].astype(np.float64)
 
 
-def _moments(rows: np.ndarray) -> tuple[int, np.ndarray, np.ndarray]:
-    return len(rows), rows.sum(0), rows.T @ rows
+def _moments(rows: np.ndarray) -> list[np.ndarray]:
+    return [np.array(len(rows)), rows.sum(0), rows.T @ rows]

@@ -89,5 +89,5 @@ def _evaluate(run: Run, slides: Sequence[Slide], lineage: Lineage, folder: Path)
     ).save(folder / MODEL, encoder)
     lineage.save(folder / MODEL)
     results = found.results()
-    model_card.complete(folder / MODEL, run.plan, slides, bags, results["metrics"])
+    model_card.complete(folder / MODEL, run.plan, slides, bags, results)
     return results

@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 from cdnet.stages import ledger
 from cdnet.stages.collect import collect
+from cdnet.stages.deliver import check_destination, deliver
 from cdnet.stages.embed import embed
 from cdnet.stages.evaluate import evaluate
+from cdnet.stages.heatmaps import heatmaps
 from cdnet.stages.pack import pack
 from cdnet.stages.predict import predict
 from cdnet.stages.pretrain import pretrain
@@ -15,17 +17,20 @@ from cdnet.stages.survey import survey
 from cdnet.stages.tile import tile
 from cdnet.stages.watch import watched
 
+AFTER_EMBEDDING = (collect, predict, heatmaps, deliver, ledger.refuse_if_too_many_failed)
+"""Of a prediction."""
+_PREDICT_FEATURES = (check_destination, predict, heatmaps, deliver)
 _FLOWS: dict[str, tuple[Callable[[Run], object], ...]] = {
     "tile": (tile, survey, ledger.refuse_if_too_many_failed),
     "pretrain": (tile, survey, pack, pretrain),
     "embed": (pretrain, tile, survey, embed, collect, ledger.refuse_if_too_many_failed),
-    "predict": (pretrain, tile, survey, embed, collect, predict, ledger.refuse_if_too_many_failed),
+    "predict": (check_destination, pretrain, tile, survey, embed, *AFTER_EMBEDDING),
     "evaluate": (evaluate, report),
 }
 
 
 def execute(run: Run) -> None:
     with watched(run):
-        for step in _FLOWS[run.plan.goal]:
+        for step in _PREDICT_FEATURES if run.plan.model and run.plan.features else _FLOWS[run.plan.goal]:
             step(run)
         run.finish()

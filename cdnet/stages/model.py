@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -52,6 +53,15 @@ class ModelCard(Record):
         if not is_file(join(uri, CLASSIFIER)):
             raise Refusal(f"The model {uri} has no {CLASSIFIER}.")
 
+    def check_features(self, maker: str | None, tiling: TilingSettings | None, warn: Callable[[str], None]) -> None:
+        """Refuses stored features that were not made as the model's own were."""
+        if not (maker and self.encoder):
+            warn("Nothing shows that one encoder made both these features and the model's. Check that it did.")
+        elif maker != self.encoder:
+            raise Refusal("Another encoder than the model's made these features. Give the slides themselves instead.")
+        if tiling:
+            self._check_tiling(tiling, set(TilingSettings.model_fields))
+
     def encoder_parts(self, uri: str) -> list[dict[str, Any]]:
         """The description of each network in the encoder; none if the features were made elsewhere."""
         return json.loads(local_path(join(uri, DESCRIPTION_FILE)).read_bytes())["parts"] if self.encoder else []
@@ -76,7 +86,10 @@ class ModelCard(Record):
     def settings_for_new_slides(self, settings: Settings) -> Settings:
         """New slides are tiled as the model's were, except that a scale override belongs to its own slides."""
         assert self.tiling
-        for name in settings.tiling.model_fields_set - {"mpp"}:
-            if (asked := getattr(settings.tiling, name)) != (own := getattr(self.tiling, name)):
-                raise Refusal(f"The model was trained with tiling.{name}={own}; it cannot predict with {asked}.")
+        self._check_tiling(settings.tiling, settings.tiling.model_fields_set)
         return settings.model_copy(update={"tiling": self.tiling.model_copy(update={"mpp": settings.tiling.mpp})})
+
+    def _check_tiling(self, tiling: TilingSettings, names: set[str]) -> None:
+        for name in sorted(names - {"mpp"}) if self.tiling else ():
+            if (asked := getattr(tiling, name)) != (own := getattr(self.tiling, name)):
+                raise Refusal(f"The model was trained with tiling.{name}={own}; it cannot predict with {asked}.")

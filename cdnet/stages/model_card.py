@@ -4,10 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from cdnet.cohort.splits import Case
+from cdnet.config.evaluation import TITLES
 from cdnet.config.prediction import PredictionSettings
 from cdnet.geometry import TILE_MPP, TILE_UM
-from cdnet.mil.bags import Bags
+from cdnet.mil.bags import Bags, Subset
 from cdnet.mil.reference import Reference
 from cdnet.mil.statistics import Estimate
 from cdnet.mil.trust import Checks
@@ -15,29 +18,41 @@ from cdnet.stages.lineage import Lineage
 from cdnet.stages.model import REFERENCE, ModelCard
 from cdnet.stages.run import Plan, Slide
 
-VERSION = 1
+VERSION = 2
 FILE = "MODEL_CARD.md"
+_RESULTS = {
+    "metrics": "Test slides",
+    "patient_metrics": "Test patients",
+    "site_held_out": "The same method, on sites that it was not trained on",
+    "floor": "For comparison: a plain mean of the tiles",
+    "site_alone": "For comparison: the site alone",
+}
 
 
-def complete(folder: Path, plan: Plan, slides: Sequence[Slide], bags: Bags, metrics: Mapping[str, Any]) -> None:
+def complete(folder: Path, plan: Plan, slides: Sequence[Slide], bags: Bags, results: Mapping[str, Any]) -> None:
     """For a folder that has the rest of the model. `bags[i]` is that of `slides[i]`, and all are labelled."""
-    from cdnet.models.encoder import write_timm_config
     from cdnet.report.card import render
 
     assert plan.scheme
     card, cases = ModelCard.at(str(folder)), [slide.case for slide in slides if slide.case]
     learnt = {at: case for at, case in enumerate(cases) if case.side != "test"}
     tested = [case for case in cases if case.side in plan.scheme.tested]
-    reference = Reference.fit([bags[at] for at in learnt], [case.patient for case in learnt.values()])
+    reference = Reference.fit(Subset(bags, np.array([*learnt])), [case.patient for case in learnt.values()])
     reference.save(folder / REFERENCE)
     if card.encoder:
+        from cdnet.models.encoder import write_timm_config
+
         write_timm_config(folder)
 
     checks = Checks.of(reference, card.rows_per_tile(str(folder)), PredictionSettings())
     text = render(
         classes=card.classes,
         encoder=card.encoder,
-        metrics={"AUC": Estimate(**metrics["auc"]), "Accuracy": Estimate(**metrics["accuracy"])},
+        results={
+            title: [Estimate(**results[key][name]) for name in ("auc", "accuracy")]
+            for key, title in _RESULTS.items()
+            if key in results
+        },
         split=plan.scheme,
         folds=plan.scheme.outer_folds,
         cohort={name: [*_numbers([*learnt.values()], name), *_numbers(tested, name)] for name in card.classes},
@@ -61,7 +76,7 @@ def _method(card: ModelCard, folder: Path) -> Iterator[tuple[str, str]]:
     for part in card.encoder_parts(str(folder)):
         size = part["recipe"].get("size")
         yield "Encoder", f"{part['name']}, {f'{size}, pre-trained without labels' if size else 'published weights'}"
-    yield "Classifier", f"An ensemble of {card.members}"
+    yield "Classifier", f"{TITLES[card.mil.classifier]}, an ensemble of {card.members}"
     yield "Calibration", f"Temperature {1 / card.calibration.scale:.2f}, fitted on validation slides"
 
 

@@ -32,6 +32,7 @@ STEPS = (
     "evaluate",
     "predict",
     "heatmap",
+    "deliver",
     "report",
     "promote",
 )

@@ -3,12 +3,10 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from cdnet.mil.bags import Bags
 from cdnet.mil.statistics import Estimate, Sample
@@ -78,10 +76,3 @@ def metrics(table: pa.Table, classes: Sequence[str]) -> dict[str, Any] | None:
 
 def as_result(estimates: Mapping[str, Estimate]) -> dict[str, Any]:
     return {name: asdict(estimate) for name, estimate in estimates.items()}
-
-
-def write_predictions(
-    folder: Path, slides: Sequence[Slide], splits: Sequence[str], classes: Sequence[str], verdicts: "Verdicts"
-) -> dict[str, Any] | None:
-    pq.write_table(table := slide_table(slides, splits, classes, verdicts), folder / PREDICTIONS)
-    return metrics(table, classes)

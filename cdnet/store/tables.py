@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from cdnet.errors import Refusal, check_version
 
-VERSIONS = {"slides": 1, "tiles": 1, "features": 1, "predictions": 1, "patients": 1}
+VERSIONS = {"slides": 1, "tiles": 1, "features": 1, "predictions": 1, "patients": 1, "tile_scores": 1}
 
 _PLACE = {"slide_id": pa.string(), "x": pa.int64(), "y": pa.int64(), "size": pa.int32()}
 
@@ -53,6 +53,10 @@ def patients(classes: Sequence[str]) -> pa.Schema:
     text = dict.fromkeys(("patient_id", "split", "label", "predicted"), pa.string())
     scores = {f"p_{name}": pa.float64() for name in classes}
     return _schema("patients", {**text, **scores, "n_slides": pa.int32()})
+
+
+def tile_scores(names: Sequence[str]) -> pa.Schema:
+    return _schema("tile_scores", {**_PLACE, **dict.fromkeys(names, pa.float32())})
 
 
 def table_facts(path: Path) -> dict[str, str]:

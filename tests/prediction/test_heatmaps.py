@@ -1,0 +1,128 @@
+"""Heat maps and QuPath files mark a planted region, wherever and however finely the slide was scanned."""
+
+import json
+import shutil
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import shapely
+import simplejpeg
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cdnet
+from cdnet.report.heatmap import Scale, overlay
+from cdnet.slides.regions import region_mask
+from cdnet.stages.feature_set import open_features
+from cdnet.stages.maps import Maps
+from tests.prediction.planting import CLASSES, QUICK, picture
+from tests.slides.drawing import PURPLE, write_leica, write_slide
+from tests.support import rows
+
+TUMOUR, PLANTED = CLASSES[1], [(2, 0), (3, 0)]
+SCANS = {"20x": (896, 0, 0), "40x": (1792, 0, 0), "offset": (896, 3000, 1111)}
+"""A tile's side, and the corner of the scanned area."""
+
+
+@pytest.fixture(scope="module")
+def found(study, tmp_path_factory):
+    home = tmp_path_factory.mktemp("planted")
+    (home / "slides").mkdir()
+    drawn = picture(4, 2, PLANTED)
+    write_slide(home / "slides/20x.svs", drawn, levels=(1, 4))
+    write_slide(home / "slides/40x.svs", cv2.resize(drawn, None, fx=2, fy=2), mpp=0.25, levels=(1, 8))
+    write_leica(home / "slides/offset.scn", drawn, *SCANS["offset"][1:], side=9000)
+    return cdnet.predict(study.model, home / "slides", store=home / "store", settings={"predict.top_tiles": 2})
+
+
+def hot_tiles(jpeg, columns=5, rows=2, channel=1):
+    """The tissue's tiles in which one channel is above its middle value."""
+    cells = cv2.resize(simplejpeg.decode_jpeg(jpeg), (columns, rows), interpolation=cv2.INTER_AREA).astype(int)[:, 1:]
+    warmth = cells[..., channel] - cells[..., 2]
+    return sorted(map(tuple, np.argwhere((warmth.max() + warmth.min()) / 2 < warmth.T).tolist()))
+
+
+def check_marks(folder, size):
+    region = shapely.box(3 * size, 0, 5 * size, size)
+    annotation, *tiles = json.loads(Path(folder, "qupath.geojson").read_text())["features"]
+    assert annotation["properties"]["objectType"] == "annotation"
+    assert shapely.geometry.shape(annotation["geometry"]).equals(region)
+    called = [tile for tile in tiles if tile["properties"]["classification"]["name"] == TUMOUR]
+    assert shapely.union_all([shapely.geometry.shape(tile["geometry"]) for tile in called]).equals(region)
+    assert len(tiles) == 8
+    assert all(len(tile["properties"]["classification"]["color"]) == 3 for tile in tiles)
+    assert all(tile["properties"]["measurements"][f"attention_{TUMOUR}"] > 2 for tile in called)
+    assert hot_tiles(Path(folder, "attention.jpg").read_bytes()) == PLANTED
+    assert hot_tiles(Path(folder, "scores.jpg").read_bytes(), channel=0) == PLANTED
+
+
+@pytest.mark.parametrize("scan", SCANS)
+def test_the_planted_region_is_marked(found, scan):
+    (size, x, y), folder = SCANS[scan], Path(found.heatmaps[scan])
+    check_marks(folder, size)
+    corners = {(x + (column + 1) * size, y + row * size) for column, row in PLANTED}
+    table = sorted(rows(folder / "tiles.parquet"), key=lambda row: -row[f"attention_{TUMOUR}"])
+    assert {(row["x"], row["y"]) for row in table[:2]} == corners
+    top = sorted(folder.glob("top*"))
+    assert {file.stem.partition("-")[2] for file in top} == {f"x{x}-y{y}" for x, y in corners}
+    for file in top:
+        np.testing.assert_allclose(simplejpeg.decode_jpeg(file.read_bytes()).mean((0, 1)), PURPLE, atol=12)
+    assert np.argwhere(region_mask(folder / "qupath.geojson", size, 2, 5)).tolist() == [[0, 3], [0, 4]]
+
+
+def test_stored_features_are_enough_even_in_a_moved_store(study, found, tmp_path):
+    store = Path(found.feature_set).parents[3]
+    features = shutil.copytree(store, tmp_path / "store") / Path(found.feature_set).relative_to(store)
+    slides = store.parent / "slides"
+    (slides / "40x.svs").rename(tmp_path / "40x.svs")
+    (slides / "offset.scn").rename(tmp_path / "offset.scn")
+    shutil.copy(slides / "20x.svs", slides / "40x.svs")
+    try:
+        again = cdnet.predict(study.model, features=features, store=tmp_path / "other")
+    finally:
+        (tmp_path / "40x.svs").replace(slides / "40x.svs")
+        (tmp_path / "offset.scn").rename(slides / "offset.scn")
+    assert again.predictions == found.predictions
+    assert {scan for scan in SCANS if any(Path(again.heatmaps[scan]).glob("top*"))} == {"20x"}
+    maps = Maps(study.model, open_features(str(features)))
+    for scan, (size, _, _) in SCANS.items():
+        check_marks(again.heatmaps[scan], size)
+        assert hot_tiles(maps.thumbnail(scan, TUMOUR)) == PLANTED
+
+
+def test_a_slides_table_of_the_first_release_takes_the_scanned_area_from_the_slide(study, found, tmp_path):
+    store = Path(found.feature_set).parents[3]
+    shutil.copytree(store, tmp_path / "store")
+    table = tmp_path / "store" / Path(found.json["slides"]).relative_to(store)
+    pq.write_table(pq.read_table(table).drop_columns("bounds"), table)
+    features = tmp_path / "store" / Path(found.feature_set).relative_to(store)
+    again = cdnet.predict(study.model, features=features, store=tmp_path / "store", settings={"predict.top_tiles": 0})
+    check_marks(again.heatmaps["offset"], 896)
+
+
+def test_a_20x_encoder_and_one_output_mark_the_same_region(study, found):
+    embedded = cdnet.embed(sorted(study.home.glob("slides/s0*")), study.vit, store=study.store)
+    settings = QUICK["settings"] | {"mil.outputs": "one", "mil.epochs": 30}
+    model = cdnet.evaluate(
+        embedded.feature_set, study.labels, store=study.store, preset="tiny", settings=settings
+    ).model
+    result = cdnet.predict(model, found.slides["path"][2].as_py(), store=study.store)
+    table = pq.read_table(Path(result.heatmaps["offset"], "tiles.parquet"))
+    assert (len(table), result.predictions["n_tiles"].to_pylist()) == (128, [8])
+    assert [name for name in table.column_names if name.startswith("attention")] == [f"attention_{TUMOUR}"]
+    assert hot_tiles(Path(result.heatmaps["offset"], "scores.jpg").read_bytes(), channel=0) == PLANTED
+
+
+@given(st.integers(1, 400), st.integers(1, 400), st.integers(0, 10**5), st.data())
+def test_a_hot_tile_shows_where_it_lies_however_small_it_is_drawn(columns, rows, origin, data):
+    column, row = data.draw(st.integers(0, columns - 1)), data.draw(st.integers(0, rows - 1))
+    cells = np.array([(column, row), (max(0, column - 1), row), (min(columns - 1, column + 1), row)])
+    values, bounds = np.array([3.0, 0, 0]), (origin, 2 * origin, columns * 900, rows * 900)
+    blank = np.zeros((max(1, rows // 3), max(1, columns // 3), 3), np.uint8)
+    drawn = overlay(blank, bounds, cells * 900 + bounds[:2], 900, values, Scale.of_attention(values))
+    hot = np.argwhere(drawn[..., 1] > 100)
+    assert len(hot) == 1
+    assert np.abs(hot[0] - np.multiply((row / rows, column / columns), blank.shape[:2])).max() <= 1

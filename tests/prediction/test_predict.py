@@ -1,0 +1,141 @@
+"""`cdnet predict`: its tables, its flags and its refusals."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+from typer.testing import CliRunner
+
+import cdnet
+from cdnet.cli.main import app
+from cdnet.cli.predict import verdicts
+from tests.prediction.planting import CLASSES, picture, read_csv
+from tests.slides.drawing import glass, write_slide
+from tests.support import write_bags, write_sheet
+
+P = f"p_{CLASSES[1]}"
+PLAIN = {"predict.heatmaps": False}
+
+
+def command(*args):
+    done = CliRunner().invoke(app, [*map(str, args)], catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return done
+
+
+def by_slide(table):
+    return {row["slide_id"]: row for row in table.to_pylist()}
+
+
+@pytest.fixture(scope="module")
+def odd(study, tmp_path_factory):
+    """The printed result for slides that a model should not be trusted on, and one that it should."""
+    home = tmp_path_factory.mktemp("odd")
+    (slides := home / "slides").mkdir()
+    write_slide(slides / "=1+1.svs", picture(3, 2, [(1, 1)], seed=50), levels=(1, 16))
+    write_slide(slides / "007.svs", picture(1, 1, seed=51))
+    write_slide(slides / "brown.svs", picture(2, 2, colour=(170, 120, 70)))
+    write_slide(slides / "glass.svs", glass(1792))
+    (slides / "cut.svs").write_bytes(b"II*\0")
+    patients = {"=1+1": "@A", "007": "B", "brown": "B", "glass": "C", "cut": "@A"}
+    sheet = write_sheet(home / "sheet.csv", [("slide_id", "patient_id"), *patients.items()])
+    given = ("predict", "--model", study.model, "--slides", slides, "--labels", sheet, "--store", home / "store")
+    return given, json.loads(command(*given, "--out", home / "out", "--json").stdout)
+
+
+def test_a_copied_model_repeats_its_test_probabilities_on_renamed_slides(study, tmp_path):
+    model = shutil.copytree(study.model, tmp_path / "model")
+    tested = [row for row in study.evaluated.predictions.to_pylist() if row["split"] == "test"]
+    copies = [
+        shutil.copy(study.home / f"slides/{r['slide_id']}.svs", tmp_path / f"new {r['slide_id']}.svs") for r in tested
+    ]
+    result = cdnet.predict(model, copies, store=tmp_path / "store", settings=PLAIN)
+    found = by_slide(result.predictions)
+    assert [found[f"new {row['slide_id']}"][P] for row in tested] == pytest.approx([r[P] for r in tested], abs=1e-5)
+    assert {row["split"] for row in found.values()} == {"new"}
+    assert result.flagged == {}
+    assert "heatmaps" not in result.json
+
+
+def test_each_flag_gives_its_reason_and_every_slide_is_in_the_sheet(odd):
+    _, result = odd
+    sheet = {row["slide_id"]: row for row in read_csv(result["predictions_csv"])}
+    assert sheet.keys() == {"'=1+1", "007", "brown", "glass", "cut"}
+    assert (sheet["'=1+1"]["flagged"], sheet["'=1+1"]["predicted"]) == ("False", f"'{CLASSES[1]}")
+    assert sheet["007"]["reason"].startswith("too little tissue: 1 tile, and the least to trust is 3")
+    assert "far from the training cohort" in sheet["brown"]["reason"]
+    assert (sheet["glass"]["reason"], sheet["glass"][P]) == ("not scored: no tissue found.", "")
+    assert sheet["cut"]["reason"].startswith("not scored: unreadable")
+    assert result["flagged"].keys() == {"007", "brown", "glass", "cut"}
+
+    table = by_slide(cdnet.Result(result).predictions)
+    assert table.keys() == result["heatmaps"].keys() == {"=1+1", "007", "brown"}
+    assert [name for name in table if table[name]["little_tissue"]] == ["007"]
+    assert table["brown"]["unfamiliar"]
+    patients = {row["patient_id"]: row for row in read_csv(result["patient_predictions_csv"])}
+    assert {name: row["n_slides"] for name, row in patients.items()} == {"'@A": "1", "B": "2", "C": "0"}
+    assert float(patients["B"][P]) == pytest.approx((table["007"][P] + table["brown"][P]) / 2)
+    assert patients["'@A"]["reason"].startswith("cut: not scored")
+
+
+def test_results_are_gathered_cached_and_never_overwritten(odd):
+    given, result = odd
+    out = Path(result["out"])
+    assert (out / "predictions.csv").read_bytes() == Path(result["predictions_csv"]).read_bytes()
+    assert (out / "heatmaps/=1+1/summary.jpg").is_file()
+    with pytest.raises(cdnet.Refusal, match="already holds predictions"):
+        command(*given, "--out", out)
+    assert {work["computed"] for work in json.loads(command(*given, "--json").stdout)["work"].values()} == {0}
+    stricter = command(*given, "--set", "predict.min_tiles=7", "--set", "predict.heatmaps=false", "--json")
+    printed = "\n".join(verdicts(json.loads(stricter.stdout)))
+    assert f"=1+1   {CLASSES[1]} (p = " in printed
+    assert "FLAGGED, too little tissue: 6 tiles" in printed
+
+
+def test_a_model_of_the_first_release_predicts_and_says_what_it_cannot_check(study, odd, tmp_path, capsys):
+    old = shutil.copytree(study.model, tmp_path / "old", ignore=shutil.ignore_patterns("reference*", "*.md", "config*"))
+    for _ in ("computed", "cached"):
+        result = cdnet.predict(old, features=odd[1]["feature_set"], store=tmp_path / "store", settings=PLAIN)
+        assert "not checked for too little tissue or for unfamiliar features" in capsys.readouterr().err
+    assert result.predictions[P] == cdnet.Result(odd[1]).predictions[P]
+    assert result.predictions["unfamiliar"].null_count == result.predictions["little_tissue"].null_count == 3
+    (old / "reference.safetensors").write_bytes(b"cut")
+    with pytest.raises(cdnet.Refusal, match=r"reference .* is damaged"):
+        cdnet.predict(old, features=odd[1]["feature_set"], store=tmp_path / "store")
+
+
+def test_features_that_the_model_cannot_read_are_refused(study, tmp_path):
+    slide, options = study.home / "slides/s00.svs", {"store": study.store}
+    with pytest.raises(cdnet.Refusal, match="Another encoder"):
+        cdnet.predict(study.model, features=cdnet.embed(slide, study.vit, **options).feature_set, **options)
+    finer = cdnet.embed(slide, study.model, settings={"tiling.min_tissue": 0.9}, **options).feature_set
+    with pytest.raises(cdnet.Refusal, match=r"tiling\.min_tissue=0\.15"):
+        cdnet.predict(study.model, features=finer, **options)
+    narrow = write_bags(tmp_path / "narrow.parquet", {"a": cdnet.read_features(finer, "s00").features[:, :5]})
+    with pytest.raises(cdnet.Refusal, match="takes 96 features for each tile, and these have 5"):
+        cdnet.predict(study.model, features=narrow, **options)
+    with pytest.raises(cdnet.Refusal, match="either --slides or --features"):
+        command("predict", "--model", study.model)
+
+
+def test_the_card_states_the_test_and_keeps_labels_as_text(study):
+    card = Path(study.model, "MODEL_CARD.md").read_text()
+    page = MarkdownIt("js-default", {"html": True}).render(card)
+    assert str(study.evaluated.metrics["auc"]) in card
+    assert '<td>=1+1 &lt;b&gt;|tumour</td>\n<td style="text-align:right">8</td>' in page
+    assert "<b>" not in page
+    assert "p00" not in card
+
+
+def test_figure_2_shows_each_encoder_beside_the_tiles(study, tmp_path):
+    from PIL import Image
+
+    given = ("attention", "--encoder", study.model, "--encoder", study.vit, "--slide", study.home / "slides/s01.svs")
+    command(*given, "--out", tmp_path / "chosen.jpg")
+    command(*given, "--at", "896, 0", "--heads", "--out", tmp_path / "heads.jpg")
+    panels = [tuple(side // 464 for side in Image.open(tmp_path / f"{n}.jpg").size) for n in ("chosen", "heads")]
+    assert panels == [(3, 3), (9, 1)]
+    with pytest.raises(cdnet.Refusal, match="off the slide"):
+        command(*given, "--at", "90000,0", "--out", tmp_path / "none.jpg")

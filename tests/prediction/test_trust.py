@@ -1,0 +1,80 @@
+"""The checks on a prediction, and the sheets that carry them."""
+
+import csv
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cdnet.config.prediction import PredictionSettings
+from cdnet.mil.reference import Reference
+from cdnet.mil.trust import Checks
+from cdnet.report.sheets import write_csv
+
+
+def cohort(rng, patients, width=64, rows=4):
+    """Tiles of one patient resemble each other, and there are fewer of them than a Gaussian of this width needs."""
+    return list(rng.normal(size=(patients, 1, width)) + 0.3 * rng.normal(size=(patients, rows, width)))
+
+
+@pytest.mark.parametrize("patients", [6, 20, 200])
+def test_new_patients_of_the_same_cohort_are_rarely_flagged_and_a_shifted_one_is(patients, tmp_path):
+    rng = np.random.default_rng(patients)
+    bags = cohort(rng, patients)
+    Reference.fit([*bags, *bags], [f"p{n}" for n in range(patients)] * 2).save(tmp_path / "reference")
+    reference = Reference.load(tmp_path / "reference")
+    limit = reference.distance_limit(0.002)
+    assert np.mean([reference.distance(bag) > limit for bag in cohort(rng, 300)]) <= 0.02
+    assert all(reference.distance(bag + 5) > limit for bag in cohort(rng, 20))
+
+
+def test_the_rate_of_false_alarms_holds_on_real_features(shared):
+    folder, rng = shared / "data/tcga_lung_features", np.random.default_rng(0)
+    table = pq.read_table(folder / "features.parquet")
+    features = table["features"].combine_chunks().flatten().to_numpy().astype(np.float32).reshape(len(table), -1)
+    names, slide = np.unique(table["slide"].to_numpy(), return_inverse=True)
+    bags, patients = [features[slide == at] for at in range(len(names))], np.array([name[:12] for name in names])
+    trains = np.isin(patients, rng.permutation(np.unique(patients))[:400])
+    reference = Reference.fit([bags[at] for at in np.flatnonzero(trains)], patients[trains].tolist())
+    distances = np.array([reference.distance(bags[at]) for at in np.flatnonzero(~trains)])
+    assert np.mean(distances > reference.distance_limit(0.002)) < 0.01
+    assert 0.01 < np.mean(distances > reference.distance_limit(0.05)) < 0.08
+
+
+def test_constant_and_very_wide_features_and_few_patients_are_borne():
+    rng = np.random.default_rng(0)
+    bags = [np.hstack([bag, np.ones((4, 1100))]) for bag in cohort(rng, 8)]
+    assert 0.5 < Reference.fit(bags[1:], [*"abcdefg"]).distance(bags[0] + 1e-4) < 2
+    assert Reference.fit([np.zeros((1, 3))] * 6, [*"abcdef"]).distance(np.zeros((2, 3))) == 1
+    checks = Checks.of(Reference.fit(bags[:4], [*"abcd"]), 1, PredictionSettings())
+    assert checks.apply(bags[5], np.array([[0.9, 0.1]]), 0).flags == {
+        "little_tissue": False,
+        "unfamiliar": None,
+        "disputed": None,
+    }
+    assert len(checks.omissions(members=1)) == 2
+
+
+@pytest.mark.parametrize(
+    ("own", "disputed"), [([0.99, 0.95, 0.1], True), ([0.55, 0.52, 0.48], False), ([0.999, 0.999, 0.51], False)]
+)
+def test_an_ensemble_is_disputed_when_its_members_are_far_apart_on_both_sides(own, disputed):
+    probabilities = np.stack([1 - np.array(own), own], 1)
+    trust = Checks.of(None, 1, PredictionSettings()).apply(np.zeros((4, 2)), probabilities, 1)
+    assert trust.flags["disputed"] is disputed
+    assert [reason.startswith("the ensemble disagrees: 1 of 3") for reason in trust.reasons] == [True] * disputed
+
+
+@given(st.text("=+-@ \t\r\n\";,'a1é", min_size=1))
+def test_text_comes_back_from_a_sheet_and_never_starts_a_formula(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "sheet.csv"
+    write_csv(pa.table({text: [text], "p": [-0.5]}), path)
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        (name, _), (cell, number) = csv.reader(file)
+    assert name == cell
+    assert cell in (text, f"'{text}")
+    assert not cell.lstrip().startswith(tuple("=+-@"))
+    assert float(number) == -0.5
