@@ -8,7 +8,16 @@ import sys
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-QUICK = ("--preset", "tiny", "--set", "pretrain.max_steps=4", "--set", "mil.epochs=5")
+QUICK = (
+    "--preset",
+    "tiny",
+    "--set",
+    "pretrain.encoder=cdnet",
+    "--set",
+    "pretrain.max_steps=4",
+    "--set",
+    "mil.epochs=5",
+)
 
 
 def command(*args):

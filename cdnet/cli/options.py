@@ -17,14 +17,17 @@ STORE = "./cdnet-store"
 ENCODER = "A stored encoder's folder, a published model such as resnet18@20x, or two joined by +."
 SHEETS = "CSV, TSV, .xlsx, a GDC manifest or a clinical export. Repeatable."
 
-Slides = Annotated[list[str], Option("--slides", metavar="SRC", help="A slide, or a folder of them. Repeatable.")]
+Slides = Annotated[
+    list[str],
+    Option("--slides", metavar="SRC", help="A slide, a folder or gs:// prefix, or a GDC manifest. Repeatable."),
+]
 Labels = Annotated[list[str], Option("--labels", metavar="SHEET", help=f"With slide_id and label. {SHEETS}")]
 Sheet = Annotated[list[str] | None, Option("--labels", metavar="SHEET", help=f"With slide_id and any mpp. {SHEETS}")]
 Features = Annotated[
     str,
     Option("--features", metavar="SRC", help="A feature set, Parquet files, or a CLAM, TRIDENT or STAMP folder."),
 ]
-Store = Annotated[str, Option("--store", metavar="URI", help="Where outputs are kept and looked for.")]
+Store = Annotated[str, Option("--store", metavar="URI", help="The folder or gs:// prefix that holds the outputs.")]
 Project = Annotated[str | None, Option("--project", metavar="NAME", help="The project whose split to keep.")]
 Preset = Annotated[str, Option("--preset", metavar="NAME", help="tcga-lung, camelyon16 or tiny.")]
 Config = Annotated[Path | None, Option("--config", metavar="FILE.yaml", help="Settings that override the preset.")]

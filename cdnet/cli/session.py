@@ -14,6 +14,13 @@ from cdnet.stages import flows
 from cdnet.stages.prepare import Request, prepare
 from cdnet.stages.survey import dry_run
 
+_FIGURES = (
+    ("metrics", "auc", "AUC", ""),
+    ("site_held_out", "auc", "", " with the test slides' sites held out"),
+    ("floor", "auc", "", " by mean pooling"),
+    ("site_alone", "auc", "", " by site alone"),
+    ("metrics", "accuracy", "Accuracy", ""),
+)
 _PLACES = {
     "slides": "Slides",
     "encoder": "Encoder",
@@ -71,9 +78,11 @@ def summary(result: dict[str, Any]) -> Iterator[str]:
         yield f"Dry run: {tiles}, about {outlook['hours']:.2f} hours and {outlook['disk_gb']:.2f} GB of disk."
         for stage, work in outlook["work"].items():
             yield f"{stage:<12} {work['computed']:,} to compute, {work['cached']:,} cached"
-    for name, title in (("auc", "AUC"), ("accuracy", "Accuracy")):
-        if "metrics" in result:
-            yield f"{title:<12} {Estimate(**result['metrics'][name])}"
+    for key, name, title, remark in _FIGURES:
+        if result.get(key):
+            yield f"{title:<12} {Estimate(**result[key][name])}{remark}"
     for place, title in _PLACES.items():
         uris = result.get(place, [])
         yield from (f"{title:<12} {uri}" for uri in ([uris] if isinstance(uris, str) else uris))
+    if in_use := result.get("promotion", {}).get("in_use"):
+        yield f"{'In use':<12} {in_use}"

@@ -2,8 +2,6 @@
 
 import base64
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jinja2
@@ -11,8 +9,9 @@ import numpy as np
 
 from cdnet.events import count
 from cdnet.mil.statistics import roc_curve
-
-Rows = list[dict[str, Any]]
+from cdnet.report import plots
+from cdnet.report.findings import Extras, Findings
+from cdnet.report.projection import project
 
 _MOST_ROWS = 500
 _HEALTH = {
@@ -25,59 +24,57 @@ _HEALTH = {
 }
 
 
-@dataclass(frozen=True)
-class Findings:
-    project: str
-    split: str
-    classes: list[str]
-    metrics: dict[str, dict[str, float | None]]
-    predictions: Rows
-    validation_loss: list[list[float]]
-    encoder: str
-    protocol: list[str]
-    """Sentences on how the result was obtained."""
-    cautions: list[str]
-    slides: Rows
-    health: Rows
-    settings: dict[str, Any]
-
-
-def render(findings: Findings, previews: Sequence[tuple[str, bytes]]) -> str:
-    from cdnet.report import plots
-
-    tested = [row for row in findings.predictions if row["split"] == "test"]
-    classes, curves = findings.classes, {}
-    if findings.metrics["auc"]["value"] is not None:
-        for name in classes[len(classes) == 2 :]:
-            scores = np.array([row[f"p_{name}"] for row in tested])
-            curves[name] = roc_curve(scores, np.array([row["label"] == name for row in tested]))
-    losses = np.array(findings.validation_loss)
-    health = {
-        title: plots.history([([row["step"] for row in rows], [row[column] for row in rows])], "Step", title)
-        for column, title in _HEALTH.items()
-        if (rows := [row for row in findings.health if row.get(column) is not None])
-    }
+def render(findings: Findings, extras: Extras) -> str:
+    tested = findings.worst_first
     cells = Counter((row["split"], row["label"]) for row in findings.predictions)
     people = {(row["split"], row["label"], row["patient_id"]) for row in findings.predictions}
-
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("cdnet.report"), autoescape=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.PackageLoader("cdnet.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     environment.filters.update(base64=lambda data: base64.b64encode(data).decode(), counted=count)
     return environment.get_template("report.html").render(
         **vars(findings),
+        **vars(extras),
+        **_charts(findings),
+        **_feature_map(findings, extras),
+        classes=findings.assessment["classes"],
         most=_MOST_ROWS,
-        tested=sorted(tested, key=lambda row: row[f"p_{row['label']}"]),
-        tested_patients=len({row["patient_id"] for row in tested}),
+        tested=tested,
         confusion=Counter((row["label"], row["predicted"]) for row in tested),
         sides=sorted({side for side, _ in cells}, key=["train", "val", "test"].index),
         slide_counts=cells,
         patient_counts=Counter((side, label) for side, label, _ in people),
-        statuses=Counter(row["status"] for row in findings.slides),
         scales=Counter(row["mpp_source"] for row in findings.slides if row["mpp_source"]),
         problems=[row for row in findings.slides if row["status"] != "ok" or row["n_damaged"] or row["note"]],
-        roc=plots.roc(curves) if curves else None,
-        losses=plots.history([(np.arange(1, len(losses) + 1), one) for one in losses.T], "Epoch", "Validation loss"),
-        health_plots=health,
-        previews=previews,
     )
+
+
+def _charts(findings: Findings) -> dict[str, Any]:
+    found, tested, curves = findings.assessment, findings.worst_first, {}
+    if found["by_slide"]["auc"]["value"] is not None:
+        for name in [found["positive"]] if found["positive"] else found["classes"]:
+            scores = np.array([row[f"p_{name}"] for row in tested])
+            curves[name] = roc_curve(scores, np.array([row["label"] == name for row in tested]))
+    losses = [(np.arange(1, len(one) + 1), one) for one in np.array(findings.validation_loss).T]
+    return {
+        "roc": plots.roc(curves) if curves else None,
+        "reliability": plots.reliability(found["calibration"], found["positive"] or "the predicted class"),
+        "losses": plots.history(losses, "Epoch", "Validation loss") if losses else None,
+        "health_plots": {
+            title: plots.history([([row["step"] for row in rows], [row[column] for row in rows])], "Step", title)
+            for column, title in _HEALTH.items()
+            if (rows := [row for row in findings.health if row.get(column) is not None])
+        },
+    }
+
+
+def _feature_map(findings: Findings, extras: Extras) -> dict[str, Any]:
+    rows = [row for row in findings.predictions if row["slide_id"] in extras.means]
+    points, method = project(np.stack([extras.means[row["slide_id"]] for row in rows]))
+    colourings = {name: [row[name] for row in rows] for name in ("label", "site")}
+    maps = {name: plots.scatter(points, groups) for name, groups in colourings.items() if any(groups)}
+    return {"feature_maps": maps, "projection": method}

@@ -1,6 +1,7 @@
 """The report's charts, as SVG."""
 
 import io
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -48,6 +49,40 @@ def history(curves: Sequence[Curve], x_name: str, y_name: str) -> bytes:
         if len(curves) > 1:
             axes.plot(x[y.argmin()], y.min(), ".", color=_COLOURS[1])
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    return _svg(axes)
+
+
+@matplotlib.rc_context(_STYLE)
+def reliability(bins: Sequence[Mapping[str, float]], of: str) -> bytes:
+    """A point's area shows how many slides it stands for."""
+    axes = _axes(f"Probability of {of[:30]}", "Share that were so", height=3.0)
+    predicted, observed, slides = (np.array([b[name] for b in bins]) for name in ("predicted", "observed", "slides"))
+    axes.plot([0, 1], [0, 1], ":", color="grey", linewidth=1)
+    axes.plot(predicted, observed, color=_COLOURS[0], linewidth=1)
+    axes.scatter(predicted, observed, 8 + 80 * slides / slides.max(), _COLOURS[0], clip_on=False, zorder=3)
+    axes.set(xlim=(-0.02, 1), ylim=(-0.02, 1.02))
+    return _svg(axes)
+
+
+@matplotlib.rc_context(_STYLE)
+def scatter(points: np.ndarray, groups: Sequence[str | None]) -> bytes:
+    """The largest groups get a colour and a shape each, and the others are grey."""
+    axes = Figure(figsize=(5, 3.6)).add_axes((0.01, 0.01, 0.74, 0.98), xticks=[], yticks=[])
+    axes.spines[:].set(visible=True, color="lightgrey")
+    looks = [(marker, colour) for marker in "o^" for colour in _COLOURS]
+    named = [name for name, _ in Counter(sorted(filter(None, groups))).most_common(len(looks))]
+    layers = {name: ([group == name for group in groups], *look) for name, look in zip(named, looks, strict=False)}
+    if any(others := [group not in named for group in groups]):
+        layers["(others)"] = others, "o", "lightgrey"
+    size = min(6, max(2.5, 60 / len(points) ** 0.5))
+    lines = [
+        axes.plot(*points[own].T, marker, color=colour, ms=size, mew=0, alpha=0.8, zorder=2 - (own is others))[0]
+        for own, marker, colour in layers.values()
+    ]
+    names = [f" {name[:16]}" for name in layers]
+    axes.legend(
+        lines, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, handlelength=0.5, markerscale=6 / size
+    )
     return _svg(axes)
 
 
