@@ -50,7 +50,7 @@ def demo(
 
     typer.echo("The demo's slides are drawn: nuclei in rings or scattered, in the same colours.", err=True)
     folder = demo_cohort(store)
-    carry_out("run", context, slides=[str(folder / "slides")], labels=str(folder / "labels.csv"))
+    carry_out("run", context, slides=[f"{folder}/slides"], labels=f"{folder}/labels.csv")
 
 
 @app.command()
