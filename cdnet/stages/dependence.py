@@ -1,0 +1,72 @@
+"""How much the features depend on the encoder's detail input, measured on a few tiles of the cohort."""
+
+import json
+from collections.abc import Sequence
+
+import numpy as np
+
+from cdnet.config.encoders import DESCRIPTION_FILE
+from cdnet.errors import Refusal
+from cdnet.stages import tile
+from cdnet.stages.encoders import Stored
+from cdnet.stages.run import Run
+from cdnet.stages.slide_cache import SlideCache, is_unchanged, size_of
+from cdnet.stages.tile import Tiled
+from cdnet.store.keys import digest
+from cdnet.store.records import Record
+from cdnet.store.uris import join, local_path
+
+_SLIDES, _TILES_A_SLIDE, _FEWEST_TILES = 6, 4, 4
+
+
+class Dependence(Record):
+    FORMAT = "detail dependence"
+    share: float
+    """Of a feature's variation, what goes when all that is finer than 5× is flattened: the mean over features."""
+    tiles: int
+    slides: int
+
+
+def has_detail_input(encoder: Stored) -> bool:
+    parts = json.loads(local_path(join(encoder.uri, DESCRIPTION_FILE)).read_bytes())["parts"]
+    return any(part["architecture"]["kind"].startswith("cdnet") for part in parts)
+
+
+def measure_dependence(run: Run, encoder: Stored) -> Dependence | None:
+    """A run that was given features has no pixels, and gets what an earlier run in the store measured, if any did."""
+    if not has_detail_input(encoder):
+        return None
+    objects, folder = run.store.objects, f"dependence/{encoder.content}"
+    if run.plan.features:
+        return next((Dependence.parse(data, name) for name, data in objects.read_under(folder).items()), None)
+    # Smaller slides, since one in a bucket is fetched whole.
+    usable = sorted(tile.usable(run, run.plan.slides, "pack", "embed"), key=lambda t: (size_of(t.slide), t.identity))
+    chosen = usable[:: max(1, len(usable) // (2 * _SLIDES))][:_SLIDES]
+    name = f"{folder}/{digest(Dependence.VERSION, [tiled.identity for tiled in chosen])}.json"
+    if data := objects.read(name):
+        return Dependence.parse(data, name)
+    if found := _measure(run, encoder, chosen):
+        objects.create(name, found.dump())
+    return found
+
+
+def _measure(run: Run, encoder: Stored, chosen: Sequence[Tiled]) -> Dependence | None:
+    import torch
+
+    from cdnet.models.dependence import detail_shares
+    from cdnet.models.encoder import load_encoder
+    from cdnet.slides.stream import read_tiles
+
+    batches = []
+    for tiled in chosen:
+        xy = np.random.default_rng(0).permutation(tiled.corners())[:_TILES_A_SLIDE]
+        with SlideCache(run.settings.storage) as cache, cache.whole(tiled.slide) as path:
+            try:
+                if path and is_unchanged(tiled.slide):
+                    batches.append(torch.cat(list(read_tiles(path, xy, mpp=tiled.facts["mpp"]))))
+            except Refusal:  # a damaged tile is no reason to lose the report
+                continue
+    if (tiles := sum(map(len, batches))) < _FEWEST_TILES:
+        return None
+    shares = detail_shares(load_encoder(local_path(encoder.uri)), torch.cat(batches))
+    return Dependence(share=round(shares.mean().item(), 3), tiles=tiles, slides=len(batches))
