@@ -1,11 +1,13 @@
 """What `--encoder` may name: a stored encoder's folder, a published model at a scale, or two joined by `+`."""
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from cdnet.config.encoders import DESCRIPTION_FILE, WEIGHTS_FILE, parse_frozen
+from cdnet.config.encoders import DESCRIPTION_FILE, WEIGHTS_FILE, grid_mpp, parse_frozen
 from cdnet.errors import Refusal
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.run import Run
@@ -86,6 +88,19 @@ def obtain(run: Run, name: str) -> Stored:
             encoder.save_encoder(encoder.frozen_encoder(parse_frozen(name)), folder)
 
     return Stored.of(run.store.ensure("encoder", _key(name, halves), write)[0])
+
+
+def grids(name: str) -> list[int]:
+    """For each of the encoder's networks, the instances along a tile's side. Nothing is fetched or joined."""
+    found = []
+    for part in parts(name):
+        if not _is_folder(part):
+            found.append(parse_frozen(part).grid)
+            continue
+        with suppress(ValueError, LookupError, TypeError):  # loading it says what is wrong
+            networks = json.loads(local_path(join(part, DESCRIPTION_FILE)).read_bytes())["parts"]
+            found += [round(grid_mpp(1) / network["preprocessing"]["mpp"]) for network in networks]
+    return found or [1]
 
 
 def lineage(run: Run, name: str) -> Lineage:

@@ -1,6 +1,7 @@
 """How much of a run is left to do, and roughly how long that takes and how much disk it needs."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from cdnet.events import count, duration
 from cdnet.parallel import usable_cores
 from cdnet.pretrain.schedule import estimate_seconds, plan_schedule
 from cdnet.stages import embed, encoders, pack
+from cdnet.stages.encoders import Stored
 from cdnet.stages.run import Run, tally
 from cdnet.stages.tile import Tiled
 
@@ -20,54 +22,86 @@ _MIL_STEP_SECONDS, _MIL_INSTANCE_CORE_SECONDS = 1.5e-3, 5e-6
 _START_SECONDS = 4.0
 
 
+@dataclass
+class _Outlook:
+    """By stage."""
+
+    work: dict[str, dict[str, int]] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    disk: dict[str, float] = field(default_factory=dict)
+
+
 def forecast(run: Run, usable: Sequence[Tiled]) -> dict[str, Any]:
     """Tells the user, and refuses a cohort that is too small for its pre-training schedule."""
-    plan, settings = run.plan, run.settings
-    work, seconds, disk = dict[str, dict[str, int]](), dict[str, float](), 0.0
-    cores = usable_cores()
-
+    plan, outlook = run.plan, _Outlook()
     if plan.trains_encoder:
-        members = pack.members(usable)
-        n_tiles = sum(pack.size(run, found) for found in members)
-        schedule = plan_schedule(n_tiles, settings.pretrain)
-        trained = run.store.find("encoder", pack.encoder_key(run, members))
-        known = [encoders.Stored.of(trained) if trained else None]
-        unpacked = [] if trained else pack.unpacked(run, members)
-        work["pack"] = tally(len(unpacked), len(members) - len(unpacked))
-        work["pretrain"] = tally(int(not trained), int(bool(trained)))
-        if not trained:
-            if schedule.warning:
-                run.warn(schedule.warning)
-            run.note(f"Pre-training takes {count(schedule.steps, 'step')} on {count(n_tiles, 'tile')}.")
-            to_pack = sum(pack.size(run, found) for found in unpacked)
-            seconds["pack"] = _START_SECONDS + to_pack * _READ_CORE_SECONDS / cores / plan.shards
-            seconds["pretrain"] = estimate_seconds(schedule, settings.pretrain, _gpus(run), cores)
-            disk += to_pack * _PACK_BYTES + _CHECKPOINT_BYTES[settings.pretrain.size]
+        known = [(_pretraining(run, pack.members(usable), outlook), [run.settings.pretrain.grid])]
     else:
-        known = [encoders.find(run, name) for name in plan.encoders]
-
+        known = [(encoders.find(run, name), encoders.grids(name)) for name in plan.encoders]
     if plan.goal not in ("tile", "pretrain"):
-        outputs = (embed.find_all(run, usable, encoder) if encoder else [None] * len(usable) for encoder in known)
-        todo = [t for found in outputs for t, output in zip(usable, found, strict=True) if not output]
-        work["embed"] = tally(len(todo), len(usable) * len(known) - len(todo))
-        if n_tiles := sum(found.n_tiles for found in todo):
-            gpus, size = _gpus(run), settings.pretrain.size
-            encode = _EMBED_GPU_SECONDS if gpus else _EMBED_CORE_SECONDS[size] / cores
-            seconds["embed"] = _START_SECONDS + n_tiles * (_READ_CORE_SECONDS / cores + encode) / plan.shards
-            disk += n_tiles * _FEATURE_BYTES
-            if plan.goal == "run":
-                mil = settings.mil
-                passes = mil.folds * mil.seeds * (settings.split.outer_folds or 1) * sum(t.n_tiles for t in usable)
-                arithmetic = 0 if gpus else passes * _MIL_INSTANCE_CORE_SECONDS / cores
-                seconds["evaluate"] = _START_SECONDS + mil.epochs * (len(usable) * _MIL_STEP_SECONDS + arithmetic)
+        _embedding(run, usable, known, outlook)
+    if plan.goal == "run" and "embed" in outlook.seconds:
+        outlook.seconds["evaluate"] = _evaluation_seconds(run, usable, max(known[0][1]))
 
-    total = sum(seconds.values())
+    total, disk = sum(outlook.seconds.values()), sum(outlook.disk.values())
     if total:
-        hardware = count(_gpus(run), "GPU") if _gpus(run) else f"{count(cores, 'core')} with no GPU"
-        parts = ", ".join(f"{stage} {duration(part)}" for stage, part in seconds.items())
+        hardware = count(_gpus(run), "GPU") if _gpus(run) else f"{count(usable_cores(), 'core')} with no GPU"
+        parts = ", ".join(f"{stage} {duration(part)}" for stage, part in outlook.seconds.items())
         space = f"{disk / 1e9:,.1f} GB" if disk >= 1e9 else f"{max(1, disk / 1e6):.0f} MB"
         run.note(f"This will take about {duration(total)} on {hardware} ({parts}) and {space} of disk.")
-    return {"n_tiles": sum(t.n_tiles for t in usable), "hours": total / 3600, "disk_gb": disk / 1e9, "work": work}
+    stages = {
+        stage: {"hours": seconds / 3600, "disk_gb": outlook.disk.get(stage, 0) / 1e9}
+        for stage, seconds in outlook.seconds.items()
+    }
+    totals = {"n_tiles": sum(t.n_tiles for t in usable), "hours": total / 3600, "disk_gb": disk / 1e9}
+    return totals | {"work": outlook.work, "stages": stages}
+
+
+def _pretraining(run: Run, members: Sequence[Tiled], outlook: _Outlook) -> Stored | None:
+    """The encoder, if it is trained already."""
+    settings, n_tiles = run.settings.pretrain, sum(pack.size(run, found) for found in members)
+    schedule = plan_schedule(n_tiles, settings)
+    trained = run.store.find("encoder", pack.encoder_key(run, members))
+    unpacked = [] if trained else pack.unpacked(run, members)
+    outlook.work["pack"] = tally(len(unpacked), len(members) - len(unpacked))
+    outlook.work["pretrain"] = tally(int(not trained), int(bool(trained)))
+    if trained:
+        return Stored.of(trained)
+    if schedule.warning:
+        run.warn(schedule.warning)
+    run.note(f"Pre-training takes {count(schedule.steps, 'step')} on {count(n_tiles, 'tile')}.")
+    to_pack, cores = sum(pack.size(run, found) for found in unpacked), usable_cores()
+    outlook.seconds["pack"] = _START_SECONDS + to_pack * _READ_CORE_SECONDS / cores / run.plan.shards
+    outlook.seconds["pretrain"] = estimate_seconds(schedule, settings, _gpus(run), cores)
+    outlook.disk |= {"pack": to_pack * _PACK_BYTES, "pretrain": _CHECKPOINT_BYTES[settings.size]}
+    return None
+
+
+def _embedding(
+    run: Run, usable: Sequence[Tiled], known: Sequence[tuple[Stored | None, list[int]]], outlook: _Outlook
+) -> None:
+    """`known` has each encoder, if it exists yet, with the grids of its networks."""
+    read, files, passes, rows = dict[str, int](), 0, 0, 0
+    for encoder, grids in known:
+        outputs = embed.find_all(run, usable, encoder) if encoder else [None] * len(usable)
+        todo = {t.slide.slide_id: t.n_tiles for t, output in zip(usable, outputs, strict=True) if not output}
+        read, files = read | todo, files + len(todo)
+        passes += sum(todo.values()) * sum(grid**2 for grid in grids)  # an instance costs about what a tile does
+        rows += sum(todo.values()) * max(grids) ** 2 * len(grids)
+    outlook.work["embed"] = tally(files, len(usable) * len(known) - files)
+    if read:
+        cores = usable_cores()
+        encode = _EMBED_GPU_SECONDS if _gpus(run) else _EMBED_CORE_SECONDS[run.settings.pretrain.size] / cores
+        seconds = sum(read.values()) * _READ_CORE_SECONDS / cores + passes * encode
+        outlook.seconds["embed"] = _START_SECONDS + seconds / run.plan.shards
+        outlook.disk["embed"] = rows * _FEATURE_BYTES
+
+
+def _evaluation_seconds(run: Run, usable: Sequence[Tiled], grid: int) -> float:
+    mil, instances = run.settings.mil, grid**2 * sum(found.n_tiles for found in usable)
+    passes = mil.folds * mil.seeds * (run.settings.split.outer_folds or 1) * instances
+    arithmetic = 0 if _gpus(run) else passes * _MIL_INSTANCE_CORE_SECONDS / usable_cores()
+    return _START_SECONDS + mil.epochs * (len(usable) * _MIL_STEP_SECONDS + arithmetic)
 
 
 def _gpus(run: Run) -> int:
