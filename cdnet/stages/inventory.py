@@ -1,6 +1,7 @@
 """What each slide's files contain, so that work is reused for the same bytes and redone for others."""
 
 import filecmp
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,10 +10,10 @@ from cdnet.config.storage import StorageSettings
 from cdnet.errors import Refusal
 from cdnet.events import some
 from cdnet.parallel import thread_pool
-from cdnet.stages import sources
+from cdnet.slides.discover import gather
 from cdnet.stages.run import Run, Slide
 from cdnet.stages.slide_cache import size_of, stamp
-from cdnet.stages.sources import Found
+from cdnet.stages.sources import Found, slides_in
 from cdnet.store import uris
 from cdnet.store.fingerprints import Fingerprints
 from cdnet.store.keys import digest, file_digest
@@ -20,8 +21,9 @@ from cdnet.store.keys import digest, file_digest
 _READERS = 8
 
 
-def find(places: Sequence[str], storage: StorageSettings | None = None) -> list[Found]:
-    return sources.find(places, storage or StorageSettings())
+def find(places: Sequence[str], storage: StorageSettings) -> list[Found]:
+    found = gather([uris.absolute(place) for place in places], lambda uri: slides_in(uri, storage))
+    return [_escaped(slide) for slide in found]
 
 
 def take(files: Sequence[Found], run: Run, remember: bool) -> list[Slide]:
@@ -70,6 +72,14 @@ def refuse_copies(slides: Sequence[Slide]) -> None:
                     f"Slides {other.slide_id} and {slide.slide_id} are identical, "
                     f"but one has the {what} {one} and the other {two}. Remove the copy or correct the sheet."
                 )
+
+
+def _escaped(slide: Found) -> Found:
+    """A name that is not UTF-8 fits in no table."""
+    if not any("\udc80" <= mark <= "\udcff" for mark in "".join(slide.files)):
+        return slide
+    slide_id, path = (os.fsencode(text).decode(errors="backslashreplace") for text in (slide.slide_id, slide.path))
+    return Found(slide_id, path, (), fault="its path is not UTF-8 text. Rename it.")
 
 
 def _are_identical(one: str, other: str) -> bool:

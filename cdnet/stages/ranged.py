@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import IO, cast
 
 import tifffile
 
@@ -68,10 +69,10 @@ def _levels(file: PartialFile) -> list[_Level]:
     """Fetches every directory with all its values. Gives no levels unless that is certain."""
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)
     try:
-        with tifffile.TiffFile(file) as tiff:
+        with tifffile.TiffFile(cast(IO[bytes], file)) as tiff:
             pages = [page.aspage() for page in tiff.pages]
             file.fetch((tag.valueoffset, tag.valuebytecount) for page in pages for tag in page.tags)
-            file.seek(tiff.pages.next_page_offset)
+            file.seek(tiff.pages.next_page_offset or 0)
             if any(file.read(tiff.tiff.offsetsize)):  # tifffile gave up before the last directory
                 return []
             tiled = (page for page in pages if page.is_tiled and page.dataoffsets)

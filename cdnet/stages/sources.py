@@ -1,7 +1,6 @@
 """What `--slides` may name: a file or a folder, on disk or in a bucket, or a GDC manifest."""
 
 import io
-import os
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +12,7 @@ from typing import IO, TypeVar
 from cdnet.cohort.gdc import MANIFEST_SUFFIXES, Entry, read_manifest
 from cdnet.config.storage import StorageSettings
 from cdnet.errors import Refusal
-from cdnet.slides.discover import EXTENSIONS, Disk, SlideFile, gather, slides_at
+from cdnet.slides.discover import EXTENSIONS, Disk, SlideFile, slides_at
 from cdnet.store import bucket, uris
 from cdnet.store.bucket import Blob
 from cdnet.store.partial import PartialFile
@@ -32,11 +31,7 @@ class Found(SlideFile):
     """Why it cannot be read. It then has no files."""
 
 
-def find(sources: Sequence[str], storage: StorageSettings) -> list[Found]:
-    return [_escaped(slide) for slide in gather(list(map(uris.absolute, sources)), lambda uri: _at(uri, storage))]
-
-
-def _at(uri: str, storage: StorageSettings) -> Iterator[Found]:
+def slides_in(uri: str, storage: StorageSettings) -> Iterator[Found]:
     if uri.lower().endswith(MANIFEST_SUFFIXES) and uris.is_file(uri):
         yield from _in_manifest(uri, storage.gdc_folder)
     elif uris.is_bucket(uri):
@@ -46,14 +41,6 @@ def _at(uri: str, storage: StorageSettings) -> Iterator[Found]:
             yield Found(**vars(slide), blobs=tuple(tree.blobs[file] for file in slide.files))
     else:
         yield from (Found(**vars(slide)) for slide in slides_at(Path(uri), Disk()))
-
-
-def _escaped(slide: Found) -> Found:
-    """A name that is not UTF-8 fits in no table."""
-    if not any("\udc80" <= mark <= "\udcff" for mark in "".join(slide.files)):
-        return slide
-    slide_id, path = (os.fsencode(text).decode(errors="backslashreplace") for text in (slide.slide_id, slide.path))
-    return Found(slide_id, path, (), fault="its path is not UTF-8 text. Rename it.")
 
 
 def _in_manifest(uri: str, folder: str | None) -> list[Found]:

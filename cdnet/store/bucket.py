@@ -182,8 +182,8 @@ def create(uri: str, content: bytes | Path) -> bool:
                 handle.upload_from_string(content, **options)
         except PreconditionFailed:
             # If the answer to an earlier try was lost, the object in the way is our own.
-            found = is_retry and handle.bucket.get_blob(handle.name, retry=None)
-            return bool(found) and (found.metadata or {}).get(_WRITER) == metadata[_WRITER]
+            found = handle.bucket.get_blob(handle.name, retry=None) if is_retry else None
+            return found is not None and (found.metadata or {}).get(_WRITER) == metadata[_WRITER]
         except BadRequest as error:
             if "CRC32C" in str(error):
                 raise ConnectionError("it was corrupted on the way") from error

@@ -1,0 +1,192 @@
+"""Slides in a bucket give what the same bytes give on disk."""
+
+import hashlib
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+import tifffile
+
+from cdnet.config.storage import StorageSettings
+from cdnet.errors import Refusal
+from cdnet.stages import inventory, ranged, tile
+from cdnet.stages.slide_cache import CHANGED, SlideCache, size_of
+from cdnet.stages.sources import TCGA_BUCKET
+from cdnet.store import bucket, partial
+from cdnet.store.scratch import scratch_folder
+from cdnet.store.uris import local_path
+from tests.buckets import FAULTS
+from tests.slides.drawing import damage, glass, paint, write_leica, write_slide
+from tests.support import by_slide
+
+
+@pytest.fixture(scope="module")
+def slides(tmp_path_factory):
+    folder, picture = tmp_path_factory.mktemp("slides"), paint(glass(4480, 3584), 500, 400, 3000, 2800)
+    write_slide(folder / "sound.svs", picture, levels=(1, 4, 7, 28))
+    write_slide(folder / "no scale.svs", picture, mpp=None, levels=(1, 7))
+    # Zeros are valid pixels here, so a decoder that strayed into a hole would see black.
+    with tifffile.TiffWriter(folder / "raw.tif") as tiff:
+        for step in (1, 4, 7):
+            level = picture[:1792:step, :2688:step]
+            tiff.write(level, tile=(128, 128), description="Aperio Image Library|MPP = 0.5", metadata=None)
+    damage(shutil.copy(folder / "raw.tif", folder / "raw-damaged.tif"), [(0, 0), (1, 1)], "empty", page=2)
+    damage(shutil.copy(folder / "sound.svs", folder / "damaged.svs"), [(0, 0), (1, 1)], "noise", page=2)
+    write_leica(folder / "leica.scn", picture[:1792, :1792], 500, 500, 3000)
+    (folder / "cut.svs").write_bytes((folder / "sound.svs").read_bytes()[:900_000])
+    (folder / "noise.svs").write_bytes(b"not a slide" * 99_999)
+    (folder / "empty.svs").touch()
+    return folder
+
+
+def outcome(run):
+    """All that tiling gave, with each file's digest and each key."""
+    table = by_slide(local_path(run.result()["slides"]))
+    files = {t.slide.slide_id: (t.output.prefix, t.output.manifest.digests) for t in tile.stored(run, run.plan.slides)}
+    return {name: (row | {"path": None, "preview": None}, files.get(name)) for name, row in table.items()}
+
+
+def test_ranges_give_the_same_indices_and_keys_whatever_goes_wrong(gcs, plan, slides, tmp_path, monkeypatch):
+    monkeypatch.setattr(partial, "BLOCK_BYTES", 4096)
+    root = gcs.upload(slides, gcs.bucket())
+    expected = outcome(plan("tile", tmp_path / "local", slides))
+    assert sum(row["status"] == "ok" for row, _ in expected.values()) == 5
+
+    assert outcome(plan("tile", tmp_path / "clean", root)) == expected
+    for name in ("sound.svs", "no scale.svs", "raw.tif", "raw-damaged.tif"):
+        assert 0 < gcs.downloaded(f"{root}/{name}") < (slides / name).stat().st_size / 3
+
+    gcs.faults(*FAULTS, share=0.2)
+    assert outcome(plan("tile", f"{gcs.bucket()}/store", root)) == expected
+    assert set(gcs.injected) == set(FAULTS)
+
+    gcs.reset()
+    again = plan("tile", tmp_path / "local", f"{root}/sound.svs", f"{root}/leica.scn")
+    assert again.result()["work"]["tile"] == {"computed": 0, "cached": 2, "failed": 0}
+    assert not gcs.downloaded()
+    assert not [path for path in scratch_folder().rglob("*") if path.suffix in (".svs", ".tif", ".scn")]
+
+
+def test_real_slides_are_found_and_tiled_as_on_disk(gcs, plan, shared, tmp_path):
+    names = "breast-lobular-40x.svs", "dicom_ybr_full", "dicom_wsi2dcm"
+    folder, root = shared / "data/slides", gcs.bucket()
+    remote = plan("tile", tmp_path / "remote", *(gcs.upload(folder / name, f"{root}/{name}") for name in names))
+    local = plan("tile", tmp_path / "local", *(folder / name for name in names))
+    assert repr(outcome(remote)).replace(root, str(folder)) == repr(outcome(local))
+    assert [slide.content for slide in remote.plan.slides] == [slide.content for slide in local.plan.slides]
+    assert gcs.downloaded(f"{root}/{names[0]}") < (folder / names[0]).stat().st_size / 20
+
+
+def test_a_prefix_is_searched_as_a_folder_is(gcs, tmp_path):
+    names = (
+        "a.mrxs",
+        "a/Data0000.dat",
+        "b.jpg",
+        "é #1/c.SVS",
+        "._d.svs",
+        "cdnet-store/e.svs",
+        "f/.cdnet-store",
+        "f/g.svs",
+    )
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    (tmp_path / "b.vms").write_text("ImageFile=b.jpg\n")
+    root = gcs.upload(tmp_path, f"{gcs.bucket()}/slides")
+    gcs.put(f"{root}-old/h.svs", b"1")
+    gcs.put(f"{root}/folder.svs/", b"")
+
+    def found(top, name):
+        slides = inventory.find([f"{top}/{name}"], StorageSettings())
+        return [(slide.slide_id, [file.removeprefix(str(top)) for file in slide.files]) for slide in slides]
+
+    assert [name for name, _ in found(root, "")] == ["a", "b", "c"]
+    for name in ("", "a.mrxs", "b.vms", "f", "é #1/../a.mrxs"):
+        assert found(root, name) == found(tmp_path, name)
+    with pytest.raises(Refusal, match=f"no file or folder at {root}/absent"):
+        found(root, "absent")
+
+
+def test_a_slide_that_is_replaced_after_planning_fails_and_is_not_stored(gcs, plan, slides, tmp_path):
+    uri = gcs.upload(slides / "sound.svs", f"{gcs.bucket()}/a.svs")
+    run = plan("tile", tmp_path, uri, execute=False)
+    gcs.upload(slides / "damaged.svs", uri)
+    tile.tile(run)
+    assert run.failures("tile") == {"a": CHANGED}
+    assert not tile.stored(run, run.plan.slides)
+    assert [copy.path for wave in SlideCache(StorageSettings()).waves(run.plan.slides) for copy in wave] == [None]
+
+
+def test_an_outage_stops_the_step_and_fails_no_slide(gcs, plan, slides, tmp_path):
+    run = plan("tile", tmp_path, gcs.upload(slides / "sound.svs", f"{gcs.bucket()}/a.svs"), execute=False)
+    gcs.faults("503", only="download")
+    with pytest.raises(bucket.BucketError, match="503"):
+        ranged.index_remote(run.plan.slides[0], None, None, SlideCache(StorageSettings()))
+    with pytest.raises(bucket.BucketError, match="503"):
+        list(SlideCache(StorageSettings()).waves(run.plan.slides))
+
+
+def test_the_cache_fetches_ahead_within_its_bound_and_leaves_nothing(gcs, plan, tmp_path, monkeypatch):
+    root, sizes = gcs.bucket(), [400, 300, 300, 2000, 900, 100, 100, 500]
+    for number, size in enumerate(sizes):
+        gcs.put(f"{root}/{number}.ndpi", bytes([number]) * size)
+    slides = plan("tile", tmp_path, root, execute=False).plan.slides
+    download, arrived = bucket.download, threading.Semaphore(0)
+    monkeypatch.setattr(bucket, "download", lambda *arguments: (download(*arguments), arrived.release()))
+
+    def held():
+        return [int(path.stem) for path in scratch_folder().glob("*/*.ndpi")]
+
+    cache, seen = SlideCache(StorageSettings(slide_cache_gb=1e-6)), []
+    for copy in (copy for wave in cache.waves(slides) for copy in wave):
+        if not seen:
+            assert all(arrived.acquire(timeout=60) for _ in range(3))
+            assert sorted(held()) == [0, 1, 2]
+        assert (now := held()) == [3] or sum(sizes[number] for number in now) <= 1000
+        assert Path(copy.path).read_bytes() == bytes([copy.number]) * size_of(slides[copy.number])
+        seen.append(copy.number)
+        cache.release(copy.folder)
+    assert seen == list(range(len(sizes)))
+
+    waves = SlideCache(StorageSettings(slide_cache_gb=1e-6)).waves(slides)
+    next(waves)
+    waves.close()
+    assert not held()
+
+
+def test_a_gdc_manifest_resolves_to_the_public_bucket_or_to_a_download(gcs, plan, tmp_path):
+    files = {f"id{n}/TCGA-05-000{n}-01Z-00-DX1.UUID.svs": bytes([n]) * 10 for n in range(4)} | {"x/notes.xml": b"1"}
+    lines = ["\t".join([*name.split("/"), hashlib.md5(data).hexdigest(), "10"]) for name, data in files.items()]
+    (manifest := tmp_path / "gdc_manifest.txt").write_text("\n".join(["id\tfilename\tmd5\tsize", *lines]))
+    sound, short, other, _absent, _ = files
+    gcs.bucket(TCGA_BUCKET.removeprefix("gs://"))
+    held = {sound: files[sound], short: b"1", other: b"0123456789"}
+    for name, data in held.items():
+        gcs.put(f"{TCGA_BUCKET}/{name}", data)
+
+    def planned(source, *pairs):
+        return plan("tile", tmp_path / "store", source, pairs=pairs, execute=False).plan.slides
+
+    public = planned(manifest)
+    assert {request.kind for request in gcs.requests} == {"stat"}
+    assert (public[0].path, public[0].unreadable) == (f"{TCGA_BUCKET}/{sound}", None)
+    for slide, cause in zip(public[1:], ("the manifest says 10", "MD5", "new manifest"), strict=True):
+        assert cause in slide.unreadable
+    assert planned(gcs.upload(manifest, f"{gcs.bucket()}/manifest.txt")) == public
+
+    for name, data in held.items():
+        (tmp_path / "gdc" / name).parent.mkdir(parents=True)
+        (tmp_path / "gdc" / name).write_bytes(data)
+    named, beside = (
+        planned(manifest, f"storage.gdc_folder={tmp_path}/gdc"),
+        planned(shutil.copy(manifest, tmp_path / "gdc")),
+    )
+    assert named == beside
+    assert (named[0].path, named[0].content) == (f"{tmp_path}/gdc/{sound}", public[0].content)
+    assert "gdc-client" in named[3].unreadable
+    with pytest.raises(Refusal, match="no such folder"):
+        planned(manifest, f"storage.gdc_folder={tmp_path}/typo")
+    manifest.write_text("id\tfilename\tmd5\tsize\n..\ta.svs\t\t1")
+    with pytest.raises(Refusal, match="no GDC id"):
+        planned(manifest)
