@@ -47,18 +47,18 @@ def encoders_of(run: Run) -> list[Stored]:
 
 
 def find_all(run: Run, tiled: Sequence[Tiled], encoder: Stored) -> list[Output | None]:
-    return run.store.find_all("embed", [_key(found, encoder) for found in tiled])
+    return run.store.find_all("embed", [key(found, encoder) for found in tiled])
 
 
-def _key(tiled: Tiled, encoder: Stored) -> str:
+def key(tiled: Tiled, encoder: Stored) -> str:
     return digest(VERSION, tiled.identity, encoder.content)
 
 
 def _left(run: Run, jobs: Sequence[Job]) -> list[Job]:
     """The jobs, less what is in the store."""
-    keys = [_key(tiled, encoder) for tiled, encoders in jobs for encoder in encoders]
+    keys = [key(tiled, encoder) for tiled, encoders in jobs for encoder in encoders]
     found = dict(zip(keys, run.store.find_all("embed", keys), strict=True))
-    return [(tiled, todo) for tiled, encoders in jobs if (todo := [e for e in encoders if not found[_key(tiled, e)]])]
+    return [(tiled, todo) for tiled, encoders in jobs if (todo := [e for e in encoders if not found[key(tiled, e)]])]
 
 
 def _on_device(run: Run, jobs: Sequence[Job], device: str) -> dict[str, str]:
@@ -70,7 +70,7 @@ def _on_device(run: Run, jobs: Sequence[Job], device: str) -> dict[str, str]:
 
     def order(job: Job) -> Order:
         tiled, todo = job
-        return Order(tiled, tiled.corners(), {_key(tiled, e): partial(writer, tiled, e) for e in todo})
+        return Order(tiled, tiled.corners(), {key(tiled, e): partial(writer, tiled, e) for e in todo})
 
     orders = each(order, _left(run, jobs))  # after a crash, the same jobs come again
     return read_into(run, "embed", orders, _CPU_BATCH if device == "cpu" else _GPU_BATCH, device)

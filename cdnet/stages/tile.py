@@ -49,7 +49,7 @@ class Tiled:
 
 def tile(run: Run, shard: int = 0) -> None:
     def commit(slide: Slide, index: TileIndex) -> None:
-        with run.store.attempt("tile", _key(run, slide)) as attempt:
+        with run.store.attempt("tile", key(run, slide)) as attempt:
             _write(attempt.folder, slide.slide_id, index)
             attempt.commit(**_facts(index))
 
@@ -68,7 +68,7 @@ def pending(run: Run, slides: Sequence[Slide]) -> list[Slide]:
 
 def stored(run: Run, slides: Sequence[Slide]) -> list[Tiled]:
     """Those of the slides whose index is in the store."""
-    outputs = run.store.find_all("tile", [_key(run, slide) for slide in slides])
+    outputs = run.store.find_all("tile", [key(run, slide) for slide in slides])
     return [Tiled(slide, output.facts, output) for slide, output in zip(slides, outputs, strict=True) if output]
 
 
@@ -85,7 +85,7 @@ def rehearse(run: Run) -> tuple[list[Tiled], dict[str, str]]:
     return sorted(tiled, key=lambda found: found.slide.slide_id), failures
 
 
-def _key(run: Run, slide: Slide) -> str:
+def key(run: Run, slide: Slide) -> str:
     return digest(VERSION, slide.slide_id, slide.content, slide.mpp, slide.regions_content, run.settings.tiling)
 
 
