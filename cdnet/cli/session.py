@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
+from cdnet.cli.predict import verdicts
 from cdnet.cli.terminal import Terminal, printable
 from cdnet.errors import TooManyFailures
 from cdnet.events import count
@@ -81,6 +82,9 @@ def summary(result: dict[str, Any]) -> Iterator[str]:
     for key, name, title, remark in _FIGURES:
         if result.get(key):
             yield f"{title:<12} {Estimate(**result[key][name])}{remark}"
+    if "predictions_csv" in result:
+        yield from verdicts(result)
+        return
     for place, title in _PLACES.items():
         uris = result.get(place, [])
         yield from (f"{title:<12} {uri}" for uri in ([uris] if isinstance(uris, str) else uris))

@@ -59,7 +59,7 @@ def _findings(run: Run, results: dict[str, Any]) -> Findings:
     settings: dict[str, Any] = {"split": str(plan.scheme), "mil": card.mil.model_dump()}
     origin = {"Project": str(plan.project), "Model": model.removeprefix(f"{plan.store}/")}
     slides, health = Rows(), Rows()
-    encoder = f"The features were made elsewhere{f', by {features.encoder_name}' if features.encoder_name else ''}."
+    encoder = f"{features.encoder_name or 'unknown'}; the features were made elsewhere."
     if card.encoder and card.tiling and features.encoder:
         slides, health = _rows(features.slides_table), _rows(join(features.encoder.uri, HEALTH_FILE))
         parts = card.encoder_parts(model)

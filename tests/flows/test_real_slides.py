@@ -19,6 +19,9 @@ def test_the_lung_cohort_is_classified_cached_and_extended(shared, tmp_path):
     assert result["metrics"]["auc"]["value"] >= 0.85
     assert "The folds share one label-free encoder" in Path(result["report"]).read_text()
     assert set(computed(cdnet(*run)).values()) == {0}
+    pancreas = ("--slides", shared / "data/slides/ectopic-pancreas-20x.svs", "--store", tmp_path / "empty")
+    flagged = cdnet("predict", "--model", result["model"], *pancreas)["flagged"]
+    assert "far from the training cohort" in flagged["ectopic-pancreas-20x"]
 
     shutil.copy(shared / "data/slides/CMU-1-Small-Region.svs", tmp_path / "slides/new.svs")
     write_sheet(tmp_path / "labels.csv", [*read_sheet(tmp_path / "labels.csv"), ("new", "P999", "S0", "LUAD")])

@@ -26,7 +26,7 @@ class Exchange:
         key, places = self._key(row, column), self._places(shape)
         for at in np.flatnonzero(self._keys[: len(places)] == key):
             pixels = places[at].copy()
-            if self._checks[at] == key ^ imagecodecs.deflate_crc32(pixels):
+            if self._checks[at] == _check(key, pixels):
                 return pixels
         return None
 
@@ -38,7 +38,7 @@ class Exchange:
             self._times[at] = time.monotonic_ns()
             pixels = np.ascontiguousarray(pixels)
             places[at] = pixels
-            self._unused[at], self._checks[at] = pixels.size // 3, key ^ imagecodecs.deflate_crc32(pixels)
+            self._unused[at], self._checks[at] = pixels.size // 3, _check(key, pixels)
             self._keys[at] = key
 
     def use(self, row: int, column: int, used: int) -> None:
@@ -55,3 +55,7 @@ class Exchange:
         size = shape[0] * shape[1] * shape[2]
         count = min(_MOST_ENTRIES, len(self._pixels) // size)
         return self._pixels[: count * size].reshape(count, *shape)
+
+
+def _check(key: int, pixels: np.ndarray) -> int:
+    return key ^ imagecodecs.deflate_crc32(pixels)  # type: ignore[arg-type]  # it takes any buffer
