@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 from cdnet.events import count
 from cdnet.stages.assessment import Assessment, Comparison
+from cdnet.stages.dependence import Dependence
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.run import Plan
 
 _FEW_PATIENTS = 30
+_LEAST_DEPENDENCE = 0.02
 
 
 def protocol(plan: Plan, lineage: Lineage) -> Iterator[str]:
@@ -31,7 +33,9 @@ def protocol(plan: Plan, lineage: Lineage) -> Iterator[str]:
     yield "Intervals count patients, not slides. They show the uncertainty of this test set, not that of retraining."
 
 
-def cautions(plan: Plan, lineage: Lineage, found: Assessment, lost: int) -> Iterator[str]:
+def cautions(
+    plan: Plan, lineage: Lineage, found: Assessment, dependence: Dependence | None, lost: int
+) -> Iterator[str]:
     """`lost` slides ended empty or failed."""
     assert plan.scheme
     yield from plan.warnings
@@ -39,6 +43,8 @@ def cautions(plan: Plan, lineage: Lineage, found: Assessment, lost: int) -> Iter
     if seen := _seen_in_pretraining(plan, lineage):
         shared = "The folds share one label-free encoder. It" if plan.scheme.outer_folds else "The encoder"
         yield f"{shared} was pre-trained, without labels, on slides of {count(seen, 'test patient')}."
+    if dependence and dependence.share < _LEAST_DEPENDENCE:
+        yield "The features hardly depend on the 20× detail, so this CD-Net acts as a 5× encoder. Compare with vit@20x."
     if lineage.caveat:
         yield lineage.caveat
     if found.test_patients < _FEW_PATIENTS:
@@ -47,6 +53,15 @@ def cautions(plan: Plan, lineage: Lineage, found: Assessment, lost: int) -> Iter
         yield f"This test does not show a gain over mean pooling, whose AUC is {found.floor.metrics['auc']}."
     if lost:
         yield f"{count(lost, 'slide')} ended empty or failed, and had no part in the figures."
+
+
+def about_detail(found: Dependence | None) -> str:
+    if not found:
+        return "How much the features depend on the 20× detail was not measured: that needs the slides."
+    return (
+        f"Flattening all that is finer than 5× removes {found.share:.0%} of the features' variation, on "
+        f"{count(found.tiles, 'tile')} of {count(found.slides, 'slide')}. At 0% the 20× input is ignored."
+    )
 
 
 def _about_sites(found: Assessment) -> Iterator[str]:

@@ -14,6 +14,7 @@ from cdnet.pretrain.job import HEALTH_FILE
 from cdnet.report.findings import Extras, Findings, Rows
 from cdnet.stages import cautions
 from cdnet.stages.assessment import Assessment
+from cdnet.stages.dependence import has_detail_input, measure_dependence
 from cdnet.stages.evaluate import features_of
 from cdnet.stages.feature_set import Features
 from cdnet.stages.lineage import Lineage
@@ -58,7 +59,7 @@ def _findings(run: Run, results: dict[str, Any]) -> Findings:
     card, found, lineage = ModelCard.at(model), Assessment.at(results["assessment"]), Lineage.at(model)
     settings: dict[str, Any] = {"split": str(plan.scheme), "mil": card.mil.model_dump()}
     origin = {"Project": str(plan.project), "Model": model.removeprefix(f"{plan.store}/")}
-    slides, health = Rows(), Rows()
+    slides, health, dependence = Rows(), Rows(), None
     encoder = f"{features.encoder_name or 'unknown'}; the features were made elsewhere."
     if card.encoder and card.tiling and features.encoder:
         slides, health = _rows(features.slides_table), _rows(join(features.encoder.uri, HEALTH_FILE))
@@ -66,10 +67,14 @@ def _findings(run: Run, results: dict[str, Any]) -> Findings:
         encoder = f"{' joined with '.join(part['name'] for part in parts)}."
         settings |= {"tiling": card.tiling.model_dump(), "pretrain": parts[0].get("recipe") or {}}
         origin["Encoder's digest"] = card.encoder
+        dependence = measure_dependence(run, features.encoder)
+        if has_detail_input(features.encoder):
+            encoder += f" {cautions.about_detail(dependence)}"
     if lineage.slides:
         origin["Pre-trained on"] = f"{len(lineage.slides):,} slides, {len(lineage.patients):,} named patients"
     sites = {slide.slide_id: slide.case.site for slide in plan.slides if slide.case}
     predictions = [row | {"site": sites[row["slide_id"]]} for row in _rows(results["predictions"])]
+    lost = sum(row["status"] != "ok" for row in slides)
     return Findings(
         project=str(plan.project),
         split=str(plan.scheme),
@@ -80,7 +85,7 @@ def _findings(run: Run, results: dict[str, Any]) -> Findings:
         validation_loss=[] if found.classifier == "mean_pooling" else card.validation_loss,
         encoder=encoder,
         protocol=list(cautions.protocol(plan, lineage)),
-        cautions=list(cautions.cautions(plan, lineage, found, sum(row["status"] != "ok" for row in slides))),
+        cautions=list(cautions.cautions(plan, lineage, found, dependence, lost)),
         slides=slides,
         health=health,
         settings=dict(flatten(settings)),

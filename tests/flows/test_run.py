@@ -54,7 +54,10 @@ def test_every_slide_is_accounted_for(first):
     assert set(by_slide(first["predictions"])) == set(slides) - {"D07-2"}
     assert len(first["features"]) == 11
     page = Path(first["report"]).read_text()
-    assert all(text in page for text in ("not diagnosis", "broken", "No test patient was among"))
+    assert all(
+        text in page for text in ("not diagnosis", "broken", "No test patient was among", "finer than 5× removes")
+    )
+    assert page.count('alt="Attention over') == sum(row["split"] == "test" for row in rows(first["predictions"]))
 
 
 def test_only_labelled_training_slides_are_packed(first, place):
