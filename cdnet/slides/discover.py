@@ -112,9 +112,10 @@ def _is_store(folder: Path, disk: Disk) -> bool:
 
 
 def _among(folders: list[list[Path]], disk: Disk) -> list[SlideFile]:
-    dicom = [file for files in folders for file in files if file.suffix.lower() == ".dcm"]
-    with warnings.catch_warnings(action="ignore"):
-        series = dict(zip(dicom, disk.each(lambda file: _dicom_series(file, disk), dicom), strict=True))
+    series = {}
+    if dicom := [file for files in folders for file in files if file.suffix.lower() == ".dcm"]:
+        with warnings.catch_warnings(action="ignore"):
+            series = dict(zip(dicom, disk.each(lambda file: _dicom_series(file, disk), dicom), strict=True))
     return [slide for files in folders for slide in _in_folder(files, series, disk)]
 
 

@@ -23,11 +23,11 @@ _GLASS, _STROMA, _NUCLEUS = np.array([[243, 242, 243], [226, 160, 196], [78, 44,
 _CLUSTER_PX, _NUCLEI = 128, 16
 
 
-def demo_cohort(uri: str) -> Path:
+def demo_cohort(uri: str) -> str:
     """A folder with `slides/` and `labels.csv`, drawn once for each store."""
     store = Store(uri)
     store.objects.create(f"demo/{STORE_MARKER}", b"")
-    return store.ensure("demo", digest(VERSION, PATIENTS), draw_cohort)[0].path()
+    return store.ensure("demo", digest(VERSION, PATIENTS), draw_cohort)[0].uri()
 
 
 def draw_cohort(folder: Path, patients: int = PATIENTS, seed: int = 0) -> None:

@@ -10,11 +10,12 @@ from cdnet.config.storage import StorageSettings
 from cdnet.errors import Refusal
 from cdnet.events import some
 from cdnet.parallel import thread_pool
-from cdnet.slides.discover import gather
+from cdnet.slides.discover import EXTENSIONS, gather
 from cdnet.stages.run import Run, Slide
 from cdnet.stages.slide_cache import size_of, stamp
 from cdnet.stages.sources import Found, slides_in
 from cdnet.store import uris
+from cdnet.store.bucket import each
 from cdnet.store.fingerprints import Fingerprints
 from cdnet.store.keys import digest, file_digest
 
@@ -22,8 +23,11 @@ _READERS = 8
 
 
 def find(places: Sequence[str], storage: StorageSettings) -> list[Found]:
-    found = gather([uris.absolute(place) for place in places], lambda uri: slides_in(uri, storage))
-    return [_escaped(slide) for slide in found]
+    sources = [uris.absolute(place) for place in places]
+    # A cohort may be named slide by slide, and each is then a request.
+    single = [uri for uri in sources if uris.is_bucket(uri) and uri.lower().endswith(EXTENSIONS) and uri[-4:] != ".dcm"]
+    known = dict(zip(single, each(lambda uri: list(slides_in(uri, storage)), single), strict=True))
+    return [_escaped(slide) for slide in gather(sources, lambda uri: known.get(uri) or slides_in(uri, storage))]
 
 
 def take(files: Sequence[Found], run: Run, remember: bool) -> list[Slide]:
