@@ -8,6 +8,7 @@ import numpy as np
 from cdnet.config.encoders import DESCRIPTION_FILE
 from cdnet.errors import Refusal
 from cdnet.stages import tile
+from cdnet.stages.embed import encoders_of
 from cdnet.stages.encoders import Stored
 from cdnet.stages.run import Run
 from cdnet.stages.slide_cache import SlideCache, is_unchanged, size_of
@@ -25,6 +26,12 @@ class Dependence(Record):
     """Of a feature's variation, what goes when all that is finer than 5× is flattened: the mean over features."""
     tiles: int
     slides: int
+
+
+def record_dependence(run: Run) -> None:
+    """For a later run that is given these features, and not their slides."""
+    for encoder in encoders_of(run):
+        measure_dependence(run, encoder)
 
 
 def has_detail_input(encoder: Stored) -> bool:

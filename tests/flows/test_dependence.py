@@ -3,24 +3,17 @@ import torch
 
 from cdnet.config.settings import load_settings
 from cdnet.models.dependence import detail_shares
-from cdnet.models.description import describe_trained
-from cdnet.models.encoder import Encoder, save_encoder
+from cdnet.models.encoder import save_encoder
 from cdnet.stages import flows
 from cdnet.stages.dependence import measure_dependence
 from cdnet.stages.encoders import Stored
 from cdnet.stages.prepare import Request, prepare
-from tests.models.helpers import textured, tiny
-
-
-def untrained(name="cdnet"):
-    torch.manual_seed(0)
-    part = describe_trained(tiny(encoder=name))
-    return Encoder([part], [part.build()])
+from tests.models.helpers import textured, untrained
 
 
 @torch.no_grad()
 def test_the_share_is_zero_without_detail_and_one_without_anything_else():
-    deaf, blind, tiles = untrained(), untrained(), textured(6)
+    deaf, blind, tiles = untrained("cdnet"), untrained("cdnet"), textured(6)
     for layer in deaf.networks[0].fuse:
         layer.weight.zero_()
     assert detail_shares(deaf, tiles).max() < 1e-4
