@@ -11,6 +11,17 @@ component = dsl.component(base_image=IMAGE, install_kfp_package=False)
 
 
 @component
+def check_image(version: str) -> None:
+    """Fails unless the image holds this version of cdnet. It imports none of it, so that any image can answer."""
+    from importlib import metadata
+
+    found = next((package.version for package in metadata.distributions(name="cdnet")), None)
+    if found != version:
+        held = f"cdnet {found}" if found else "no cdnet"
+        raise SystemExit(f"The image holds {held}, but cdnet {version} compiled the pipeline. Build the image again.")
+
+
+@component
 def cohort(
     slides: str,
     labels: str,

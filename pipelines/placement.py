@@ -1,14 +1,16 @@
 """Where a pipeline's tasks run, and with what."""
 
-from dataclasses import dataclass
+import json
+import re
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
 from typing import Any
 
 from kfp import dsl, kubernetes
 
+from cdnet.cluster import trainjob
 from cdnet.components import steps
 from cdnet.errors import Refusal
-
-MOUNT = "/data"
 
 
 @dataclass(frozen=True)
@@ -22,15 +24,28 @@ class Cluster:
     nodes: int = 1
     parallelism: int = 8
     retries: int = 2
+    scratch_gb: int = 100
+    max_hours: float = 168
+    pushgateway: str | None = None
 
     def __post_init__(self) -> None:
-        for name, least in (("gpus", 0), ("nodes", 1), ("parallelism", 1)):
-            if (value := getattr(self, name)) is not None and value < least:
-                raise Refusal(f"--{name} must be {least} or more.")
+        for name, least in (("gpus", 0), ("nodes", 1), ("parallelism", 1), ("scratch_gb", 1), ("max_hours", 0.01)):
+            if (value := getattr(self, name)) is not None and not least <= value < 1e5:
+                raise Refusal(f"--{name.replace('_', '-')} must be {least} or more, and under 100,000.")
+        if not re.fullmatch(r"\w[\w.:/-]*(@sha256:[0-9a-f]{64})?", self.image):
+            raise Refusal(f"--image {self.image!r} is not an image's name, such as REPOSITORY@sha256:DIGEST.")
+        if self.volume is not None and not re.fullmatch(r"[a-z0-9][a-z0-9.-]*", self.volume):
+            raise Refusal(f"--volume {self.volume!r} is not the name of a PersistentVolumeClaim.")
+
+    @property
+    def caution(self) -> str | None:
+        if "@" in self.image:
+            return None
+        return f"The image {self.image} is not pinned, so tasks may run different code. Give REPOSITORY@sha256:DIGEST."
 
     @property
     def default_store(self) -> str:
-        return f"{MOUNT}/cdnet-store" if self.volume else ""
+        return f"{trainjob.MOUNT}/cdnet-store" if self.volume else ""
 
     @property
     def training_gpus(self) -> int:
@@ -38,7 +53,10 @@ class Cluster:
         return -1 if self.gpus is None else self.gpus * self.nodes
 
     def start(self, task: dsl.PipelineTask) -> Any:
-        """Places a pipeline's first task."""
+        """Places a pipeline's first task. On a cluster, the image's version is checked before it."""
+        if self.gpus is not None:
+            check = steps.check_image(version=version("cdnet"))
+            task.after(check.set_container_image(self.image).set_caching_options(False))
         return self.place(task)
 
     def place(self, task: dsl.PipelineTask, gpu: bool = False, heavy: bool = False) -> Any:
@@ -48,19 +66,25 @@ class Cluster:
         if self.retries:
             task.set_retry(self.retries, backoff_duration="30s", backoff_factor=2, backoff_max_duration="600s")
         if gpu and self.gpus:
-            task.set_accelerator_type("nvidia.com/gpu").set_accelerator_limit(1)
+            task.set_accelerator_type(trainjob.GPU).set_accelerator_limit(1)
+        cores, gib = (trainjob.CORES_A_GPU, trainjob.GIB_A_GPU) if heavy else (1, 4)
+        task.set_cpu_request(str(cores)).set_memory_request(f"{gib}Gi")
         if heavy:
-            task.set_cpu_request("8").set_memory_request("16G")
             kubernetes.empty_dir_mount(task, "shm", "/dev/shm", medium="Memory", size_limit="8Gi")
+            kubernetes.empty_dir_mount(task, "scratch", "/tmp", size_limit=f"{self.scratch_gb}G")
         if self.volume:
-            kubernetes.mount_pvc(task, self.volume, MOUNT)
+            kubernetes.mount_pvc(task, self.volume, trainjob.MOUNT)
+        kubernetes.add_pod_annotation(task, "cluster-autoscaler.kubernetes.io/safe-to-evict", "false")
         return task
 
     def place_launcher(self, task: dsl.PipelineTask) -> Any:
-        """Places a task that pre-trains."""
-        if self.gpus:
-            task.set_accelerator_type("nvidia.com/gpu").set_accelerator_limit(self.gpus)
-        return self.place(task, heavy=True)
+        """Places a task that pre-trains. On a cluster it launches a TrainJob, and holds no GPU itself."""
+        if self.gpus is not None:
+            layout = trainjob.Layout(self.image, self.nodes, self.gpus, self.volume, self.max_hours)
+            task.set_env_variable(trainjob.LAYOUT_VARIABLE, json.dumps(asdict(layout)))
+            for name, field in trainjob.POD_VARIABLES.items():
+                kubernetes.use_field_path_as_env(task, name, field)
+        return self.place(task)
 
     def fan_out(self, step: Any, listed: dsl.PipelineTask, gpu: bool = False) -> Any:
         """A heavy task of `step` for each item of the list that `listed` returns: none, if that is empty.

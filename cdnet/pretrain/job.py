@@ -1,11 +1,14 @@
 """What a launcher tells its workers, and what they tell it."""
 
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.config.section import Section
+from cdnet.errors import Refusal
 
 HEALTH_FILE = "health.parquet"
 
@@ -46,9 +49,22 @@ class Event(Section):
     refusal: str | None = None
     warning: str | None = None
 
+    def as_line(self) -> str:
+        return self.model_dump_json(exclude_defaults=True) + "\n"
+
+    def deliver(self, on_progress: Callable[[Progress], None], warn: Callable[[str], None] = warnings.warn) -> None:
+        if self.refusal is not None:
+            raise Refusal(self.refusal)
+        if self.warning is not None:
+            warn(self.warning)
+        if self.progress is not None:
+            on_progress(self.progress)
+
 
 class Preempted(SystemExit):
     """SIGTERM came, and the run stopped at a checkpoint. Uncaught, it exits as SIGTERM would have."""
 
+    STATUS = 143
+
     def __init__(self) -> None:
-        super().__init__(143)
+        super().__init__(self.STATUS)

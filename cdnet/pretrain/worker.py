@@ -39,7 +39,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _train(job: Job) -> Outcome | None:
-    """The outcome, on rank 0."""
+    """The outcome, on the first rank of each node."""
     import torch  # takes seconds, so it waits until the parent is watched
     import torch.distributed as dist
 
@@ -48,7 +48,7 @@ def _train(job: Job) -> Outcome | None:
 
     rank, count = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    device = local_device(int(os.environ.get("LOCAL_RANK", 0)), on_this_node)
+    device = local_device(local_rank := int(os.environ.get("LOCAL_RANK", 0)), on_this_node)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if count > 1:
@@ -58,16 +58,15 @@ def _train(job: Job) -> Outcome | None:
     )
     if count > 1:
         dist.destroy_process_group()
-    return outcome if rank == 0 else None
+    return outcome if local_rank == 0 else None
 
 
 def _emit(job: Job, event: Event) -> None:
-    line = event.model_dump_json(exclude_defaults=True) + "\n"
     if job.events is None:
-        print(line, end="", flush=True)
+        print(event.as_line(), end="", flush=True)
     else:
         with job.events.open("ab", buffering=0) as file:
-            file.write(line.encode())
+            file.write(event.as_line().encode())
 
 
 def _forward_warning(job: Job, message: Warning | str, category: object, filename: str, *_: Any, **__: Any) -> None:

@@ -1,16 +1,16 @@
-"""The pretrain step: trains an encoder on the packs, or fetches the ones that were given."""
+"""The pretrain step: trains an encoder on the packs, here or as a TrainJob, or fetches the ones that were given."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from cdnet.errors import Refusal
-from cdnet.pretrain.schedule import plan_schedule
-from cdnet.stages import encoders, ledger, pack, tile
+from cdnet.cluster import trainjob
+from cdnet.pretrain import launch
+from cdnet.stages import encoders, ledger
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.run import Receipt, Run, tally
-from cdnet.stages.tile import Tiled
+from cdnet.stages.training import Training
+from cdnet.store.outputs import Output
 
 
 def pretrain(run: Run) -> None:
@@ -25,10 +25,10 @@ def pretrain(run: Run) -> None:
         ledger.list_problems(run, failures)
         run.record("packed", Receipt(results=ledger.write_ledger(run)))
         ledger.refuse_if_too_many_failed(run)
-    members = pack.members(tile.usable(run, run.plan.slides, "pack"))
-    key = pack.encoder_key(run, members)
-    output, computed = run.store.ensure("encoder", key, lambda folder: _train(run, members, key, folder))
-    run.store.objects.remove(f"checkpoints/{key}")
+    training = Training(run)
+    computed = not (found := training.encoder())
+    output = found or _train(training)
+    run.store.objects.remove(training.checkpoints)
     work = tally(int(computed), int(not computed), resumed_from_step=computed * output.facts["resumed_from_step"])
     run.record("pretrain", Receipt(work=work, results=_results(run, [encoders.Stored.at(output.uri())])))
 
@@ -39,31 +39,9 @@ def _results(run: Run, stored: Sequence[encoders.Stored]) -> dict[str, Any]:
     return {"encoder": stored[0].uri, "encoders": [asdict(encoder) for encoder in stored]}
 
 
-def _train(run: Run, members: Sequence[Tiled], key: str, folder: Path) -> dict[str, Any]:
-    from cdnet.pretrain import launch
+def _train(training: Training) -> Output:
+    if placed := trainjob.from_environment():
+        from cdnet.stages import train_job
 
-    packs = [found for member in members if (found := run.store.find("pack", pack.key(run, member)))]
-    if len(packs) < len(members):
-        raise Refusal("Packs were removed from the store during the run. Run again to make them anew.")
-    schedule = plan_schedule(sum(found.facts["n_tiles"] for found in packs), run.settings.pretrain)
-    told = False
-
-    def on_progress(progress: launch.Progress) -> None:
-        nonlocal told
-        if progress.resumed_from_step and not told:
-            run.note(f"Pre-training resumes from its checkpoint at step {progress.resumed_from_step:,}.")
-            told = True
-        figures = f"loss {progress.loss:.3f}, {progress.tiles_per_second:,.0f} tiles/s" if progress.loss else ""
-        run.progress("pretrain", progress.step, progress.steps, figures)
-
-    outcome = launch.pretrain(
-        [found.path(pack.FILE) for found in packs],
-        run.settings.pretrain,
-        checkpoints=run.store.objects.workspace(f"checkpoints/{key}"),
-        out=folder,
-        on_progress=on_progress,
-    )
-    lineage = Lineage.of(member.slide for member in members)
-    lineage.caveat = schedule.warning
-    lineage.save(folder)
-    return {"steps": outcome.steps, "resumed_from_step": outcome.resumed_from_step}
+        return train_job.train(training, *placed)
+    return training.store_encoder(launch.pretrain, training.tell)

@@ -1,0 +1,54 @@
+# The pods of pre-training. Each TrainJob adds its image, command, nodes and resources.
+apiVersion: trainer.kubeflow.org/v1alpha1
+kind: TrainingRuntime
+metadata:
+  name: cdnet-pretrain
+  labels:
+    trainer.kubeflow.org/framework: torch
+spec:
+  mlPolicy:
+    numNodes: 1
+    torch: {}
+  template:
+    spec:
+      replicatedJobs:
+        - name: node
+          template:
+            metadata:
+              labels:
+                trainer.kubeflow.org/trainjob-ancestor-step: trainer
+            spec:
+              # One lost pod ends the job, so no rank waits on its GPU. The pretrain task starts the next job.
+              backoffLimit: 0
+              template:
+                metadata:
+                  annotations:
+                    cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+                    sidecar.istio.io/inject: "false"
+                spec:
+                  restartPolicy: Never
+                  serviceAccountName: cdnet-trainer
+                  terminationGracePeriodSeconds: 120 # to write a checkpoint and upload it
+                  securityContext:
+                    runAsNonRoot: true
+                    runAsUser: 1000
+                    seccompProfile:
+                      type: RuntimeDefault
+                  containers:
+                    - name: node
+                      image: cdnet
+                      securityContext:
+                        allowPrivilegeEscalation: false
+                        capabilities:
+                          drop: [ALL]
+                      volumeMounts:
+                        - name: shm
+                          mountPath: /dev/shm
+                        - name: scratch
+                          mountPath: /tmp
+                  volumes:
+                    - name: shm
+                      emptyDir:
+                        medium: Memory
+                    - name: scratch
+                      emptyDir: {}
