@@ -1,11 +1,17 @@
 """A run's results, as the artifacts that Kubeflow's pages show."""
 
+import math
 import shutil
+from collections import Counter
 from typing import Any
 
+import numpy as np
 from kfp import dsl
 
+from cdnet.store.tables import read_table
 from cdnet.store.uris import local_path
+
+_MOST_THRESHOLDS = 200
 
 
 def show_page(uri: str, page: dsl.HTML) -> None:
@@ -19,3 +25,21 @@ def show_metrics(result: dict[str, Any], metrics: dsl.Metrics) -> None:
                 metrics.log_metric(name + suffix, estimate[part])
     for name, number in result["slide_counts"].items():
         metrics.log_metric(name if name == "tiles" else f"slides_{name}", number)
+
+
+def show_charts(predictions: str, charts: dsl.ClassificationMetrics) -> None:
+    """Of the test slides. Kubeflow draws one ROC curve: the last class's of two, or of more all classes' pooled."""
+    table = read_table(local_path(predictions))
+    classes = [name.removeprefix("p_") for name in table.column_names if name.startswith("p_")]
+    tested = [row for row in table.to_pylist() if row["split"] == "test"]
+    pairs = Counter((row["label"], row["predicted"]) for row in tested)
+    charts.log_confusion_matrix(classes, [[pairs[label, predicted] for predicted in classes] for label in classes])
+
+    shown = classes[1:] if len(classes) == 2 else classes
+    scores = np.array([row[f"p_{name}"] for row in tested for name in shown])
+    truth = np.array([row["label"] == name for row in tested for name in shown], bool)
+    if truth.any() and not truth.all():
+        thresholds = np.unique(scores)[:: math.ceil(len(scores) / _MOST_THRESHOLDS)]
+        for threshold in [np.nextafter(scores.max(), 2), *thresholds[::-1]]:
+            called = scores >= threshold
+            charts.log_roc_data_point(float(called[~truth].mean()), float(called[truth].mean()), float(threshold))

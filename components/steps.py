@@ -6,6 +6,8 @@ There is no `from __future__ import annotations` here: kfp reads the annotations
 from kfp import dsl
 
 IMAGE = "cdnet:latest"
+SETTINGS_VARIABLE = "CDNET_COMPILED_SETTINGS"
+"""Pairs that were given when the pipeline was compiled. A run's own `settings` override them."""
 
 component = dsl.component(base_image=IMAGE, install_kfp_package=False)
 
@@ -112,10 +114,14 @@ def collect(plan: str) -> list[str]:
     """Joins the shards' features. Lists the plan if its classifier is yet to be trained."""
     from cdnet.components.task import running
     from cdnet.stages.collect import collect
+    from cdnet.stages.evaluate import evaluate, is_stored
 
     with running(plan) as run:
         collect(run)
-        return [plan]
+        if not is_stored(run):
+            return [plan]
+        evaluate(run)
+        return []
 
 
 @component
@@ -129,7 +135,12 @@ def evaluate(plan: str) -> None:
 
 
 @component
-def report(plan: str, metrics: dsl.Output[dsl.Metrics], page: dsl.Output[dsl.HTML]) -> str:
+def report(
+    plan: str,
+    metrics: dsl.Output[dsl.Metrics],
+    charts: dsl.Output[dsl.ClassificationMetrics],
+    page: dsl.Output[dsl.HTML],
+) -> str:
     """Writes the HTML report, and shows the results in Kubeflow. Returns the model's URI."""
     from cdnet.components import artifacts
     from cdnet.components.task import running
@@ -139,4 +150,16 @@ def report(plan: str, metrics: dsl.Output[dsl.Metrics], page: dsl.Output[dsl.HTM
         artifacts.show_page(report(run), page)
         result = run.result()
         artifacts.show_metrics(result, metrics)
+        artifacts.show_charts(result["predictions"], charts)
     return result["model"]
+
+
+@component
+def promote(plan: str) -> None:
+    """Puts the run's model in use if it passes the gate, and ends the run."""
+    from cdnet.components.task import running
+    from cdnet.stages.promote import promote
+
+    with running(plan) as run:
+        promote(run)
+        run.finish()

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from typing import Any
@@ -10,6 +11,7 @@ from kfp import dsl, kubernetes
 
 from cdnet.cluster import trainjob
 from cdnet.components import steps
+from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
 
 
@@ -36,6 +38,11 @@ class Cluster:
             raise Refusal(f"--image {self.image!r} is not an image's name, such as REPOSITORY@sha256:DIGEST.")
         if self.volume is not None and not re.fullmatch(r"[a-z0-9][a-z0-9.-]*", self.volume):
             raise Refusal(f"--volume {self.volume!r} is not the name of a PersistentVolumeClaim.")
+        load_settings(pairs=self._settings)
+
+    @property
+    def _settings(self) -> list[str]:
+        return [f"monitoring.pushgateway={self.pushgateway}"] if self.pushgateway else []
 
     @property
     def caution(self) -> str | None:
@@ -57,6 +64,8 @@ class Cluster:
         if self.gpus is not None:
             check = steps.check_image(version=version("cdnet"))
             task.after(check.set_container_image(self.image).set_caching_options(False))
+        if self._settings:
+            task.set_env_variable(steps.SETTINGS_VARIABLE, shlex.join(self._settings))
         return self.place(task)
 
     def place(self, task: dsl.PipelineTask, gpu: bool = False, heavy: bool = False) -> Any:

@@ -1,6 +1,7 @@
 """From slides and labels to a tested classifier, as a Kubeflow pipeline. The defaults are the paper's for TCGA lung.
 
-python pipelines/tcga_lung.py --compile tcga_lung.yaml --image REPOSITORY@sha256:DIGEST --volume CLAIM
+python pipelines/tcga_lung.py --compile tcga_lung.yaml --image REPOSITORY@sha256:DIGEST --nodes 2 --gpus 4
+python pipelines/tcga_lung.py --host URL --image REPOSITORY@sha256:DIGEST --slides SRC --labels SHEET --store URI
 """
 
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ class Outputs(NamedTuple):
     model: str
     metrics: dsl.Metrics
     report: dsl.HTML
+    charts: dsl.ClassificationMetrics
 
 
 def build(cluster: Cluster) -> Any:
@@ -35,9 +37,9 @@ def build(cluster: Cluster) -> Any:
         """Tiles slides, pre-trains CD-Net with DINO, embeds, and trains and tests DSMIL. For research only.
 
         Args:
-            slides: Slide files or folders, one a line.
-            labels: The label sheet.
-            store: The folder for all outputs, which every task must be able to reach.
+            slides: Slide files, folders, gs:// prefixes or GDC manifests, one a line.
+            labels: The label sheets, one a line.
+            store: Where outputs are kept: a gs:// prefix, or a folder that every pod mounts.
             project: The project whose split to keep. Empty: one named after the split settings.
             preset: tcga-lung, camelyon16 or tiny.
             settings: Overrides such as `split.by=site mil.epochs=20`.
@@ -62,7 +64,8 @@ def build(cluster: Cluster) -> Any:
         collect = cluster.place(steps.collect(plan=plan).after(embed))
         evaluate = cluster.fan_out(steps.evaluate, collect, gpu=True)
         report = cluster.place(steps.report(plan=plan).after(evaluate))
-        return Outputs(report.outputs["Output"], report.outputs["metrics"], report.outputs["page"])
+        cluster.place(steps.promote(plan=plan).after(report), heavy=True)
+        return Outputs(*(report.outputs[name] for name in ("Output", "metrics", "page", "charts")))
 
     return pipeline
 

@@ -1,0 +1,261 @@
+"""Against a real API server, which validates strictly. The launcher has only the shipped Role.
+
+These share one file so that they share one server.
+"""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+import yaml
+
+import cdnet
+from cdnet.cluster import api, launcher, trainjob
+from cdnet.components.task import encode
+from cdnet.config.settings import load_settings
+from cdnet.errors import Refusal
+from cdnet.pipelines.placement import Cluster
+from cdnet.pipelines.tcga_lung import build
+from cdnet.stages.demo import draw_cohort
+from cdnet.stages.lineage import Lineage
+from cdnet.stages.pack import pack
+from cdnet.stages.prepare import Request, prepare
+from cdnet.stages.pretrain import pretrain
+from cdnet.stages.tile import tile
+from cdnet.stages.training import Training
+from tests.cluster.control_plane import CORE, MANIFESTS, NAMESPACE, control_plane
+from tests.cluster.controller import controlling
+from tests.servers import wait_for
+
+IMAGE = "example.org/cdnet@sha256:" + "0" * 64
+
+
+@pytest.fixture(scope="module")
+def plane(tmp_path_factory):
+    with control_plane(tmp_path_factory.mktemp("kubernetes")) as started:
+        started.call("PATCH", CORE, {"metadata": {"labels": {"pod-security.kubernetes.io/warn": "restricted"}}})
+        yield started
+
+
+@pytest.fixture(scope="module")
+def slides(tmp_path_factory):
+    draw_cohort(folder := tmp_path_factory.mktemp("cohort"), patients=2)
+    return sorted(map(str, folder.glob("slides/*.svs")))[:2]
+
+
+@pytest.fixture(scope="module")
+def volume(tmp_path_factory):
+    return str(tmp_path_factory.mktemp("volume") / "a $(HOME) store")
+
+
+@pytest.fixture
+def packed(slides, volume):
+    """Makes a run that is ready to pre-train. Each seed is another encoder on the same packs."""
+
+    def make(*pairs, store=volume):
+        events, quick = [], ["pretrain.batch_size=4", "pretrain.view_px=48", "pretrain.max_steps=4"]
+        run = prepare(Request("pretrain", store, load_settings("tiny", pairs=[*quick, *pairs]), slides), events.append)
+        tile(run)
+        pack(run)
+        return run, events
+
+    return make
+
+
+@pytest.fixture
+def become_pod(plane, monkeypatch):
+    """Gives this process the environment of the compiled pipeline's pretrain task. Returns the pod's name."""
+    monkeypatch.setenv("KUBECONFIG", plane.account("pipeline-runner"))
+    monkeypatch.setattr(launcher, "POLL_SECONDS", 0.2)
+
+    def become(**options):
+        pipeline = build(Cluster(IMAGE, **options))
+        pod = {"metadata": {"generateName": "task-"}, "spec": {"containers": [{"name": "main", "image": IMAGE}]}}
+        metadata = plane.call("POST", f"{CORE}/pods", pod)["metadata"]
+        for variable in pipeline.pipeline_spec.deployment_spec["executors"]["exec-pretrain"]["container"]["env"]:
+            monkeypatch.setenv(variable["name"], variable["value"])
+        executors = pipeline.platform_spec.platforms["kubernetes"].deployment_spec.executors
+        for field in executors["exec-pretrain"]["fieldPathAsEnv"]:
+            monkeypatch.setenv(field["name"], metadata[field["fieldPath"].removeprefix("metadata.")])
+        return metadata["name"]
+
+    return become
+
+
+def said(events, kind="note"):
+    return "\n".join(event.text for event in events if event.kind == kind)
+
+
+@contextmanager
+def task(run):
+    code = "import sys; from cdnet.components import steps; steps.pretrain.python_func(sys.argv[1])"
+    with subprocess.Popen([sys.executable, "-c", code, encode(run.uri)], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_every_manifest_applies(plane):
+    kustomizations, listed = sorted(MANIFESTS.rglob("kustomization.yaml")), ""
+    for file in kustomizations:
+        assert not plane.kubectl("apply", "--validate=strict", "--kustomize", file.parent).stderr
+        listed += file.read_text()
+    resources = [file for file in MANIFESTS.rglob("*.yaml") if re.search("^kind:", file.read_text(), re.MULTILINE)]
+    assert sorted(file for file in resources if file.name not in listed) == kustomizations
+
+
+def test_the_role_grants_what_the_launcher_needs_and_no_more(plane, monkeypatch):
+    rules = next(yaml.safe_load_all((MANIFESTS / "rights.yaml").read_text()))["rules"]
+    assert {(*rule["apiGroups"], *rule["resources"]): tuple(rule["verbs"]) for rule in rules} == api.RIGHTS
+    for account, missing in (("pipeline-runner", 0), ("cdnet-trainer", 6)):
+        monkeypatch.setenv("KUBECONFIG", plane.account(account))
+        assert len(api.Api(NAMESPACE).missing_rights()) == missing
+
+
+def test_the_job_has_the_layout_that_was_compiled(plane, become_pod, packed):
+    owner, (run, _), seen = become_pod(nodes=2, gpus=4, volume="slides", max_hours=2), packed(), {}
+
+    def play(job):
+        seen.update(plane.call("GET", job.path), pod=job.pod_spec())
+        checked = plane.request("POST", f"{CORE}/pods", {"metadata": {"name": "p"}, "spec": seen["pod"]}, dryRun="All")
+        assert checked.ok and "Warning" not in checked.headers  # under the `restricted` security standard
+        plane.call("DELETE", job.path)
+
+    with controlling(plane, play), pytest.raises(Refusal, match="was deleted while it ran"):
+        pretrain(run)
+    trainer, (container,) = seen["spec"]["trainer"], seen["pod"]["containers"]
+    assert (trainer["numNodes"], trainer["numProcPerNode"], container["image"]) == (2, 4, IMAGE)
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": "4"}
+    assert {mount["mountPath"] for mount in container["volumeMounts"]} == {"/dev/shm", "/tmp", "/data"}
+    assert 7000 < seen["spec"]["activeDeadlineSeconds"] <= 7200
+    assert [reference["name"] for reference in seen["metadata"]["ownerReferences"]] == [owner]
+    # Trainer's own checks, which its types do not carry, and what Kubernetes would expand.
+    assert re.fullmatch(r"[a-z][a-z0-9-]{0,44}", seen["metadata"]["name"])
+    assert "PET_" not in json.dumps(seen["spec"]) and "$(" not in json.dumps(seen["spec"])
+
+
+def test_two_nodes_train_from_a_bucket_and_resume_after_losing_a_pod(plane, become_pod, packed, gcs, tmp_path):
+    become_pod(nodes=2, gpus=0)
+    run, events = packed("pretrain.max_steps=40", "pretrain.checkpoint_seconds=0", store=gcs.bucket())
+    checkpoints = Training(run).checkpoints
+
+    def lose_a_pod(job):
+        job.execute(tmp_path)
+        wait_for(lambda: any(tmp_path.glob("*/*/*/*.safetensors")), 600)
+        job.processes[1].kill()
+        job.see_out()
+
+    with controlling(plane, lose_a_pod, lambda job: job.execute(tmp_path).see_out()):
+        pretrain(run)
+    result = run.result()
+    assert 0 < result["work"]["pretrain"]["resumed_from_step"] < 40
+    assert re.search(r"node-0-1-\w+: Error, exit status 137", said(events, "warning"))
+    assert [event.done for event in events if event.kind == "progress"][-1] == 40
+    assert run.receipts("pretrain")[0].figures["loss"] > 0
+    assert all(value.isfinite().all() for value in cdnet.load_encoder(result["encoder"]).parameters())
+    assert len(Lineage.at(result["encoder"]).slides) == 2
+    assert not run.store.objects.children(checkpoints)
+
+
+def test_one_node_trains_from_a_volume_and_a_cached_encoder_starts_no_job(plane, become_pod, packed, tmp_path):
+    become_pod(gpus=0)
+    (run, events), (again, _) = packed("pretrain.seed=1"), packed("pretrain.seed=1")
+    with controlling(plane, lambda job: job.execute(tmp_path).see_out()):
+        pretrain(run)
+    assert re.search(r"node-0-0-\w+: Opening 2 packs", said(events))
+    with controlling(plane):
+        pretrain(again)
+    assert again.result()["work"]["pretrain"]["cached"] == 1
+    assert again.result()["encoder"] == run.result()["encoder"]
+
+
+def test_a_nodes_refusal_is_the_tasks_and_is_not_tried_again(plane, become_pod, packed):
+    become_pod()
+    lines = ['{"warning": "nvJPEG gave way"}', '{"refusal": "Pre-training diverged."}']
+    run, events = packed()
+    with controlling(plane, lambda job: job.make_pods().say(0, *lines)), pytest.raises(Refusal, match="diverged"):
+        pretrain(run)
+    assert "nvJPEG gave way" in said(events, "warning")
+
+
+def test_jobs_that_reach_no_new_checkpoint_end_the_task_with_their_reason_and_log(plane, become_pod, packed):
+    become_pod(nodes=2)
+    run, events = packed("pretrain.seed=2")
+
+    def crash(job):
+        job.make_pods().say(1, "first words")
+        wait_for(lambda: f"{job.pods[1][-5:]}: first words" in said(events))
+        job.say(1, "last words")
+        job.exit(1, 137, "OOMKilled")
+        job.end("Failed", "FailedJobs")
+
+    def crash_after_a_checkpoint(job):
+        run.store.objects.create(f"{Training(run).checkpoints}/run-000000002.safetensors", b"")
+        crash(job)
+
+    with controlling(plane, crash, crash_after_a_checkpoint, crash, crash, crash), pytest.raises(Refusal) as refused:
+        pretrain(run)
+    assert re.fullmatch(
+        r"The TrainJob failed 3 times .* FailedJobs: as the controller says\n"
+        r"node-0-1-\w+: OOMKilled, exit status 137\n  first words\n  last words",
+        str(refused.value),
+    )
+    assert said(events).count("first words") == 5
+
+
+def test_a_job_that_cannot_start_is_given_up(plane, become_pod, packed, monkeypatch):
+    become_pod(nodes=2)
+    run, events = packed()
+
+    def play(job):
+        job.make_pods("Pending").set_status(0, phase="Running")
+        why = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "Insufficient gpu"}
+        job.set_status(1, conditions=[why])
+        wait_for(lambda: "Unschedulable" in said(events))
+        monkeypatch.setattr(launcher, "START_SECONDS", 0)
+
+    with controlling(plane, play), pytest.raises(Refusal, match=r"Only 1 of its 2 pods.*\n.*Insufficient gpu"):
+        pretrain(run)
+
+
+def test_the_time_limit_ends_the_job_and_holds_for_a_retry(plane, become_pod, packed, monkeypatch):
+    become_pod()
+    run, _ = packed()
+    with controlling(plane, lambda job: job.end("Failed", "DeadlineExceeded")), pytest.raises(Refusal, match="hours"):
+        pretrain(run)
+    (run, _), layout = packed(), json.loads(os.environ[trainjob.LAYOUT_VARIABLE])
+    monkeypatch.setenv(trainjob.LAYOUT_VARIABLE, json.dumps(layout | {"max_hours": 3 / 3600}))
+    for plays in ([lambda job: job.make_pods()], []):
+        with controlling(plane, *plays), pytest.raises(Refusal, match="reached --max-hours"):
+            pretrain(run)
+
+
+def test_a_retry_adopts_the_job_of_a_killed_task_and_sigterm_deletes_it(plane, become_pod, packed):
+    run, _ = packed()
+    become_pod()
+    with controlling(plane, lambda job: job.make_pods().say(0, "still training")) as jobs:
+        with task(run) as first:
+            assert "Started the TrainJob" in first.stdout.readline()
+        wait_for(lambda: jobs and jobs[0].pods and plane.logs[jobs[0].pods[0]])
+        owner = become_pod()
+        with task(run) as second:
+            assert "Adopted the TrainJob" in second.stdout.readline()
+            assert "still training" in second.stdout.readline()
+            (found,) = plane.jobs()
+            assert (found["metadata"]["uid"], found["metadata"]["ownerReferences"][0]["name"]) == (jobs[0].uid, owner)
+            second.terminate()
+            assert second.wait(60) == 128 + signal.SIGTERM
+        assert not plane.jobs()
+
+
+def test_missing_rights_are_named(plane, become_pod, packed, monkeypatch):
+    become_pod()
+    monkeypatch.setenv("KUBECONFIG", plane.account("default"))
+    with pytest.raises(Refusal, match=r"Cannot .* TrainJob: .*forbidden.* Apply cdnet's manifests"):
+        pretrain(packed()[0])
