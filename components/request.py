@@ -3,7 +3,7 @@
 import os
 import shlex
 
-from cdnet.components import steps
+from cdnet.components import SETTINGS_VARIABLE
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
 from cdnet.stages.prepare import Request
@@ -30,7 +30,7 @@ def request_from(
         if not value.strip() and (name, goal) != ("labels", "predict"):
             raise Refusal(f"The pipeline's `{name}` parameter is empty.")
     try:
-        pairs = shlex.split(os.environ.get(steps.SETTINGS_VARIABLE, "")) + shlex.split(settings)
+        pairs = shlex.split(os.environ.get(SETTINGS_VARIABLE, "")) + shlex.split(settings)
     except ValueError as error:
         raise Refusal(f"The pipeline's `settings` parameter cannot be read: {error}.") from None
     return Request(

@@ -6,8 +6,6 @@ There is no `from __future__ import annotations` here: kfp reads the annotations
 from kfp import dsl
 
 IMAGE = "cdnet:latest"
-SETTINGS_VARIABLE = "CDNET_COMPILED_SETTINGS"
-"""Pairs that were given when the pipeline was compiled. A run's own `settings` override them."""
 
 component = dsl.component(base_image=IMAGE, install_kfp_package=False)
 

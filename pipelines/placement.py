@@ -10,7 +10,7 @@ from typing import Any
 from kfp import dsl, kubernetes
 
 from cdnet.cluster import trainjob
-from cdnet.components import steps
+from cdnet.components import SETTINGS_VARIABLE, steps
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
 
@@ -65,7 +65,7 @@ class Cluster:
             check = steps.check_image(version=version("cdnet"))
             task.after(check.set_container_image(self.image).set_caching_options(False))
         if self._settings:
-            task.set_env_variable(steps.SETTINGS_VARIABLE, shlex.join(self._settings))
+            task.set_env_variable(SETTINGS_VARIABLE, shlex.join(self._settings))
         return self.place(task)
 
     def place(self, task: dsl.PipelineTask, gpu: bool = False, heavy: bool = False) -> Any:

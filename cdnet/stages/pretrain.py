@@ -30,7 +30,7 @@ def pretrain(run: Run) -> None:
     output = found or _train(training)
     run.store.objects.remove(training.checkpoints)
     work = tally(int(computed), int(not computed), resumed_from_step=computed * output.facts["resumed_from_step"])
-    run.record("pretrain", Receipt(work=work, results=_results(run, [encoders.Stored.at(output.uri())])))
+    run.record("pretrain", Receipt(work=work, results=_results(run, [encoders.Stored.of(output)])))
 
 
 def _results(run: Run, stored: Sequence[encoders.Stored]) -> dict[str, Any]:
