@@ -150,7 +150,7 @@ def test_three_shards_under_kfp_local_give_metrics_and_a_report(drawn, tmp_path)
     assert {"confidenceMetrics", "confusionMatrix"} <= outputs["charts"].keys()
     assert "cdnet report" in Path(outputs["report"]).read_text()
     assert Path(outputs["model"], "model.json").is_file()
-    receipts = [json.loads(file.read_text()) for file in tmp_path.glob("store/runs/*/embed-*.json")]
+    receipts = [json.loads(file.read_text()) for file in tmp_path.glob("store/runs/*/embed-?.json")]
     assert [receipt["work"]["computed"] for receipt in receipts] == [4, 4, 4]
 
 
