@@ -8,12 +8,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from sklearn.metrics import roc_auc_score
 
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
+from cdnet.mil.ensemble import Ensemble
 from cdnet.stages import flows
+from cdnet.stages.assessment import Assessment
+from cdnet.stages.model import ModelCard
 from cdnet.stages.prepare import Request, prepare
-from tests.support import by_slide, cdnet, computed, rows, write_bags, write_sheet
+from tests.support import by_slide, computed, rows, write_bags, write_sheet
 
 HEADER = ("slide_id", "patient_id", "label")
 
@@ -27,20 +31,33 @@ def cohort(patients, classes=("a", "b")):
     return table, bags
 
 
+def hospitals(patients=72):
+    """Twelve sites of one class each, whose features show the site and nothing else."""
+    table = [(f"s{p}", f"p{p}", "ab"[p % 2], f"h{p % 12}") for p in range(patients)]
+    return table, {
+        f"s{p}": np.random.default_rng(p).normal(3 * np.eye(12)[p % 12], 0.3, (2, 12)) for p in range(patients)
+    }
+
+
 @pytest.fixture
-def evaluate(tmp_path):
-    def evaluate(table, bags, *pairs, header=HEADER, project=None, store="store"):
+def evaluate_files(tmp_path):
+    def evaluate_files(features, labels, *pairs, project=None, store="store"):
+        settings = load_settings("tiny", pairs=pairs)
         request = Request(
-            "evaluate",
-            str(tmp_path / store),
-            load_settings("tiny", pairs=["mil.epochs=6", "mil.lr=5e-3", *pairs]),
-            features=str(write_bags(tmp_path / "f.parquet", bags)),
-            labels=str(write_sheet(tmp_path / "l.csv", [header, *table])),
-            project=project,
+            "evaluate", str(tmp_path / store), settings, features=str(features), labels=str(labels), project=project
         )
         run = prepare(request, lambda _: None)
         flows.execute(run)
         return run.result()
+
+    return evaluate_files
+
+
+@pytest.fixture
+def evaluate(evaluate_files, tmp_path):
+    def evaluate(table, bags, *pairs, header=HEADER, **options):
+        files = write_bags(tmp_path / "f.parquet", bags), write_sheet(tmp_path / "l.csv", [header, *table])
+        return evaluate_files(*files, "mil.epochs=6", "mil.lr=5e-3", *pairs, **options)
 
     return evaluate
 
@@ -63,6 +80,49 @@ def test_test_slides_reach_no_choice(evaluate):
     assert second["model"] != first["model"]
     assert classifier(second) == classifier(first)
     assert Path(second["model"], "model.json").read_text() == Path(first["model"], "model.json").read_text()
+
+
+def test_a_score_that_is_owed_to_sites_is_shown_up_and_the_model_is_the_same_without_that(evaluate):
+    table, bags = hospitals()
+    options = {"header": (*HEADER, "site")}
+    result = evaluate(table, bags, "split.test_fraction=0.5", "mil.folds=2", **options)
+    found = Assessment.at(result["assessment"])
+    assert result["metrics"]["auc"]["value"] > 0.95
+    assert result["site_alone"]["auc"]["value"] > 0.95
+    assert result["site_held_out"]["auc"]["value"] < 0.75
+    assert found.site_held_out.lead["auc"].low > 0
+    assert found.site_held_out.slides == found.test_slides == sum(site.test_slides for site in found.sites) == 36
+    assert all(sorted(site.patients.values()) == [0, 6] for site in found.sites)
+
+    fewer = [row for row in table if row[0] != next(s for s, side in sides(result).items() if side == "test")]
+    skipped = evaluate(fewer, bags, "split.test_fraction=0.5", "mil.folds=2", "mil.site_folds=0", **options)
+    assert "site_held_out" not in skipped
+    assert classifier(skipped) == classifier(result)
+
+
+@pytest.mark.parametrize("kind", ["gated_attention", "mean_pooling"])
+def test_another_classifier_is_stored_and_scores_as_it_was_tested(evaluate, kind):
+    table, bags = cohort(30, "abc")
+    result = evaluate(table, bags, f"mil.classifier={kind}", "mil.folds=2", "mil.epochs=2")
+    ensemble, card = Ensemble.load(Path(result["model"], "classifier.safetensors")), ModelCard.at(result["model"])
+    assert kind == ensemble.network.NAME
+    assert result["metrics"]["auc"]["value"] > 0.85
+    assert (result["floor"]["auc"] == result["metrics"]["auc"]) or kind != "mean_pooling"
+    for row in (row for row in rows(result["predictions"]) if row["split"] == "test"):
+        logits = ensemble.score(bags[row["slide_id"]].astype(np.float32))[0]
+        assert card.calibration.probabilities(logits[None])[0] == pytest.approx([row[f"p_{c}"] for c in "abc"])
+
+
+def test_a_patient_is_scored_by_the_mean_of_their_slides_unless_those_differ_in_label(evaluate):
+    table, bags = cohort(24)
+    table = [(slide, patient, "b" if slide == "s2-1" else label) for slide, patient, label in table]
+    result = evaluate(table, bags, "split.outer_folds=2", "mil.classifier=mean_pooling")
+    slides, found = by_slide(result["predictions"]), Assessment.at(result["assessment"])
+    patients = {row["patient_id"]: row for row in rows(result["patient_predictions"])}
+    assert patients["p5"]["p_a"] == pytest.approx((slides["s5-0"]["p_a"] + slides["s5-1"]["p_a"]) / 2)
+    assert (patients.pop("p2")["label"], found.mixed_patients, found.test_patients) == (None, 1, 24)
+    expected = roc_auc_score(*zip(*((row["label"], row["p_b"]) for row in patients.values()), strict=True))
+    assert result["patient_metrics"]["auc"]["value"] == pytest.approx(expected)
 
 
 def test_a_fold_never_learns_from_its_own_patients(evaluate):
@@ -146,10 +206,14 @@ def test_users_text_stays_text_in_a_browser(evaluate, tmp_path):
     assert f"{result['metrics']['auc']['value']:.3f}" in shown
 
 
-def test_real_tcga_features_give_the_published_level_and_a_warning_about_sites(shared, tmp_path):
+def test_real_tcga_features_give_the_published_level_and_much_less_at_new_sites(shared, evaluate_files):
     folder = shared / "data/tcga_lung_features"
-    inputs = ("--features", folder, "--labels", folder / "labels.csv", "--store", tmp_path)
-    result = cdnet("evaluate", *inputs, "--set", "mil.epochs=8", "--set", "mil.lr=1e-3")
+    result = evaluate_files(folder / "features.parquet", folder / "labels.csv", "mil.epochs=3", "mil.folds=2")
+    found = Assessment.at(result["assessment"])
     assert result["metrics"]["auc"]["value"] > 0.86
+    assert result["floor"]["auc"]["value"] > 0.86
+    assert result["site_alone"]["auc"]["value"] > 0.98
+    assert found.site_held_out.lead["auc"].low > 0.03
+    assert found.site_count == len(found.sites) == 68
     assert len(rows(result["predictions"])) == 1008
-    assert "Each of the 68 sites holds one class only" in Path(result["report"]).read_text()
+    assert len(rows(result["patient_predictions"])) == 911
