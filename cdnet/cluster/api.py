@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import yaml
 from kubernetes import client, config
 from urllib3 import Retry
 from urllib3.exceptions import HTTPError
@@ -33,9 +34,11 @@ Object = dict[str, Any]
 class Api:
     """The default `retries` last about ten minutes, so that training outlives a restart of the control plane."""
 
-    def __init__(self, namespace: str, retries: int = 15) -> None:
+    def __init__(self, namespace: str, retries: int = 15, account: str | None = None) -> None:
         self.namespace, self._jobs = namespace, (GROUP, VERSION, namespace, PLURAL)
         self._patient, self._hasty = _connect(retries), _connect(0)
+        if account:
+            self._patient.set_default_header("Impersonate-User", f"system:serviceaccount:{namespace}:{account}")
         self._custom = client.CustomObjectsApi(self._patient)
 
     def create_job(self, job: Object, dry: bool = False) -> Object | None:
@@ -86,7 +89,7 @@ def _connect(retries: int) -> client.ApiClient:
             config.load_incluster_config(settings)
         else:
             config.load_kube_config(os.environ.get("KUBECONFIG"), client_configuration=settings)
-    except config.ConfigException as error:
+    except (config.ConfigException, yaml.YAMLError) as error:
         raise Refusal(f"There is no Kubernetes cluster to talk to: {error}") from None
     settings.retries = Retry(
         retries,

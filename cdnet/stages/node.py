@@ -8,6 +8,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 import warnings
 from pathlib import Path
 from urllib.parse import unquote
@@ -21,6 +22,8 @@ from cdnet.pretrain.worker import REFUSED
 from cdnet.stages import heartbeat
 from cdnet.stages.run import Run
 from cdnet.stages.training import Training
+
+GRACE_SECONDS = 120.0
 
 
 def main(plan: str) -> int:
@@ -56,6 +59,8 @@ def _stop_when_abandoned(run: Run) -> None:
     heartbeat.wait_for_silence(run)
     print("No task waits for this job any longer, so it stops.", flush=True)
     os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(GRACE_SECONDS)  # torchrun heeds no signal while it waits for another node
+    os._exit(Preempted.STATUS)
 
 
 def _say_progress(progress: Progress) -> None:

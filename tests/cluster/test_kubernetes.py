@@ -9,7 +9,8 @@ import re
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -21,7 +22,9 @@ from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
 from cdnet.pipelines.placement import Cluster
 from cdnet.pipelines.tcga_lung import build
+from cdnet.stages import heartbeat
 from cdnet.stages.demo import draw_cohort
+from cdnet.stages.doctor import access
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.pack import pack
 from cdnet.stages.prepare import Request, prepare
@@ -252,6 +255,50 @@ def test_a_retry_adopts_the_job_of_a_killed_task_and_sigterm_deletes_it(plane, b
             second.terminate()
             assert second.wait(60) == 128 + signal.SIGTERM
         assert not plane.jobs()
+
+
+def test_the_nodes_of_a_job_that_no_task_waits_for_stop(packed):
+    """This node waits for a second that never comes."""
+    quick = "heartbeat.BEAT_SECONDS, heartbeat.PATIENCE_SECONDS, node.GRACE_SECONDS = 0.1, 1, 0.1"
+    code = f"import sys; from cdnet.stages import heartbeat, node; {quick}; node.main(sys.argv[1])"
+    given = {"NNODES": 2, "NODE_RANK": 0, "NPROC_PER_NODE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
+    options = {"env": os.environ | {f"PET_{name}": str(value) for name, value in given.items()}}
+    command = [sys.executable, "-c", code, encode(packed()[0].uri)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True, **options) as node:
+        try:
+            assert node.wait(120) == 128 + signal.SIGTERM
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(node.pid, signal.SIGKILL)  # as the end of a container would
+        assert "No task waits for this job" in node.stdout.read()
+
+
+def test_a_waiting_task_keeps_its_nodes_going(packed, monkeypatch):
+    (run, _), now = packed(), [0]
+    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.01)
+
+    def sleep(_):
+        """Ten minutes pass for the node. The task is there for the first hour."""
+        before = run.store.objects.children(folder := f"runs/{run.plan.run_id}/heartbeat")
+        now[0] += 600
+        if now[0] < 3600:
+            wait_for(lambda: set(run.store.objects.children(folder)) - set(before))
+        else:
+            waiting.close()
+
+    monkeypatch.setattr(heartbeat, "time", SimpleNamespace(monotonic=lambda: now[0], sleep=sleep))
+    with ExitStack() as waiting:
+        waiting.enter_context(heartbeat.beating(run))
+        heartbeat.wait_for_silence(run)
+    assert now[0] == 3600 + 1200
+
+
+def test_doctor_checks_an_accounts_rights_and_the_job(plane, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", plane.admin)
+    assert "may run TrainJobs" in access.cluster(NAMESPACE, "pipeline-runner")
+    assert not plane.jobs()
+    with pytest.raises(Refusal, match=r"default may not create trainjobs, .* get pods/log"):
+        access.cluster(NAMESPACE, "default")
 
 
 def test_missing_rights_are_named(plane, become_pod, packed, monkeypatch):
