@@ -2,7 +2,7 @@
 
 from urllib.parse import urlsplit
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from cdnet.config.section import Section
 
@@ -10,6 +10,8 @@ from cdnet.config.section import Section
 class MonitoringSettings(Section):
     pushgateway: str | None = None
     """The Prometheus Pushgateway to send metrics to, such as http://cdnet-pushgateway:9091."""
+    every_hours: float | None = Field(None, gt=0)
+    """The longest gap between runs, so that an alert can tell when they stop. `cdnet schedule` sets it."""
 
     @field_validator("pushgateway")
     @classmethod

@@ -12,6 +12,7 @@ _GAUGES = {
     "last_start_timestamp_seconds": ("When a run last began.", ()),
     "last_success_timestamp_seconds": ("When a run last finished.", ()),
     "last_failure_timestamp_seconds": ("When a task last failed.", ()),
+    "run_interval_seconds": ("The longest gap between scheduled runs.", ()),
     "progress_ratio": ("How far the task that reported last has come.", ("stage",)),
     "progress_per_second": ("The rate of the task that reported last.", ("stage", "unit")),
     "stage_items": ("Outputs that a stage computed or found cached, and slides that failed.", ("stage", "outcome")),
@@ -56,6 +57,8 @@ def of_receipts(run: Run) -> Iterator[Metric]:
     rates = {(step, unit): _rate(receipts.get(step, ())) for step, unit in _UNITS.items()}
     yield gauge("stage_per_second", {key: rate for key, rate in rates.items() if rate})
     yield from (gauge("pretrain_loss", r.figures["loss"]) for r in receipts.get("pretrain", ()) if "loss" in r.figures)
+    if hours := run.settings.monitoring.every_hours:
+        yield gauge("run_interval_seconds", hours * 3600)
     if slides := result.get("slide_counts"):
         yield gauge("slides", {(status,): n for status, n in slides.items() if status != "tiles"})
         yield gauge("tiles", slides["tiles"])

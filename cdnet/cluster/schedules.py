@@ -1,0 +1,73 @@
+"""Named schedules. Kubeflow cannot edit a recurring run, so a change makes another and removes the first."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from cdnet.cluster.cron import next_times, zone_named
+from cdnet.cluster.kubeflow import Kubeflow, Launch, Version
+from cdnet.errors import Refusal, check_version
+
+_VERSION = 1
+
+
+class Choices(BaseModel):
+    """What was typed, so that a change can keep the rest. It is the recurring run's description."""
+
+    format: Literal["cdnet schedule"]
+    version: int = _VERSION
+    cron: str
+    timezone: str
+    cluster_timezone: str
+    experiment: str
+    cluster: dict[str, Any]
+    """The options that the pipeline was compiled with; none, if it came as a file."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    launch: Launch
+    choices: Choices
+    cron: str
+    """As Kubeflow reads it."""
+    enabled: bool = True
+    ids: tuple[str, ...] = ()
+    """Of its recurring runs. There are two if a change was cut short."""
+
+    def next_times(self, number: int) -> list[datetime]:
+        now = datetime.now(UTC).astimezone(zone_named(self.choices.cluster_timezone))
+        return next_times(self.cron, now, number) if self.enabled else []
+
+
+def schedules(kubeflow: Kubeflow) -> dict[str, Schedule]:
+    """By name, leaving out recurring runs that were made by other means."""
+    ours = []
+    for each in kubeflow.recurring_runs():
+        with suppress(ValidationError):
+            ours.append((each, Choices.model_validate_json(each.description or "")))
+    found: dict[str, Schedule] = {}
+    for each, choices in sorted(ours, key=lambda pair: pair[0].created_at):
+        name, source = each.display_name, each.pipeline_version_reference
+        check_version(f"The schedule {name}", choices.version, _VERSION)
+        version = Version(source.pipeline_id, source.pipeline_version_id)
+        parameters = each.runtime_config.parameters if each.runtime_config else {}
+        launch = Launch(name, version, parameters, choices.experiment, each.service_account)
+        ids = (*(found[name].ids if name in found else ()), each.recurring_run_id)
+        found[name] = Schedule(launch, choices, each.trigger.cron_schedule.cron, each.mode == "ENABLE", ids)
+    return dict(sorted(found.items()))
+
+
+def find(kubeflow: Kubeflow, name: str) -> Schedule:
+    if found := schedules(kubeflow).get(name):
+        return found
+    raise Refusal(f"There is no schedule {name!r}. `cdnet schedule list` shows them.")
+
+
+def put(kubeflow: Kubeflow, schedule: Schedule) -> None:
+    """The new one comes first, so that a failure never leaves none."""
+    kubeflow.recur(schedule.launch, schedule.cron, schedule.choices.model_dump_json(), schedule.enabled)
+    for replaced in schedule.ids:
+        kubeflow.remove(replaced)

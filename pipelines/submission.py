@@ -1,0 +1,79 @@
+"""From the options of `cdnet submit` and `cdnet schedule` to a compiled pipeline and its parameters."""
+
+import json
+import shlex
+import tempfile
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from kfp import compiler
+
+from cdnet.cluster.package import Package
+from cdnet.config import DEFAULT_PRESET
+from cdnet.config.settings import Settings, flatten, load_settings
+from cdnet.errors import Refusal
+from cdnet.events import Event, Listener
+from cdnet.pipelines.placement import Cluster
+from cdnet.pipelines.tcga_lung import build
+
+
+def package_of(file: Path | None, cluster: Mapping[str, Any], listener: Listener) -> Package:
+    """The file that was given, or else the pipeline compiled for a `Cluster` with these fields."""
+    if file:
+        if cluster:
+            raise Refusal(f"--{next(iter(cluster)).replace('_', '-')} is fixed in a compiled --pipeline.")
+        return Package(Path(file).read_bytes(), str(file))
+    if "image" not in cluster:
+        raise Refusal("Give --image, a container image with cdnet installed, or a compiled --pipeline.")
+    placed = Cluster(**cluster)
+    if placed.caution:
+        listener(Event("warning", placed.caution))
+    with tempfile.TemporaryDirectory() as folder:
+        compiler.Compiler().compile(build(placed), str(compiled := Path(folder, "pipeline.yaml")))
+        return Package(compiled.read_bytes(), compiled.name)
+
+
+def parameters_of(
+    package: Package, options: Mapping[str, Any], earlier: Mapping[str, Any], every: timedelta | None = None
+) -> tuple[dict[str, Any], Settings]:
+    """The options that were given, over the `earlier` parameters. A --config replaces the earlier settings.
+
+    `every` is a schedule's longest gap. Nobody watches a scheduled run, so a new slide must not start a pre-training.
+    """
+    parameters = dict(earlier)
+    parameters |= {name: "\n".join(options[name]) for name in ("slides", "labels") if options[name]}
+    parameters |= {
+        name: options[name] for name in ("store", "project", "preset", "encoder", "shards") if options[name] is not None
+    }
+    for pair in options["parameters"] or ():
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise Refusal(f"A parameter is written NAME=VALUE, not {pair!r}.")
+        parameters[name.strip()] = value
+
+    preset, config = parameters.get("preset", package.default("preset") or DEFAULT_PRESET), options["config"]
+    pairs = [*([] if config else shlex.split(parameters.get("settings", ""))), *(options["pairs"] or ())]
+    settings = load_settings(preset, config and Path(config), pairs)
+    if every:
+        pairs += [] if "encoder" in settings.retrain.model_fields_set else ["retrain.encoder=on_growth"]
+        pairs += [f"monitoring.every_hours={every / timedelta(hours=1):.6g}"]
+        settings = load_settings(preset, config and Path(config), pairs)
+    if (text := _as_pairs(settings, preset)) or "settings" in parameters:
+        parameters["settings"] = text
+
+    if settings.cohort.regions:
+        package.check_reach("cohort.regions", settings.cohort.regions)
+    for part in str(parameters.get("encoder", "")).split("+"):
+        if part and "@" not in part:
+            package.check_reach("--encoder", part)
+    return package.checked(parameters), settings
+
+
+def _as_pairs(settings: Settings, preset: str) -> str:
+    """What was set beyond the preset. The cluster cannot read a --config on this machine."""
+    given = flatten(settings.model_dump(mode="json", exclude_unset=True))
+    usual = list(flatten(load_settings(preset).model_dump(mode="json", exclude_unset=True)))
+    own = [(key, value) for key, value in given if (key, value) not in usual]
+    return shlex.join(f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in own)
