@@ -1,5 +1,157 @@
 """`cdnet runs` and `cdnet models`."""
 
+import json
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
+from typer import Argument, Option
+
+from cdnet.cli.options import STORE, Json, Store
+from cdnet.errors import Refusal
+from cdnet.events import count, duration, some
+
+if TYPE_CHECKING:
+    from cdnet.stages.registry import Registry
 
 app = typer.Typer()
+
+Only = Annotated[str | None, Option("--project", metavar="NAME", help="Only this project's.")]
+
+
+@app.command()
+def runs(
+    words: Annotated[list[str] | None, Argument(metavar="[list | show RUN | compare RUN RUN]")] = None,
+    last: Annotated[int, Option("--last", metavar="N", min=1, help="How many to list.")] = 20,
+    store: Store = STORE,
+    project: Only = None,
+    as_json: Json = False,
+) -> None:
+    """List the store's runs, show one, or compare two. RUN is an id, or the start or end of one."""
+    from cdnet.stages import comparison, history
+    from cdnet.store.outputs import open_objects
+
+    objects = open_objects(store)
+    match words or ["list"]:
+        case ["list"]:
+            found = (
+                run for run in history.runs(objects, history.run_ids(objects)) if project in (None, run.plan.project)
+            )
+            listed = [comparison.summary(run) for run in islice(found, last)]
+            _print({"runs": listed}, as_json, _runs(listed) if listed else [f"There are no runs in {objects.uri()}."])
+        case ["show", name]:
+            shown = comparison.summary(history.find_run(objects, name))
+            _print(shown, as_json, [*_runs([shown]), "", *_details(shown)])
+        case ["compare", first, second]:
+            compared = comparison.compare(history.find_run(objects, first), history.find_run(objects, second))
+            _print(compared, as_json, [*_runs(compared["runs"]), "", *_differences(compared)])
+        case _:
+            raise Refusal("Say `cdnet runs`, `cdnet runs show RUN` or `cdnet runs compare RUN RUN`.")
+
+
+@app.command()
+def models(
+    words: Annotated[list[str] | None, Argument(metavar="[list | promote RUN | rollback]")] = None,
+    store: Store = STORE,
+    project: Only = None,
+    as_json: Json = False,
+) -> None:
+    """List each project's models, put a run's model in use whatever the gate said, or go back to the one before."""
+    from cdnet.stages import history, promote
+    from cdnet.stages.registry import registries, the_registry
+    from cdnet.store.outputs import open_objects
+
+    objects = open_objects(store)
+    match words or ["list"]:
+        case ["list"]:
+            found = registries(objects, project)
+        case ["promote", name]:
+            run = history.find_run(objects, name)
+            if project not in (None, run.plan.project):
+                raise Refusal(f"Run {run.plan.run_id} is not of project {project}.")
+            found = [promote.promote_by_hand(run)]
+        case ["rollback"]:
+            promote.roll_back((found := [the_registry(store, project)])[0])
+        case _:
+            raise Refusal("Say `cdnet models`, `cdnet models promote RUN` or `cdnet models rollback`.")
+    projects = [_project(registry) for registry in found]
+    lines = [line for described in projects for line in ("", *_decisions(described))][1:]
+    _print({"projects": projects}, as_json, lines or [f"No model is in use in {objects.uri()}. `cdnet run` makes one."])
+
+
+def _project(registry: "Registry") -> dict[str, Any]:
+    hidden = {"basis", "labels", "trial"}
+    decisions = [d.model_dump(exclude=hidden) | {"model": registry.uri(d)} for d in registry.decisions]
+    in_use = registry.succession[-1]
+    return {"project": registry.project, "in_use": registry.uri(in_use), "run": in_use.run, "decisions": decisions}
+
+
+def _decisions(project: dict[str, Any]) -> Iterator[str]:
+    yield f"Project {project['project']} uses the model of run {project['run']}:"
+    yield project["in_use"]
+    rows = [(_when(d["time"]), d["action"], d["run"], _value(d["auc"]), d["reason"]) for d in project["decisions"]]
+    yield from _table(("When", "Decision", "Run", "AUC", "Why"), rows[::-1])
+
+
+def _runs(listed: Sequence[dict[str, Any]]) -> Iterator[str]:
+    rows = [
+        (
+            run["run"],
+            run["command"],
+            run["state"],
+            f"{run['n_slides']:,}",
+            duration(sum(run["seconds"].values())) if run["seconds"] else "",
+            _value(run.get("metrics", {}).get("auc")),
+            run.get("promotion", {}).get("action", ""),
+            run["project"] or "",
+        )
+        for run in listed
+    ]
+    return _table(("Run", "Command", "State", "Slides", "Took", "AUC", "Model", "Project"), rows)
+
+
+def _details(run: dict[str, Any]) -> Iterator[str]:
+    for step, seconds in run["seconds"].items():
+        work = ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in run["work"].get(step, {}).items() if n)
+        yield f"{step:<12} {seconds:>9,.1f} s  {work}".rstrip()
+    facts = {name.capitalize(): run.get(name) for name in ("failure", "predictions", "model", "report")}
+    facts |= {"Gate": run.get("promotion", {}).get("reason"), "Last seen": _when(run["last_sign"])}
+    yield from (f"{title:<12} {fact}" for title, fact in facts.items() if fact)
+
+
+def _differences(compared: dict[str, Any]) -> Iterator[str]:
+    from cdnet.mil.statistics import Estimate
+
+    yield from (f"{key}: {first} -> {second}" for key, (first, second) in compared["settings"].items())
+    for noun, change in (("slide", "added"), ("slide", "removed"), ("label", "changed")):
+        if names := compared[f"{noun}s_{change}"]:
+            yield f"{count(len(names), noun)} {change}: {some(names, 5)}"
+    if not compared["differences"]:
+        yield "They share no test slides with the same labels and classes, so their scores cannot be paired."
+        return
+    yield f"The second less the first, on {count(compared['shared_test_patients'], 'test patient')} that they share:"
+    for name, title in (("auc", "AUC"), ("accuracy", "Accuracy")):
+        yield f"{title:<12} {Estimate(**compared['differences'][name])}"
+
+
+def _value(estimate: dict[str, float | None] | None) -> str:
+    return "" if not estimate or estimate["value"] is None else f"{estimate['value']:.3f}"
+
+
+def _when(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(seconds))
+
+
+def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Plain columns, which are never cut or wrapped, so that an id can be copied."""
+    widths = [max(map(len, column)) for column in zip(heads, *rows, strict=True)]
+    for row in (heads, *rows):
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+
+
+def _print(result: dict[str, Any], as_json: bool, lines: Iterable[str]) -> None:
+    from cdnet.cli.terminal import printable
+
+    typer.echo(json.dumps(result) if as_json else printable("\n".join(lines)))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from cdnet.stages import ledger
 from cdnet.stages.collect import collect
 from cdnet.stages.deliver import check_destination, deliver
+from cdnet.stages.dependence import record_dependence
 from cdnet.stages.embed import embed
 from cdnet.stages.evaluate import evaluate
 from cdnet.stages.heatmaps import heatmaps
@@ -23,7 +24,7 @@ _PREDICT_FEATURES = (check_destination, predict, heatmaps, deliver)
 _FLOWS: dict[str, tuple[Callable[[Run], object], ...]] = {
     "tile": (tile, survey, ledger.refuse_if_too_many_failed),
     "pretrain": (tile, survey, pack, pretrain),
-    "embed": (pretrain, tile, survey, embed, collect, ledger.refuse_if_too_many_failed),
+    "embed": (pretrain, tile, survey, embed, collect, ledger.refuse_if_too_many_failed, record_dependence),
     "predict": (check_destination, pretrain, tile, survey, embed, *AFTER_EMBEDDING),
     "evaluate": (evaluate, report),
 }

@@ -11,6 +11,7 @@ from cdnet.cohort.sheet import fold
 from cdnet.events import Event, count, some
 from cdnet.mil.statistics import Estimate, Sample, paired_difference
 from cdnet.stages.collect import collect
+from cdnet.stages.comparison import probabilities_of
 from cdnet.stages.embed import embed
 from cdnet.stages.known_labels import KnownLabels
 from cdnet.stages.model import ModelCard
@@ -22,7 +23,6 @@ from cdnet.store import tables
 from cdnet.store.uris import local_path
 
 Scores = dict[str, list[float]]
-"""By slide id, the probabilities of the classes in the order of their folded names."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def compare(run: Run, candidate: ModelCard, predictions: str, in_use: str, known
     if run.plan.scheme and run.plan.scheme.outer_folds:
         return Verdict(False, "With outer folds it has learnt from every patient, so none is left to compare on.")
 
-    new = _scores(predictions, candidate)
+    new = _scores(predictions)
     seen = [card.learnt_from.named_by(run.plan) for card in (candidate, holder)]
     tested = [s for s in run.plan.slides if s.case and s.case.side == "test" and s.slide_id in new]
     slides = [slide for slide in tested if not any(lineage.knows(slide) for lineage in seen)]
@@ -88,9 +88,9 @@ def _rows(scores: Scores, slides: Sequence[Slide]) -> np.ndarray:
     return np.array([scores[slide.slide_id] for slide in slides])
 
 
-def _scores(predictions: str, card: ModelCard) -> Scores:
+def _scores(predictions: str) -> Scores:
     rows = tables.read_table(local_path(predictions)).to_pylist()
-    return {row["slide_id"]: [row[f"p_{name}"] for name in sorted(card.classes, key=fold)] for row in rows}
+    return {row["slide_id"]: probabilities_of(row) for row in rows}
 
 
 def _score_with(run: Run, model: str, card: ModelCard, slides: Sequence[Slide]) -> Scores:
@@ -111,10 +111,10 @@ def _score_with(run: Run, model: str, card: ModelCard, slides: Sequence[Slide]) 
         if event.kind == "progress":
             run.progress("promote", event.done, event.total, f"{event.stage}, for the model in use")
         elif event.kind == "warning":
-            run.warn(event.text)
+            run.warn(f"With the model in use: {event.text}")
 
     inner = Run(run.plan.model_copy(update=changes), listener)
     inner.save()
     for step in (pretrain, tile, embed, collect, predict):
         step(inner)
-    return _scores(uri, card) if (uri := inner.result().get("predictions")) else {}
+    return _scores(uri) if (uri := inner.result().get("predictions")) else {}

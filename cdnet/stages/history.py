@@ -80,6 +80,7 @@ def runs(objects: Objects, ids: Iterable[str]) -> Iterator[Run]:
 def find_run(objects: Objects, name: str) -> Run:
     """By its id, or by the start or the end of it."""
     ids = [found for found in run_ids(objects) if name and (found.startswith(name) or found.endswith(name))]
+    ids = [found for found in ids if not any(found.startswith(f"{other}-") for other in ids)]  # a study's members
     if len(ids) > 1:
         raise Refusal(f"{name} fits several runs: {some(ids)}")
     if not (run := next(runs(objects, ids), None)):
