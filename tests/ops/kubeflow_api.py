@@ -1,0 +1,130 @@
+"""A stand-in for the Kubeflow Pipelines API, with the rules of the real one that a client can trip over."""
+
+import json
+import re
+import threading
+import uuid
+from datetime import UTC, datetime, timedelta
+from email import message_from_bytes
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import parse_qsl, urlsplit
+
+import yaml
+
+IMAGE = f"registry.example/cdnet@sha256:{'a' * 64}"
+_IDS = {
+    "pipelines": "pipeline_id",
+    "pipeline_versions": "pipeline_version_id",
+    "experiments": "experiment_id",
+    "runs": "run_id",
+    "recurringruns": "recurring_run_id",
+}
+_PAGE = 2
+
+
+class Refused(Exception):
+    pass
+
+
+class KubeflowApi(HTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.kept = {kind: [] for kind in _IDS}
+        self.states = ["PENDING", "RUNNING", "SUCCEEDED"]
+        """What each look at a run gives. A number is an HTTP error."""
+        self.multi_user, self.token, self.login_page, self.killed_runs = False, None, False, False
+        self.before = {}
+        """By request, something that happens once just before it is served."""
+        self._clock = datetime(2026, 1, 1, tzinfo=UTC)
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def answer(self, request, query, body, headers):
+        if self.token and headers["authorization"] != f"Bearer {self.token}":
+            raise Refused(401, "Unauthenticated")
+        self.before.pop(request, lambda: None)()
+        match re.split("[ /:]", request):
+            case ["GET", "healthz"]:
+                return {"multi_user": self.multi_user}
+            case ["POST", "pipelines", "upload_version"]:
+                form = message_from_bytes(f"Content-Type: {headers['Content-Type']}\r\n\r\n".encode() + body)
+                spec, platform = yaml.load_all(form.get_payload(0).get_payload(decode=True), yaml.CSafeLoader)
+                version = {"display_name": query["name"], "pipeline_id": query["pipelineid"]}
+                self.get("pipelines", query["pipelineid"])
+                spec = {"pipeline_spec": spec, "platform_spec": platform}
+                return self.add("pipeline_versions", version | {"pipeline_spec": spec})
+            case ["GET", "pipelines", _, "versions"]:
+                return self._list("pipeline_versions", query)
+            case ["GET", "pipelines", _, "versions", version]:
+                return self.get("pipeline_versions", version)
+            case ["GET", kind]:
+                if self.multi_user and not query.get("namespace"):
+                    raise Refused(400, "Namespace cannot be empty in multi-user mode")
+                return self._list(kind, query)
+            case ["POST", "runs" | "recurringruns" as kind]:
+                return self.add(kind, self._checked(json.loads(body, parse_int=float)))
+            case ["POST", kind]:
+                return self.add(kind, json.loads(body))
+            case ["GET", "runs", run]:
+                if isinstance(state := self.states.pop(0) if len(self.states) > 1 else self.states[0], int):
+                    raise Refused(state, "No answer from the database")
+                tasks = [{"display_name": "embed", "state": state}, {"display_name": "tile", "state": "SUCCEEDED"}]
+                return self.get("runs", run) | {"state": state, "run_details": {"task_details": tasks}}
+            case ["POST", "recurringruns", name, mode]:
+                self.get("recurringruns", name)["mode"] = mode.upper()
+                return {}
+            case ["DELETE", "recurringruns", name]:
+                self.kept["recurringruns"].remove(self.get("recurringruns", name))
+                self.killed_runs |= query.get("propagation_policy") != "ORPHAN"
+                return {}
+        raise Refused(404, "Not Found")
+
+    def get(self, kind, name):
+        for item in self.kept[kind]:
+            if item[_IDS[kind]] == name:
+                return item
+        raise Refused(404, f"{name} not found")
+
+    def add(self, kind, item):
+        if not kind.endswith("runs") and any(had["display_name"] == item["display_name"] for had in self.kept[kind]):
+            raise Refused(409, f"The name {item['display_name']} already exist")
+        self._clock += timedelta(seconds=1)
+        self.kept[kind].append(item | {_IDS[kind]: str(uuid.uuid4()), "created_at": self._clock.isoformat()})
+        return self.kept[kind][-1]
+
+    def _checked(self, run):
+        self.get("experiments", run["experiment_id"])
+        version = self.get("pipeline_versions", run["pipeline_version_reference"]["pipeline_version_id"])
+        declared = version["pipeline_spec"]["pipeline_spec"]["root"]["inputDefinitions"]["parameters"]
+        for name, value in run["runtime_config"]["parameters"].items():
+            if name not in declared or isinstance(value, str) != (declared[name]["parameterType"] == "STRING"):
+                raise Refused(400, f"Invalid parameter {name}")
+        return run
+
+    def _list(self, kind, query):
+        found = self.kept[kind]
+        for rule in json.loads(query.get("filter", "{}")).get("predicates", []):
+            found = [item for item in found if item[rule["key"]] == rule["stringValue"]]
+        start = int(query.get("page_token") or 0)
+        page = {kind.replace("recurringruns", "recurringRuns"): found[start : start + _PAGE]} if found else {}
+        return page | ({"next_page_token": str(start + _PAGE)} if len(found) > start + _PAGE else {})
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def serve(self):
+        url, body = urlsplit(self.path), self.rfile.read(int(self.headers["Content-Length"] or 0))
+        request = f"{self.command} {url.path.removeprefix('/apis/v2beta1/')}"
+        try:
+            status, reply = 200, self.server.answer(request, dict(parse_qsl(url.query)), body, self.headers)
+        except Refused as refusal:
+            status, reply = refusal.args[0], {"message": refusal.args[1]}
+        data = b"<html>Log in</html>" if self.server.login_page else json.dumps(reply).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    do_GET = do_POST = do_DELETE = serve
+
+    def log_message(self, *_):
+        pass
