@@ -56,6 +56,7 @@ class Service:
     def reset(self):
         self.requests, self.injected = [], Counter()
         self.page_size, self.latency = 1000, 0.0
+        self.lists_checksums = True  # not so for objects that are encrypted with a Cloud KMS key
         self.faults()
 
     def faults(self, *kinds, share=1.0, only="", most=None, seed=0):
@@ -170,6 +171,8 @@ class Service:
             listed["items"] = items[: min(self.page_size, int(query.get("maxResults", self.page_size)))]
             if len(listed["items"]) < len(items):
                 listed["nextPageToken"] = listed["items"][-1]["name"]
+            for item in [] if self.lists_checksums else listed["items"]:
+                del item["crc32c"], item["md5Hash"]
             body = json.dumps(listed).encode()
         return status, headers, body
 

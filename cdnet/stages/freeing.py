@@ -76,7 +76,8 @@ def find_garbage(objects: Objects, days: float) -> Garbage:
 
     now = time.time()
     since = now - days * 86_400
-    recent = {run_id for run_id in run_ids if history.started(run_id) >= since} | {*garbage.live}
+    # The ids of a study's runs begin with its own.
+    recent = {name for name in run_ids if history.started(name) >= since or name.startswith((*garbage.live,))}
     models = [uri for uri, _ in garbage.models]
     named = needs.named(objects, recent | {run_id for _, run_id in garbage.models}, models)
     unfinished = [run for run in history.runs(objects, recent) if history.standing(run).state != "finished"]

@@ -37,18 +37,15 @@ def slides_in(uri: str, storage: StorageSettings) -> Iterator[Found]:
     elif uris.is_bucket(uri):
         root, name = bucket.split(uri)
         tree = _Bucket(f"{bucket.SCHEME}{root}")
-        for slide in slides_at(Path("/", name), tree):
-            yield Found(**vars(slide), blobs=tuple(tree.blobs[file] for file in slide.files))
+        slides = slides_at(Path("/", name), tree)
+        blobs = {blob.uri: blob for blob in bucket.with_checksums([tree.blobs[f] for s in slides for f in s.files])}
+        yield from (Found(**vars(slide), blobs=tuple(blobs[file] for file in slide.files)) for slide in slides)
     else:
         yield from (Found(**vars(slide)) for slide in slides_at(Path(uri), Disk()))
 
 
 def _in_manifest(uri: str, folder: str | None) -> list[Found]:
-    try:
-        entries = read_manifest(path := uris.local_path(uri))
-    except Refusal as refusal:
-        raise Refusal(str(refusal).replace(str(path), uri)) from None
-    entries = [entry for entry in entries if entry.filename.lower().endswith(EXTENSIONS)]
+    entries = [entry for entry in read_manifest(uris.local_path(uri)) if entry.filename.lower().endswith(EXTENSIONS)]
     for entry in entries:
         if entry.id.startswith(".") or "/" in entry.id + entry.filename:
             raise Refusal(f"The manifest {uri} lists {entry.id}/{entry.filename}, which is no GDC id and file name.")

@@ -8,7 +8,8 @@ import re
 import shutil
 import threading
 import uuid
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import cache
@@ -27,7 +28,7 @@ SCHEME = "gs://"
 REQUESTS = 32
 """How many are made at once."""
 
-_TRIES, _FIRST_WAIT_SECONDS = 12, 0.1
+_TRIES, _QUIET_TRIES, _FIRST_WAIT_SECONDS = 12, 7, 0.1
 _SLICE_BYTES = 8 << 20
 _CHECKSUM_BYTES = 4 << 20
 _COPY, _WRITER = "cdnet-copy", "cdnet-writer"
@@ -51,7 +52,8 @@ class Blob:
 
     uri: str
     size: int
-    crc32c: int
+    crc32c: int | None
+    """A listing leaves it out if the object is encrypted with its owner's key."""
     md5: str | None
     generation: int
     modified: float
@@ -61,7 +63,7 @@ class Blob:
 
     @classmethod
     def of(cls, found: Any) -> Self:
-        crc32c = int.from_bytes(base64.b64decode(found.crc32c))
+        crc32c = int.from_bytes(base64.b64decode(found.crc32c)) if found.crc32c else None
         copy = (found.metadata or {}).get(_COPY)
         data = base64.b64decode(copy) if copy else None
         return cls(
@@ -72,7 +74,7 @@ class Blob:
             generation=found.generation,
             modified=found.updated.timestamp(),
             gzipped=found.content_encoding == "gzip",
-            data=data if data and google_crc32c.value(data) == crc32c else None,
+            data=data if data and len(data) == found.size and crc32c in (None, google_crc32c.value(data)) else None,
         )
 
 
@@ -95,7 +97,16 @@ def each(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
 def stat(uri: str) -> Blob | None:
     bucket, name = split(uri)
     found = _request("read", uri, lambda: _client().bucket(bucket).get_blob(name, retry=None)) if name else None
+    if found and not found.crc32c:
+        raise BucketError(f"Cannot read {uri}: it is encrypted with a customer-supplied key, which is not supported.")
     return Blob.of(found) if found else None
+
+
+def with_checksums(blobs: Sequence[Blob]) -> list[Blob]:
+    """Listed objects, each with its CRC32C."""
+    lacking = [blob.uri for blob in blobs if blob.crc32c is None]
+    found = dict(zip(lacking, each(stat, lacking), strict=True))
+    return [found.get(blob.uri) or blob for blob in blobs]
 
 
 def listing(prefix: str, most: int | None = None) -> list[Blob]:
@@ -135,7 +146,7 @@ def read_range(blob: Blob, start: int, stop: int) -> bytes:
 def download(blob: Blob, path: Path, cancelled: threading.Event | None = None) -> None:
     """The file appears whole and checked, or not at all. Its slices are fetched side by side."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}")
+    draft, [blob] = path.with_name(f".{uuid.uuid4().hex}"), with_checksums([blob])
 
     def fetch_slice(start: int) -> None:
         with _slices:
@@ -264,8 +275,10 @@ def _request(verb: str, uri: str, call: Callable[[], T]) -> T:
             raise ConnectionError("its bytes do not match their checksum") from error
 
     def give_up(error: Exception) -> None:
-        if next(failures) == _TRIES:
+        if (tries := next(failures)) == _TRIES:
             raise BucketError(f"Cannot {verb} {uri}, after {_TRIES} tries: {error}") from error
+        if tries == _QUIET_TRIES:
+            warnings.warn(f"Requests to {SCHEME}{split(uri)[0]} are failing. Still trying.", stacklevel=1)
 
     try:
         return DEFAULT_RETRY.with_delay(initial=_FIRST_WAIT_SECONDS).with_timeout(None)(checked, give_up)()

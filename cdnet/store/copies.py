@@ -12,6 +12,8 @@ from cdnet.store.bucket import Blob
 from cdnet.store.keys import digest
 from cdnet.store.scratch import require_room, scratch_folder
 
+_origins: dict[str, str] = {}
+
 
 def fetch(uris: Sequence[str], into: Path | None = None) -> list[Path]:
     """A copy of each file or folder. Where there is neither, a path that does not exist."""
@@ -22,7 +24,16 @@ def fetch(uris: Sequence[str], into: Path | None = None) -> list[Path]:
     what = uris[0] if len(uris) == 1 else f"{len(uris):,} files such as {uris[0]}"
     require_room(sum(blob.size for blob in missing.values()), what, root)
     bucket.each(lambda path: _download_once(missing[path], path), missing)
-    return [_arranged(uri, blobs, root) for uri, blobs in zip(uris, found, strict=True)]
+    paths = [_arranged(uri, blobs, root) for uri, blobs in zip(uris, found, strict=True)]
+    _origins.update((str(path.parent), uri.rpartition("/")[0]) for path, uri in zip(paths, uris, strict=True))
+    return paths
+
+
+def with_uris(message: str) -> str:
+    """The message with the URI of each copy that it names in place of the copy's path."""
+    for folder, origin in list(_origins.items()):
+        message = message.replace(folder, origin)
+    return message
 
 
 def place_under(root: Path, folder: str, uri: str) -> Path:

@@ -104,7 +104,7 @@ class _Mirror:
         """What was deleted here goes only when all that replaces it has arrived."""
         files = self._files()
         with suppress(FileNotFoundError):  # already replaced; the next push sees by what
-            for name in sorted(files - self._stored):
+            for name in sorted(files - self._stored, reverse=True):  # numbered files: the newest first
                 bucket.create(f"{self._uri}/{name}", self.folder / name)
                 self._stored.add(name)
             for name in self._stored - files:

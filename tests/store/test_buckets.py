@@ -38,7 +38,7 @@ def test_what_is_neither_a_path_nor_a_bucket_is_not_taken_for_a_folder(uri):
 
 
 def test_a_file_or_a_folder_is_fetched_once_and_again_when_it_changes(gcs):
-    root = gcs.bucket()
+    root, gcs.lists_checksums = gcs.bucket(), False
     for name, data in {"f/a b#?%é.txt": b"1", "f/deep/b": b"2", "f/": b"", "f2/c": b"3", "f/none": b""}.items():
         gcs.put(f"{root}/{name}", data)
     assert uris.local_path(f"{root}/f/deep/b").read_bytes() == b"2"
@@ -49,7 +49,8 @@ def test_a_file_or_a_folder_is_fetched_once_and_again_when_it_changes(gcs):
     assert gcs.downloaded() == 2
     gcs.put(f"{root}/f/deep/b", b"new")
     assert (uris.local_path(f"{root}/f") / "deep/b").read_bytes() == b"new"
-    assert not uris.local_path(f"{root}/absent").exists()
+    assert not (absent := uris.local_path(f"{root}/absent")).exists()
+    assert copies.with_uris(f"{absent} and {folder}/none") == f"{root}/absent and {root}/f/none"
     assert [uris.is_file(f"{root}/{name}") for name in ("f2/c", "f2", "f2/c/x", "")] == [True, False, False, False]
     assert [uris.is_folder(f"{root}/{name}") for name in ("f2/c", "f2", "absent", "")] == [False, True, False, True]
 
@@ -100,6 +101,7 @@ def test_a_download_that_is_cut_and_then_corrupted_is_still_checked(gcs):
         assert bucket.read(uri) == DATA
 
 
+@pytest.mark.filterwarnings("ignore:Requests to")
 def test_lasting_faults_are_refused_by_cause_and_leave_no_file(gcs, tmp_path):
     blob = bucket.stat(gcs.put(f"{gcs.bucket()}/file", DATA))
     causes = {"corrupt": "checksum", "503": "12 tries", "403": "objectViewer", "401": "gcloud auth", "400": "400"}

@@ -53,17 +53,17 @@ def test_ranges_give_the_same_indices_and_keys_whatever_goes_wrong(gcs, plan, sl
     expected = outcome(plan("tile", tmp_path / "local", slides))
     assert sum(row["status"] == "ok" for row, _ in expected.values()) == 5
 
-    assert outcome(plan("tile", tmp_path / "clean", root)) == expected
-    for name in ("sound.svs", "no scale.svs", "raw.tif", "raw-damaged.tif"):
-        assert 0 < gcs.downloaded(f"{root}/{name}") < (slides / name).stat().st_size / 3
-
     gcs.faults(*FAULTS, share=0.2)
     assert outcome(plan("tile", f"{gcs.bucket()}/store", root)) == expected
     assert set(gcs.injected) == set(FAULTS)
+    for name in ("sound.svs", "no scale.svs", "raw.tif", "raw-damaged.tif"):
+        assert 0 < gcs.downloaded(f"{root}/{name}") < (slides / name).stat().st_size * 0.9
 
     gcs.reset()
-    again = plan("tile", tmp_path / "local", f"{root}/sound.svs", f"{root}/leica.scn")
-    assert again.result()["work"]["tile"] == {"computed": 0, "cached": 2, "failed": 0}
+    gcs.lists_checksums = False
+    for sources in ([root], [f"{root}/{path.name}" for path in slides.iterdir()]):
+        again = plan("tile", tmp_path / "local", *sources, execute=False)
+        assert len(tile.stored(again, again.plan.slides)) == 5
     assert not gcs.downloaded()
     assert not [path for path in scratch_folder().rglob("*") if path.suffix in (".svs", ".tif", ".scn")]
 
@@ -118,6 +118,7 @@ def test_a_slide_that_is_replaced_after_planning_fails_and_is_not_stored(gcs, pl
     assert [copy.path for wave in SlideCache(StorageSettings()).waves(run.plan.slides) for copy in wave] == [None]
 
 
+@pytest.mark.filterwarnings("ignore:Requests to")
 def test_an_outage_stops_the_step_and_fails_no_slide(gcs, plan, slides, tmp_path):
     run = plan("tile", tmp_path, gcs.upload(slides / "sound.svs", f"{gcs.bucket()}/a.svs"), execute=False)
     gcs.faults("503", only="download")

@@ -1,0 +1,149 @@
+"""The whole pipeline on a bucket against the same on disk, and freeing the store that it leaves."""
+
+import json
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from cdnet.cli.main import app
+from cdnet.errors import Refusal
+from cdnet.stages import freeing, history, pack, registry, tile
+from cdnet.stages.collect import collect
+from cdnet.stages.demo import draw_cohort
+from cdnet.stages.embed import embed
+from cdnet.stages.evaluate import evaluate
+from cdnet.stages.pretrain import pretrain
+from cdnet.stages.promote import promote
+from cdnet.stages.report import report
+from cdnet.stages.survey import survey
+from cdnet.store.outputs import Store
+from cdnet.store.uris import is_file, join, local_path
+from tests.buckets import FAULTS
+from tests.support import command, computed, rows
+
+PAIRS = ("pretrain.max_steps=2", "pretrain.batch_size=4", "mil.epochs=3", "mil.folds=2", "reading.workers=1")
+STEPS = (tile.tile, survey, pack.pack, pretrain, embed, collect, evaluate, report, promote)
+
+
+@pytest.fixture(scope="module")
+def cohort(tmp_path_factory):
+    draw_cohort(folder := tmp_path_factory.mktemp("cohort"), patients=8)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def run_here(plan):
+    def run_here(cohort, store, *pairs, steps=STEPS):
+        run = plan("run", store, f"{cohort}/slides", labels=f"{cohort}/labels.csv", pairs=PAIRS + pairs, execute=False)
+        for step in steps:
+            step(run)
+        if steps == STEPS:
+            run.finish()
+        return run
+
+    return run_here
+
+
+@pytest.fixture(scope="module")
+def local(cohort, run_here, tmp_path_factory):
+    return run_here(cohort, tmp_path_factory.mktemp("store"))
+
+
+def test_two_pipelines_racing_on_a_faulty_bucket_give_the_local_results(gcs, cohort, local, run_here):
+    root, store = gcs.upload(cohort, gcs.bucket()), f"{gcs.bucket()}/store"
+    gcs.faults(*FAULTS, share=0.05)
+    given = ["--slides", f"{root}/slides", "--labels", f"{root}/labels.csv", "--store", store, "--preset", "tiny"]
+    given += [f"--set={pair}" for pair in PAIRS]
+    racers = [subprocess.Popen(command("run", *given, "--json"), stdout=-1, stderr=-1, text=True) for _ in range(2)]
+    printed = [racer.communicate(timeout=900) for racer in racers]
+    assert [racer.returncode for racer in racers] == [0, 0], printed
+    assert set(gcs.injected) == set(FAULTS)
+
+    gcs.reset()
+    one, other, expected = *(json.loads(out) for out, _ in printed), local.result()
+    for name in ("tiles", "encoder", "features", "feature_set", "predictions", "model"):
+        assert one[name] == other[name]
+    assert one["metrics"] == expected["metrics"]
+    assert rows(local_path(one["predictions"])) == rows(expected["predictions"])
+    for ours, theirs in zip(one["features"], expected["features"], strict=True):
+        assert ours.split("/")[-3] == theirs.split("/")[-3]
+        assert local_path(ours).read_bytes() == Path(theirs).read_bytes()
+    assert "data:image/jpeg" in local_path(one["report"]).read_text()
+    objects = Store(store).objects
+    assert len(registry.Registry(objects, one["project"]).decisions) == 1
+    assert freeing.LEFTOVERS not in freeing.find_garbage(objects, days=0).groups
+
+    gcs.reset()
+    assert not any(computed(run_here(root, store).result()).values())
+    assert not any(gcs.downloaded(place) for place in (f"{root}/slides", f"{store}/embed", f"{store}/tile"))
+
+
+@pytest.fixture(params=["folder", "bucket"])
+def store(request, local, tmp_path, monkeypatch):
+    """A copy of the local run's store, so also one that has been moved."""
+    monkeypatch.setattr(freeing, "_SKEW_SECONDS", 0)
+    if request.param == "folder":
+        return Store(str(shutil.copytree(local.plan.store, tmp_path / "store")))
+    gcs = request.getfixturevalue("gcs")
+    return Store(gcs.upload(local.plan.store, f"{gcs.bucket()}/store"))
+
+
+def gc(store, *options):
+    done = CliRunner().invoke(app, ["gc", "--store", store.objects.uri(), "--json", *options], catch_exceptions=False)
+    return {kind: found["count"] for kind, found in json.loads(done.stdout)["kinds"].items()}
+
+
+def test_gc_frees_what_it_showed_and_a_kept_model_loses_nothing(store, cohort, local, run_here):
+    objects, n_packs = store.objects, sum(slide.pretrains for slide in local.plan.slides)
+    run_here(cohort, objects.uri(), "tiling.min_tissue=0.5", steps=STEPS[:2]).finish()
+    foreign = ["tile/notes.txt", f"tile/{'a' * 32}/mine", f"slides/{'a' * 32}.svs", f"mine/{'a' * 32}/{'b' * 12}/x"]
+    for name in (*foreign, f"embed/{'a' * 32}/{'b' * 12}/features.parquet", f"checkpoints/{'a' * 32}/1.safetensors"):
+        objects.create(name, b"1")
+    before = objects.listing("").keys()
+    assert gc(store) == {"pack": n_packs}
+    shown = gc(store, "--days=0")
+    assert shown == {"leftovers": 1, "checkpoints": 1, "pack": n_packs, "tile": len(local.plan.slides), "slides": 1}
+    assert objects.listing("").keys() == before
+
+    assert gc(store, "--days=0", "--delete") == shown
+    assert gc(store, "--days=0") == {}
+    assert objects.children("pack") == objects.children("checkpoints") == []
+    assert "a" * 32 not in objects.children("embed")
+    assert all(objects.read(name) for name in foreign)
+    assert is_file(join(registry.model_in_use(objects.uri()), "classifier.safetensors"))
+    assert not any(computed(run_here(cohort, objects.uri(), steps=STEPS[:6]).result()).values())
+
+
+def test_gc_spares_all_that_a_live_run_will_look_for_until_it_is_dead(store, cohort, local, run_here, monkeypatch):
+    objects = store.objects
+    objects.delete(objects.listing(f"projects/{local.plan.project}/models"))
+    assert {"tile", "pack", "embed", "evaluate"} <= gc(store, "--days=0").keys()
+    now = time.time()
+    monkeypatch.setattr(history, "started", lambda _: now)  # an id tells whole seconds only
+    live = run_here(cohort, objects.uri(), steps=())
+    time.sleep(0.02)
+    objects.create(f"embed/{'a' * 32}/{'b' * 12}/features.parquet", b"half")
+    assert gc(store, "--days=0", "--delete") == {}
+
+    monkeypatch.setattr(history, "_LIVE_SECONDS", 0)
+    assert {"leftovers", "tile", "pack", "embed", "evaluate"} <= gc(store, "--days=0", "--delete").keys()
+    assert not tile.stored(live, live.plan.slides)
+    assert store.find("encoder", local.result()["encoder"].split("/")[-2])
+
+
+def test_gc_puts_everything_back_if_a_run_begins_meanwhile(store, cohort, run_here, monkeypatch):
+    objects, delete = store.objects, store.objects.delete
+    before, garbage = objects.listing("pack").keys(), freeing.find_garbage(objects, days=0)
+    monkeypatch.setattr(objects, "delete", lambda names: (delete(names), run_here(cohort, objects.uri(), steps=())))
+    with pytest.raises(Refusal, match="nothing was removed"):
+        garbage.remove()
+    assert before and objects.listing("pack").keys() == before
+
+
+def test_gc_refuses_a_folder_that_is_no_store(tmp_path):
+    with pytest.raises(Refusal, match="not a cdnet store"):
+        gc(Store(str(tmp_path)))
