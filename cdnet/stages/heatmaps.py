@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +18,14 @@ from cdnet.stages import inventory, ledger
 from cdnet.stages.evaluate import features_of
 from cdnet.stages.maps import Maps
 from cdnet.stages.run import Receipt, Run, Slide, tally
+from cdnet.stages.slide_cache import CHANGED, SlideCache, is_unchanged
 from cdnet.store import tables
 from cdnet.store.keys import digest, file_digest
 from cdnet.store.uris import is_file, local_path
 
 VERSION = 1
 TABLE, GEOJSON = "tiles.parquet", "qupath.geojson"
+_LOOKUPS = 16
 
 
 @dataclass(frozen=True)
@@ -73,8 +76,11 @@ def _slides(run: Run, maps: Maps) -> dict[str, Slide]:
     if not run.plan.features:
         return {slide.slide_id: slide for slide in run.plan.slides}
     members = features_of(run).members
-    paths = [row["path"] for name, row in maps.rows.items() if name in members and is_file(row["path"])]
-    now = {slide.content: slide for slide in inventory.take(inventory.find(paths), run, True)} if paths else {}
+    paths = [row["path"] for name, row in maps.rows.items() if name in members]
+    with thread_pool(_LOOKUPS) as pool:
+        paths = list(compress(paths, pool.map(is_file, paths)))
+    files = inventory.find(paths, run.settings.storage) if paths else []
+    now = {slide.content: slide for slide in inventory.take(files, run, remember=True)}
     if gone := [name for name, member in members.items() if member.slide not in now]:
         run.warn(f"These slides have moved or changed since they were embedded, so have no top tiles: {some(gone)}")
     return {name: now[member.slide] for name, member in members.items() if member.slide in now}
@@ -87,11 +93,15 @@ def _draw_all(run: Run, maps: Maps, jobs: Sequence[_Job]) -> tuple[dict[str, str
         return folders, problems
     reading = run.settings.reading
     cores = min(len(jobs), reading.workers or usable_cores())
-    with thread_pool(cores) as pool, Workers(cores * any(j.slide for j in jobs), reading.timeout_seconds) as workers:
+    with (
+        thread_pool(cores) as pool,
+        SlideCache(run.settings.storage) as cache,
+        Workers(cores * any(job.slide for job in jobs), reading.timeout_seconds) as workers,
+    ):
 
         def draw(job: _Job) -> None:
             try:
-                folders[job.slide_id] = _draw(run, maps, workers, job)
+                folders[job.slide_id] = _draw(run, maps, cache, workers, job)
             except Refusal as refusal:
                 problems[job.slide_id] = str(refusal)
 
@@ -100,7 +110,7 @@ def _draw_all(run: Run, maps: Maps, jobs: Sequence[_Job]) -> tuple[dict[str, str
     return folders, problems
 
 
-def _draw(run: Run, maps: Maps, workers: Workers, job: _Job) -> str:
+def _draw(run: Run, maps: Maps, cache: SlideCache, workers: Workers, job: _Job) -> str:
     import simplejpeg
 
     from cdnet.slides.glimpse import Glimpse, glimpse
@@ -109,7 +119,10 @@ def _draw(run: Run, maps: Maps, workers: Workers, job: _Job) -> str:
     if job.slide:
         corners = {row: tiles.xy[row].tolist() for row in tiles.top(job.top_tiles).tolist()}
         try:
-            seen = workers.call(glimpse, str(local_path(job.slide.path)), corners, tiles.size, "auto")
+            with cache.whole(job.slide) as path:
+                if not (path and is_unchanged(job.slide)):
+                    raise TaskFailed(CHANGED)
+                seen = workers.call(glimpse, path, corners, tiles.size, run.settings.reading.reader)
         except TaskFailed as failure:
             run.warn(f"{job.slide_id} has no top tiles: {failure}")
     if not seen:

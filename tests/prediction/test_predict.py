@@ -139,3 +139,15 @@ def test_figure_2_shows_each_encoder_beside_the_tiles(study, tmp_path):
     assert panels == [(3, 3), (9, 1)]
     with pytest.raises(cdnet.Refusal, match="off the slide"):
         command(*given, "--at", "90000,0", "--out", tmp_path / "none.jpg")
+
+
+def test_the_model_the_slides_and_the_store_may_lie_in_a_bucket(study, gcs, tmp_path):
+    root = gcs.bucket()
+    gcs.upload(Path(study.model), f"{root}/model")
+    gcs.put(f"{root}/slides/a.svs", (study.home / "slides/s01.svs").read_bytes())
+    first = cdnet.predict(f"{root}/model", f"{root}/slides", store=f"{root}/store")
+    settings = {"predict.out": tmp_path / "out", "predict.top_tiles": 1}
+    again = cdnet.predict(f"{root}/model", features=first.feature_set, store=f"{root}/store", settings=settings)
+    assert again.predictions["predicted"].to_pylist() == [CLASSES[1]]
+    assert first.heatmaps["a"].startswith(root)
+    assert [file.name for file in tmp_path.glob("out/heatmaps/a/top*")] == ["top1-x896-y0.jpg"]
