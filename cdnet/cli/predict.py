@@ -77,7 +77,7 @@ def _corner(text: str) -> tuple[int, int]:
 
 def verdicts(result: dict[str, Any]) -> Iterator[str]:
     """The lines that a person reads first."""
-    from cdnet.report.tile_map import SUMMARY
+    from cdnet.report.tile_map import SUMMARY, chance
     from cdnet.store import tables
     from cdnet.store.uris import join, local_path
 
@@ -90,7 +90,7 @@ def verdicts(result: dict[str, Any]) -> Iterator[str]:
         width = max((len(row["slide_id"]) for row in rows), default=0)
         for row in rows:
             name, flag = row["predicted"], f"  FLAGGED, {row['reason']}" if row["flagged"] else ""
-            yield f"{row['slide_id']:<{width}}  {name} (p = {row[f'p_{name}']:.2f}){flag}"
+            yield f"{row['slide_id']:<{width}}  {name} ({chance(row[f'p_{name}'])}){flag}"
     if unscored := len(flagged.keys() - {row["slide_id"] for row in rows}):
         yield f"{count(unscored, 'slide')} could not be scored."
     if "out" in result:

@@ -12,7 +12,6 @@ from cdnet.report.tile_map import Bounds, TileMap
 
 # Okabe and Ito's colours. QuPath cannot parse a class that has none.
 _COLOURS = ((0, 114, 178), (213, 94, 0), (0, 158, 115), (204, 121, 167), (230, 159, 0), (86, 180, 233))
-_STANDS_OUT = 1.5
 
 
 def write_geojson(tiles: TileMap, bounds: Bounds, path: Path) -> None:
@@ -27,7 +26,7 @@ def write_geojson(tiles: TileMap, bounds: Bounds, path: Path) -> None:
 
 def _features(tiles: TileMap, xy: np.ndarray) -> Iterator[dict[str, Any]]:
     attention, size = tiles.attention[tiles.shown()], tiles.size
-    if attention.max() >= _STANDS_OUT:
+    if not tiles.is_flat:
         corners = xy[attention >= (1 + attention.max()) / 2]
         # Grown by a pixel and shrunk again, since rounding leaves such gaps between the parts of a tile.
         grown = shapely.union_all(shapely.box(*(corners - 1).T, *(corners + size + 1).T))

@@ -1,6 +1,7 @@
 """Tables as CSV files that are safe to open in a spreadsheet."""
 
 import csv
+import io
 from pathlib import Path
 
 import pyarrow as pa
@@ -9,13 +10,15 @@ _FORMULA_MARKS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF00
 
 
 def write_csv(table: pa.Table, path: Path) -> None:
-    """UTF-8 with the mark that Excel needs to read it so. Text that would be a formula gets an apostrophe before it."""
-    with path.open("w", newline="", encoding="utf-8-sig") as file:
-        # Quoted, or a spreadsheet that splits at semicolons would find the start of a cell inside a text.
-        sheet = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        sheet.writerow(map(_inert, table.column_names))
-        for batch in table.to_batches(4096):
-            sheet.writerows(zip(*(map(_inert, column.to_pylist()) for column in batch.columns), strict=True))
+    """Text that a spreadsheet would take for a formula gets an apostrophe before it."""
+    # Quoted, or a spreadsheet that splits at semicolons would find the start of a cell inside a text.
+    sheet = csv.writer(buffer := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
+    sheet.writerow(map(_inert, table.column_names))
+    for batch in table.to_batches(4096):
+        sheet.writerows(zip(*(map(_inert, column.to_pylist()) for column in batch.columns), strict=True))
+    # Excel garbles other letters unless a byte order mark comes first, which plain readers would keep.
+    text = buffer.getvalue()
+    path.write_bytes(text.encode("ascii" if text.isascii() else "utf-8-sig"))
 
 
 def _inert(cell: object) -> object:

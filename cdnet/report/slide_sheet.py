@@ -7,7 +7,7 @@ import numpy as np
 
 from cdnet.report.canvas import ALARM, GAP, Canvas
 from cdnet.report.heatmap import Scale, boxes, fit, jpeg, overlay
-from cdnet.report.tile_map import SUMMARY, Bounds, TileMap
+from cdnet.report.tile_map import SUMMARY, Bounds, TileMap, chance
 
 _PANEL_PX, _TILES_A_ROW, _LINE_PX = 640, 6, 30
 
@@ -39,7 +39,7 @@ def pictures(
     canvas.picture(GAP, panels_y, small)
     for rank, box in enumerate(boxes(small, bounds, tiles.xy[list(top)], tiles.size) + 2 * [GAP, panels_y], 1):
         canvas.mark(tuple(box), str(rank))
-    titles = f"Attention for {name}", f"Probability of {name} from each tile alone"
+    titles = f"Attention for {name}" + ": about even" * tiles.is_flat, f"Probability of {name} from each tile alone"
     ends = f"{layers['attention'][1].top:,.1f} times an even share", "1"
     for at, ((values, scale), title, end) in enumerate(zip(layers.values(), titles, ends, strict=True), 1):
         x = GAP + at * (_PANEL_PX + GAP)
@@ -50,7 +50,7 @@ def pictures(
     for at, (row, pixels) in enumerate(top.items()):
         x, y = GAP + at % _TILES_A_ROW * (tile_px + GAP), tiles_y + at // _TILES_A_ROW * row_px
         canvas.picture(x, y, fit(pixels, tile_px))
-        caption = f"{at + 1}: attention {tiles.attention[name][row]:,.1f}, p {tiles.probability[name][row]:.2f}"
+        caption = f"{at + 1}: attention {tiles.attention[name][row]:,.1f}, {chance(tiles.probability[name][row])}"
         canvas.text(x, y + tile_px + 4, caption, tile_px, 16)
     canvas.text(GAP, canvas.height - _LINE_PX, "For research, not diagnosis.", width, 16)
     yield SUMMARY, canvas.jpeg()

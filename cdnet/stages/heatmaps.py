@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from cdnet.errors import Refusal
 from cdnet.events import some
 from cdnet.parallel import map_ahead, thread_pool, usable_cores
-from cdnet.report.tile_map import TileMap
+from cdnet.report.tile_map import TileMap, chance
 from cdnet.slides.workers import TaskFailed, Workers
 from cdnet.stages import inventory, ledger
 from cdnet.stages.evaluate import features_of
@@ -23,7 +23,7 @@ from cdnet.store import tables
 from cdnet.store.keys import digest, file_digest
 from cdnet.store.uris import is_file, local_path
 
-VERSION = 1
+VERSION = 2
 TABLE, GEOJSON = "tiles.parquet", "qupath.geojson"
 _LOOKUPS = 16
 
@@ -56,7 +56,7 @@ def heatmaps(run: Run) -> None:
     model, jobs = (file_digest(maps.classifier), maps.card.classes, maps.card.calibration), []
     for row in rows:
         name, predicted = row["slide_id"], row["predicted"]
-        caption = [f"{predicted} (p = {row[f'p_{predicted}']:.2f}): {name}"]
+        caption = [f"{predicted} ({chance(row[f'p_{predicted}'])}): {name}"]
         caption += [f"Flagged: {reason}" for reason in row["reason"].split("; ")] if row["flagged"] else []
         inputs = digest(features.bags[name].content, model)
         jobs.append(_Job(name, inputs, caption, run.settings.predict.top_tiles, slides.get(name)))

@@ -78,6 +78,7 @@ def predict(run: Run) -> None:
     ledger.list_problems(run, flagged, "is flagged")
     results: dict[str, Any] = {name: output.uri(file) for name, file in FILES.items()}
     results |= {"model": uri, "flagged": flagged | {row["slide_id"]: row["reason"] for row in unscored}}
+    results["unchecked"] = output.facts["omissions"]
     if output.facts["metrics"]:
         results["metrics"] = output.facts["metrics"]
     run.record("predict", Receipt(work=tally(int(computed), int(not computed)), results=results))

@@ -90,7 +90,7 @@ def test_results_are_gathered_cached_and_never_overwritten(odd):
     assert {work["computed"] for work in json.loads(command(*given, "--json").stdout)["work"].values()} == {0}
     stricter = command(*given, "--set", "predict.min_tiles=7", "--set", "predict.heatmaps=false", "--json")
     printed = "\n".join(verdicts(json.loads(stricter.stdout)))
-    assert f"=1+1   {CLASSES[1]} (p = " in printed
+    assert f"=1+1   {CLASSES[1]} (p " in printed
     assert "FLAGGED, too little tissue: 6 tiles" in printed
 
 
@@ -99,6 +99,7 @@ def test_a_model_of_the_first_release_predicts_and_says_what_it_cannot_check(stu
     for _ in ("computed", "cached"):
         result = cdnet.predict(old, features=odd[1]["feature_set"], store=tmp_path / "store", settings=PLAIN)
         assert "not checked for too little tissue or for unfamiliar features" in capsys.readouterr().err
+        assert len(result.json["unchecked"]) == 1
     assert result.predictions[P] == cdnet.Result(odd[1]).predictions[P]
     assert result.predictions["unfamiliar"].null_count == result.predictions["little_tissue"].null_count == 3
     (old / "reference.safetensors").write_bytes(b"cut")
