@@ -1,9 +1,12 @@
-"""Slides of pink tissue, some tiles of which are purple."""
+"""Slides of pink tissue, some tiles of which are purple, and the command run in this process."""
 
 import csv
+from pathlib import Path
 
 import numpy as np
+from typer.testing import CliRunner
 
+from cdnet.cli.main import app
 from tests.slides.drawing import PINK, PURPLE, glass, texture
 
 CLASSES = ("normal", "=1+1 <b>|tumour")
@@ -20,6 +23,12 @@ def picture(columns, rows, planted=(), size=896, seed=0, colour=PINK):
     return drawn
 
 
+def command(*args):
+    done = CliRunner().invoke(app, [*map(str, args)], catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return done
+
+
 def read_csv(path):
-    with open(path, newline="", encoding="utf-8-sig") as file:  # noqa: PTH123
+    with Path(path).open(newline="", encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))

@@ -6,23 +6,15 @@ from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
-from typer.testing import CliRunner
+from PIL import Image
 
 import cdnet
-from cdnet.cli.main import app
-from cdnet.cli.predict import verdicts
-from tests.prediction.planting import CLASSES, picture, read_csv
+from tests.prediction.planting import CLASSES, command, picture, read_csv
 from tests.slides.drawing import glass, write_slide
 from tests.support import write_bags, write_sheet
 
 P = f"p_{CLASSES[1]}"
 PLAIN = {"predict.heatmaps": False}
-
-
-def command(*args):
-    done = CliRunner().invoke(app, [*map(str, args)], catch_exceptions=False)
-    assert done.exit_code == 0, done.output
-    return done
 
 
 def by_slide(table):
@@ -88,8 +80,7 @@ def test_results_are_gathered_cached_and_never_overwritten(odd):
     with pytest.raises(cdnet.Refusal, match="already holds predictions"):
         command(*given, "--out", out)
     assert {work["computed"] for work in json.loads(command(*given, "--json").stdout)["work"].values()} == {0}
-    stricter = command(*given, "--set", "predict.min_tiles=7", "--set", "predict.heatmaps=false", "--json")
-    printed = "\n".join(verdicts(json.loads(stricter.stdout)))
+    printed = command(*given, "--set", "predict.min_tiles=7", "--set", "predict.heatmaps=false").stdout
     assert f"=1+1   {CLASSES[1]} (p " in printed
     assert "FLAGGED, too little tissue: 6 tiles" in printed
 
@@ -131,8 +122,6 @@ def test_the_card_states_the_test_and_keeps_labels_as_text(study):
 
 
 def test_figure_2_shows_each_encoder_beside_the_tiles(study, tmp_path):
-    from PIL import Image
-
     given = ("attention", "--encoder", study.model, "--encoder", study.vit, "--slide", study.home / "slides/s01.svs")
     command(*given, "--out", tmp_path / "chosen.jpg")
     command(*given, "--at", "896, 0", "--heads", "--out", tmp_path / "heads.jpg")

@@ -1,0 +1,61 @@
+"""A stored model's predictions on new slides, as a Kubeflow pipeline.
+
+python pipelines/predict.py --compile predict.yaml --image REPOSITORY@sha256:DIGEST
+"""
+
+from typing import Any, NamedTuple
+
+from kfp import dsl
+
+from cdnet.components import prediction
+from cdnet.pipelines import command, graph
+from cdnet.pipelines.placement import Cluster
+
+
+class Outputs(NamedTuple):
+    predictions: str
+    sheet: dsl.Dataset
+    metrics: dsl.Metrics
+
+
+def build(cluster: Cluster) -> Any:
+    @dsl.pipeline(name="cdnet-predict")
+    def pipeline(
+        slides: str,
+        model: str = "",
+        labels: str = "",
+        store: str = cluster.default_store,
+        project: str = "",
+        settings: str = "",
+        shards: int = cluster.parallelism,
+    ) -> Outputs:
+        """Classifies slides with a stored model, flags those not to trust, and draws heat maps. For research only.
+
+        Args:
+            slides: Slide files or folders, one a line.
+            model: A model's folder. Empty: the store's model in use.
+            labels: A sheet that names patients, scales, or labels to score against. May be empty.
+            store: The folder for all outputs, which every task must be able to reach.
+            project: The project whose model in use to take, if the store has several.
+            settings: Overrides such as `predict.top_tiles=0`.
+            shards: How many tasks share the tiling and the embedding.
+        """
+        first = prediction.new_slides(
+            slides=slides,
+            model=model,
+            labels=labels,
+            store=store,
+            project=project,
+            settings=settings,
+            shards=shards,
+            gpus=cluster.training_gpus,
+        )
+        plan = cluster.start(first).output
+        last = cluster.place(prediction.classify(plan=plan).after(graph.to_features(cluster, plan)), heavy=True)
+        return Outputs(last.outputs["Output"], last.outputs["sheet"], last.outputs["metrics"])
+
+    return pipeline
+
+
+if __name__ == "__main__":
+    command.main(build)
