@@ -1,6 +1,7 @@
 """The command line of every pipeline's script."""
 
 import argparse
+import signal
 import subprocess
 import sys
 import tempfile
@@ -49,4 +50,5 @@ def main(build: Callable[[Cluster], Any]) -> None:
             print(cluster.caution, file=sys.stderr)
         if options.host:
             submit = [sys.executable, "-m", "cdnet", "submit", "--pipeline", file, "--host", options.host]
+            signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C reaches the command, which answers it
             sys.exit(subprocess.call([*submit, *rest]))

@@ -13,7 +13,7 @@ from cdnet.events import duration
 
 POLL_SECONDS = 5.0
 START_SECONDS = 3600.0
-"""How long a job may lack a pod, while its other pods hold their GPUs."""
+"""How long a job may lack a pod, while others hold their GPUs. One that holds none may wait for its turn."""
 
 _STOP_SECONDS = 300.0
 _LINES_KEPT = 30
@@ -76,7 +76,8 @@ class Launcher:
             if failed:
                 raise JobFailed(self._explain(f"{failed['reason']}: {failed['message']}"))
             started = sum(pod["status"]["phase"] != "Pending" for pod in pods)
-            if started >= spec["trainer"]["numNodes"] or _condition(job, "Suspended"):  # a queue may hold it
+            is_queued = pods and all(_condition(pod, "PodScheduled", "False") for pod in pods)
+            if started >= spec["trainer"]["numNodes"] or is_queued or _condition(job, "Suspended"):
                 all_there = time.monotonic()
             elif time.monotonic() - all_there > START_SECONDS:
                 problem = f"Only {started} of its {spec['trainer']['numNodes']} pods started"
@@ -93,7 +94,7 @@ class Launcher:
                 self._read_until[name] = moment
                 self._endings[node].append(line)
                 self._on_line(node, line)
-        if (trouble := _trouble(pod["status"])) and trouble != self._troubles.get(node):
+        if (trouble := _trouble(pod)) and trouble != self._troubles.get(node):
             self._note(f"{node}: {trouble}")
         self._troubles[node] = trouble
 
@@ -108,17 +109,16 @@ def out_of_time() -> Refusal:
     return Refusal("Pre-training reached --max-hours and was stopped. A new run resumes from its checkpoint.")
 
 
-def _condition(job: Object, kind: str) -> Object | None:
-    conditions = job.get("status", {}).get("conditions", [])
-    return next((found for found in conditions if found["type"] == kind and found["status"] == "True"), None)
+def _condition(of: Object, kind: str, status: str = "True") -> Object | None:
+    conditions = of.get("status", {}).get("conditions", [])
+    return next((found for found in conditions if (found["type"], found["status"]) == (kind, status)), None)
 
 
-def _trouble(status: Object) -> str:
+def _trouble(pod: Object) -> str:
     """Why a pod is not running, in Kubernetes' words."""
+    status = pod["status"]
     causes = [status] if status.get("reason") else []
-    for condition in status.get("conditions", []):
-        if (condition["type"], condition["status"]) in (("PodScheduled", "False"), ("DisruptionTarget", "True")):
-            causes.append(condition)
+    causes += filter(None, (_condition(pod, "PodScheduled", "False"), _condition(pod, "DisruptionTarget")))
     for container in status.get("containerStatuses", []):
         if waiting := container["state"].get("waiting"):
             causes.append(waiting)

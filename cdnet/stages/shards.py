@@ -7,15 +7,19 @@ from cdnet.stages import embed, pack, tile
 from cdnet.stages.run import Receipt, Run
 from cdnet.stages.slide_cache import size_of
 
+_FEW_TO_TILE = 8
+"""Tiled in less time than a GPU node takes to start. Slides that always fail are left in every run."""
+
 
 def busy(run: Run, step: str) -> list[int]:
-    """Deals the slides, and gives the shards that need a task. The others compute nothing, and are finished here."""
+    """Deals the slides, and gives the shards that need a task. The others are finished here."""
     measure, carry_out = _STEPS[step]
     left, numbers = measure(run), []
     work = {slide.slide_id: left.get(slide.slide_id, 0) for slide in run.plan.slides}
     run.record(f"{step}-deal", Receipt(results={"shards": deal(work, run.plan.shards)}))
+    is_little = step == "tile" and run.plan.gpus and len(left) <= _FEW_TO_TILE
     for number in range(run.plan.shards):
-        if any(slide.slide_id in left for slide in run.shard(number, step)):
+        if not is_little and any(slide.slide_id in left for slide in run.shard(number, step)):
             numbers.append(number)
         else:
             carry_out(run, number)

@@ -212,16 +212,21 @@ def test_jobs_that_reach_no_new_checkpoint_end_the_task_with_their_reason_and_lo
     assert said(events).count("first words") == 5
 
 
-def test_a_job_that_cannot_start_is_given_up(plane, become_pod, packed, monkeypatch):
+def test_a_job_waits_for_its_turn_but_not_while_it_holds_gpus(plane, become_pod, packed, monkeypatch):
     become_pod(nodes=2)
     run, events = packed()
 
     def play(job):
-        job.make_pods("Pending").set_status(0, phase="Running")
+        job.make_pods("Pending")
         why = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "Insufficient gpu"}
-        job.set_status(1, conditions=[why])
-        wait_for(lambda: "Unschedulable" in said(events))
+        for rank in (0, 1):
+            job.set_status(rank, conditions=[why])
+        wait_for(lambda: said(events).count("Unschedulable") == 2)
         monkeypatch.setattr(launcher, "START_SECONDS", 0)
+        for poll in ("one more look", "and another"):
+            job.say(0, poll)
+            wait_for(lambda poll=poll: poll in said(events))
+        job.set_status(0, phase="Running", conditions=[])
 
     with controlling(plane, play), pytest.raises(Refusal, match=r"Only 1 of its 2 pods.*\n.*Insufficient gpu"):
         pretrain(run)

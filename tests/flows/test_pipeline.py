@@ -123,6 +123,13 @@ def test_only_shards_with_new_slides_get_a_task(drawn, tmp_path):
         assert (work["computed"], work["cached"]) == (computed, len(given_slides) - computed)
 
 
+def test_a_slide_that_fails_in_every_run_takes_no_gpu(tmp_path):
+    (tmp_path / "cut.svs").write_bytes(b"II*\0")
+    run = prepare(Request("tile", str(tmp_path / "s"), load_settings(), [str(tmp_path)], gpus=4), lambda _: None)
+    assert busy(run, "tile") == []
+    assert list(run.failures("tile")) == ["cut"]
+
+
 @pytest.mark.parametrize("classes", [["a", "b"], ["a", "b", "p_c"]])
 def test_kubeflows_charts_agree_with_scikit_learn(classes, tmp_path):
     rng = np.random.default_rng(0)
