@@ -18,6 +18,7 @@ FEWEST_PATIENTS = 5
 
 _FOLDS = 10
 _SHRINKAGE = 0.01
+_TAIL_INDEX = 4
 _MOST_SLIDES, _MOST_ROWS, _MOST_FEATURES = 2048, 32_768, 1024
 
 
@@ -84,14 +85,11 @@ class Reference:
     def distance_limit(self, false_alarms: float) -> float:
         """What only that share of new patients from the same cohort pass.
 
-        Student's prediction limit for the logarithm widens when patients are few. Real cohorts have longer tails
-        than it allows for, so the patients' own quantile is a floor under it.
+        It is the held-out patients' own quantile. If they are too few to show it, it is extrapolated from the furthest
+        of them along a Pareto tail, since a small cohort often lacks the odd patient that the next one has.
         """
-        from scipy.special import stdtrit
-
-        logs, n = np.log(self.held_out / np.median(self.held_out)), len(self.held_out)
-        limit = logs.mean() + stdtrit(n - 1, 1 - false_alarms) * logs.std(ddof=1) * math.sqrt(1 + 1 / n)
-        return math.exp(max(limit, np.quantile(logs, 1 - false_alarms)))
+        beyond = max(1, 1 / (false_alarms * (len(self.held_out) + 1))) ** (1 / _TAIL_INDEX)
+        return float(beyond * np.quantile(self.held_out, 1 - false_alarms, method="weibull") / np.median(self.held_out))
 
     def save(self, path: Path) -> None:
         arrays = {"rows": self.rows, "held_out": self.held_out, **vars(self.gaussian)}

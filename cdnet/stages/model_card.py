@@ -18,7 +18,7 @@ from cdnet.stages.lineage import Lineage
 from cdnet.stages.model import REFERENCE, ModelCard
 from cdnet.stages.run import Plan, Slide
 
-VERSION = 2
+VERSION = 3
 FILE = "MODEL_CARD.md"
 _RESULTS = {
     "metrics": "Test slides",

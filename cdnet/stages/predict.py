@@ -21,7 +21,7 @@ from cdnet.store import tables
 from cdnet.store.keys import digest, file_digest
 from cdnet.store.uris import join, local_paths
 
-VERSION = 2
+VERSION = 3
 FILES = {
     "predictions": scoring.PREDICTIONS,
     "predictions_csv": "predictions.csv",
