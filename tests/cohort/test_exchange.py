@@ -203,3 +203,15 @@ def test_unsound_files_are_refused_by_name(tmp_path):
         with pytest.raises(Refusal, match=message):
             imported(tmp_path / name)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_tools_folder_and_a_sheet_are_read_from_a_bucket(ours, gcs, tmp_path):
+    export(ours, "trident", tmp_path / "in", "--set", "tiling.mpp=0.25")
+    write_sheet(tmp_path / "in/l.csv", [("slide", "label"), ("a.1", "x"), ("007", "y")])
+    write_sheet(tmp_path / "in/bad.csv", [("name",), ("a.1",)])
+    gcs.upload(tmp_path / "in", bucket := gcs.bucket())
+    export(bucket, "clam", tmp_path / "out", "--labels", f"{bucket}/l.csv")
+    assert np.array_equal(imported(tmp_path / "out")["a.1"].places.xy, XY)
+    assert "a.1" in (tmp_path / "out/dataset.csv").read_text()
+    with pytest.raises(Refusal, match=f"The sheet {bucket}/bad.csv has no"):
+        export(bucket, "clam", tmp_path / "out", "--labels", f"{bucket}/bad.csv")

@@ -1,0 +1,152 @@
+"""A study of two rows, under `kfp.local` and from the command line."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from kfp import compiler
+from sklearn.metrics import roc_auc_score
+from typer.testing import CliRunner
+
+from cdnet.cli.main import app
+from cdnet.cluster.trainjob import LAYOUT_VARIABLE
+from cdnet.config.study import TABLES, choose
+from cdnet.errors import Refusal
+from cdnet.pipelines.local import run_pipeline
+from cdnet.pipelines.placement import Cluster
+from cdnet.pipelines.study import build, study
+from cdnet.report.study import as_markdown
+from cdnet.stages.export import slides_of
+from cdnet.stages.feature_set import open_features
+from cdnet.stages.history import live_runs
+from cdnet.store.outputs import Store
+from tests.support import by_slide, computed, rows
+
+ROWS = ("cdnet", "cdnet+vit@20x")
+SETTINGS = ("pretrain.max_steps=2", "pretrain.batch_size=4", "mil.epochs=2", "split.test_fraction=0.4")
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
+
+
+def inputs(folder, store="store"):
+    given = ["--slides", folder / "slides", "--labels", folder / "labels.csv", "--store", folder / store]
+    return [*given, "--preset", "tiny", *(f"--set={pair}" for pair in SETTINGS)]
+
+
+@pytest.fixture(scope="module")
+def done(drawn, tmp_path_factory):
+    """The pipeline, called with its parameters on two shards, on a cohort with one broken slide."""
+    folder, events = shutil.copytree(drawn, tmp_path_factory.mktemp("study") / "cohort"), []
+    (folder / "slides/D03-1.svs").write_bytes(b"not a slide")
+    places = {
+        name: str(folder / file)
+        for name, file in {"slides": "slides", "labels": "labels.csv", "store": "store"}.items()
+    }
+    arguments = places | {"preset": "tiny", "settings": " ".join(SETTINGS), "encoders": "\n".join(ROWS), "shards": 2}
+    run_pipeline(lambda: study(**arguments), events.append)
+    again = invoke("study", *inputs(folder), "--table", "1", *(f"--encoder={name}" for name in ROWS), "--json")
+    return folder, events, json.loads(again)
+
+
+def test_each_slide_is_packed_and_embedded_once_for_all_rows(done):
+    folder, events, again = done
+    finished = [(event.stage, event.text) for event in events if event.kind == "finished"]
+    work = {
+        step: sum(int(text.split()[0]) for stage, text in finished if stage == step and "computed" in text)
+        for step in computed(again)
+    }
+    trained = sum(row["split"] != "test" for row in rows(again["rows"][0]["predictions"]))
+    assert work == {"tile": 11, "pack": trained, "pretrain": 2, "embed": 22, "evaluate": 2, "report": 2}
+    assert [stage for stage, _ in finished].count("embed") == 2
+    assert by_slide(again["slides"])["D03-1"]["reason"].startswith("unreadable")
+    assert not live_runs(Store(str(folder / "store")).objects)
+
+
+def test_a_second_study_and_a_plain_run_compute_nothing(done):
+    folder, _, again = done
+    assert set(computed(again).values()) == {0}
+    for command in (["run"], ["study", *(f"--encoder={name}" for name in ROWS)]):
+        outlook = json.loads(invoke(*command, *inputs(folder), "--dry-run", "--json"))["dry_run"]
+        assert set(computed(outlook).values()) == {0}
+
+
+def test_the_table_holds_what_the_predictions_give(done):
+    result, scores = done[2], []
+    for row in result["rows"]:
+        tested = [line for line in rows(row["predictions"]) if line["split"] == "test"]
+        scores.append(roc_auc_score([t["label"] == "diffuse" for t in tested], [t["p_diffuse"] for t in tested]))
+        assert row["metrics"]["auc"]["value"] == pytest.approx(scores[-1])
+    first, second = result["rows"]
+    assert second["difference"]["auc"]["value"] == pytest.approx(scores[1] - scores[0])
+    assert (first["paper"], second["paper"]) == ({"auc": 0.958, "accuracy": 0.911}, None)
+    sheet = list(csv.DictReader(Path(result["table_csv"]).read_text("utf-8-sig").splitlines()))
+    assert [(line["encoder"], float(line["auc"])) for line in sheet] == list(
+        zip(ROWS, map(pytest.approx, scores), strict=True)
+    )
+    text = Path(result["table"]).read_text()
+    assert "Paper's AUC" in text
+    assert "They were not measured here" in text
+    assert "\\<b\\>a\\|b" in as_markdown([first | {"name": "<b>a|b"}], [])
+
+    alone, fused = (rows(open_features(row["feature_set"]).bags["D00-1"].file) for row in result["rows"])
+    assert len(fused) == 16 * len(alone)
+    assert fused[0]["features"][:96] == pytest.approx(alone[0]["features"], abs=1e-5)
+
+
+@pytest.mark.parametrize("format_", ["clam", "trident", "stamp"])
+def test_a_feature_set_comes_back_from_each_layout(done, tmp_path, format_):
+    ours = open_features(feature_set := done[2]["rows"][1]["feature_set"])
+    invoke("export", "--features", feature_set, "--format", format_, "--out", tmp_path / "out")
+    back = open_features(str(tmp_path / "out"))
+    assert (back.bags.keys(), back.maker) == (ours.bags.keys(), ours.maker)
+    for slide in slides_of(back, {}, tmp_path):
+        own = rows(ours.bags[slide.slide_id].file)
+        assert np.array_equal(slide.features, [row["features"] for row in own])
+        assert [(x, y, slide.places.size) for x, y in slide.places.xy] == [(r["x"], r["y"], r["size"]) for r in own]
+
+
+def test_a_dry_run_of_table_1_counts_shared_work_once_and_stores_nothing(done):
+    folder = done[0]
+    outlook = json.loads(invoke("study", *inputs(folder, "new"), "--dry-run", "--json"))["dry_run"]
+    assert outlook["encoders"] == list(TABLES["1"].rows)
+    assert computed(outlook) == {"tile": 11, "pack": done[2]["work"]["pack"]["cached"], "pretrain": 6, "embed": 110}
+    assert outlook["hours"] > 0
+    assert not (folder / "new").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--table", "3"], "no table '3'"),
+        (["--encoder", "resnet18"], "names no scale"),
+        (["--encoder", "cdnet+resnet18@5x+resnet18@20x"], "joins two encoders"),
+        (["--encoder", "cdnet+vit@10x"], "pre-trained on your slides"),
+    ],
+)
+def test_a_wrong_row_is_refused_before_any_work(drawn, arguments, message):
+    with pytest.raises(Refusal, match=message):
+        invoke("study", *inputs(drawn), *arguments)
+    assert not (drawn / "store").exists()
+
+
+def test_a_table_and_a_preset_bring_each_other():
+    assert choose("2", None, [])[:2] == choose(None, "camelyon16", [])[:2] == ("2", "camelyon16")
+    assert choose(None, "tiny", []) == ("1", "tiny", list(TABLES["1"].rows))
+    assert choose(None, None, ["cdnet"]) == (None, "tcga-lung", ["cdnet"])
+
+
+def test_the_compiled_study_gives_gpus_only_to_the_tasks_that_compute(tmp_path):
+    image = "example.org/cdnet@sha256:" + "0" * 64
+    compiler.Compiler().compile(build(Cluster(image, gpus=4)), str(tmp_path / "study.yaml"))
+    spec, _ = yaml.safe_load_all((tmp_path / "study.yaml").read_text())
+    containers = {name[5:]: executor["container"] for name, executor in spec["deploymentSpec"]["executors"].items()}
+    assert {container["image"] for container in containers.values()} == {image}
+    with_gpu = {name for name, container in containers.items() if "accelerator" in container.get("resources", {})}
+    assert with_gpu == {"tile", "embed", "evaluate-one"}
+    assert any(variable["name"] == LAYOUT_VARIABLE for variable in containers["pretrain-one"]["env"])
