@@ -20,6 +20,7 @@ from cdnet.slides.discover import EXTENSIONS
 MAX_ROWS = 1_000_000
 
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "<na>", "-", "--", "'--", "?"}
+_FORMULA_ERRORS = {"#DIV/0!", "#REF!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!"}
 _GDC_MISSING = re.compile(r"\[.*\]|not reported|unknown|not allowed to collect")
 _GDC_PATIENT = ("casesubmitterid", "casessubmitterid", "bcrpatientbarcode")
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
@@ -67,7 +68,7 @@ def fold(text: str) -> str:
 
 def side_named(text: str) -> str | None:
     """`train`, `val` or `test`, if that is what a split cell means."""
-    return _SPLITS.get(fold(text))
+    return _SPLITS.get(fold(text).removesuffix("."))
 
 
 def side_in_name(name: str) -> str | None:
@@ -93,7 +94,7 @@ def read_sheet(path: Path, settings: CohortSettings, source: str = "") -> Sheet:
     of_patient = "slide" not in columns or plain(titles.get("label", "")).endswith("projectid")
     rows: list[Row] = []
     for line, cells in _at_most(lines, path):
-        if cells == header or (cells[0].startswith("#") and not any(cells[1:])):
+        if cells == header or _is_comment(cells):
             continue
         if any(cells[len(header) :]):
             raise Refusal(
@@ -114,14 +115,16 @@ def read_sheet(path: Path, settings: CohortSettings, source: str = "") -> Sheet:
 
 
 def _listed(top: Line, rest: Iterator[Line], path: Path, source: str) -> list[Row]:
-    """The first column of a list with no header, or with the numbers that pandas writes for one."""
-    lines, at = list(_at_most(chain([top], rest), path)), 0
-    numbers = [cell for cell in top[1] if cell]
-    if numbers == [str(number) for number in range(len(numbers))]:
-        first = top[1].index("0")
-        if first or not all(cells[0].isdecimal() for _, cells in lines):
-            lines, at = lines[1:], first
+    """The first column of a list with no header, or with the header and index that pandas or R gives one."""
+    lines = [line for line in _at_most(chain([top], rest), path) if not _is_comment(line[1])]
+    at = int(len(top[1]) > 1 and not top[1][0])
+    numbered = top[1] == [str(n) for n in range(len(top[1]))] and not all(cells[0].isdecimal() for _, cells in lines)
+    lines = lines[1:] if at or numbered else lines
     return [Row(cells[at], line=line, sheet=source) for line, cells in lines if any(cells[at : at + 1])]
+
+
+def _is_comment(cells: list[str]) -> bool:
+    return cells[0].startswith("#") and not any(cells[1:])
 
 
 def _at_most(lines: Iterable[Line], path: Path) -> Iterator[Line]:
@@ -133,6 +136,8 @@ def _at_most(lines: Iterable[Line], path: Path) -> Iterator[Line]:
 def _values(cells: dict[str, str], from_gdc: bool, line: int, path: Path) -> dict[str, Any]:
     if any("\n" in text for text in cells.values()):
         raise Refusal(f"Line {line} of {path} has a value that runs over several lines. Is a quotation mark left open?")
+    if failed := _FORMULA_ERRORS.intersection(cells.values()):
+        raise Refusal(f"Line {line} of {path} holds {min(failed)}, from a formula that failed. Mend or empty the cell.")
     values: dict[str, Any] = {
         meaning: text
         for meaning, text in cells.items()

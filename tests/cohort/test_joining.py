@@ -123,6 +123,7 @@ def test_cutting_a_sheet_into_two_changes_nothing(table, cut, backwards):
         [("s0",), ("s1",), ("s2",), ("s3",)],
         [("", "0"), *((n, f"s{n}.svs") for n in range(4))],
         [("0", "1"), *((f"s{n}", 7) for n in range(4))],
+        [("", "x"), *((n + 1, f"s{n}") for n in range(4))],
         [("patient_id",), ("p0",), ("p1",)],
     ],
 )

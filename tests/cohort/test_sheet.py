@@ -89,6 +89,7 @@ def test_another_label_column_and_a_decimal_comma(read):
         ("slide_id,label,Label\na,b,c\n", "two columns"),
         ("slide_id,label\na,b,c\n", "Line 2.*more values"),
         ('slide_id,label\na,"b\nc,d\n', "quotation"),
+        ("slide_id,label\na,#REF!\n", "Line 2.*#REF!"),
         ("slide_id,label,mpp\na,b,40x\n", "slide a an mpp of '40x'"),
         ("slide_id,label\né,b\n".encode("cp1252"), "UTF-8"),
     ],
