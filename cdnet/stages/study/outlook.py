@@ -53,7 +53,7 @@ def look_ahead(study: Study, usable: Sequence[Tiled]) -> dict[str, Any]:
     for stage, outlook in counted:
         if stage in outlook["work"]:
             work[stage].update(outlook["work"][stage])
-        cost = outlook.get("stages", {}).get(stage, {})
+        cost = outlook["stages"].get(stage, {})
         hours, disk_gb = hours + cost.get("hours", 0), disk_gb + cost.get("disk_gb", 0)
     for event in said:
         if event.kind == "warning":

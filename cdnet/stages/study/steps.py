@@ -25,9 +25,10 @@ def to_pack(study: Study) -> Shards:
     look_ahead(study, tile.usable(run, run.plan.slides))
     for name in study.design.given:
         encoders.obtain(run, name)  # a wrong name or a closed network must not show only after days of pre-training
-    members = [_begin(study.training(number)) for number in range(len(study.design.trained))]
-    packer = next((member for member in members if pack.pending(member, member.plan.slides)), None)
-    return [(packer.uri, number) for number in busy(packer, "pack")] if packer else []
+    if not (members := [_begin(study.training(number)) for number in range(len(study.design.trained))]):
+        return []
+    packer = next((member for member in members if pack.pending(member, member.plan.slides)), members[0])
+    return [(packer.uri, number) for number in busy(packer, "pack")]
 
 
 def to_pretrain(study: Study) -> list[int]:
