@@ -13,6 +13,7 @@ from sklearn.metrics import roc_auc_score
 from typer.testing import CliRunner
 
 from cdnet.cli.main import app
+from cdnet.cluster.trainjob import LAYOUT_VARIABLE
 from cdnet.config.study import TABLES, choose
 from cdnet.errors import Refusal
 from cdnet.pipelines.local import run_pipeline
@@ -147,4 +148,5 @@ def test_the_compiled_study_gives_gpus_only_to_the_tasks_that_compute(tmp_path):
     containers = {name[5:]: executor["container"] for name, executor in spec["deploymentSpec"]["executors"].items()}
     assert {container["image"] for container in containers.values()} == {image}
     with_gpu = {name for name, container in containers.items() if "accelerator" in container.get("resources", {})}
-    assert with_gpu - {"pretrain-one"} == {"tile", "embed", "evaluate-one"}
+    assert with_gpu == {"tile", "embed", "evaluate-one"}
+    assert LAYOUT_VARIABLE in {variable["name"] for variable in containers["pretrain-one"]["env"]}

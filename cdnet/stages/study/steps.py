@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from cdnet.stages import encoders, flows, ledger, pack, tile
 from cdnet.stages.collect import collect
+from cdnet.stages.dependence import record_dependence
 from cdnet.stages.evaluate import is_stored
 from cdnet.stages.pretrain import pretrain
 from cdnet.stages.run import Receipt, Run
@@ -63,6 +64,7 @@ def to_evaluate(study: Study) -> list[int]:
     with watched(run := study.embedding()):
         collect(run)
         ledger.refuse_if_too_many_failed(run)
+        record_dependence(run)
         run.finish()
     left = []
     for number, member in enumerate(study.evaluations()):
