@@ -14,6 +14,7 @@ from cdnet.errors import Refusal, TooManyFailures
 from cdnet.events import Event
 from cdnet.stages.run import Run
 from cdnet.stages.watch import watched
+from cdnet.store.copies import with_uris
 
 
 def encode(uri: str) -> str:
@@ -34,7 +35,7 @@ def reporting() -> Iterator[None]:
     try:
         yield
     except (Refusal, OSError) as error:
-        tell(Event("failures" if isinstance(error, TooManyFailures) else "refusal", str(error)))
+        tell(Event("failures" if isinstance(error, TooManyFailures) else "refusal", with_uris(str(error))))
         raise SystemExit(1) from None
 
 

@@ -57,7 +57,7 @@ def parameters_of(
     pairs = [*([] if config else shlex.split(parameters.get("settings", ""))), *(options["pairs"] or ())]
     settings = load_settings(preset, config and Path(config), pairs)
     if every:
-        pairs += [] if "encoder" in settings.retrain.model_fields_set else ["retrain.encoder=on_growth"]
+        pairs += [] if settings.retrain.encoder else ["retrain.encoder=on_growth"]
         pairs += [f"monitoring.every_hours={every / timedelta(hours=1):.6g}"]
         settings = load_settings(preset, config and Path(config), pairs)
     if (text := _as_pairs(settings, preset)) or "settings" in parameters:
@@ -72,8 +72,7 @@ def parameters_of(
 
 
 def _as_pairs(settings: Settings, preset: str) -> str:
-    """What was set beyond the preset. The cluster cannot read a --config on this machine."""
-    given = flatten(settings.model_dump(mode="json", exclude_unset=True))
-    usual = list(flatten(load_settings(preset).model_dump(mode="json", exclude_unset=True)))
-    own = [(key, value) for key, value in given if (key, value) not in usual]
+    """What differs from the preset. The cluster cannot read a --config on this machine."""
+    usual = dict(flatten(load_settings(preset).model_dump(mode="json")))
+    own = [(key, value) for key, value in flatten(settings.model_dump(mode="json")) if value != usual[key]]
     return shlex.join(f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in own)

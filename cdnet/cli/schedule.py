@@ -141,7 +141,7 @@ def _policy(rules: "RetrainingSettings") -> str:
         "on_growth": f"when more than {rules.growth * 100:g}% of its training slides have been added or removed",
         "never": "only if the project has none with these settings",
     }
-    return f"The encoder will be pre-trained {when[rules.encoder]} (retrain.encoder={rules.encoder})."
+    return f"The encoder will be pre-trained {when[str(rules.encoder)]} (retrain.encoder={rules.encoder})."
 
 
 def _next(schedule: "Schedule") -> list[datetime]:

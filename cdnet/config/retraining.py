@@ -8,8 +8,8 @@ from cdnet.config.section import Section
 
 
 class RetrainingSettings(Section):
-    encoder: Literal["on_change", "on_growth", "never"] = "on_change"
-    """When changed training slides mean a new encoder. Changed pretrain or tiling settings always do."""
+    encoder: Literal["on_change", "on_growth", "never"] | None = None
+    """When changed training slides mean a new encoder. Unset: on_change, but on_growth in `cdnet schedule`."""
     growth: float = Field(0.25, ge=0)
     """With encoder=on_growth, retrain when the slides added or removed exceed this share of those it learnt from."""
     promote: bool = True

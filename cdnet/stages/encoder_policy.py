@@ -3,7 +3,7 @@
 from cdnet.events import count
 from cdnet.stages import encoders, history
 from cdnet.stages.lineage import Lineage
-from cdnet.stages.run import Plan, Run
+from cdnet.stages.run import Plan, Receipt, Run
 from cdnet.store.uris import is_file, join
 
 _Tissue = tuple[str, float | None, str | None]
@@ -12,7 +12,7 @@ _Tissue = tuple[str, float | None, str | None]
 def apply_encoder_policy(run: Run) -> None:
     """Gives the plan, once it is split, the project's encoder if that is to be kept."""
     plan, rules = run.plan, run.settings.retrain
-    if plan.goal != "run" or not plan.trains_encoder or rules.encoder == "on_change":
+    if plan.goal != "run" or not plan.trains_encoder or rules.encoder in (None, "on_change"):
         return
     if not (found := _latest(run)):
         run.note("The project has no encoder with these settings yet, so one is pre-trained.")
@@ -34,11 +34,15 @@ def _latest(run: Run) -> tuple[str, set[_Tissue]] | None:
 
     It need not be that of the model in use: else, after one refusal, every new slide would cost a pre-training.
     """
+
+    def pretrained(run_id: str) -> bool:  # a receipt is far quicker to read than a plan
+        data = run.store.objects.read(name := f"runs/{run_id}/pretrain-0.json")
+        return bool(data and Receipt.parse(data, name).work)
+
     tested = [slide for slide in run.plan.slides if slide.case and slide.case.side == "test"]
-    for past in history.runs(run.store.objects, history.run_ids(run.store.objects)):
-        same = past.plan.trains_encoder and _recipe(past.plan) == _recipe(run.plan)
-        if same and (receipts := past.receipts("pretrain")):
-            encoder = past.here(receipts[0].results["encoder"])
+    for past in history.runs(run.store.objects, filter(pretrained, history.run_ids(run.store.objects))):
+        if past.plan.trains_encoder and _recipe(past.plan) == _recipe(run.plan):
+            encoder = past.here(past.receipts("pretrain")[0].results["encoder"])
             if all(is_file(join(encoder, name)) for name in encoders.FILES):
                 lineage = Lineage.at(encoder).named_by(run.plan)
                 if not any(map(lineage.knows, tested)):

@@ -13,6 +13,7 @@ from cdnet.events import Event, Listener
 from cdnet.stages import gauges
 from cdnet.stages.history import leave_sign
 from cdnet.stages.run import Run
+from cdnet.store.copies import with_uris
 from cdnet.store.uris import absolute
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def watched(run: Run) -> Iterator[None]:
     except BaseException as error:
         with suppress(OSError, Refusal):  # a store that fails must not hide the first error
             watcher.push_time("last_failure_timestamp_seconds")
-            leave_sign(run, _reason(error))
+            leave_sign(run, with_uris(_reason(error)))
             watcher.push_receipts()
         raise
     else:

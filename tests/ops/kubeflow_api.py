@@ -11,6 +11,8 @@ from urllib.parse import parse_qsl, urlsplit
 
 import yaml
 
+from cdnet.components.request import request_from
+
 IMAGE = f"registry.example/cdnet@sha256:{'a' * 64}"
 _IDS = {
     "pipelines": "pipeline_id",
@@ -20,6 +22,12 @@ _IDS = {
     "recurringruns": "recurring_run_id",
 }
 _PAGE = 2
+
+
+def request_of(run):
+    """What the first task of that run, or of that recurring run, is asked for."""
+    defaults = dict.fromkeys(("project", "settings", "encoder"), "") | {"preset": "tcga-lung", "shards": 1}
+    return request_from(**defaults | run["runtime_config"]["parameters"], gpus=-1)
 
 
 class Refused(Exception):

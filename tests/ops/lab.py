@@ -59,13 +59,17 @@ class Lab:
         return prepare(Request("run", str(self.store), settings, slides, str(sheet), **request), self.heard.append, dry)
 
     def train(self, *pairs, **cohort):
-        with watched(run := self.prepare(*pairs, **cohort)):
-            for step in (tile, survey, pack, pretrain, embed, collect, evaluate):
-                step(run)
-        return run
+        return trained(self.prepare(*pairs, **cohort))
 
     def run(self, *pairs, **cohort):
         return judged(self.train(*pairs, **cohort))
+
+
+def trained(run):
+    with watched(run):
+        for step in (tile, survey, pack, pretrain, embed, collect, evaluate):
+            step(run)
+    return run
 
 
 def judged(run):

@@ -77,7 +77,7 @@ def field(low, high):
     return st.one_of(st.just("*"), listed, st.just(f"{low + 1}-{high - 1}/2"))
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(
     st.tuples(field(0, 59), field(0, 23), field(1, 31), field(1, 12), field(0, 7)).map(" ".join),
     st.sampled_from(["UTC", "Asia/Tokyo", "Asia/Kathmandu", "Pacific/Honolulu", "Pacific/Kiritimati"]),

@@ -11,12 +11,11 @@ import tzlocal
 
 from cdnet.cli.remote import CLUSTER_OPTIONS
 from cdnet.cluster import kubeflow
-from cdnet.components.request import request_from
 from cdnet.config.settings import load_settings
 from cdnet.pipelines import submission, tcga_lung
 from cdnet.pipelines.placement import Cluster
 from tests.ops.commands import invoke, refusal, result, said
-from tests.ops.kubeflow_api import IMAGE, Refused
+from tests.ops.kubeflow_api import IMAGE, Refused, request_of
 from tests.servers import free_ports
 
 PLACES = ("--slides", "gs://b/slides", "--labels", "gs://b/labels.csv", "--store", "gs://b/store")
@@ -27,12 +26,6 @@ def compiled(tmp_path_factory):
     file = tmp_path_factory.mktemp("compiled") / "pipeline.yaml"
     file.write_bytes(submission.package_of(None, {"image": IMAGE}, print).text)
     return ("--pipeline", file, *PLACES)
-
-
-def settings_on_the_cluster(run):
-    given = run["runtime_config"]["parameters"]
-    defaults = dict.fromkeys(("project", "settings", "encoder"), "") | {"preset": "tcga-lung", "shards": 1}
-    return request_from(**defaults | given, gpus=1).settings
 
 
 def test_a_version_is_named_by_its_content_and_uploaded_once(api, compiled):
@@ -73,7 +66,9 @@ def test_local_settings_reach_the_cluster_as_they_were_typed(api, compiled, tmp_
     (config := tmp_path / "study.yaml").write_text(said("settings", "--preset", "tiny", "--set", "split.by=site"))
     pairs = ['cohort.label_column=Patient\'s "grade" é', "mil.positive_class=no", "mil.lr=1e-7"]
     result("submit", *compiled, "--config", config, *(part for pair in pairs for part in ("--set", pair)))
-    assert settings_on_the_cluster(api.kept["runs"][0]) == load_settings("tcga-lung", config, pairs)
+    assert request_of(api.kept["runs"][0]).settings == load_settings("tcga-lung", config, pairs)
+    assert "pushgateway" not in api.kept["runs"][0]["runtime_config"]["parameters"]["settings"]
+    assert "on_growth" in said("schedule", "create", "a", *compiled, "--config", config, "--cron", "* * * * *")
 
 
 def test_following_gives_the_runs_exit_status(api, compiled, monkeypatch):
@@ -137,7 +132,7 @@ def test_a_schedule_is_made_changed_paused_and_removed(api):
     assert first["trigger"]["cron_schedule"]["cron"] == "0 0 17 * * 0"
     assert (first["no_catchup"], first["max_concurrency"], first["mode"]) == (True, 1, "ENABLE")
     assert {f"{datetime.fromisoformat(time):%a %H:%M %z}" for time in made["next"]} == {"Mon 02:00 +0900"}
-    settings = settings_on_the_cluster(first)
+    settings = request_of(first).settings
     assert (settings.retrain.encoder, settings.monitoring.every_hours) == ("on_growth", 168)
     assert "more than 25%" in made["stderr"]
     assert "already" in refusal("schedule", "create", "lung", "--cron", "@daily", *options)
@@ -147,7 +142,7 @@ def test_a_schedule_is_made_changed_paused_and_removed(api):
     (second,) = api.kept["recurringruns"]
     assert (second["trigger"]["cron_schedule"]["cron"], second["mode"]) == ("0 30 3 * * *", "DISABLE")
     assert second["pipeline_version_reference"] == first["pipeline_version_reference"]
-    settings = settings_on_the_cluster(second)
+    settings = request_of(second).settings
     assert (settings.mil.epochs, settings.retrain.encoder, settings.monitoring.every_hours) == (7, "on_change", 24)
 
     changed = result("schedule", "change", "lung", "--image", newer := IMAGE.replace("aaa", "bbb"))
