@@ -49,4 +49,4 @@ def gc(
     models = count(len(garbage.models), "kept model")
     typer.echo(f"{decimal(garbage.kept_bytes)} stay: encoders, {models}, and the work of the last {days:g} days.")
     if garbage.live:
-        typer.echo(f"So does all that these unfinished runs may need: {some(garbage.live, 5)}")
+        typer.echo(f"So does all that these live runs may need or have written: {some(garbage.live, 5)}")

@@ -13,7 +13,7 @@ from cdnet.cohort.gdc import MANIFEST_SUFFIXES, Entry, read_manifest
 from cdnet.config.storage import StorageSettings
 from cdnet.errors import Refusal
 from cdnet.slides.discover import EXTENSIONS, Disk, SlideFile, slides_at
-from cdnet.store import bucket, uris
+from cdnet.store import bucket, copies, uris
 from cdnet.store.bucket import Blob
 from cdnet.store.partial import PartialFile
 from cdnet.store.scratch import scratch_folder
@@ -42,6 +42,16 @@ def slides_in(uri: str, storage: StorageSettings) -> Iterator[Found]:
         yield from (Found(**vars(slide), blobs=tuple(blobs[file] for file in slide.files)) for slide in slides)
     else:
         yield from (Found(**vars(slide)) for slide in slides_at(Path(uri), Disk()))
+
+
+def local_slide(uri: str) -> Path:
+    """Where one slide can be opened on this machine, with the other files that it may consist of beside it."""
+    if not uris.is_bucket(uri) or not uris.is_file(uri := uris.absolute(uri)):
+        return uris.local_file(uri)
+    blobs = [blob for slide in slides_in(uri, StorageSettings()) for blob in slide.blobs]
+    if len(blobs) < 2:
+        return uris.local_path(uri)
+    return copies.fetch([uris.parent(uri)], contents=lambda _: blobs)[0] / uris.name(uri)
 
 
 def _in_manifest(uri: str, folder: str | None) -> list[Found]:

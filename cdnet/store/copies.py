@@ -2,7 +2,7 @@
 
 import fcntl
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,14 +12,19 @@ from cdnet.store.bucket import Blob
 from cdnet.store.keys import digest
 from cdnet.store.scratch import require_room, scratch_folder
 
+Contents = Callable[[str], Sequence[Blob]]
+
 _origins: dict[str, str] = {}
 
 
-def fetch(uris: Sequence[str], into: Path | None = None) -> list[Path]:
-    """A copy of each file or folder. Where there is neither, a path that does not exist."""
+def fetch(uris: Sequence[str], into: Path | None = None, contents: Contents | None = None) -> list[Path]:
+    """A copy of each file or folder. Where there is neither, a path that does not exist.
+
+    `contents` gives the objects to take of each, if not all.
+    """
     root = into or scratch_folder()
     root.mkdir(parents=True, exist_ok=True)
-    found = bucket.each(_contents, uris)
+    found = bucket.each(contents or _contents, uris)
     missing = {path: blob for blobs in found for blob in blobs if not (path := _place(blob, root)).exists()}
     what = uris[0] if len(uris) == 1 else f"{len(uris):,} files such as {uris[0]}"
     require_room(sum(blob.size for blob in missing.values()), what, root)

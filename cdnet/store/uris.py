@@ -70,6 +70,13 @@ def local_path(uri: str) -> Path:
     return local_paths([uri])[0]
 
 
+def local_file(uri: str) -> Path:
+    """`local_path` for what a user gives as a file, so that a bucket's folder given by mistake is not fetched."""
+    if is_bucket(uri) and not is_file(uri) and is_folder(uri):
+        raise Refusal(f"{uri} is a folder, where a file is needed.")
+    return local_path(uri)
+
+
 def local_paths(uris: Sequence[str], into: Path | None = None) -> list[Path]:
     """`local_path` of each, fetched side by side. Processes that give one folder `into` share their copies."""
     uris = [absolute(uri) for uri in uris]

@@ -12,7 +12,7 @@ from cdnet.config.storage import StorageSettings
 from cdnet.errors import Refusal
 from cdnet.stages import inventory, ranged, tile
 from cdnet.stages.slide_cache import CHANGED, SlideCache, size_of
-from cdnet.stages.sources import TCGA_BUCKET
+from cdnet.stages.sources import TCGA_BUCKET, local_slide
 from cdnet.store import bucket, partial
 from cdnet.store.scratch import scratch_folder
 from cdnet.store.uris import local_path
@@ -106,6 +106,12 @@ def test_a_prefix_is_searched_as_a_folder_is(gcs, tmp_path):
         assert found(root, name) == found(tmp_path, name)
     with pytest.raises(Refusal, match=f"no file or folder at {root}/absent"):
         found(root, "absent")
+
+    copy = local_slide(f"{root}/a.mrxs")
+    assert sorted(path.read_text() for path in copy.parent.rglob("*.*")) == ["a.mrxs", "a/Data0000.dat"]
+    assert local_slide(f"{root}/é #1/c.SVS").read_text() == "é #1/c.SVS"
+    with pytest.raises(Refusal, match="is a folder"):
+        local_slide(root)
 
 
 def test_a_slide_that_is_replaced_after_planning_fails_and_is_not_stored(gcs, plan, slides, tmp_path):
