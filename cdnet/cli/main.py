@@ -158,5 +158,6 @@ def main() -> None:
         app()
     except (Refusal, OSError) as error:
         from cdnet.cli.terminal import printable
+        from cdnet.store.copies import with_uris
 
-        sys.exit(f"cdnet: {printable(str(error))}")
+        sys.exit(f"cdnet: {printable(with_uris(str(error)))}")
