@@ -8,7 +8,7 @@ from typer import Option
 
 from cdnet.cli.options import STORE, Json, Store
 from cdnet.errors import Refusal
-from cdnet.events import count, some
+from cdnet.events import some
 
 app = typer.Typer()
 
@@ -46,7 +46,7 @@ def gc(
         typer.echo(f"{kind:<12} {found['count']:>7,} {decimal(found['bytes']):>10}  {KINDS[kind]}")
     freed = f"Freed {decimal(total)}." if delete else f"--delete would free {decimal(total)}."
     typer.echo(freed if kinds else "There is nothing to free.")
-    models = count(len(garbage.models), "kept model")
-    typer.echo(f"{decimal(garbage.kept_bytes)} stay: encoders, {models}, and the work of the last {days:g} days.")
+    recent = f", and the work of the last {days:g} days" if days else ""
+    typer.echo(f"{decimal(garbage.kept_bytes)} stay: encoders, results, kept models with their features{recent}.")
     if garbage.live:
         typer.echo(f"So does all that these live runs may need or have written: {some(garbage.live, 5)}")

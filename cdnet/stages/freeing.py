@@ -21,15 +21,14 @@ KINDS = {
     "embed": "features",
     "slides": "slide tables",
     "feature_set": "feature sets",
-    "evaluate": "models that are not kept, with their predictions",
-    "predict": "predictions",
+    "evaluate": "models that were refused or replaced, and are not kept",
     "heatmap": "heat maps",
-    "report": "reports",
-    "study": "studies",
     "demo": "the demo's slides",
 }
-"""Nothing else is ever removed. An encoder stays, since no second training gives the same one."""
+"""Nothing else is ever removed."""
 
+_RESULTS = ("encoder", "predict", "report", "study")
+"""Small, and someone may have noted where they are. No second training gives the same encoder."""
 _KNOWN_AHEAD = ("tile", "pack", "embed")
 """The stages whose keys follow from a run's plan."""
 _IN_OUTPUT = re.compile(r"(\w+/[0-9a-f]{32})/(?:(manifest-\d+\.json)|([0-9a-f]{12})/.*|\.[0-9a-f]{32})", re.DOTALL)
@@ -71,7 +70,7 @@ def find_garbage(objects: Objects, days: float) -> Garbage:
     if not (run_ids := history.run_ids(objects)):
         raise Refusal(f"{objects.uri()} is not a cdnet store: it has no runs.")
     garbage = Garbage(objects, run_ids, registry.kept_models(objects), history.live_runs(objects))
-    listed = objects.listing("encoder", *KINDS.keys() - {LEFTOVERS})
+    listed = objects.listing(*_RESULTS, *KINDS.keys() - {LEFTOVERS})
     outputs = {prefix: output for prefix, (output, _) in newest_outputs(objects, listed).items()}
 
     now = time.time()
@@ -82,6 +81,8 @@ def find_garbage(objects: Objects, days: float) -> Garbage:
     named = needs.named(objects, recent | {run_id for _, run_id in garbage.models}, models)
     unfinished = [run for run in history.runs(objects, recent) if history.standing(run).state != "finished"]
     needed = {name.rpartition("/")[0] for name in named}.union(*(needs.sought(r, outputs, models) for r in unfinished))
+    # A model that no decision names, such as one from `cdnet evaluate`, may be someone's only one.
+    judged = {d.model.rsplit("/", 2)[0] for project in registry.registries(objects) for d in project.decisions}
     # Whatever was written since a live run began may be that run's.
     busy_since = min((history.started(run_id) - _SKEW_SECONDS for run_id in garbage.live), default=now)
 
@@ -90,7 +91,7 @@ def find_garbage(objects: Objects, days: float) -> Garbage:
             return True
         if kind == LEFTOVERS:
             return place in named or modified >= max(since, now - _GRACE_SECONDS)
-        if kind == "encoder" or place in needed:
+        if kind in _RESULTS or place in needed or (kind == "evaluate" and place not in judged):
             return True
         if kind == "checkpoints":
             return modified >= since or any(run.plan.trains_encoder for run in unfinished)

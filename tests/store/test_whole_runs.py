@@ -120,7 +120,7 @@ def test_gc_frees_what_it_showed_and_a_kept_model_loses_nothing(store, cohort, l
 
 def test_gc_spares_all_that_a_live_run_will_look_for_until_it_is_dead(store, cohort, local, run_here, monkeypatch):
     objects = store.objects
-    objects.delete(objects.listing(f"projects/{local.plan.project}/models"))
+    monkeypatch.setattr(registry, "kept_models", lambda _: [])  # as after six more promotions
     assert {"tile", "pack", "embed", "evaluate"} <= gc(store, "--days=0").keys()
     now = time.time()
     monkeypatch.setattr(history, "started", lambda _: now)  # an id tells whole seconds only
@@ -133,6 +133,13 @@ def test_gc_spares_all_that_a_live_run_will_look_for_until_it_is_dead(store, coh
     assert {"leftovers", "tile", "pack", "embed", "evaluate"} <= gc(store, "--days=0", "--delete").keys()
     assert not tile.stored(live, live.plan.slides)
     assert store.find("encoder", local.result()["encoder"].split("/")[-2])
+
+
+def test_gc_keeps_results_and_a_model_that_was_never_judged(store, local):
+    store.objects.delete(store.objects.listing(f"projects/{local.plan.project}/models"))
+    assert gc(store, "--days=0", "--delete").keys() == {"tile", "pack", "embed", "slides", "feature_set"}
+    for place in ("predictions", "report"):
+        assert is_file(local.result()[place].replace(local.plan.store, store.objects.uri()))
 
 
 def test_gc_puts_everything_back_if_a_run_begins_meanwhile(store, cohort, run_here, monkeypatch):
