@@ -23,7 +23,9 @@ Only = Annotated[str | None, Option("--project", metavar="NAME", help="Only this
 
 @app.command()
 def runs(
-    words: Annotated[list[str] | None, Argument(metavar="[list | show RUN | compare RUN RUN]")] = None,
+    words: Annotated[
+        list[str] | None, Argument(metavar="ACTION", help="list (default), show RUN or compare RUN RUN.")
+    ] = None,
     last: Annotated[int, Option("--last", metavar="N", min=1, help="How many to list.")] = 20,
     store: Store = STORE,
     project: Only = None,
@@ -53,12 +55,14 @@ def runs(
 
 @app.command()
 def models(
-    words: Annotated[list[str] | None, Argument(metavar="[list | promote RUN | rollback]")] = None,
+    words: Annotated[
+        list[str] | None, Argument(metavar="ACTION", help="list (default), promote RUN or rollback.")
+    ] = None,
     store: Store = STORE,
     project: Only = None,
     as_json: Json = False,
 ) -> None:
-    """List each project's models, put a run's model in use whatever the gate said, or go back to the one before."""
+    """List models, put a run's model in use past the gate, or go back to the one before."""
     from cdnet.stages import history, promote
     from cdnet.stages.registry import registries, the_registry
     from cdnet.store.outputs import open_objects

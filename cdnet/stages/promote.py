@@ -60,7 +60,10 @@ class _Candidate:
 def promote(run: Run) -> None:
     if not run.settings.retrain.promote:
         return
-    assert run.plan.project
+    assert run.plan.project and run.plan.scheme
+    if run.plan.scheme.patients_cross:
+        run.note("This run's model is not put in use, since some of its test patients were also trained on.")
+        return
     candidate, registry = _Candidate.of(run), Registry(run.store.objects, run.plan.project)
     while True:
         known = KnownLabels.of(registry)

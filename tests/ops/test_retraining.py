@@ -183,3 +183,12 @@ def test_promotion_can_be_left_to_a_person(lab, first):
         said("models", "promote", run["run"], "--store", lab.store)
     assert decisions(lab) == ["promoted", "promoted by hand"]
     assert kept_models(open_objects(str(lab.store))) == [(first["model"], first["run"]), (run["model"], run["run"])]
+
+
+def test_a_split_with_patients_on_both_sides_promotes_nothing(lab, first):
+    head, *rows = sheet_rows(range(FIRST))
+    rows = [(slide, f"P{at % 12}", label, "test" if at >= 18 else "train") for at, (slide, _, label) in enumerate(rows)]
+    leaky = ("split.allow_patient_overlap=true", "split.allow_pretraining_overlap=true")
+    run = lab.run(*leaky, rows=[(*head, "split"), *rows], encoders=[first["encoder"]])
+    assert "promotion" not in run
+    assert in_use(lab) == first["model"]
