@@ -13,10 +13,12 @@ from cdnet.cohort.gdc import read_manifest
 from cdnet.cohort.splits import Case
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
+from cdnet.stages import flows
 from cdnet.stages.cohort_check import check_cohort
 from cdnet.stages.lineage import Lineage, refuse_overlap
 from cdnet.stages.prepare import Request, prepare
-from tests.support import write_bags, write_sheet
+from cdnet.stages.run import Run
+from tests.support import by_slide, write_bags, write_sheet
 
 MANIFEST = ("id", "filename", "md5", "size", "state")
 TABLE = [(f"s{n}", f"p{n // 2}", "ab"[n // 2 % 2]) for n in range(24)]
@@ -162,7 +164,7 @@ def test_a_split_that_patients_cross_is_a_project_of_its_own(tmp_path):
     features = write_bags(tmp_path / "f.parquet", {s: np.full((1, 2), n) for n, s in enumerate(sides)})
 
     def plan(*pairs, project=None):
-        settings = load_settings(pairs=pairs)
+        settings = load_settings(pairs=["mil.epochs=2", *pairs])
         inputs = {"labels": str(sheet), "features": str(features), "project": project}
         return prepare(Request("evaluate", str(tmp_path / "store"), settings, **inputs), lambda _: None).plan
 
@@ -174,7 +176,11 @@ def test_a_split_that_patients_cross_is_a_project_of_its_own(tmp_path):
         assert [slide.case for slide in leaky.slides] == [
             Case(s, p, label, side=sides[s]) for s, p, label in sorted(TABLE)
         ]
-    assert leaky.scheme.patients_cross
+    flows.execute(run := Run(leaky, lambda _: None))
+    assert {s: row["split"] for s, row in by_slide(run.result()["predictions"]).items()} == sides
+    report = Path(run.result()["report"]).read_text()
+    assert "puts 1 patient on two sides" in report
+    assert "No patient is on both sides" not in report
     refuse_overlap(leaky, Lineage.of(slide for slide in leaky.slides if slide.pretrains))
     with pytest.raises(Refusal, match="pre-trained on 1 held-out patient"):
         refuse_overlap(leaky, Lineage.of(slide for slide in leaky.slides if slide.slide_id == "s0"))

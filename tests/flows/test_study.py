@@ -91,6 +91,7 @@ def test_the_table_holds_what_the_predictions_give(done):
     )
     text = Path(result["table"]).read_text()
     assert "Paper's AUC" in text
+    assert "1 labelled slide ended empty or failed" in text
     assert "They were not measured here" in text
     assert "\\<b\\>a\\|b" in as_markdown([first | {"name": "<b>a|b"}], [])
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from cdnet.config.study import TABLES
 from cdnet.events import count, some
-from cdnet.mil.statistics import Sample
+from cdnet.mil.statistics import Estimate, Sample
 from cdnet.report import study as page
 from cdnet.report.sheets import write_csv
 from cdnet.stages import scoring
@@ -44,10 +44,11 @@ def compare(study: Study) -> None:
             zip(design.names, results, samples, runs, study.embedding().result()["encoders"], strict=True)
         )
     ]
-    found = {"rows": rows, "notes": list(_notes(study, results))}
+    notes = list(_notes(study, results))
+    found = {"rows": rows, "notes": notes}
 
     def write(folder: Path) -> None:
-        (folder / TEXT).write_text(page.as_markdown(rows, found["notes"]), encoding="utf-8")
+        (folder / TEXT).write_text(page.as_markdown(rows, notes), encoding="utf-8")
         write_csv(page.as_table(rows), folder / SHEET)
 
     output, _ = study.run.store.ensure("study", digest(VERSION, found), write)
@@ -89,6 +90,10 @@ def _notes(study: Study, results: Sequence[dict[str, Any]]) -> Iterator[str]:
     )
     if patients < _FEW_PATIENTS:
         yield "With so few test patients, read the intervals rather than the values."
+    if lost := sum(bool(slide.case) for slide in plan.slides) - len(predictions):
+        yield f"{count(lost, 'labelled slide')} ended empty or failed, and had no part in any row."
+    if site := results[0].get("site_alone"):
+        yield f"The site alone predicts the label with an AUC of {Estimate(**site['auc'])}."
     rows_of = defaultdict(list)
     for name, result in zip(design.names, results, strict=True):
         for text in _lineage_notes(study.run, Lineage.at(result["model"]), set(tested)):
