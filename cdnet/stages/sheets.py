@@ -9,7 +9,7 @@ from cdnet.config.cohort import CohortSettings
 from cdnet.errors import Refusal
 from cdnet.events import count, some
 from cdnet.stages.run import Run
-from cdnet.store.uris import absolute, local_path
+from cdnet.store.uris import absolute, local_file
 
 
 def read_sheets(uris: Sequence[str], settings: CohortSettings, need_labels: bool) -> Combined:
@@ -38,7 +38,7 @@ def caution(run: Run, text: str, first: bool = False) -> None:
 
 
 def _read(uri: str, settings: CohortSettings) -> Sheet:
-    path = local_path(uri)
+    path = local_file(uri)
     try:
         return read_sheet(path, settings, uri)
     except Refusal as refusal:
