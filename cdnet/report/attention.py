@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from cdnet.report.canvas import GAP, Canvas
-from cdnet.report.heatmap import Scale, fit
+from cdnet.report.heatmap import VIRIDIS, Scale, fit
 
 _PANEL_PX, _LINE_PX = 448, 28
 
@@ -28,11 +28,11 @@ def figure(
         canvas.text(GAP + at * column_px, GAP - 4, title, _PANEL_PX)
     for row, tile in enumerate(tiles):
         y, shares = GAP + _LINE_PX + row * row_px, [own[row] / own[row].mean() for _, own in panels]
-        scale = Scale.of_attention(np.array([share.max() for share in shares]))
+        scale = Scale(VIRIDIS, max(map(np.max, shares)), min(map(np.min, shares)))
         canvas.picture(GAP, y, fit(np.ascontiguousarray(tile), _PANEL_PX))
         canvas.text(GAP, y + _PANEL_PX + 6, captions[row] if captions else "", _PANEL_PX, 16)
         for at, share in enumerate(shares, 1):
             cells = cv2.resize(scale(share), (_PANEL_PX, _PANEL_PX), interpolation=cv2.INTER_NEAREST_EXACT)
             canvas.picture(GAP + at * column_px, y, cells)
-        canvas.legend(GAP + column_px, y + _PANEL_PX + 6, scale, f"{scale.top:.1f} times an even share")
+        canvas.legend(GAP + column_px, y + _PANEL_PX + 6, scale, f"{scale.top:.2f} times an even share")
     return canvas.jpeg()

@@ -37,9 +37,10 @@ class Canvas:
 
     def legend(self, x: int, y: int, scale: Scale, top: str) -> None:
         """A bar of 256 px with its two ends named."""
-        self.text(x, y, "0", 20, 16)
-        self.picture(x + 18, y + 2, np.repeat(scale.colours[None], 14, 0))
-        self.text(x + 282, y, top, self.width - x - 282, 16)
+        self.text(x, y, bottom := f"{round(scale.bottom, 2):g}", 50, 16)
+        x += round(_font(16).getlength(bottom)) + 8
+        self.picture(x, y + 2, np.repeat(scale.colours[None], 14, 0))
+        self.text(x + 264, y, top, self.width - x - 264, 16)
 
     def jpeg(self) -> bytes:
         return jpeg(np.asarray(self._image))

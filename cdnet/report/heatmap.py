@@ -11,20 +11,22 @@ from cdnet.report.tile_map import Bounds
 
 _OPACITY = 0.7
 _STEPS = np.arange(256, dtype=np.uint8)
+VIRIDIS = cv2.applyColorMap(_STEPS, cv2.COLORMAP_VIRIDIS).reshape(256, 3)[:, ::-1]
 
 
 @dataclass(frozen=True)
 class Scale:
-    """Colours for the values from 0 to `top`."""
+    """Colours for the values from `bottom` to `top`."""
 
     colours: np.ndarray
     """(256, 3)."""
     top: float
+    bottom: float = 0
 
     @classmethod
     def of_attention(cls, attention: np.ndarray) -> Self:
         """Never stretched to less than twice an even share, so that flat attention looks flat."""
-        return cls(cv2.applyColorMap(_STEPS, cv2.COLORMAP_VIRIDIS).reshape(256, 3)[:, ::-1], max(2, attention.max()))
+        return cls(VIRIDIS, max(2, attention.max()))
 
     @classmethod
     def of_probability(cls) -> Self:
@@ -32,7 +34,7 @@ class Scale:
         return cls(np.stack([np.interp(_STEPS, (0, 127.5, 255), end) for end in ends.T], 1).astype(np.uint8), 1)
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        return self.colours[np.rint(255 * np.clip(values / self.top, 0, 1)).astype(int)]
+        return self.colours[np.rint(255 * np.interp(values, (self.bottom, self.top), (0, 1))).astype(int)]
 
 
 def boxes(picture: np.ndarray, bounds: Bounds, xy: np.ndarray, size: int) -> np.ndarray:

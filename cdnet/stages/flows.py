@@ -10,7 +10,7 @@ from cdnet.stages.embed import embed
 from cdnet.stages.evaluate import evaluate
 from cdnet.stages.heatmaps import heatmaps
 from cdnet.stages.pack import pack
-from cdnet.stages.predict import predict
+from cdnet.stages.predict import load_torch_meanwhile, predict
 from cdnet.stages.pretrain import pretrain
 from cdnet.stages.report import report
 from cdnet.stages.run import Run
@@ -25,7 +25,7 @@ _FLOWS: dict[str, tuple[Callable[[Run], object], ...]] = {
     "tile": (tile, survey, ledger.refuse_if_too_many_failed),
     "pretrain": (tile, survey, pack, pretrain),
     "embed": (pretrain, tile, survey, embed, collect, ledger.refuse_if_too_many_failed, record_dependence),
-    "predict": (check_destination, pretrain, tile, survey, embed, *AFTER_EMBEDDING),
+    "predict": (check_destination, load_torch_meanwhile, pretrain, tile, survey, embed, *AFTER_EMBEDDING),
     "evaluate": (evaluate, report),
 }
 

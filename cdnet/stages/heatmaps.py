@@ -48,7 +48,7 @@ def heatmaps(run: Run) -> None:
     assert run.plan.model
     if not run.settings.predict.heatmaps:
         return
-    if not (features := features_of(run)).members:
+    if not (features := features_of(run)).slides_table:
         run.note("Heat maps need a feature set, which says where the tiles and the slides are. None are drawn.")
         return
     maps, results = Maps(run.plan.model, features), run.receipts("predict", required=True)[0].results

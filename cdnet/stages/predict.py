@@ -1,5 +1,7 @@
 """The predict step: a stored model's verdict on new slides, and whether to trust it."""
 
+import importlib
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from cdnet.events import some
 from cdnet.mil.reference import Reference
 from cdnet.mil.trust import FLAGS, Checks, Trust
 from cdnet.report.sheets import write_csv
-from cdnet.stages import ledger, model, scoring
+from cdnet.stages import ledger, model, scoring, tile
 from cdnet.stages.evaluate import features_of
 from cdnet.stages.feature_set import Features
 from cdnet.stages.maps import slide_rows
@@ -38,6 +40,12 @@ _TRUST = pa.schema(
         "disagreement": pa.float64(),
     }
 )
+
+
+def load_torch_meanwhile(run: Run) -> None:
+    """Importing it is the longest part of one slide's prediction, and this process is idle while workers tile."""
+    if tile.pending(run, run.plan.slides):
+        threading.Thread(target=importlib.import_module, args=("torch",)).start()
 
 
 def predict(run: Run) -> None:

@@ -103,7 +103,7 @@ def test_a_slides_table_of_the_first_release_takes_the_scanned_area_from_the_sli
     check_marks(again.heatmaps["offset"], 896)
 
 
-def test_a_20x_encoder_and_one_output_mark_the_same_region(study, found):
+def test_a_20x_encoder_with_one_output_scores_each_of_its_instances(study, found):
     embedded = cdnet.embed(sorted(study.home.glob("slides/s0*")), study.vit, store=study.store)
     settings = QUICK["settings"] | {"mil.outputs": "one", "mil.epochs": 30}
     model = cdnet.evaluate(

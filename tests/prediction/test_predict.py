@@ -141,3 +141,10 @@ def test_the_model_the_slides_and_the_store_may_lie_in_a_bucket(study, gcs, tmp_
     assert again.predictions["predicted"].to_pylist() == [CLASSES[1]]
     assert first.heatmaps["a"].startswith(root)
     assert [file.name for file in tmp_path.glob("out/heatmaps/a/top*")] == ["top1-x896-y0.jpg"]
+
+
+def test_a_blank_slide_alone_gets_a_row_and_no_prediction(study, odd, tmp_path):
+    printed = command("predict", "--model", study.model, "--slides", odd[0][4] / "glass.svs", "--store", tmp_path)
+    assert "1 slide could not be scored" in printed.stdout
+    (sheet,) = tmp_path.glob("predict/*/*/predictions.csv")
+    assert [(row["slide_id"], row["little_tissue"]) for row in read_csv(sheet)] == [("glass", "True")]
