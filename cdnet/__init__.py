@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cdnet.api import Bag, Result, embed, evaluate, predict, read_features, run
@@ -63,6 +64,9 @@ def read_tiles(path: str | os.PathLike[str], xy: ArrayLike, **options: Any) -> I
     The options are `mpp`, which overrides the slide's scale, and `batch_size`.
     """
     from cdnet.slides import stream
-    from cdnet.store.uris import local_path
 
-    return stream.read_tiles(local_path(os.fspath(path)), xy, **options)
+    if "://" in (path := os.fspath(path)):  # a local slide is spared the store's imports
+        from cdnet.stages.sources import local_slide
+
+        path = local_slide(path)
+    return stream.read_tiles(Path(path).expanduser(), xy, **options)

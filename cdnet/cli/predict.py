@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -57,15 +56,16 @@ def attention(
     at: Annotated[list[str] | None, Option(metavar="X,Y", help="A tile's level-0 corner. Repeatable.")] = None,
     mpp: Annotated[float | None, Option(metavar="UM", help="µm per pixel, in place of the slide's own.")] = None,
     heads: Annotated[bool, Option("--heads", help="Show each head as well as their mean.")] = False,
-    out: Annotated[Path, Option(metavar="FILE.jpg", help="Where to write the picture.")] = Path("attention.jpg"),
+    out: Annotated[str, Option(metavar="FILE.jpg", help="Where to write the picture.")] = "attention.jpg",
 ) -> None:
     """Draw the paper's Figure 2: where in a tile each encoder's class token looks."""
     from cdnet.stages.attention import draw_attention
+    from cdnet.store.uris import is_bucket, local_path
 
-    if out.suffix.lower() not in (".jpg", ".jpeg"):
-        raise Refusal(f"The picture is a JPEG, so --out must end in .jpg, not be {out}.")
+    if is_bucket(out) or not out.lower().endswith((".jpg", ".jpeg")) or not local_path(out).parent.is_dir():
+        raise Refusal(f"--out must name a .jpg file in a local folder that exists, which {out} does not.")
     picture = draw_attention(encoder, slide, [_corner(text) for text in at or ()], mpp, heads)
-    out.expanduser().write_bytes(picture)
+    local_path(out).write_bytes(picture)
     typer.echo(out)
 
 

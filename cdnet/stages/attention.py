@@ -7,6 +7,7 @@ import numpy as np
 from cdnet.config.tiling import ReadingSettings, TilingSettings
 from cdnet.errors import Refusal
 from cdnet.slides.jobs import IndexJob
+from cdnet.stages.sources import local_slide
 from cdnet.store.uris import local_path
 
 MOST_TILES = 32
@@ -26,19 +27,19 @@ def draw_attention(
     from cdnet.report.attention import figure
     from cdnet.slides.stream import read_tiles
 
-    networks, path = [load_encoder(local_path(uri)) for uri in encoders], str(local_path(slide))
-    corners = np.array(xy) if len(xy) else _full_tiles(path, mpp)
+    networks, path = [load_encoder(local_path(uri)) for uri in encoders], str(local_slide(slide))
+    corners = np.array(xy) if len(xy) else _full_tiles(slide, path, mpp)
     tiles, maps = torch.cat(list(read_tiles(path, corners, mpp=mpp))), {}
     for number, network in enumerate(networks, 1):
         maps[f"{network.name} ({number})" if network.name in maps else network.name] = class_attention(network, tiles)
     return figure(tiles.permute(0, 2, 3, 1).numpy(), maps, [f"448 µm at {x},{y}" for x, y in corners], heads)
 
 
-def _full_tiles(path: str, mpp: float | None) -> np.ndarray:
+def _full_tiles(uri: str, path: str, mpp: float | None) -> np.ndarray:
     from cdnet.slides.tiling import index_slides
 
     ((_, index),) = index_slides([IndexJob(path, mpp)], TilingSettings(), ReadingSettings())
     if index.status != "ok":
-        raise Refusal(f"{path}: {index.reason}")
+        raise Refusal(f"{uri}: {index.reason}")
     fuller = index.xy[index.tissue >= np.median(index.tissue)]
     return fuller[np.unique(((np.arange(_CHOSEN) + 0.5) * len(fuller) / _CHOSEN).astype(int))]

@@ -129,6 +129,9 @@ def test_figure_2_shows_each_encoder_beside_the_tiles(study, tmp_path):
     assert panels == [(3, 3), (9, 1)]
     with pytest.raises(cdnet.Refusal, match="off the slide"):
         command(*given, "--at", "90000,0", "--out", tmp_path / "none.jpg")
+    for out in ("gs://bucket/a.jpg", tmp_path / "a.png", tmp_path / "absent/a.jpg"):
+        with pytest.raises(cdnet.Refusal, match="--out must name"):
+            command(*given, "--out", out)
 
 
 def test_the_model_the_slides_and_the_store_may_lie_in_a_bucket(study, gcs, tmp_path):
