@@ -11,7 +11,9 @@ from cdnet.pretrain.schedule import estimate_seconds, plan_schedule
 from cdnet.stages import embed, encoders, pack
 from cdnet.stages.encoders import Stored
 from cdnet.stages.run import Run, tally
+from cdnet.stages.slide_cache import size_of
 from cdnet.stages.tile import Tiled
+from cdnet.store.uris import is_bucket
 
 # Rough figures: an H100 and a recent x86 core, on a cohort that mixes JPEG and JPEG 2000.
 _PACK_BYTES, _FEATURE_BYTES, _CHECKPOINT_BYTES = 260e3, 1.6e3, {"tiny": 2e7, "small": 1.5e9, "medium": 2e9}
@@ -24,11 +26,11 @@ _START_SECONDS = 4.0
 
 @dataclass
 class _Outlook:
-    """By stage."""
-
     work: dict[str, dict[str, int]] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     disk: dict[str, float] = field(default_factory=dict)
+    read: list[Tiled] = field(default_factory=list)
+    """Each slide once for each stage that reads it."""
 
 
 def forecast(run: Run, usable: Sequence[Tiled]) -> dict[str, Any]:
@@ -47,14 +49,15 @@ def forecast(run: Run, usable: Sequence[Tiled]) -> dict[str, Any]:
     if total:
         hardware = count(_gpus(run), "GPU") if _gpus(run) else f"{count(usable_cores(), 'core')} with no GPU"
         parts = ", ".join(f"{stage} {duration(part)}" for stage, part in outlook.seconds.items())
-        space = f"{disk / 1e9:,.1f} GB" if disk >= 1e9 else f"{max(1, disk / 1e6):.0f} MB"
-        run.note(f"This will take about {duration(total)} on {hardware} ({parts}) and {space} of disk.")
+        run.note(f"This will take about {duration(total)} on {hardware} ({parts}) and {_space(disk)} of disk.")
+    if download := sum(size_of(found.slide) for found in outlook.read if is_bucket(found.slide.path)):
+        run.note(f"That leaves out the time to download {_space(download)} of slides.")
     stages = {
         stage: {"hours": seconds / 3600, "disk_gb": outlook.disk.get(stage, 0) / 1e9}
         for stage, seconds in outlook.seconds.items()
     }
     totals = {"n_tiles": sum(t.n_tiles for t in usable), "hours": total / 3600, "disk_gb": disk / 1e9}
-    return totals | {"work": outlook.work, "stages": stages}
+    return totals | {"download_gb": download / 1e9, "work": outlook.work, "stages": stages}
 
 
 def _pretraining(run: Run, members: Sequence[Tiled], outlook: _Outlook) -> Stored | None:
@@ -73,6 +76,7 @@ def _pretraining(run: Run, members: Sequence[Tiled], outlook: _Outlook) -> Store
     to_pack, cores = sum(pack.size(run, found) for found in unpacked), usable_cores()
     outlook.seconds["pack"] = _START_SECONDS + to_pack * _READ_CORE_SECONDS / cores / run.plan.shards
     outlook.seconds["pretrain"] = estimate_seconds(schedule, settings, _gpus(run), cores)
+    outlook.read += unpacked
     outlook.disk |= {"pack": to_pack * _PACK_BYTES, "pretrain": _CHECKPOINT_BYTES[settings.size]}
     return None
 
@@ -95,6 +99,7 @@ def _embedding(
         seconds = sum(read.values()) * _READ_CORE_SECONDS / cores + passes * encode
         outlook.seconds["embed"] = _START_SECONDS + seconds / run.plan.shards
         outlook.disk["embed"] = rows * _FEATURE_BYTES
+        outlook.read += [found for found in usable if found.slide.slide_id in read]
 
 
 def _evaluation_seconds(run: Run, usable: Sequence[Tiled], grid: int) -> float:
@@ -102,6 +107,10 @@ def _evaluation_seconds(run: Run, usable: Sequence[Tiled], grid: int) -> float:
     passes = mil.folds * mil.seeds * (run.settings.split.outer_folds or 1) * instances
     arithmetic = 0 if _gpus(run) else passes * _MIL_INSTANCE_CORE_SECONDS / usable_cores()
     return _START_SECONDS + mil.epochs * (len(usable) * _MIL_STEP_SECONDS + arithmetic)
+
+
+def _space(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{max(1, size / 1e6):.0f} MB"
 
 
 def _gpus(run: Run) -> int:

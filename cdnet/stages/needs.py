@@ -24,7 +24,7 @@ def named(objects: Objects, run_ids: Iterable[str], uris: Iterable[str]) -> set[
     """As STAGE/KEY/ATTEMPT: these places, all in the runs' plans and receipts, and all that those list in turn."""
 
     def in_documents(folder: str) -> list[str]:
-        return [name for data in objects.read_under(folder).values() for name in _ATTEMPT.findall(data.decode())]
+        return _ATTEMPT.findall(b" ".join(objects.read_under(folder).values()).decode(errors="replace"))
 
     found = {name for uri in uris for name in _ATTEMPT.findall(uri)}
     found.update(*each(in_documents, [f"runs/{run_id}" for run_id in run_ids]))

@@ -1,6 +1,7 @@
 """Slides in a bucket give what the same bytes give on disk."""
 
 import hashlib
+import json
 import shutil
 import threading
 from pathlib import Path
@@ -11,6 +12,7 @@ import tifffile
 from cdnet.config.storage import StorageSettings
 from cdnet.errors import Refusal
 from cdnet.stages import inventory, ranged, tile
+from cdnet.stages.forecast import forecast
 from cdnet.stages.slide_cache import CHANGED, SlideCache, size_of
 from cdnet.stages.sources import TCGA_BUCKET, local_slide
 from cdnet.store import bucket, partial
@@ -76,6 +78,21 @@ def test_real_slides_are_found_and_tiled_as_on_disk(gcs, plan, shared, tmp_path)
     assert repr(outcome(remote)).replace(root, str(folder)) == repr(outcome(local))
     assert [slide.content for slide in remote.plan.slides] == [slide.content for slide in local.plan.slides]
     assert gcs.downloaded(f"{root}/{names[0]}") < (folder / names[0]).stat().st_size / 20
+
+
+def test_regions_in_a_bucket_count_and_the_forecast_tells_the_download(gcs, plan, slides, tmp_path):
+    uri = gcs.upload(slides / "sound.svs", f"{(root := gcs.bucket())}/a.svs")
+    square = {"type": "Polygon", "coordinates": [[[896, 896], [1792, 896], [1792, 1792], [896, 1792], [896, 896]]]}
+    gcs.put(f"{root}/regions/a.geojson", json.dumps({"type": "Feature", "geometry": square}).encode())
+    encoders = ["resnet18@5x", "resnet18@20x"]
+    run = plan("embed", tmp_path, uri, pairs=[f"cohort.regions={root}/regions"], encoders=encoders, execute=False)
+    tile.tile(run)
+    [tiled] = tile.stored(run, run.plan.slides)
+    assert tiled.corners().tolist() == [[896, 896]]
+    both = forecast(run, [tiled])
+    assert both["download_gb"] == (slides / "sound.svs").stat().st_size / 1e9
+    run.plan.encoders = encoders[:1]
+    assert both["disk_gb"] == pytest.approx(17 * forecast(run, [tiled])["disk_gb"])
 
 
 def test_a_prefix_is_searched_as_a_folder_is(gcs, tmp_path):
