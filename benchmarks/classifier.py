@@ -1,25 +1,25 @@
 """Times DSMIL classifiers stepped together beside the same classifiers trained one after another.
 
 python -m benchmarks.classifier
-python -m benchmarks.classifier --memory    # peak memory for 10,000 bags of 1,000 tiles; spools 15 GB
+python -m benchmarks.classifier --memory    # peak memory for 10,000 bags of 1,000 tiles; needs 18 GB of disk
 """
 
 import argparse
 import resource
+import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 
 from benchmarks.rates import DEVICE, ON_GPU, print_hardware, seconds
-from cdnet.cohort.splits import Case, Scheme
 from cdnet.config.evaluation import MilSettings
 from cdnet.mil.bags import BagInfo, Bags
-from cdnet.mil.evaluation import evaluate
 from cdnet.mil.fitting import Member, fit
 from tests.mil.plain import PlainDsmil, train_alone
 
@@ -56,19 +56,27 @@ def speed() -> None:
             bags = random_bags(sizes, width, folder)
             for models in (5, 25):
                 alone, together = compare(bags, models, 20 if ON_GPU else epochs)
-                print(f"| {size} × {width} | {models} | {alone:,.0f} | {together:,.0f} | {together / alone:.1f} |")
+                print(
+                    f"| {size} × {width} | {models} | {alone:,.0f} | {together:,.0f} | {together / alone:.1f} |",
+                    flush=True,
+                )
 
 
 def memory(slides: int, tiles: int, width: int) -> None:
-    """One epoch of the whole protocol; further epochs allocate nothing more."""
-    cases = [Case(str(n), str(n), "ab"[n % 2], side="train" if n % 5 else "test") for n in range(slides)]
-    start = time.perf_counter()
-    with tempfile.TemporaryDirectory() as folder:
-        bags = random_bags([tiles] * slides, width, folder)
-        evaluate(bags, cases, Scheme("patient", 0.2, None, 0), MilSettings(epochs=1), lambda done, total: None)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    """The whole command for one epoch and two folds; more of either adds only weights."""
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name, "features")).mkdir()
+        rng, sheet = np.random.default_rng(0), Path(name, "labels.csv")
+        values = rng.integers(0, 16, tiles * width + slides).astype(np.float32)  # few levels, so that files are small
+        for n in range(slides):
+            features = pa.FixedSizeListArray.from_arrays(values[n : n + tiles * width], width)
+            pq.write_table(pa.table({"slide_id": [f"s{n}"] * tiles, "features": features}), folder / f"{n}.parquet")
+        sheet.write_text("slide_id,label\n" + "".join(f"s{n},{'ab'[n % 2]}\n" for n in range(slides)))
+        command = [sys.executable, "-m", "cdnet", "evaluate", f"--features={folder}", f"--labels={sheet}"]
+        subprocess.run([*command, f"--store={name}/store", "--set=mil.epochs=1", "--set=mil.folds=2"], check=True)
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"{slides:,} bags of {tiles:,} × {width}, {slides * tiles * width * 4 / 1e9:.1f} GB of features: ", end="")
-    print(f"peak memory {peak / 1e9:.2f} GB, {time.perf_counter() - start:.0f} s")
+    print(f"peak memory {peak / 1e9:.2f} GB")
 
 
 if __name__ == "__main__":

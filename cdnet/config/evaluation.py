@@ -33,7 +33,7 @@ class MilSettings(Section):
     seed: int = Field(0, ge=0)
     """Seeds the validation folds, the first weights and the order of slides."""
     site_folds: int = Field(5, ge=0, le=100)
-    """Groups of sites that are held out in turn for the site-held-out score; fewer if need be. 0 skips that score."""
+    """Groups of sites, two at least, that are held out in turn for the site-held-out score. 0 skips that score."""
     outputs: Literal["per_class", "one"] = "per_class"
     """One output a class, for subtypes; or one in all, for finding something that the other class lacks."""
     positive_class: str | None = None
