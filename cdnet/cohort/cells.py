@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cdnet.errors import Refusal
+from cdnet.events import some
 
 MAX_BYTES = 512 << 20
 _HEADER_WITHIN_ROWS = 50
@@ -23,7 +24,9 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name).casefold()
 
 
-def read_cells(path: Path, likeness: Callable[[list[str]], int]) -> Iterator[Line]:
+def read_cells(
+    path: Path, likeness: Callable[[list[str]], int], warn: Callable[[str], None] = lambda _: None
+) -> Iterator[Line]:
     """Numbered, non-empty rows. The first is the header: the top row that `likeness` rates highest.
 
     Rating every separator and worksheet finds the table under a title, and leaves nothing to sniff.
@@ -31,7 +34,8 @@ def read_cells(path: Path, likeness: Callable[[list[str]], int]) -> Iterator[Lin
     try:
         if path.stat().st_size > MAX_BYTES:
             raise Refusal(f"The sheet {path} is larger than the limit of {MAX_BYTES >> 20} MB.")
-        readings = _worksheets(path) if path.suffix.lower() in (".xlsx", ".xlsm") else _separations(path)
+        worksheets = _worksheets(path) if path.suffix.lower() in (".xlsx", ".xlsm") else {}
+        readings = worksheets.values() or _separations(path)
         tops = [(list(islice(lines, _HEADER_WITHIN_ROWS)), lines) for lines in readings]
         ratings = [
             (likeness(cells), -at, len(cells), -which)
@@ -40,7 +44,13 @@ def read_cells(path: Path, likeness: Callable[[list[str]], int]) -> Iterator[Lin
         ]
         if not ratings:
             raise Refusal(f"The sheet {path} is empty.")
-        _, at, _, which = max(ratings)
+        best, at, _, which = max(ratings)
+        if worksheets and (rivals := {other for rating, *_, other in ratings if rating == best} - {which}):
+            titles = list(worksheets)
+            warn(
+                f"Only the worksheet {titles[-which]} of {path.name} is read, not "
+                f"{some([titles[-other] for other in sorted(rivals, reverse=True)])}. To use another, save it alone."
+            )
         top, rest = tops[-which]
         yield from top[-at:]
         yield from rest
@@ -57,13 +67,13 @@ def _separations(path: Path) -> list[Iterator[Line]]:
     return [_lines(csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=True)) for mark in ",;\t|"]
 
 
-def _worksheets(path: Path) -> list[Iterator[Line]]:
+def _worksheets(path: Path) -> dict[str, Iterator[Line]]:
     import openpyxl
 
     book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
     for sheet in book.worksheets:
         sheet.reset_dimensions()  # some writers declare a smaller range than they fill
-    return [_lines(sheet.iter_rows(values_only=True)) for sheet in book.worksheets]
+    return {sheet.title: _lines(sheet.iter_rows(values_only=True)) for sheet in book.worksheets}
 
 
 def _lines(rows: Iterable[Iterable[Any]]) -> Iterator[Line]:

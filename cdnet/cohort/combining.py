@@ -1,6 +1,7 @@
 """Several sheets as one list of rows, with what their files' names add."""
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +24,9 @@ class Combined:
     """What was read from a file's name, for the user to check."""
     others_train: bool = False
     """A file lists the test slides and none says which train, so all the others do."""
+    warnings: Sequence[str] = ()
+    unused_splits: Sequence[str] = ()
+    """Warnings of columns that look like a split, when no sheet gives one."""
 
 
 def combine(sheets: Sequence[Sheet], settings: CohortSettings, need_labels: bool = True) -> Combined:
@@ -49,7 +53,34 @@ def combine(sheets: Sequence[Sheet], settings: CohortSettings, need_labels: bool
     labelled = not need_labels or (names_label and any(is_manifest(sheet.header) for sheet in sheets))
     _refuse_missing_columns(sheets, settings, labelled)
     others_train = "test" in sides and "train" not in sides and all("split" not in sheet.columns for sheet in sheets)
-    return Combined(list(_spell_alike(rows)), notes, others_train)
+    _refuse_idle(sheets)
+    warnings = [text for sheet in sheets for text in sheet.warnings]
+    unused = [] if any(row.split for row in rows) else list(_unused_splits(sheets))
+    return Combined(list(_spell_alike(rows)), notes, others_train, warnings, unused)
+
+
+def _refuse_idle(sheets: Sequence[Sheet]) -> None:
+    """A list of held-out slides under a name that does not say so would else be passed over, and trained on."""
+    for sheet in sheets:
+        if len(sheet.columns) > 1 or sheet.side or is_manifest(sheet.header):
+            continue
+        others = [other for other in sheets if other is not sheet]
+        if others and ("patient" in sheet.columns or any("slide" in other.columns for other in others)):
+            raise Refusal(
+                f"The sheet {sheet.name} adds nothing to the others. Its columns are: {some(sheet.header, 250)}. "
+                "Name one with --set cohort.label_column=NAME (or patient_column, site_column, split_column). "
+                "If it lists one side of the split, put train, val or test in its file's name."
+            )
+
+
+def _unused_splits(sheets: Sequence[Sheet]) -> Iterator[str]:
+    for sheet in sheets:
+        if title := sheet.split_like:
+            yield (
+                f"The column {title!r} of {sheet.name} holds train and test, but is not the split that is used. "
+                f"Use it with --set {shlex.quote(f'cohort.split_column={title}')}, or confirm with "
+                "--set split.by=patient."
+            )
 
 
 def _refuse_missing_columns(sheets: Sequence[Sheet], settings: CohortSettings, labelled: bool) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cdnet.cohort.sheet import Row, fold, side_named
-from cdnet.cohort.tcga import barcode
+from cdnet.cohort.tcga import barcode, site_of_patient
 from cdnet.errors import Refusal
 from cdnet.events import some
 from cdnet.slides.discover import EXTENSIONS
@@ -93,6 +93,8 @@ def with_patients(rows: Mapping[str, Row]) -> dict[str, Row]:
         if slide_id in codes:
             code = codes[slide_id]
             row = replace(row, patient=of_barcode.get(code.patient, ("", code.patient))[1], site=row.site or code.site)
+        elif not row.site and (site := site_of_patient(row.patient or slide_id)):
+            row = replace(row, site=site)
         if named and row.label and not row.patient:
             raise Refusal(
                 f"The sheet gives slide {slide_id} no patient ({row.place}), so it could end up "

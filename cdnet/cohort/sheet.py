@@ -55,6 +55,9 @@ class Sheet:
     columns: dict[str, str]
     """The header's cells, by meaning."""
     rows: list[Row]
+    warnings: list[str]
+    split_like: str | None = None
+    """A column that holds both `train` and `test`, whatever it is called."""
 
     @property
     def side(self) -> str | None:
@@ -79,20 +82,20 @@ def side_in_name(name: str) -> str | None:
 
 def read_sheet(path: Path, settings: CohortSettings, source: str = "") -> Sheet:
     """`source` is what later messages call it."""
-    names = Names(settings)
-    lines: Iterator[Line] = read_cells(path, names.likeness)
+    names, warnings = Names(settings), list[str]()
+    lines: Iterator[Line] = read_cells(path, names.likeness, warnings.append)
     top = next(lines)
     header = top[1]
     columns = names.columns(header, path)
     if not columns and side_in_name(path.name):
-        return Sheet(path.name, header, {"slide": header[0]}, _listed(top, lines, path, source))
+        return Sheet(path.name, header, {"slide": header[0]}, _listed(top, lines, path, source), warnings)
     if not columns.keys() & {"slide", "patient"}:
         raise Refusal(f"The sheet {path} has no 'slide_id' column. Its columns are: {some(header, 40)}.")
 
     titles = {meaning: header[at] for meaning, at in columns.items()}
     from_gdc = plain(titles.get("patient", "")) in _GDC_PATIENT
     of_patient = "slide" not in columns or plain(titles.get("label", "")).endswith("projectid")
-    rows: list[Row] = []
+    rows, sides = list[Row](), set[tuple[int, str]]()
     for line, cells in _at_most(lines, path):
         if cells == header or _is_comment(cells):
             continue
@@ -101,6 +104,7 @@ def read_sheet(path: Path, settings: CohortSettings, source: str = "") -> Sheet:
                 f"Line {line} of {path} has more values than the header has columns. "
                 "Quote a value that holds a separator."
             )
+        sides.update((at, side) for at, cell in enumerate(cells) if (side := _SPLITS.get(cell.lower())))
         texts = {meaning: cells[at] if at < len(cells) else "" for meaning, at in columns.items()}
         rows.append(Row(**_values(texts, from_gdc, line, path), of_patient=of_patient, line=line, sheet=source))
     if is_manifest(header):
@@ -111,7 +115,8 @@ def read_sheet(path: Path, settings: CohortSettings, source: str = "") -> Sheet:
     if is_vague and not all(side_named(row.split) for row in rows if row.split):
         rows = [replace(row, split=None) for row in rows]
         del titles["split"]
-    return Sheet(path.name, header, titles, rows)
+    split_like = next((title for at, title in enumerate(header) if {(at, "train"), (at, "test")} <= sides), None)
+    return Sheet(path.name, header, titles, rows, warnings, split_like)
 
 
 def _listed(top: Line, rest: Iterator[Line], path: Path, source: str) -> list[Row]:

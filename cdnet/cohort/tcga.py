@@ -23,13 +23,18 @@ class Barcode(NamedTuple):
     @property
     def is_frozen(self) -> bool:
         """Top, middle and bottom sections are cut from the frozen sample; DX slides from the paraffin block."""
-        return bool(re.search(r"-[TMB]S\w*$", self.slide.removeprefix(self.patient)))
+        return bool(re.search("-[TMB]S", self.slide.removeprefix(self.patient)))
 
 
 def barcode(slide_id: str) -> Barcode | None:
     """The barcode is the text before the first dot, of any length: a patient may have both DX1 and DX10."""
     found = _NAME.fullmatch(slide_id.upper())
     return Barcode(*found.group(1, 2, 3)) if found else None
+
+
+def site_of_patient(name: str) -> str | None:
+    """`05` for `TCGA-05-4244`."""
+    return code.site if (code := barcode(f"{name}-01")) else None
 
 
 def study_in_name(name: str) -> str | None:

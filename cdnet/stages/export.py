@@ -47,6 +47,9 @@ def export(request: Request, format_: str, out: str, overwrite: bool, listener: 
     scales = {name: (name in rows and rows[name].mpp) or run.settings.tiling.mpp for name in source.bags}
     source.refuse_other_scale(scales)
     cases = [case for name, row in rows.items() if (case := split.case_of(name, row))]
+    if sheets and not cases:
+        column = run.settings.cohort.label_column
+        run.warn(f"No label table is written, since no slide has a label in a column {column!r} (cohort.label_column).")
     tables = layout.tables(sorted(cases, key=lambda case: case.patient)) if cases else {}
 
     folder.mkdir(parents=True, exist_ok=True)

@@ -22,6 +22,9 @@ def rows_of(run: Run, slide_ids: Collection[str], sheets: Combined | None, split
         return {}
     for note in sheets.notes:
         run.note(note)
+    deals_unasked = splits and not (run.settings.split.by or run.settings.split.outer_folds)
+    for text in (*sheets.warnings, *(sheets.unused_splits if deals_unasked else ())):
+        caution(run, text)
     joined = join(slide_ids, sheets, run.settings.cohort.keep_frozen)
     if joined.repeats:
         run.note(f"{count(len(joined.repeats), 'slide')} in several rows that agree: {some(joined.repeats)}")

@@ -107,6 +107,12 @@ def test_the_files_are_those_that_each_tool_reads(ours, tmp_path):
     assert list(csv.reader(lines)) == [["PATIENT", "FILENAME"], ["p", "007.h5"], ["p", "a.1.h5"]]
 
 
+def test_a_sheet_without_labels_is_pointed_out(ours, tmp_path):
+    sheet = write_sheet(tmp_path / "l.csv", [("slide", "diagnosis"), ("a.1", "x"), ("007", "y")])
+    arguments = ["export", "--features", ours, "--format", "clam", "--out", tmp_path / "out", "--labels", sheet]
+    assert "No label table is written" in CliRunner().invoke(app, list(map(str, arguments))).stderr
+
+
 def test_the_tools_own_files_are_read(tmp_path):
     write_h5(tmp_path / "clam/h5_files/s.h5", features=FEATURES, coords=XY.astype(np.int32))
     level = {"patch_size": 256, "patch_level": 1, "downsample": (2.0001, 2.0)}

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -81,7 +82,7 @@ def test_a_real_clinical_export_labels_slides_by_patient(tcga, tmp_path):
 def test_a_patients_label_stays_off_normal_and_frozen_slides(tmp_path, labelled_by):
     patients = {f"TCGA-0{n % 2}-000{n}": ("LUAD", "LUSC")[n % 2] for n in range(10)}
     slides = [f"{patient}-01Z-00-DX1" for patient in patients]
-    normal, frozen = "TCGA-00-0000-11A-01-TS1", "TCGA-00-0000-01A-01-BSA"
+    normal, frozen = "TCGA-00-0000-11A-01-TS1", "TCGA-00-0000-01A-01-BSA-rescan"
     studies = {name: patients[name[:12]] for name in [*slides, normal, frozen]}
     if labelled_by == "manifest":
         pairs = []
@@ -136,6 +137,35 @@ def test_a_file_called_test_lists_the_test_slides(tmp_path, listed):
     assert not result["warnings"]
 
 
+@pytest.mark.parametrize(("title", "last"), [("data_split", "train"), ("set", "external")])
+def test_a_split_that_is_not_used_is_pointed_out(tmp_path, title, last):
+    sides = ["test"] * 4 + ["Train"] * 18 + [last] * 2
+    table = [("slide", "patient", "label", title), *((*row, side) for row, side in zip(TABLE, sides, strict=True))]
+    (warning,) = check(tmp_path, {"l.csv": table})["warnings"]
+    assert f"--set cohort.split_column={title}" in warning
+    assert not check(tmp_path, {"l.csv": table}, "split.by=patient")["warnings"]
+
+
+def test_a_second_table_in_a_workbook_is_pointed_out(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    for title in ("First", "Corrected"):
+        table = book.create_sheet(title)
+        for row in (("slide", "patient", "label"), *TABLE):
+            table.append(row)
+    book.save(tmp_path / "l.xlsx")
+    (warning,) = check(tmp_path, [tmp_path / "l.xlsx"])["warnings"]
+    assert "Only the worksheet First of l.xlsx is read, not Corrected" in warning
+
+
+@pytest.mark.parametrize("by", ["patient_id", "slide_id"])
+def test_a_patients_barcode_gives_the_site(tmp_path, by):
+    codes = {f"TCGA-0{n % 3}-{n:04}": "ab"[n % 2] for n in range(12)}
+    table = [("file", by, "label"), *((f"s{n}", code, label) for n, (code, label) in enumerate(codes.items()))]
+    cohort = check(tmp_path, {"l.csv": table})["cohort"]
+    assert {row["patient_id"]: row["site"] for row in cohort} == {code: code[5:7] for code in codes}
+
+
 def test_repeated_rows_are_reported_by_line(tmp_path):
     result = check(tmp_path, {"l.csv": [("slide", "patient", "label"), *TABLE, ("S0.svs", "P0", "A")]})
     assert f"s0 (lines 2, 26 of {tmp_path / 'l.csv'})" in result["said"].replace("S0", "s0")
@@ -148,6 +178,8 @@ def test_repeated_rows_are_reported_by_line(tmp_path):
         ({"LUAD.txt": manifest(["a"]), "LUSC.txt": manifest(["a"])}, "LUAD on line 2 of .* and LUSC on line 2 of"),
         ({"c.csv": [("patient", "label"), ("p", "a")]}, "patients and no slides"),
         ({"c.csv": [("patient", "label"), ("p", "a")], "m.txt": manifest(["a"])}, "own none of the slides"),
+        ({"a.csv": [("slide", "label"), ("a", "x")], "held.csv": [("slide",), ("a",)]}, "held.csv adds nothing"),
+        ({"LUAD.txt": manifest(["a"]), "c.csv": [("patient", "stage"), ("a", "I")]}, "c.csv adds nothing.*stage"),
         ({"a.csv": [("slide",), ("a",)], "ids.csv": [("a",)]}, "ids.csv has no 'slide_id' column"),
     ],
 )
