@@ -1,9 +1,10 @@
 """From the options of `cdnet submit` and `cdnet schedule` to a compiled pipeline and its parameters."""
 
 import json
+import re
 import shlex
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,10 @@ from typing import Any
 from kfp import compiler
 
 from cdnet.cluster.package import Package
-from cdnet.config import DEFAULT_PRESET
+from cdnet.config.encoders import parse_frozen
+from cdnet.config.pretrain import TRAINED
 from cdnet.config.settings import Settings, flatten, load_settings
+from cdnet.config.study import choose
 from cdnet.errors import Refusal
 from cdnet.events import Event, Listener
 from cdnet.pipelines.placement import Cluster
@@ -53,26 +56,38 @@ def parameters_of(
             raise Refusal(f"A parameter is written NAME=VALUE, not {pair!r}.")
         parameters[name.strip()] = value
 
-    preset, config = parameters.get("preset", package.default("preset") or DEFAULT_PRESET), options["config"]
+    preset, config = parameters.get("preset", package.default("preset")), options["config"]
+    preset = choose(parameters.get("table", "").strip(), preset, ()).preset
     pairs = [*([] if config else shlex.split(parameters.get("settings", ""))), *(options["pairs"] or ())]
     settings = load_settings(preset, config and Path(config), pairs)
     if every:
-        pairs += [] if settings.retrain.encoder else ["retrain.encoder=on_growth"]
+        pairs += ["retrain.encoder=on_growth"] if package.takes("encoder") and not settings.retrain.encoder else []
         pairs += [f"monitoring.every_hours={every / timedelta(hours=1):.6g}"]
         settings = load_settings(preset, config and Path(config), pairs)
-    if (text := _as_pairs(settings, preset)) or "settings" in parameters:
+    if (text := _as_pairs(settings, preset, pairs)) or "settings" in parameters:
         parameters["settings"] = text
 
     if settings.cohort.regions:
         package.check_reach("cohort.regions", settings.cohort.regions)
-    for part in str(parameters.get("encoder", "")).split("+"):
-        if part and "@" not in part:
-            package.check_reach("--encoder", part)
+    _check_encoders(package, parameters)
     return package.checked(parameters), settings
 
 
-def _as_pairs(settings: Settings, preset: str) -> str:
-    """What differs from the preset. The cluster cannot read a --config on this machine."""
+def _check_encoders(package: Package, parameters: Mapping[str, Any]) -> None:
+    for name, trainable in (("encoder", ()), ("encoders", TRAINED)):
+        for part in map(str.strip, re.split(r"[+\n]", parameters.get(name, ""))):
+            if not part or part.lower() in trainable:
+                continue
+            if part.startswith(("gs://", "local-dir:", "/", ".", "~")) or ("/" in part and "@" not in part):
+                package.check_reach("--encoder", part.removeprefix("local-dir:"))
+            else:
+                parse_frozen(part)
+
+
+def _as_pairs(settings: Settings, preset: str, typed: Sequence[str]) -> str:
+    """What was typed or differs from the preset. The cluster cannot read a --config on this machine."""
     usual = dict(flatten(load_settings(preset).model_dump(mode="json")))
-    own = [(key, value) for key, value in flatten(settings.model_dump(mode="json")) if value != usual[key]]
+    keys = {pair.partition("=")[0].strip().lower() for pair in typed}
+    values = flatten(settings.model_dump(mode="json"))
+    own = [(key, value) for key, value in values if key in keys or value != usual[key]]
     return shlex.join(f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in own)

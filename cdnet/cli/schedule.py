@@ -23,6 +23,7 @@ Zone = Annotated[str | None, Option("--timezone", metavar="ZONE", help="Of the c
 ClusterZone = Annotated[
     str | None, Option("--cluster-timezone", metavar="ZONE", help="Kubeflow's cronScheduleTimezone. [default: UTC]")
 ]
+Force = Annotated[bool, Option("--force", help="Even while a run is under way, which Kubeflow may then delete.")]
 
 
 @app.command("change", help="Change the options that are given, and keep the others.")
@@ -56,6 +57,7 @@ def put(
     namespace: remote.Namespace = None,
     experiment: remote.Experiment = None,
     service_account: remote.Account = None,
+    force: Force = False,
     as_json: Json = False,
 ) -> None:
     from cdnet.cli.terminal import Terminal, printable
@@ -92,7 +94,7 @@ def put(
     account = service_account or (old.launch.service_account if old else None)
     launch = Launch(name, kept or kubeflow.upload(package, terminal), given, choices.experiment, account)
     made = schedules.Schedule(launch, choices, kubeflow_cron, not old or old.enabled, old.ids if old else ())
-    schedules.put(kubeflow, made)
+    schedules.put(kubeflow, made, force)
 
     if timetable.drifts(now):
         terminal.say(
@@ -100,7 +102,7 @@ def put(
             f"`cdnet schedule change {name}` then puts them back.",
             "yellow",
         )
-    if not given.get("encoder"):
+    if package.takes("encoder") and not given.get("encoder"):
         terminal.say(_policy(settings.retrain))
     typer.echo(json.dumps(_described(made)) if as_json else printable(_line(made)))
 
@@ -118,21 +120,24 @@ def list_(host: remote.Host, namespace: remote.Namespace = None, as_json: Json =
         typer.echo(printable("\n".join(map(_line, found)) or "There are no schedules."))
 
 
-@app.command("remove", help="Remove a schedule. A run that is under way goes on.")
 @app.command("resume", help="Start runs again.")
-@app.command("pause", help="Start no runs until it is resumed.")
+@app.command("pause", help="Start no runs until it is resumed. A run that is under way goes on.")
 def switch(context: typer.Context, name: Name, host: remote.Host, namespace: remote.Namespace = None) -> None:
-    from cdnet.cluster.schedules import find
+    from cdnet.cluster import schedules
 
     kubeflow = remote.connect(host, namespace)
-    *leftovers, newest = find(kubeflow, name).ids
-    for leftover in leftovers:
-        kubeflow.remove(leftover)
-    if context.info_name == "remove":
-        kubeflow.remove(newest)
-    else:
-        kubeflow.enable(newest, context.info_name == "resume")
+    schedules.enable(kubeflow, schedules.find(kubeflow, name), context.info_name == "resume")
     typer.echo(f"The schedule is {context.info_name}d.", err=True)
+
+
+@app.command()
+def remove(name: Name, host: remote.Host, namespace: remote.Namespace = None, force: Force = False) -> None:
+    """Remove a schedule."""
+    from cdnet.cluster import schedules
+
+    kubeflow = remote.connect(host, namespace)
+    schedules.remove(kubeflow, schedules.find(kubeflow, name), force)
+    typer.echo("The schedule is removed.", err=True)
 
 
 def _policy(rules: "RetrainingSettings") -> str:

@@ -141,12 +141,19 @@ class Kubeflow:
                 if not (token := page.next_page_token):
                     return found
 
+    def under_way(self, recurring_run_id: str) -> list[str]:
+        """The ids of its runs that have not ended. It starts one at a time, so they are among the newest."""
+        only = _where("recurring_run_id", recurring_run_id)
+        with self._asking("list the schedule's runs"):
+            page = self._client.list_runs(sort_by="created_at desc", namespace=self._namespace, filter=only)
+        return [run.run_id for run in page.runs or () if run.state not in (*_ENDS, "CANCELING")]
+
     def enable(self, recurring_run_id: str, enabled: bool) -> None:
         with self._asking("change the schedule"):
             (self._client.enable_recurring_run if enabled else self._client.disable_recurring_run)(recurring_run_id)
 
     def remove(self, recurring_run_id: str) -> None:
-        """By default, Kubernetes would also delete the run that is under way."""
+        """Kubernetes would also delete the run that is under way. Kubeflow heeds the policy from 2.16."""
         with self._asking("remove the schedule"):
             api = self._client.recurring_runs
             api.recurring_run_service_delete_recurring_run(recurring_run_id, propagation_policy="ORPHAN")
@@ -164,8 +171,7 @@ class Kubeflow:
             raise
 
     def _version(self, pipeline_id: str, name: str) -> Version | None:
-        only = json.dumps({"predicates": [{"operation": "EQUALS", "key": "display_name", "stringValue": name}]})
-        found = self._client.list_pipeline_versions(pipeline_id, filter=only).pipeline_versions
+        found = self._client.list_pipeline_versions(pipeline_id, filter=_where("display_name", name)).pipeline_versions
         return Version(pipeline_id, found[0].pipeline_version_id) if found else None
 
     def _arguments(self, launch: Launch) -> dict[str, Any]:
@@ -185,6 +191,10 @@ class Kubeflow:
                 yield
         except (ApiException, HTTPError) as error:
             raise Refusal(f"Kubeflow at {self._host} did not {what}: {_why(error)}") from None
+
+
+def _where(key: str, value: str) -> str:
+    return json.dumps({"predicates": [{"operation": "EQUALS", "key": key, "stringValue": value}]})
 
 
 def _why(error: ApiException | HTTPError) -> str:

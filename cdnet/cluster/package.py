@@ -39,7 +39,7 @@ class Package:
         """The parameters in their declared types. What would fail on the cluster, after its retries, fails here."""
         if unknown := [name for name in parameters if not self.takes(name)]:
             raise Refusal(f"The pipeline {self.name} has no parameter {unknown[0]}. It has: {some(self._inputs)}.")
-        for name in ("slides", "labels", "store"):
+        for name in ("slides", "store") if self.takes("model") else ("slides", "labels", "store"):
             if self.takes(name) and not parameters.get(name, self.default(name)):
                 raise Refusal(f"--{name} is needed.")
         for name in _PLACES:

@@ -66,8 +66,32 @@ def find(kubeflow: Kubeflow, name: str) -> Schedule:
     raise Refusal(f"There is no schedule {name!r}. `cdnet schedule list` shows them.")
 
 
-def put(kubeflow: Kubeflow, schedule: Schedule) -> None:
+def put(kubeflow: Kubeflow, schedule: Schedule, force: bool) -> None:
     """The new one comes first, so that a failure never leaves none."""
+    if not force:
+        _refuse_if_busy(kubeflow, schedule)
     kubeflow.recur(schedule.launch, schedule.cron, schedule.choices.model_dump_json(), schedule.enabled)
     for replaced in schedule.ids:
         kubeflow.remove(replaced)
+
+
+def remove(kubeflow: Kubeflow, schedule: Schedule, force: bool) -> None:
+    if not force:
+        _refuse_if_busy(kubeflow, schedule)
+    for each in schedule.ids:
+        kubeflow.remove(each)
+
+
+def enable(kubeflow: Kubeflow, schedule: Schedule, enabled: bool) -> None:
+    """What a change has left behind is only disabled, since it may own a run."""
+    for each in schedule.ids:
+        kubeflow.enable(each, enabled and each == schedule.ids[-1])
+
+
+def _refuse_if_busy(kubeflow: Kubeflow, schedule: Schedule) -> None:
+    if runs := [run for each in schedule.ids for run in kubeflow.under_way(each)]:
+        raise Refusal(
+            f"Nothing was changed, since a run of the schedule is under way: {kubeflow.link(runs[0])}\n"
+            "Kubeflow Pipelines 2.15 and earlier would delete it. Wait for it (`cdnet schedule pause` is safe, and "
+            "starts no more), or add --force."
+        )

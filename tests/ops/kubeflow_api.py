@@ -110,9 +110,9 @@ class KubeflowApi(HTTPServer):
         return run
 
     def _list(self, kind, query):
-        found = self.kept[kind]
+        found = self.kept[kind][:: -1 if query.get("sort_by") == "created_at desc" else 1]
         for rule in json.loads(query.get("filter", "{}")).get("predicates", []):
-            found = [item for item in found if item[rule["key"]] == rule["stringValue"]]
+            found = [item for item in found if item.get(rule["key"]) == rule["stringValue"]]
         start = int(query.get("page_token") or 0)
         page = {kind.replace("recurringruns", "recurringRuns"): found[start : start + _PAGE]} if found else {}
         return page | ({"next_page_token": str(start + _PAGE)} if len(found) > start + _PAGE else {})

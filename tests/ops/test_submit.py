@@ -8,11 +8,12 @@ from datetime import datetime
 
 import pytest
 import tzlocal
+from kfp import compiler
 
 from cdnet.cli.remote import CLUSTER_OPTIONS
 from cdnet.cluster import kubeflow
 from cdnet.config.settings import load_settings
-from cdnet.pipelines import submission, tcga_lung
+from cdnet.pipelines import predict, study, submission, tcga_lung
 from cdnet.pipelines.placement import Cluster
 from tests.ops.commands import invoke, refusal, result, said
 from tests.ops.kubeflow_api import IMAGE, Refused, request_of
@@ -185,3 +186,49 @@ def test_a_change_that_is_cut_short_loses_no_schedule_and_is_mended(api, compile
     assert "HTTP 500" in refusal("schedule", "change", "lung", "--cron", "@weekly")
     assert result("schedule", "change", "lung")["cron"] == "@weekly"
     assert [each["display_name"] for each in api.kept["recurringruns"]][2:] == ["a third", "lung"]
+
+
+def test_a_run_under_way_is_not_put_at_risk_unasked(api, compiled):
+    result("schedule", "create", "lung", *compiled, "--cron", "@daily", "--timezone", "UTC")
+    (first,) = api.kept["recurringruns"]
+    for state in ("SUCCEEDED", "FAILED", "SUCCEEDED", "RUNNING"):
+        run = api.add("runs", {"state": state, "recurring_run_id": first["recurring_run_id"]})
+    api.add("runs", {"state": "RUNNING", "recurring_run_id": "another schedule's"})
+    for action in ("change", "remove"):
+        assert run["run_id"] in refusal("schedule", action, "lung")
+    assert api.kept["recurringruns"] == [first]
+
+    second = api.add("recurringruns", first)  # as a change that was cut short leaves it
+    said("schedule", "pause", "lung")
+    said("schedule", "resume", "lung")
+    assert [each["mode"] for each in api.kept["recurringruns"]] == ["DISABLE", "ENABLE"]
+    run["state"] = "CANCELED"
+    said("schedule", "change", "lung")
+    (third,) = api.kept["recurringruns"]
+    assert third != second
+    api.add("runs", {"state": "PENDING", "recurring_run_id": third["recurring_run_id"]})
+    said("schedule", "remove", "lung", "--force")
+    assert (api.kept["recurringruns"], api.killed_runs) == ([], False)
+
+
+def test_a_typed_setting_outlasts_a_change_of_preset(api, compiled):
+    usual = load_settings().mil.lr
+    result("schedule", "create", "lung", *compiled, "--cron", "@daily", "--timezone", "UTC", f"--set=MIL.lr = {usual}")
+    result("schedule", "change", "lung", "--preset", "tiny")
+    assert request_of(api.kept["recurringruns"][0]).settings.mil.lr == usual != load_settings("tiny").mil.lr
+
+
+def test_the_other_pipelines_are_submitted_on_their_own_terms(api, tmp_path):
+    for module in (predict, study):
+        compiler.Compiler().compile(module.build(Cluster(IMAGE)), str(tmp_path / f"{module.__name__[16:]}.yaml"))
+    unlabelled = ("--pipeline", tmp_path / "predict.yaml", "--slides", "gs://b/new", "--store", "gs://b/store")
+    made = result("schedule", "create", "new", *unlabelled, "--cron", "@daily", "--timezone", "UTC")
+    assert "retrain" not in made["stderr"] + made["parameters"]["settings"]
+
+    options = ("submit", "--pipeline", tmp_path / "study.yaml", *PLACES)
+    (config := tmp_path / "settings.yaml").write_text(f"mil: {{outputs: {load_settings().mil.outputs}}}")
+    result(*options, "--config", config, "--parameter", "table=2")
+    assert "mil.outputs=" in api.kept["runs"][0]["runtime_config"]["parameters"]["settings"]
+    assert "no table '3'" in refusal(*options, "--parameter", "table=3")
+    assert "cannot reach --encoder ./mine" in refusal(*options, "--parameter", "encoders=cdnet\nvit@5x+./mine")
+    assert "cannot reach" in refusal(*options, "--parameter", "encoders=local-dir:/home/uni@20x")
