@@ -86,7 +86,7 @@ def models(
 
 
 def _project(registry: "Registry") -> dict[str, Any]:
-    hidden = {"basis", "labels", "trial"}
+    hidden = {"basis", "labels", "trial", "final"}
     decisions = [d.model_dump(exclude=hidden) | {"model": registry.uri(d)} for d in registry.decisions]
     in_use = registry.succession[-1]
     return {"project": registry.project, "in_use": registry.uri(in_use), "run": in_use.run, "decisions": decisions}

@@ -30,6 +30,8 @@ class Verdict:
     passed: bool
     reason: str
     difference: Estimate | None = None
+    final: bool = True
+    """False if the comparison could not be made, and might be another time."""
 
 
 def compare(run: Run, candidate: ModelCard, predictions: str, in_use: str, known: KnownLabels) -> Verdict:
@@ -50,7 +52,7 @@ def compare(run: Run, candidate: ModelCard, predictions: str, in_use: str, known
     old = _score_with(run, in_use, holder, slides)
     slides = [slide for slide in slides if slide.slide_id in old]
     if problem := _too_few(slides, classes, rules.min_patients):
-        return Verdict(False, f"The model in use could not score every test slide. {problem}")
+        return Verdict(False, f"The model in use could not score every test slide. {problem}", final=False)
 
     if fresh := [slide for slide in slides if not known.label(slide)]:
         labels, patients = _truth(fresh, classes)

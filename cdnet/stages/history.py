@@ -25,6 +25,7 @@ _LAST_STEPS = {
     "run": "report",
 }
 """Of version 0.1, which recorded neither a run's first step nor its end."""
+_FAILED = ".failed.json"
 _RUN_ID = re.compile(r"\d{8}T\d{6}Z-[\w-]+")
 
 
@@ -41,10 +42,12 @@ class Standing:
     """A run that was killed cannot be told from one that is running."""
     last_sign: float
     failure: str | None = None
+    """The last one, even if a retry or another shard has been at work since."""
 
 
 def leave_sign(run: Run, failure: str | None = None) -> None:
-    run.store.objects.create(f"runs/{run.plan.run_id}/signs/{time.time_ns()}.json", Sign(failure=failure).dump())
+    name = f"runs/{run.plan.run_id}/signs/{time.time_ns()}{_FAILED if failure else '.json'}"
+    run.store.objects.create(name, Sign(failure=failure).dump())
 
 
 def started(run_id: str) -> float:
@@ -53,13 +56,14 @@ def started(run_id: str) -> float:
 
 def standing(run: Run) -> Standing:
     objects = run.store.objects
-    newest = max(objects.children(folder := f"runs/{run.plan.run_id}/signs"), default=None)
-    last_sign = int(newest.removesuffix(".json")) / 1e9 if newest else started(run.plan.run_id)
+    signs = objects.children(folder := f"runs/{run.plan.run_id}/signs")
+    newest, failed = max(signs, default=None), max((name for name in signs if name.endswith(_FAILED)), default=None)
+    last_sign = int(newest.partition(".")[0]) / 1e9 if newest else started(run.plan.run_id)
     if run.finished or (not run.receipts("cohort") and run.receipts(_LAST_STEPS.get(run.plan.goal, "end"))):
         return Standing("finished", last_sign)
-    data = objects.read(f"{folder}/{newest}") if newest else None
-    failure = Sign.parse(data, objects.uri(f"{folder}/{newest}")).failure if data else None
-    return Standing("failed" if failure else "unfinished", last_sign, failure)
+    data = objects.read(f"{folder}/{failed}") if failed else None
+    failure = Sign.parse(data, objects.uri(f"{folder}/{failed}")).failure if data else None
+    return Standing("failed" if failure and failed == newest else "unfinished", last_sign, failure)
 
 
 def run_ids(objects: Objects) -> list[str]:
@@ -81,6 +85,7 @@ def find_run(objects: Objects, name: str) -> Run:
     """By its id, or by the start or the end of it."""
     ids = [found for found in run_ids(objects) if name and (found.startswith(name) or found.endswith(name))]
     ids = [found for found in ids if not any(found.startswith(f"{other}-") for other in ids)]  # a study's members
+    ids = [name] if name in ids else ids
     if len(ids) > 1:
         raise Refusal(f"{name} fits several runs: {some(ids)}")
     if not (run := next(runs(objects, ids), None)):

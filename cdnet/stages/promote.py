@@ -52,9 +52,12 @@ class _Candidate:
         model = relative(self.model, self.run.plan.store)
         return Decision(run=self.run.plan.run_id, model=model, basis=self.basis, auc=self.auc, **fields)
 
-    def _cases(self, tested: bool) -> list[tuple[str, str, bool]]:
-        cases = ((slide.content, slide.case) for slide in self.slides if slide.case)
-        return sorted((content, fold(c.label), c.validates) for content, c in cases if (c.side == "test") == tested)
+    def _cases(self, tested: bool) -> list[str]:
+        return sorted(
+            digest(slide.content, slide.mpp, slide.regions_content, fold(case.label), case.validates)
+            for slide in self.slides
+            if (case := slide.case) and (case.side == "test") == tested
+        )
 
 
 def promote(run: Run) -> None:
@@ -98,7 +101,7 @@ def _judge(
     rules = run.settings.retrain
     earlier = [decision for decision in registry.decisions if decision.basis == basis]
     # A refusal stands whatever is in use later, or a rollback would let the same model in with nothing new.
-    standing = next((d for d in earlier if d.action == "refused" and d.trial == trial), None)
+    standing = next((d for d in reversed(earlier) if d.action == "refused" and d.trial == trial), None)
 
     if not in_use:
         verdict = Verdict(True, "It is the project's first.")
@@ -111,12 +114,12 @@ def _judge(
         verdict = Verdict(True, "It is the model in use, made again after its files were lost.")
     elif any(decision.action != "refused" for decision in earlier):
         return "This run's model was in use before, and has been replaced or rolled back."
-    elif standing:
+    elif standing and standing.final:
         return standing
     elif started(in_use.run) > started(run.plan.run_id):
         return "It comes from a run that began after this one."
     elif fault := _fault(registry.uri(in_use)):
-        verdict = Verdict(False, f"The model in use cannot be compared with. {fault}")
+        verdict = Verdict(False, f"The model in use cannot be compared with. {fault}", final=False)
     else:
         verdict = gate.compare(run, candidate.card, candidate.predictions, registry.uri(in_use), known)
 
@@ -127,6 +130,7 @@ def _judge(
         reason=verdict.reason,
         difference=verdict.difference,
         trial=trial,
+        final=verdict.final,
         labels=known.with_new(candidate.slides).save(registry) if verdict.passed else "",
     )
 
@@ -136,6 +140,11 @@ def promote_by_hand(run: Run) -> Registry:
     if not (run.plan.project and run.receipts("evaluate")):
         raise Refusal(f"Run {run.plan.run_id} trained no model.")
     candidate, registry = _Candidate.of(run), Registry(run.store.objects, run.plan.project)
+    if run.plan.scheme and run.plan.scheme.patients_cross:
+        raise Refusal(
+            f"Run {run.plan.run_id} trained on some of its test patients, so its model has had no fair test and is "
+            f"not put in use. To try it all the same: cdnet predict --model {shlex.quote(candidate.model)}"
+        )
     candidate.card.check_folder(candidate.model)
     labels = KnownLabels().with_new(candidate.slides).save(registry)
     decision = candidate.decision(action="promoted by hand", reason="", labels=labels)

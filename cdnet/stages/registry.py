@@ -34,6 +34,8 @@ class Decision(Record):
     """Names the labels that later candidates are held to while this model is in use."""
     trial: str | None = None
     """A digest of the test slides and the settings with which the gate judged it."""
+    final: bool = True
+    """False for a refusal that the same trial may overturn."""
     auc: Estimate
     difference: Estimate | None = None
     """In AUC, from the model that was in use."""

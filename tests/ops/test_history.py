@@ -23,6 +23,7 @@ def test_runs_are_listed_with_how_they_stand(lab, first, monkeypatch):
     assert "The disk is \\x1b[31mfull." in said("runs", "show", name, "--store", lab.store)
     with watched(broken):
         assert states(lab)[name] == "unfinished"
+    assert "The disk is" in said("runs", "show", name, "--store", lab.store)  # another shard must not hide it
 
     shown = result("runs", "show", first["run"][-6:], "--store", lab.store)
     assert (shown["model"], shown["metrics"]) == (first["model"], first["metrics"])
@@ -59,6 +60,15 @@ def test_a_run_of_the_first_release_is_listed_and_can_be_promoted(lab, first):
     assert states(lab) == {first["run"]: "finished"}
     assert "No model is in use" in said("models", "--store", lab.store)
     assert result("models", "promote", first["run"], "--store", lab.store)["projects"][0]["in_use"] == first["model"]
+
+
+def test_a_whole_id_names_its_run_though_another_starts_with_it(lab):
+    run = lab.prepare(dry=True)
+    stem = run.plan.run_id
+    for name in ("row-1", "row-10"):
+        run.plan.run_id = f"{stem}-{name}"
+        run.save()
+    assert history.find_run(run.store.objects, f"{stem}-row-1").plan.run_id == f"{stem}-row-1"
 
 
 def test_mistakes_are_named(lab, tmp_path):

@@ -1,3 +1,4 @@
+import shlex
 import shutil
 import time
 from pathlib import Path
@@ -175,6 +176,21 @@ def test_a_lost_model_is_named_and_made_again(lab, first):
     assert (remade["action"], in_use(lab)) == ("promoted", remade["model"])
 
 
+def test_a_comparison_that_could_not_be_made_is_tried_again(lab, first):
+    (card := Path(first["model"], "model.json")).rename(aside := lab.store / "aside")
+    assert [lab.run("mil.seed=1")["action"] for _ in range(2)] == ["refused"] * 2
+    aside.rename(card)
+    assert lab.run("mil.seed=1")["action"] == "promoted"
+    assert decisions(lab) == ["promoted", "refused", "promoted"]
+
+
+def test_a_corrected_scale_makes_a_new_candidate(lab, first):
+    head, *rows = sheet_rows(range(FIRST))
+    corrected = f"S{sides(lab, 'train')[0]:02}"
+    run = lab.run(rows=[(*head, "mpp"), *((*row, 0.45 if row[0] == corrected else "") for row in rows)])
+    assert in_use(lab) == run["model"] != first["model"]
+
+
 def test_promotion_can_be_left_to_a_person(lab, first):
     run = lab.run("retrain.promote=false", patients=GROWN)
     assert "promotion" not in run
@@ -191,4 +207,5 @@ def test_a_split_with_patients_on_both_sides_promotes_nothing(lab, first):
     leaky = ("split.allow_patient_overlap=true", "split.allow_pretraining_overlap=true")
     run = lab.run(*leaky, rows=[(*head, "split"), *rows], encoders=[first["encoder"]])
     assert "promotion" not in run
+    assert f"--model {shlex.quote(run['model'])}" in refusal("models", "promote", run["run"], "--store", lab.store)
     assert in_use(lab) == first["model"]
