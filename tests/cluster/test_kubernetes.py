@@ -145,7 +145,7 @@ def test_the_job_has_the_layout_that_was_compiled(plane, become_pod, packed):
 
 def test_two_nodes_train_from_a_bucket_and_resume_after_losing_a_pod(plane, become_pod, packed, gcs, tmp_path):
     become_pod(nodes=2, gpus=0)
-    run, events = packed("pretrain.max_steps=40", "pretrain.checkpoint_seconds=0", store=gcs.bucket())
+    run, events = packed("pretrain.max_steps=80", "pretrain.checkpoint_seconds=0", store=gcs.bucket())
     checkpoints = Training(run).checkpoints
 
     def lose_a_pod(job):
@@ -157,9 +157,9 @@ def test_two_nodes_train_from_a_bucket_and_resume_after_losing_a_pod(plane, beco
     with controlling(plane, lose_a_pod, lambda job: job.execute(tmp_path).see_out()):
         pretrain(run)
     result = run.result()
-    assert 0 < result["work"]["pretrain"]["resumed_from_step"] < 40
+    assert 0 < result["work"]["pretrain"]["resumed_from_step"] < 80
     assert re.search(r"node-0-1-\w+: Error, exit status 137", said(events, "warning"))
-    assert [event.done for event in events if event.kind == "progress"][-1] == 40
+    assert [event.done for event in events if event.kind == "progress"][-1] == 80
     assert run.receipts("pretrain")[0].figures["loss"] > 0
     assert all(value.isfinite().all() for value in cdnet.load_encoder(result["encoder"]).parameters())
     assert len(Lineage.at(result["encoder"]).slides) == 2

@@ -5,6 +5,7 @@ import tempfile
 import warnings
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tifffile
@@ -25,7 +26,10 @@ from cdnet.slides.stream import stream_tiles
 from cdnet.slides.tiff import JPEG, JPEG2000_RGB
 from cdnet.stages.demo import CLASSES, draw_tissue
 
-_CODECS = {"JPEG": (JPEG, {"level": 95}), "JPEG 2000": (JPEG2000_RGB, {"level": 50, "codecformat": "j2k"})}
+_CODECS: dict[str, tuple[int, dict[str, Any]]] = {
+    "JPEG": (JPEG, {"level": 95}),
+    "JPEG 2000": (JPEG2000_RGB, {"level": 50, "codecformat": "j2k"}),
+}
 _LEAST_SHM_GB = 1
 
 
@@ -77,6 +81,14 @@ def scratch(settings: Settings) -> str:
 
 def _write(path: Path, picture: np.ndarray, codec: str) -> str:
     compression, options = _CODECS[codec]
-    layout = {"tile": (256, 256), "description": f"Aperio Image Library v12\r\n|MPP = {TILE_MPP}", "metadata": None}
-    tifffile.imwrite(path, picture, photometric="rgb", compression=compression, compressionargs=options, **layout)
+    tifffile.imwrite(
+        path,
+        picture,
+        photometric="rgb",
+        tile=(256, 256),
+        compression=compression,
+        compressionargs=options,
+        description=f"Aperio Image Library v12\r\n|MPP = {TILE_MPP}",
+        metadata=None,
+    )
     return str(path)
