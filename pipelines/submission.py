@@ -21,6 +21,8 @@ from cdnet.events import Event, Listener
 from cdnet.pipelines.placement import Cluster
 from cdnet.pipelines.tcga_lung import build
 
+_PLACE_SETTINGS = ("cohort.regions", "storage.gdc_folder", "predict.out")
+
 
 def package_of(file: Path | None, cluster: Mapping[str, Any], listener: Listener) -> Package:
     """The file that was given, or else the pipeline compiled for a `Cluster` with these fields."""
@@ -67,8 +69,9 @@ def parameters_of(
     if (text := _as_pairs(settings, preset, pairs)) or "settings" in parameters:
         parameters["settings"] = text
 
-    if settings.cohort.regions:
-        package.check_reach("cohort.regions", settings.cohort.regions)
+    for key, place in flatten(settings.model_dump()):
+        if key in _PLACE_SETTINGS and place:
+            package.check_reach(key, place)
     _check_encoders(package, parameters)
     return package.checked(parameters), settings
 

@@ -117,10 +117,12 @@ def _runs(listed: Sequence[dict[str, Any]]) -> Iterator[str]:
 
 
 def _details(run: dict[str, Any]) -> Iterator[str]:
+    from cdnet.stages.comparison import PLACES
+
     for step, seconds in run["seconds"].items():
         work = ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in run["work"].get(step, {}).items() if n)
         yield f"{step:<12} {seconds:>9,.1f} s  {work}".rstrip()
-    facts = {name.capitalize(): run.get(name) for name in ("failure", "predictions", "model", "report")}
+    facts = {name.capitalize(): run.get(name) for name in ("failure", *PLACES)}
     facts |= {"Gate": run.get("promotion", {}).get("reason"), "Last seen": _when(run["last_sign"])}
     yield from (f"{title:<12} {fact}" for title, fact in facts.items() if fact)
 

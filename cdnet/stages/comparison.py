@@ -14,6 +14,8 @@ from cdnet.stages.run import Run
 from cdnet.store import tables
 from cdnet.store.uris import local_path
 
+PLACES = ("predictions", "model", "report", "table")
+
 
 def summary(run: Run) -> dict[str, Any]:
     result, standing = run.result(), history.standing(run)
@@ -26,7 +28,7 @@ def summary(run: Run) -> dict[str, Any]:
         "seconds": run.seconds(),
     }
     described |= {name: result[name] for name in ("work", "metrics", "promotion") if name in result}
-    return described | {name: run.here(result[name]) for name in ("model", "predictions", "report") if name in result}
+    return described | {name: run.here(result[name]) for name in PLACES if name in result}
 
 
 def compare(first: Run, second: Run) -> dict[str, Any]:

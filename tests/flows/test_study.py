@@ -89,6 +89,7 @@ def test_the_table_holds_what_the_predictions_give(done):
     assert [(line["encoder"], float(line["auc"])) for line in sheet] == list(
         zip(ROWS, map(pytest.approx, scores), strict=True)
     )
+    assert result["table"] in invoke("runs", "show", result["run"], "--store", done[0] / "store")
     text = Path(result["table"]).read_text()
     assert "Paper's AUC" in text
     assert "1 labelled slide ended empty or failed" in text

@@ -92,6 +92,9 @@ def test_following_gives_the_runs_exit_status(api, compiled, monkeypatch):
         (("--slides", "slides/"), "cannot reach --slides slides/"),
         (("--store", "/data/store"), "a path on a --volume"),
         (("--encoder", "./encoder"), "cannot reach --encoder"),
+        (("--encoder", "vit@5x"), "no published weights"),
+        (("--set", "storage.gdc_folder=/mnt/gdc"), "cannot reach storage.gdc_folder"),
+        (("--set", "predict.out=results"), "cannot reach predict.out"),
         (("--set", "mil.epoch=3"), "Did you mean mil.epochs"),
         (("--store", ""), "--store is needed"),
         (("--parameter", "shard=2"), "no parameter shard"),
@@ -219,8 +222,8 @@ def test_a_typed_setting_outlasts_a_change_of_preset(api, compiled):
 
 
 def test_the_other_pipelines_are_submitted_on_their_own_terms(api, tmp_path):
-    for module in (predict, study):
-        compiler.Compiler().compile(module.build(Cluster(IMAGE)), str(tmp_path / f"{module.__name__[16:]}.yaml"))
+    for name, module in {"predict.yaml": predict, "study.yaml": study}.items():
+        compiler.Compiler().compile(module.build(Cluster(IMAGE)), str(tmp_path / name))
     unlabelled = ("--pipeline", tmp_path / "predict.yaml", "--slides", "gs://b/new", "--store", "gs://b/store")
     made = result("schedule", "create", "new", *unlabelled, "--cron", "@daily", "--timezone", "UTC")
     assert "retrain" not in made["stderr"] + made["parameters"]["settings"]
