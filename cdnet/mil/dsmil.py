@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cdnet.mil.network import Layers, Network, Scores, linear, tanh, without
+from cdnet.mil.network import Layers, Network, Scores, Tiles, linear, without
+from cdnet.mil.products import tanh_
 
 QUERY = 128
 
@@ -19,16 +20,16 @@ class Dsmil(Network):
         f, c = self.width, self.outputs
         return {"instance": (f, c), "bag": (c * f, c), "hidden": (f, QUERY), "query": (QUERY, QUERY)}
 
-    def __call__(self, layers: Layers, bag: Tensor, padding: Tensor | None = None) -> Scores:
-        critical, at = without(padding, linear(layers, "instance", bag).mT).max(2)  # (K, C)
-        queries = tanh(linear(layers, "query", linear(layers, "hidden", bag).relu_()))  # (K, N, 128)
+    def __call__(self, layers: Layers, tiles: Tiles, padding: Tensor | None = None) -> Scores:
+        critical, at = without(padding, linear(layers, "instance", tiles).mT).max(2)  # (K, C)
+        queries = tanh_(linear(layers, "query", linear(layers, "hidden", tiles).relu_()))  # (K, N, 128)
         keys = queries.gather(1, at[..., None].expand(-1, -1, QUERY)) * QUERY**-0.5  # (K, C, 128)
         attention = without(padding, keys.bmm(queries.mT)).softmax(2)
-        logits = linear(layers, "bag", attention.bmm(bag).flatten(1)[:, None])
+        logits = linear(layers, "bag", tiles.pool(attention).flatten(1)[:, None])
         return Scores(logits.squeeze(1), attention, critical)
 
-    def tile_scores(self, layers: Layers, bag: Tensor) -> Tensor:
-        return torch.baddbmm(layers["bag_bias"], bag, layers["bag"].unflatten(1, (self.outputs, -1)).sum(1))
+    def tile_scores(self, layers: Layers, tiles: Tiles) -> Tensor:
+        return tiles.linear(layers["bag"].unflatten(1, (self.outputs, -1)).sum(1), layers["bag_bias"])
 
     def loss(self, scores: Scores, target: Tensor) -> Tensor:
         """Half the bag's and half the critical tiles' cross-entropy, with a sigmoid for each output."""

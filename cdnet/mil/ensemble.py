@@ -16,7 +16,7 @@ from torch import Tensor
 from cdnet.errors import Refusal, check_version
 from cdnet.mil.dsmil import QUERY, Dsmil
 from cdnet.mil.gated import GatedAttention
-from cdnet.mil.network import Layers, Network, standardised
+from cdnet.mil.network import Layers, Network, Tiles
 from cdnet.mil.pooling import MeanPooling
 
 VERSION = 2
@@ -62,12 +62,12 @@ class Ensemble:
         entropy = torch.special.entr(torch.from_numpy(found.attention)).sum(1).min()
         return found.logits.mean(0), min(1.0, math.exp(entropy) / len(bag))
 
-    def _teams(self, bag: np.ndarray, members: Members) -> Iterator[tuple[Layers, Tensor]]:
+    def _teams(self, bag: np.ndarray, members: Members) -> Iterator[tuple[Layers, Tiles]]:
         features = torch.from_numpy(bag).to(self.weights.device)
         numbers = torch.from_numpy(np.arange(len(self.weights))[members]).to(features.device)
         for team in numbers.split(self.network.at_once(features)):
             weights, mean, gain = (part.index_select(0, team) for part in (self.weights, self.mean, self.gain))
-            yield self.network.layers(weights), standardised(features, mean, gain)
+            yield self.network.layers(weights), Tiles(features, mean, gain)
 
     def save(self, path: Path) -> None:
         tensors = {**self.network.layers(self.weights), "mean": self.mean, "gain": self.gain}

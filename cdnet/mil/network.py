@@ -12,9 +12,41 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cdnet.mil.products import times_bag
+
 Layers = dict[str, Tensor]
 
 _CPU_NUMBERS, _GPU_NUMBERS = 2**20, 2**27
+_MOST_COPIED_TILES, _FEW_OUTPUTS = 128, 16
+
+
+class Tiles:
+    """A bag, (N, F), which classifier k of K reads as (bag − mean[k]) × gain[k].
+
+    Either the bag or the weights can be standardised, with the same result. The smaller is.
+    """
+
+    def __init__(self, bag: Tensor, mean: Tensor, gain: Tensor) -> None:
+        self._copies = (bag - mean[:, None]).mul_(gain[:, None]) if len(bag) <= _MOST_COPIED_TILES else None
+        if self._copies is None:
+            # Centred first, or features far from zero would lose their digits in the products.
+            self._bag, self._mean, self._gain = bag - mean[0], (mean - mean[0])[:, None], gain[:, None]
+
+    def linear(self, weight: Tensor, bias: Tensor) -> Tensor:
+        """(K, N, outputs)."""
+        if self._copies is not None:
+            return torch.baddbmm(bias, self._copies, weight)
+        weight = weight * self._gain.mT
+        rows = weight.mT.flatten(0, 1)
+        # A few outputs are not worth oneDNN's copies of the bag.
+        products = times_bag(rows, self._bag) if weight.shape[2] > _FEW_OUTPUTS else rows @ self._bag.T
+        return products.unflatten(0, (len(weight), -1)).mT + (bias - self._mean @ weight)
+
+    def pool(self, attention: Tensor) -> Tensor:
+        """(K, C, F), for `attention`, (K, C, N), that sums to 1."""
+        if self._copies is not None:
+            return attention.bmm(self._copies)
+        return (attention @ self._bag - self._mean) * self._gain
 
 
 class Scores(NamedTuple):
@@ -28,7 +60,7 @@ class Scores(NamedTuple):
 
 @dataclass(frozen=True)
 class Network(ABC):
-    """For F = `width` features and C = `outputs`. Bags are (K, N, F): as each classifier standardises them."""
+    """For F = `width` features and C = `outputs`."""
 
     NAME: ClassVar[str]
     BETAS: ClassVar[tuple[float, float]] = (0.9, 0.999)
@@ -44,11 +76,11 @@ class Network(ABC):
         """The inputs and outputs of each layer."""
 
     @abstractmethod
-    def __call__(self, layers: Layers, bag: Tensor, padding: Tensor | None = None) -> Scores:
+    def __call__(self, layers: Layers, tiles: Tiles, padding: Tensor | None = None) -> Scores:
         """`padding`, (N,), is true for rows that are not tiles."""
 
     @abstractmethod
-    def tile_scores(self, layers: Layers, bag: Tensor) -> Tensor:
+    def tile_scores(self, layers: Layers, tiles: Tiles) -> Tensor:
         """(K, N, C): the logits of each tile as a bag of its own."""
 
     def loss(self, scores: Scores, target: Tensor) -> Tensor:
@@ -89,24 +121,15 @@ class Network(ABC):
 
     def at_once(self, bag: Tensor) -> int:
         """How many classifiers should read `bag`, (N, F), together, so that memory does not grow with K."""
-        widest = max(self.width, *(outputs for _, outputs in self.linears.values()))
+        widest = max(outputs for _, outputs in self.linears.values())
         return max(1, (_CPU_NUMBERS if bag.is_cpu else _GPU_NUMBERS) // (len(bag) * widest))
 
 
-def linear(layers: Layers, name: str, x: Tensor) -> Tensor:
-    return torch.baddbmm(layers[f"{name}_bias"], x, layers[name])
-
-
-def tanh(x: Tensor) -> Tensor:
-    """On AMD cores torch's own takes ten times as long as its sigmoid."""
-    return (2 * x).sigmoid_().mul(2).sub_(1) if x.is_cpu else x.tanh()
+def linear(layers: Layers, name: str, x: Tensor | Tiles) -> Tensor:
+    weight, bias = layers[name], layers[f"{name}_bias"]
+    return x.linear(weight, bias) if isinstance(x, Tiles) else torch.baddbmm(bias, x, weight)
 
 
 def without(padding: Tensor | None, logits: Tensor) -> Tensor:
     """`logits`, (..., N), such that neither a maximum nor a softmax sees the padding."""
     return logits if padding is None else logits.masked_fill(padding, -torch.inf)
-
-
-def standardised(bag: Tensor, mean: Tensor, gain: Tensor) -> Tensor:
-    """`bag`, (N, F), as each of K classifiers reads it."""
-    return (bag - mean[:, None]).mul_(gain[:, None])

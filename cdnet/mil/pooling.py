@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cdnet.mil.network import Layers, Network, Scores, linear
+from cdnet.mil.network import Layers, Network, Scores, Tiles, linear
 
 PENALTIES = np.geomspace(1e3, 1e-1, 9)
 
@@ -16,14 +16,13 @@ class MeanPooling(Network):
     def linears(self) -> dict[str, tuple[int, int]]:
         return {"bag": (self.width, self.outputs)}
 
-    def __call__(self, layers: Layers, bag: Tensor, padding: Tensor | None = None) -> Scores:
+    def __call__(self, layers: Layers, tiles: Tiles, padding: Tensor | None = None) -> Scores:
         assert padding is None
-        members, tiles, _ = bag.shape
-        logits = linear(layers, "bag", bag.mean(1, keepdim=True))
-        return Scores(logits.squeeze(1), bag.new_full((), 1 / tiles).expand(members, self.outputs, tiles))
+        alone = self.tile_scores(layers, tiles)
+        return Scores(alone.mean(1), torch.full_like(alone.mT, 1 / alone.shape[1]))
 
-    def tile_scores(self, layers: Layers, bag: Tensor) -> Tensor:
-        return linear(layers, "bag", bag)
+    def tile_scores(self, layers: Layers, tiles: Tiles) -> Tensor:
+        return linear(layers, "bag", tiles)
 
     def regress(
         self, means: np.ndarray, targets: np.ndarray, trains: np.ndarray, validates: np.ndarray

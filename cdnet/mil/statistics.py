@@ -26,7 +26,9 @@ class Estimate:
     high: float | None = None
 
     def __str__(self) -> str:
-        return "undefined" if self.value is None else f"{self.value:.3f} (95% CI {self.low:.3f}–{self.high:.3f})"
+        if self.value is None or self.low is None:
+            return "undefined"
+        return f"{self.value:.3f} (95% CI {self.low:.3f}{' to ' if self.low < 0 else '–'}{self.high:.3f})"
 
 
 @dataclass(frozen=True)

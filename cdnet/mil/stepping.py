@@ -10,7 +10,7 @@ from torch.optim.adam import adam
 from cdnet.config.evaluation import MilSettings
 from cdnet.graphs import capture
 from cdnet.mil.ensemble import Ensemble
-from cdnet.mil.network import Layers, standardised
+from cdnet.mil.network import Layers, Tiles
 
 Numbers = tuple[int, ...]
 
@@ -34,7 +34,9 @@ class Stepper:
         self._ensemble, self._decay = ensemble, settings.weight_decay
         self._penalised = self._network.size if settings.decay_attention else self._network.size_without_attention
         self._state = [weights, torch.zeros_like(weights), torch.zeros_like(weights), weights.new_zeros(len(weights))]
-        # Allocating these at each step would cost more in page faults than the step's matrix products.
+        # Memory that goes back to the system after each step costs more in page faults than the step's products. So
+        # these are kept, and a block is freed that teaches glibc to keep smaller ones (mallopt(3), M_MMAP_THRESHOLD).
+        torch.empty(31 << 20, dtype=torch.uint8)
         self._gathered, self._gradients = torch.empty_like(weights), torch.empty_like(weights)
         self._known: dict[Numbers, _Team] = {}
 
@@ -61,7 +63,7 @@ class Stepper:
 
     def _losses(self, layers: Layers, rows: Tensor, bag: Tensor, target: Tensor, padding: Tensor | None) -> Tensor:
         mean, gain = self._ensemble.mean.index_select(0, rows), self._ensemble.gain.index_select(0, rows)
-        return self._network.loss(self._network(layers, standardised(bag, mean, gain), padding), target)
+        return self._network.loss(self._network(layers, Tiles(bag, mean, gain), padding), target)
 
     def _validate(self, rows: Tensor, bag: Tensor, target: Tensor, padding: Tensor | None) -> None:
         losses = self._losses(self._network.layers(self._weights(rows)), rows, bag, target, padding)

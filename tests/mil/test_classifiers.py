@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -59,12 +60,20 @@ def test_stacked_classifiers_score_as_plain_ones(kind, outputs, tiles):
 
 @pytest.mark.parametrize("kind", NETWORKS)
 def test_every_kind_is_stored_whole_and_scores_a_tile_as_a_bag_of_one(kind, tmp_path):
-    ensemble, bag = random_ensemble(kind, 3), torch.randn(5, 12).numpy()
+    ensemble, bag = random_ensemble(kind, 3), torch.randn(130, 12).numpy()
     ensemble.save(tmp_path / "c")
     found = Ensemble.load(tmp_path / "c").inspect(bag)
     np.testing.assert_array_equal(found.logits, ensemble.inspect(bag).logits)
     np.testing.assert_allclose(found.attention.sum(1), [1, 1, 1], atol=1e-5)
     np.testing.assert_allclose(found.tile_scores.T, logits(ensemble, bag[:, None]).mean(0), atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", NETWORKS)
+def test_features_far_from_zero_keep_their_precision_in_a_large_bag(kind):
+    ensemble, bag = random_ensemble(kind, 2), (torch.randn(300, 12) * 64).round().numpy() / 64
+    near = replace(ensemble, mean=(ensemble.mean * 64).round() / 64)
+    far = replace(near, mean=near.mean + 4096)
+    np.testing.assert_allclose(far.inspect(bag + 4096).logits, near.inspect(bag).logits, atol=1e-5)
 
 
 def test_a_version_1_classifier_scores_as_it_did(tmp_path):
@@ -87,7 +96,7 @@ def test_a_version_1_classifier_scores_as_it_did(tmp_path):
 
 @pytest.mark.parametrize(("kind", "outputs"), [("dsmil", 2), ("gated_attention", 2), ("gated_attention", 1)])
 def test_classifiers_stepped_together_follow_the_plain_loop(kind, outputs):
-    bags, targets, members = toy()
+    bags, targets, members = toy(most_tiles=250)  # on both sides of where Tiles changes its method
     targets, settings = targets[:, :outputs], MilSettings(classifier=kind, epochs=3, decay_attention=True)
     fitted = fit(bags, targets, members, settings)
     ensemble = fitted.ensemble
