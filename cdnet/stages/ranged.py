@@ -66,7 +66,7 @@ def _by_ranges(blob: bucket.Blob, job: IndexJob, index: Indexer, cache: SlideCac
 
 
 def _levels(file: PartialFile) -> list[_Level]:
-    """Fetches every directory with all its values. Gives no levels unless that is certain."""
+    """Fetches every directory with all its values. Gives no levels unless each can certainly be read alone."""
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)
     try:
         with tifffile.TiffFile(cast(IO[bytes], file)) as tiff:
@@ -75,7 +75,10 @@ def _levels(file: PartialFile) -> list[_Level]:
             file.seek(tiff.pages.next_page_offset or 0)
             if any(file.read(tiff.tiff.offsetsize)):  # tifffile gave up before the last directory
                 return []
-            tiled = (page for page in pages if page.is_tiled and page.dataoffsets)
+            tiled = [page for page in pages if page.is_tiled and page.dataoffsets]
+            # Over a tile of no bytes, OpenSlide paints every smaller level of an Aperio file from the larger ones.
+            if tiff.pages.first.description.startswith("Aperio") and not all(all(p.databytecounts) for p in tiled):
+                return []
             return [_Level(p.imagewidth, list(zip(p.dataoffsets, p.databytecounts, strict=True))) for p in tiled]
     except Exception:
         return []

@@ -34,6 +34,7 @@ def slides(tmp_path_factory):
             level = picture[:1792:step, :2688:step]
             tiff.write(level, tile=(128, 128), description="Aperio Image Library|MPP = 0.5", metadata=None)
     damage(shutil.copy(folder / "raw.tif", folder / "raw-damaged.tif"), [(0, 0), (1, 1)], "empty", page=2)
+    damage(shutil.copy(folder / "raw.tif", folder / "raw-gap.tif"), [(1, 1)], "empty", page=0)
     damage(shutil.copy(folder / "sound.svs", folder / "damaged.svs"), [(0, 0), (1, 1)], "noise", page=2)
     write_leica(folder / "leica.scn", picture[:1792, :1792], 500, 500, 3000)
     (folder / "cut.svs").write_bytes((folder / "sound.svs").read_bytes()[:900_000])
@@ -53,19 +54,19 @@ def test_ranges_give_the_same_indices_and_keys_whatever_goes_wrong(gcs, plan, sl
     monkeypatch.setattr(partial, "BLOCK_BYTES", 4096)
     root = gcs.upload(slides, gcs.bucket())
     expected = outcome(plan("tile", tmp_path / "local", slides))
-    assert sum(row["status"] == "ok" for row, _ in expected.values()) == 5
+    assert sum(row["status"] == "ok" for row, _ in expected.values()) == 6
 
     gcs.faults(*FAULTS, share=0.2)
     assert outcome(plan("tile", f"{gcs.bucket()}/store", root)) == expected
     assert set(gcs.injected) == set(FAULTS)
-    for name in ("sound.svs", "no scale.svs", "raw.tif", "raw-damaged.tif"):
+    for name in ("sound.svs", "no scale.svs", "raw.tif"):
         assert 0 < gcs.downloaded(f"{root}/{name}") < (slides / name).stat().st_size * 0.9
 
     gcs.reset()
     gcs.lists_checksums = False
     for sources in ([root], [f"{root}/{path.name}" for path in slides.iterdir()]):
         again = plan("tile", tmp_path / "local", *sources, execute=False)
-        assert len(tile.stored(again, again.plan.slides)) == 5
+        assert len(tile.stored(again, again.plan.slides)) == 6
     assert not gcs.downloaded()
     assert not [path for path in scratch_folder().rglob("*") if path.suffix in (".svs", ".tif", ".scn")]
 
