@@ -32,6 +32,7 @@ _RESULTS = ("encoder", "predict", "report", "study")
 _KNOWN_AHEAD = ("tile", "pack", "embed")
 """The stages whose keys follow from a run's plan."""
 _IN_OUTPUT = re.compile(r"(\w+/[0-9a-f]{32})/(?:(manifest-\d+\.json)|([0-9a-f]{12})/.*|\.[0-9a-f]{32})", re.DOTALL)
+_CHECKPOINT = re.compile(r"(checkpoints/[0-9a-f]{32})/(?:[0-9a-f]{16}-\d{9}\.(?:safetensors|[0-9a-f]{32}\.partial))?")
 _SKEW_SECONDS, _GRACE_SECONDS = 600, 3600
 
 Entries = dict[str, Entry]
@@ -111,8 +112,8 @@ def _grouped(listed: Entries, attempts: Mapping[str, str]) -> dict[tuple[str, st
     """By kind and place. What is not named as the store names things is someone else's, and is in no group."""
     groups = defaultdict[tuple[str, str], Entries](dict)
     for name, entry in listed.items():
-        if found := re.match(r"checkpoints/[0-9a-f]{32}(?=/)", name):
-            groups["checkpoints", found[0]][name] = entry
+        if found := _CHECKPOINT.fullmatch(name):
+            groups["checkpoints", found[1]][name] = entry
         elif found := _IN_OUTPUT.fullmatch(name):
             prefix, manifest, attempt = found.groups()
             if manifest or (attempt and attempt == attempts.get(prefix)):

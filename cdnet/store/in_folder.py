@@ -82,6 +82,9 @@ def _walk(path: str, name: str) -> Iterator[tuple[str, Entry]]:
         try:
             children = os.listdir(path)  # noqa: PTH208
         except NotADirectoryError:
+            children = None
+        # A link that someone put among an output's files leads to theirs, which must not go with the output.
+        if children is None or (name.count("/") > 2 and Path(path).is_symlink()):
             yield name, Entry(stat.st_size, stat.st_mtime)
             return
         if not children:

@@ -101,7 +101,9 @@ def test_gc_frees_what_it_showed_and_a_kept_model_loses_nothing(store, cohort, l
     objects, n_packs = store.objects, sum(slide.pretrains for slide in local.plan.slides)
     run_here(cohort, objects.uri(), "tiling.min_tissue=0.5", steps=STEPS[:2]).finish()
     foreign = ["tile/notes.txt", f"tile/{'a' * 32}/mine", f"slides/{'a' * 32}.svs", f"mine/{'a' * 32}/{'b' * 12}/x"]
-    for name in (*foreign, f"embed/{'a' * 32}/{'b' * 12}/features.parquet", f"checkpoints/{'a' * 32}/1.safetensors"):
+    foreign += [f"checkpoints/{key * 32}/epoch-000000001.safetensors" for key in "ac"]  # an MLflow run's id looks so
+    checkpoint = f"checkpoints/{'a' * 32}/{'b' * 16}-000000001.safetensors"
+    for name in (*foreign, f"embed/{'a' * 32}/{'b' * 12}/features.parquet", checkpoint):
         objects.create(name, b"1")
     before = objects.listing("").keys()
     assert gc(store) == {"pack": n_packs}
@@ -111,7 +113,7 @@ def test_gc_frees_what_it_showed_and_a_kept_model_loses_nothing(store, cohort, l
 
     assert gc(store, "--days=0", "--delete") == shown
     assert gc(store, "--days=0") == {}
-    assert objects.children("pack") == objects.children("checkpoints") == []
+    assert not objects.children("pack") and not objects.read(checkpoint)
     assert "a" * 32 not in objects.children("embed")
     assert all(objects.read(name) for name in foreign)
     assert is_file(join(registry.model_in_use(objects.uri()), "classifier.safetensors"))
@@ -149,6 +151,16 @@ def test_gc_puts_everything_back_if_a_run_begins_meanwhile(store, cohort, run_he
     with pytest.raises(Refusal, match="nothing was removed"):
         garbage.remove()
     assert before and objects.listing("pack").keys() == before
+
+
+def test_gc_removes_a_link_and_not_what_it_leads_to(plan, cohort, tmp_path):
+    mine = shutil.copytree(cohort / "slides", tmp_path / "mine")
+    plan("tile", tmp_path / "store", mine, execute=False).finish()
+    store, before = Store(str(tmp_path / "store")), sorted(mine.iterdir())
+    output, _ = store.ensure("heatmap", "a" * 32, lambda _: None)
+    output.path("slides").symlink_to(mine)
+    assert gc(store, "--days=0", "--delete") == {"heatmap": 1}
+    assert sorted(mine.iterdir()) == before and not store.objects.children("heatmap")
 
 
 def test_gc_refuses_a_folder_that_is_no_store(tmp_path):
