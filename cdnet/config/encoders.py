@@ -1,8 +1,9 @@
 """How encoders that need no training are named: `MODEL@SCALE`, or a folder."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
-from cdnet.config.pretrain import TRAINED
+from cdnet.config.pretrain import REGIONS, TRAINED
 from cdnet.errors import Refusal
 from cdnet.geometry import CONTEXT_FACTOR, TILE_MPP
 
@@ -34,6 +35,24 @@ class FrozenSpec:
     def name(self) -> str:
         """One spelling for all the ways of naming this encoder."""
         return f"{self.source.removeprefix('hf-hub:')}@{10 / self.mpp:g}x"
+
+
+class Layout(NamedTuple):
+    """How one network divides a tile."""
+
+    grid: int
+    """Images that it sees along the tile's side."""
+    kind: str = ""
+
+    @classmethod
+    def of(cls, part: dict[str, Any]) -> Self:
+        """From a part of an encoder's description."""
+        return cls(round(grid_mpp(1) / part["preprocessing"]["mpp"]), part["architecture"]["kind"])
+
+    @property
+    def rows(self) -> int:
+        """Vectors that it stores for the tile."""
+        return (self.grid * REGIONS.get(self.kind, 1)) ** 2
 
 
 def grid_mpp(grid: int) -> float:

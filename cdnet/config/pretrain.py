@@ -1,18 +1,21 @@
 """Settings of packing and self-supervised pre-training. The defaults are the paper's."""
 
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, Self, get_args
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from cdnet.config.section import Section
 
-TrainedName = Literal["cdnet", "vit@5x", "vit@20x", "tnt@5x", "simclr@5x", "simclr@20x"]
+TrainedName = Literal["cdnet", "cdnet-regions", "vit@5x", "vit@20x", "tnt@5x", "simclr@5x", "simclr@20x"]
 TRAINED: tuple[str, ...] = get_args(TrainedName)
 """The encoders that are pre-trained on the user's tiles."""
 
 Size = Literal["tiny", "small", "medium"]
 
 PAPER_EPOCHS = 100
+
+REGIONS = {"cdnet-regions": 4}
+"""Vectors that a kind of network stores along the side of the image that it sees, where that is more than one."""
 
 
 class PretrainSettings(Section):
@@ -22,7 +25,13 @@ class PretrainSettings(Section):
     """Fields that change how the work is done and, beyond rounding, never its result."""
 
     encoder: TrainedName = "cdnet"
-    """What is trained: CD-Net, a ViT or TNT under DINO, or ResNet-18 under SimCLR, with its magnification."""
+    """The paper's CD-Net, CD-Net with 16 regions a tile, a ViT or TNT under DINO, or ResNet-18 under SimCLR."""
+
+    warm_start: str | None = Field(None, min_length=1)
+    """A published timm ViT of this size, such as vit_small_patch16_224.dino, that the context stream starts from."""
+
+    warm_start_rate: float = Field(0.02, ge=0, le=1)
+    """The share of the learning rate that a warm-started context stream gets, so that it keeps what it knows."""
 
     size: Size = "small"
     """The network's size: `small` is the paper's for TCGA lung, `medium` for Camelyon16, `tiny` is for a laptop."""
@@ -117,10 +126,16 @@ class PretrainSettings(Section):
     processes: int | None = Field(None, ge=1)
     """Training processes on this machine; unset means one a GPU, or one where there is no GPU."""
 
+    @model_validator(mode="after")
+    def _only_a_vit_starts_warm(self) -> Self:
+        if self.warm_start and self.architecture not in ("cdnet", "vit"):
+            raise ValueError(f"warm_start is for CD-Net and the ViTs, not {self.encoder}")
+        return self
+
     @property
     def architecture(self) -> str:
-        """`cdnet`, `vit`, `tnt` or `resnet`."""
-        return self.encoder.partition("@")[0].replace("simclr", "resnet")
+        """`cdnet`, `vit`, `tnt` or `resnet`: what is trained, however it is read out."""
+        return self.encoder.partition("@")[0].removesuffix("-regions").replace("simclr", "resnet")
 
     @property
     def objective(self) -> str:
@@ -128,12 +143,18 @@ class PretrainSettings(Section):
 
     @property
     def grid(self) -> int:
-        """Instances along a tile's side."""
+        """Images that the network sees along a tile's side."""
         return 4 if self.encoder.endswith("@20x") else 1
+
+    @property
+    def kind(self) -> str:
+        """Of the stored network."""
+        return self.encoder if self.architecture == "cdnet" else self.architecture
 
     def recipe(self) -> dict[str, Any]:
         """The fields that decide the result."""
-        return self.model_dump(mode="json", exclude=set(self.OPERATIONAL))
+        unused = set() if self.warm_start else {"warm_start", "warm_start_rate"}  # they change no other key
+        return self.model_dump(mode="json", exclude=unused | self.OPERATIONAL)
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -142,6 +163,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     # With the paper's values DINO needs thousands of steps to leave its flat start. Centred input, milder colour
     # changes, sharper targets and a quicker centre let it learn in two hundred.
     "tiny": {
+        "encoder": "cdnet-regions",
         "size": "tiny",
         "tiles_per_slide": 64,
         "epochs": 200,

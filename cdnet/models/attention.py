@@ -35,6 +35,6 @@ def class_attention(encoder: Encoder, tiles: Tensor) -> np.ndarray:
             encoder(tile.to(block.qkv.weight.device))
     q, k, _ = torch.cat(found).unflatten(-1, (3, block.heads, -1)).permute(2, 0, 3, 1, 4)
     attention = (q[:, :, :1] @ k.mT * q.shape[-1] ** -0.5).softmax(-1)[:, :, 0, 1:]
-    grid = encoder.grid
+    grid = encoder.grid // network.regions
     maps = attention.reshape(len(tiles), grid, grid, block.heads, _CELLS, _CELLS).permute(0, 3, 1, 4, 2, 5)
     return maps.reshape(len(tiles), block.heads, grid * _CELLS, grid * _CELLS).cpu().numpy()

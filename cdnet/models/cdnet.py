@@ -38,17 +38,20 @@ class CDNet(ViT):
         self.fuse = nn.ModuleList(nn.Linear(SUB_TOKENS * DETAIL_WIDTH, width) for _ in range(depth))
         initialise(self.detail)
         initialise(self.fuse)
-        self.num_features = self.head_hidden_size = width
+        self.num_features = self.head_hidden_size = self.feature_width
         self.reset_classifier(num_classes)
 
     def encode(self, image: Tensor, detail: Tensor | None = None, keep: Tensor | None = None) -> Tensor:
         if detail is None or detail.shape[2:] != tuple(CONTEXT_FACTOR * side for side in image.shape[2:]):
             raise ValueError(f"CD-Net needs a detail image {CONTEXT_FACTOR} times the size of its context image.")
-        return self.context_stream(image, self._fusions(detail), keep)
+        return self.context_stream(image, self.fusions(detail), keep)[:, 0]
 
-    def _fusions(self, detail: Tensor) -> Iterator[Fusion]:
+    def fusions(self, detail: Tensor) -> Iterator[Fusion]:
         layers = detail_stream(_detail_tokens(detail, self), cast(list[Block], list(self.detail)))
         return zip(cast(list[nn.Linear], self.fuse), layers, strict=True)
+
+    def detail_filters(self) -> Tensor:
+        return self.detail_embed.weight
 
     # The rest is timm's interface.
 
@@ -57,7 +60,7 @@ class CDNet(ViT):
             raise ValueError(
                 f"CD-Net takes (B, 3, H, W) with H and W multiples of {CELL_PX}, such as 896, not {tuple(tiles.shape)}."
             )
-        return self.encode(shrink(tiles, CONTEXT_FACTOR), tiles)
+        return self.features(shrink(tiles, CONTEXT_FACTOR), tiles).squeeze(1)
 
     def forward_head(self, features: Tensor, pre_logits: bool = False) -> Tensor:
         return features if pre_logits else self.head(features)
@@ -70,12 +73,12 @@ class CDNet(ViT):
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         self.num_classes = num_classes
-        self.head: nn.Module = nn.Linear(self.width, num_classes).to(self.cls) if num_classes else nn.Identity()
+        self.head: nn.Module = nn.Linear(self.num_features, num_classes).to(self.cls) if num_classes else nn.Identity()
 
 
 @gpu.compiled_when_fast
 def _detail_tokens(detail: Tensor, net: CDNet) -> Tensor:
     """Equation 1 for D: (B·n, 16, 24), with cells and their sub-patches in row-major order."""
-    patches = embed_patches(detail, net.detail_embed, *net.scaling(detail))  # (B, 4g, 4g, 24)
+    patches = embed_patches(detail, net.detail_filters(), net.detail_embed.bias, *net.scaling(detail))
     cells = patches.unflatten(1, (-1, CONTEXT_FACTOR)).unflatten(3, (-1, CONTEXT_FACTOR)).transpose(2, 3)
     return (cells.reshape(-1, SUB_TOKENS, DETAIL_WIDTH) + net.detail_pos).to(patches.dtype)

@@ -14,6 +14,7 @@ from cdnet.errors import Refusal
 from cdnet.models import hugging_face
 from cdnet.models.cdnet import CDNet
 from cdnet.models.network import UNIT_MEAN, UNIT_STD, Network
+from cdnet.models.regions import RegionalCDNet
 from cdnet.models.vit import ViT
 from cdnet.models.wrapped import Wrapped
 
@@ -44,7 +45,7 @@ class Preprocessing(Section):
 
 
 class Transformer(Section):
-    kind: Literal["cdnet", "vit", "tnt"]
+    kind: Literal["cdnet", "cdnet-regions", "vit", "tnt"]
     width: PositiveInt
     heads: PositiveInt
     depth: PositiveInt
@@ -55,7 +56,7 @@ class Transformer(Section):
             from cdnet.models.baselines import TNT
 
             return TNT(*arguments)
-        return CDNet(*arguments) if self.kind == "cdnet" else ViT(*arguments)
+        return {"cdnet": CDNet, "cdnet-regions": RegionalCDNet, "vit": ViT}[self.kind](*arguments)
 
 
 class ResNet(Section):
@@ -127,7 +128,7 @@ def describe_trained(settings: PretrainSettings) -> Part:
     return Part.model_validate(
         {
             "name": settings.encoder,
-            "architecture": {"kind": settings.architecture, **sizes},
+            "architecture": {"kind": settings.kind, **sizes},
             "preprocessing": {"mpp": grid_mpp(settings.grid), "mean": mean, "std": std},
             "recipe": settings.recipe(),
         }

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from cdnet.config.encoders import DESCRIPTION_FILE, WEIGHTS_FILE, FrozenSpec, grid_mpp
+from cdnet.config.pretrain import REGIONS
 from cdnet.errors import Refusal, check_version
 from cdnet.geometry import CONTEXT_FACTOR, TILE_PX
 from cdnet.graphs import FixedBatches
@@ -36,8 +37,8 @@ class Encoder(nn.Module):
         self._grids = [_grid(part) for part in parts]
         self._graphs: tuple[int, FixedBatches] | None = None
         self.name = "+".join(part.name for part in parts)
-        self.width = sum(network.width for network in networks)
-        self.grid = max(self._grids)
+        self.width = sum(network.feature_width for network in networks)
+        self.grid = max(grid * network.regions for grid, network in zip(self._grids, networks, strict=True))
         """Instances along a tile's side."""
         self.eval()
 
@@ -61,23 +62,24 @@ class Encoder(nn.Module):
             return torch.cat([nothing, *self._embed_in_batches(tiles, weight)]).float() if len(tiles) else nothing
 
     def _embed_in_batches(self, tiles: Tensor, weight: Tensor) -> Iterator[Tensor]:
-        device = weight.device
+        device, images = weight.device, max(self._grids) ** 2
         # A published model's code may do things that cannot be recorded.
         if gpu.is_fast(weight) and not any(isinstance(network, Wrapped) for network in self.networks):
             if self._graphs is None or self._graphs[0] != weight.data_ptr():  # a graph holds the weights' addresses
-                sizes = [max(1, size // self.grid**2) for size in _GRAPH_BATCHES]
+                sizes = [max(1, size // images) for size in _GRAPH_BATCHES]
                 self._graphs = weight.data_ptr(), FixedBatches(self._instances, sizes, device)
             return self._graphs[1](tiles)
-        size = max(1, (_CPU_BATCH if device.type == "cpu" else _GPU_BATCH) // self.grid**2)
+        size = max(1, (_CPU_BATCH if device.type == "cpu" else _GPU_BATCH) // images)
         return (self._instances(batch.to(device)) for batch in tiles.split(size))
 
     def _instances(self, tiles: Tensor) -> Tensor:
         """A coarser network's vector is repeated for each finer instance inside it."""
         joined = []
         for network, grid in zip(self.networks, self._grids, strict=True):
-            features = network.encode(_cut(tiles, grid), tiles if network.uses_detail else None)
-            repeats = self.grid // grid
-            features = features.reshape(-1, grid, 1, grid, 1, network.width).expand(-1, -1, repeats, -1, repeats, -1)
+            features = network.features(_cut(tiles, grid), tiles if network.uses_detail else None)
+            side = grid * network.regions
+            repeats = self.grid // side
+            features = features.reshape(len(tiles), side, 1, side, 1, -1).expand(-1, -1, repeats, -1, repeats, -1)
             joined.append(features.flatten(1, 4))
         return torch.cat(joined, -1)
 
@@ -127,11 +129,13 @@ def write_timm_config(folder: Path) -> None:
     """Lets `timm.create_model("local-dir:FOLDER", pretrained=True)` load the encoder that the folder holds."""
     part, *others = _read_description(folder / DESCRIPTION_FILE).parts
     shape = part.architecture.model_dump()
-    sizes = [size for size, own in TRANSFORMER_SIZES.items() if shape == {"kind": "cdnet", **own}]
+    kind = shape.pop("kind")
+    sizes = [size for size, own in TRANSFORMER_SIZES.items() if kind.startswith("cdnet") and shape == own]
     config: dict[str, Any] = {"architecture": "cdnet_encoder", "num_classes": 0, "pretrained_cfg": TIMM_INPUT}
     if sizes and not others:
-        scaling = part.preprocessing.model_dump(include={"mean", "std"})
-        config |= {"architecture": f"cdnet_{sizes[0]}", "model_args": scaling}
+        arguments = part.preprocessing.model_dump(include={"mean", "std"})
+        arguments |= {"regions": True} if kind in REGIONS else {}
+        config |= {"architecture": f"cdnet_{sizes[0]}", "model_args": arguments}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 

@@ -56,10 +56,10 @@ class Block(nn.Module):
         return add_branch(x, linear(linear(self.norm2(x), self.fc1, gelu=True), self.fc2), keep_mlp)
 
 
-def embed_patches(image: Tensor, conv: nn.Conv2d, gain: Tensor, shift: Tensor) -> Tensor:
-    """`conv(image · gain + shift)` as (B, rows, columns, dim), without touching each pixel to scale it."""
-    assert conv.bias is not None
-    weight, bias = conv.weight * gain, conv.bias + (conv.weight * shift).sum((1, 2, 3))
+def embed_patches(image: Tensor, filters: Tensor, bias: Tensor | None, gain: Tensor, shift: Tensor) -> Tensor:
+    """The convolution of `image · gain + shift`, (B, rows, columns, dim), without touching each pixel to scale it."""
+    assert bias is not None
+    weight, bias = filters * gain, bias + (filters * shift).sum((1, 2, 3))
     if image.is_cpu and not torch.compiler.is_compiling():
         return F.conv2d(image.to(weight.dtype), weight, bias, PATCH_PX).permute(0, 2, 3, 1)
     # A matrix product: cuDNN is slow at three input channels.

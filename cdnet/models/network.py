@@ -35,6 +35,8 @@ class Network(nn.Module):
     depth: int = 0
     """Blocks that take drop path."""
     uses_detail = False
+    regions = 1
+    """Vectors that `features` gives along an image's side."""
     gain: Tensor
     shift: Tensor
 
@@ -54,3 +56,11 @@ class Network(nn.Module):
     def encode(self, image: Tensor, detail: Tensor | None = None, keep: Tensor | None = None) -> Tensor:
         """(B, 3, H, W) → (B, width). `detail` is (B, 3, 4H, 4W); `keep` holds drop path factors (depth, 2, B)."""
         raise NotImplementedError
+
+    @property
+    def feature_width(self) -> int:
+        return self.width
+
+    def features(self, image: Tensor, detail: Tensor | None) -> Tensor:
+        """What is stored, (B, regions², feature_width), where `encode` gives what is pre-trained."""
+        return self.encode(image, detail)[:, None]

@@ -10,6 +10,7 @@ from cdnet.config.pretrain import Size
 from cdnet.models.cdnet import CDNet
 from cdnet.models.description import TRANSFORMER_SIZES
 from cdnet.models.encoder import TIMM_INPUT, Encoder, load_encoder
+from cdnet.models.regions import RegionalCDNet
 
 # timm looks this name up in the module of each registered model.
 default_cfgs = generate_default_cfgs(
@@ -23,7 +24,7 @@ def _stored(config: Any) -> Path | None:
     return Path(config["file"]) if is_folder and Path(config["file"], DESCRIPTION_FILE).is_file() else None
 
 
-def _create(size: Size, pretrained: bool, in_chans: int = 3, **arguments: Any) -> CDNet:
+def _create(size: Size, pretrained: bool, in_chans: int = 3, regions: bool = False, **arguments: Any) -> CDNet:
     if in_chans != 3:
         raise ValueError(f"CD-Net takes RGB tiles, not {in_chans} channels.")
     arguments = {**TRANSFORMER_SIZES[size], **arguments}
@@ -31,7 +32,8 @@ def _create(size: Size, pretrained: bool, in_chans: int = 3, **arguments: Any) -
         # Left to itself, timm takes the folder's first weights file, which in a model's folder is the classifier.
         weights = load_encoder(folder).networks[0].state_dict()
         arguments["pretrained_cfg"] |= {"source": "", "file": None, "state_dict": weights, "classifier": "head"}
-    return build_model_with_cfg(CDNet, f"cdnet_{size}", pretrained, kwargs_filter=("in_chans",), **arguments)
+    network = RegionalCDNet if regions else CDNet
+    return build_model_with_cfg(network, f"cdnet_{size}", pretrained, kwargs_filter=("in_chans",), **arguments)
 
 
 @register_model

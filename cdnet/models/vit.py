@@ -15,6 +15,9 @@ Fusion = tuple[nn.Linear, Tensor]
 
 
 class ViT(Network):
+    CONTEXT_WEIGHTS = ("context", "cls", "norm")
+    """How the names of the context stream's weights start."""
+
     def __init__(self, width: int, heads: int, depth: int, mean: Colour = UNIT_MEAN, std: Colour = UNIT_STD) -> None:
         super().__init__(mean, std)
         self.width, self.depth = width, depth
@@ -26,32 +29,34 @@ class ViT(Network):
         initialise(self)
 
     def encode(self, image: Tensor, detail: Tensor | None = None, keep: Tensor | None = None) -> Tensor:
-        return self.context_stream(image, [None] * self.depth, keep)
+        return self.context_stream(image, [None] * self.depth, keep)[:, 0]
 
-    def context_stream(self, image: Tensor, fusions: Iterable[Fusion | None], keep: Tensor | None) -> Tensor:
+    def context_stream(
+        self, image: Tensor, fusions: Iterable[Fusion | None], keep: Tensor | None, cells: bool = False
+    ) -> Tensor:
+        """The class token (B, 1, width), followed by the cells' tokens if they are asked for."""
         positions = resize_positions(self.context_pos, image.shape[2] // PATCH_PX, image.shape[3] // PATCH_PX)
         tokens = _context_tokens(image, self) + positions  # (B, 1 + n, width)
         for layer, (block, fusion) in enumerate(zip(self.context, fusions, strict=True)):
-            # Only the class token leaves the last block, so the other tokens' outputs are not computed.
-            is_last = layer == self.depth - 1
-            tokens = _context_layer(tokens, block, fusion, None if keep is None else keep[layer].clone(), is_last)
-        return self.norm(tokens[:, 0])
+            first_only = layer == self.depth - 1 and not cells
+            tokens = _context_layer(tokens, block, fusion, None if keep is None else keep[layer].clone(), first_only)
+        return self.norm(tokens)
 
 
 @compiled_when_fast
 def _context_tokens(image: Tensor, vit: ViT) -> Tensor:
     """Equation 1 for C, before its positions."""
-    cells = embed_patches(image, vit.context_embed, *vit.scaling(image)).flatten(1, 2)
+    cells = embed_patches(image, vit.context_embed.weight, vit.context_embed.bias, *vit.scaling(image)).flatten(1, 2)
     return torch.cat([vit.cls.expand(len(image), -1, -1), cells.to(vit.cls.dtype)], 1)
 
 
 @compiled_when_fast
 def _context_layer(
-    tokens: Tensor, block: nn.Module, fusion: Fusion | None, keep: Tensor | None, is_last: bool
+    tokens: Tensor, block: nn.Module, fusion: Fusion | None, keep: Tensor | None, first_only: bool
 ) -> Tensor:
     """Equations 3 and 4."""
     if fusion is not None:
         fc, detail = fusion
         cells = detail.reshape(len(tokens), tokens.shape[1] - 1, fc.in_features)
         tokens = tokens + F.pad(linear(cells, fc), (0, 0, 1, 0))  # the class token gets nothing
-    return block(tokens, keep, is_last)
+    return block(tokens, keep, first_only)

@@ -1,8 +1,9 @@
 """DINO (Caron et al., arXiv:2104.14294): a student learns to match its own running mean across views."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from cdnet.config.pretrain import PretrainSettings
 from cdnet.models import gpu
 from cdnet.models.layers import initialise
 from cdnet.models.network import Network
+from cdnet.models.vit import ViT
 from cdnet.pretrain.loader import Views
 from cdnet.pretrain.objective import Figures, Headed, Objective
 from cdnet.pretrain.ranks import Ranks
@@ -66,14 +68,28 @@ class Dino(Objective):
 
     def __init__(self, network: Network, schedule: Schedule, ranks: Ranks) -> None:
         head = DinoHead(network.width, schedule.settings).to(ranks.device)
+        if schedule.settings.warm_start and ranks.rank == 0:  # DDP gives its weights to the other ranks
+            from cdnet.models.warm_start import start_from
+
+            start_from(cast(ViT, network), schedule.settings.warm_start)
         super().__init__(Headed(network, head), schedule, ranks)
         self._last_layer = head.v, head.g
         self.teacher = copy.deepcopy(self.student).requires_grad_(False).eval()
         self.register_buffer("centre", torch.zeros(self.settings.prototypes, device=ranks.device))
-        trained = [parameter for parameter in self.student.parameters() if parameter.requires_grad]
-        decayed, spared = [p for p in trained if p.ndim > 1], [p for p in trained if p.ndim == 1]
-        groups: list[dict[str, Any]] = [{"params": decayed}, {"params": spared, "weight_decay": 0.0}]
-        self.optimiser = torch.optim.AdamW(groups, fused=True)
+        self.optimiser = torch.optim.AdamW(self._groups(), fused=True)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        """Their order numbers the optimiser's state in a checkpoint."""
+        warm = tuple(f"network.{name}" for name in ViT.CONTEXT_WEIGHTS if self.settings.warm_start)
+        groups = defaultdict(list)
+        for name, parameter in self.student.named_parameters():
+            if parameter.requires_grad:
+                rate = self.settings.warm_start_rate if name.startswith(warm) else 1.0
+                groups[rate, parameter.ndim > 1].append(parameter)
+        return [
+            {"params": groups[rate, decays], "rate": rate, "decays": decays}
+            for rate, decays in sorted(groups, reverse=True)
+        ]
 
     @property
     def product(self) -> Network:
@@ -113,8 +129,8 @@ class Dino(Objective):
         student, teacher = list(self.student.parameters()), list(self.teacher.parameters())
         clip_each_([parameter.grad for parameter in student if parameter.grad is not None], self.settings.clip_norm)
         for group in self.optimiser.param_groups:
-            group["lr"] = self.schedule.learning_rate(step)
-        self.optimiser.param_groups[0]["weight_decay"] = self.schedule.weight_decay(step)
+            group["lr"] = group["rate"] * self.schedule.learning_rate(step)
+            group["weight_decay"] = group["decays"] * self.schedule.weight_decay(step)
         self.optimiser.step()
         self.optimiser.zero_grad()
         torch._foreach_lerp_([*teacher], [*student], 1 - self.schedule.teacher_momentum(step))

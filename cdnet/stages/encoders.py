@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from cdnet.config.encoders import DESCRIPTION_FILE, WEIGHTS_FILE, grid_mpp, parse_frozen
+from cdnet.config.encoders import DESCRIPTION_FILE, WEIGHTS_FILE, Layout, parse_frozen
 from cdnet.errors import Refusal
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.run import Run
@@ -90,17 +90,17 @@ def obtain(run: Run, name: str) -> Stored:
     return Stored.of(run.store.ensure("encoder", _key(name, halves), write)[0])
 
 
-def grids(name: str) -> list[int]:
-    """For each of the encoder's networks, the instances along a tile's side. Nothing is fetched or joined."""
+def layouts(name: str) -> list[Layout]:
+    """Of each of the encoder's networks. Nothing is fetched or joined."""
     found = []
     for part in parts(name):
         if not _is_folder(part):
-            found.append(parse_frozen(part).grid)
+            found.append(Layout(parse_frozen(part).grid))
             continue
         with suppress(ValueError, LookupError, TypeError):  # loading it says what is wrong
             networks = json.loads(local_path(join(part, DESCRIPTION_FILE)).read_bytes())["parts"]
-            found += [round(grid_mpp(1) / network["preprocessing"]["mpp"]) for network in networks]
-    return found or [1]
+            found += map(Layout.of, networks)
+    return found or [Layout(1)]
 
 
 def lineage(run: Run, name: str) -> Lineage:
@@ -109,6 +109,11 @@ def lineage(run: Run, name: str) -> Lineage:
         Lineage.of_encoder(run, part, Stored.at(part).content) if _is_folder(part) else Lineage(complete=False)
         for part in parts(name)
     )
+
+
+def published_key(model: str) -> str:
+    """Changes with the files of a model that is given as a folder."""
+    return _key(f"{model}@5x", [])
 
 
 def _key(name: str, halves: Sequence[Stored | None]) -> str:

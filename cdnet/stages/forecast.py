@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from cdnet.config.encoders import Layout
+from cdnet.config.pretrain import REGIONS
 from cdnet.events import count, duration
 from cdnet.parallel import usable_cores
 from cdnet.pretrain.schedule import estimate_seconds, plan_schedule
@@ -37,13 +39,14 @@ def forecast(run: Run, usable: Sequence[Tiled]) -> dict[str, Any]:
     """Tells the user, and refuses a cohort that is too small for its pre-training schedule."""
     plan, outlook = run.plan, _Outlook()
     if plan.trains_encoder:
-        known = [(_pretraining(run, pack.members(usable), outlook), [run.settings.pretrain.grid])]
+        pretrain = run.settings.pretrain
+        known = [(_pretraining(run, pack.members(usable), outlook), [Layout(pretrain.grid, pretrain.kind)])]
     else:
-        known = [(encoders.find(run, name), encoders.grids(name)) for name in plan.encoders]
+        known = [(encoders.find(run, name), encoders.layouts(name)) for name in plan.encoders]
     if plan.goal not in ("tile", "pretrain"):
         _embedding(run, usable, known, outlook)
     if plan.goal == "run" and "embed" in outlook.seconds:
-        outlook.seconds["evaluate"] = _evaluation_seconds(run, usable, max(known[0][1]))
+        outlook.seconds["evaluate"] = _evaluation_seconds(run, usable, max(layout.rows for layout in known[0][1]))
 
     total, disk = sum(outlook.seconds.values()), sum(outlook.disk.values())
     if total:
@@ -82,16 +85,17 @@ def _pretraining(run: Run, members: Sequence[Tiled], outlook: _Outlook) -> Store
 
 
 def _embedding(
-    run: Run, usable: Sequence[Tiled], known: Sequence[tuple[Stored | None, list[int]]], outlook: _Outlook
+    run: Run, usable: Sequence[Tiled], known: Sequence[tuple[Stored | None, list[Layout]]], outlook: _Outlook
 ) -> None:
-    """`known` has each encoder, if it exists yet, with the grids of its networks."""
+    """`known` has each encoder, if it exists yet, with the layouts of its networks."""
     read, files, passes, rows = dict[str, int](), 0, 0, 0
-    for encoder, grids in known:
+    for encoder, layouts in known:
         outputs = embed.find_all(run, usable, encoder) if encoder else [None] * len(usable)
         todo = {t.slide.slide_id: t.n_tiles for t, output in zip(usable, outputs, strict=True) if not output}
         read, files = read | todo, files + len(todo)
-        passes += sum(todo.values()) * sum(grid**2 for grid in grids)  # an instance costs about what a tile does
-        rows += sum(todo.values()) * max(grids) ** 2 * len(grids)
+        passes += sum(todo.values()) * sum(layout.grid**2 for layout in layouts)  # an image costs what a tile does
+        vectors = sum(1 + (layout.kind in REGIONS) for layout in layouts)  # a regional one is twice as wide
+        rows += sum(todo.values()) * max(layout.rows for layout in layouts) * vectors
     outlook.work["embed"] = tally(files, len(usable) * len(known) - files)
     if read:
         cores = usable_cores()
@@ -102,8 +106,8 @@ def _embedding(
         outlook.read += [found for found in usable if found.slide.slide_id in read]
 
 
-def _evaluation_seconds(run: Run, usable: Sequence[Tiled], grid: int) -> float:
-    mil, instances = run.settings.mil, grid**2 * sum(found.n_tiles for found in usable)
+def _evaluation_seconds(run: Run, usable: Sequence[Tiled], rows: int) -> float:
+    mil, instances = run.settings.mil, rows * sum(found.n_tiles for found in usable)
     passes = mil.folds * mil.seeds * (run.settings.split.outer_folds or 1) * instances
     arithmetic = 0 if _gpus(run) else passes * _MIL_INSTANCE_CORE_SECONDS / usable_cores()
     return _START_SECONDS + mil.epochs * (len(usable) * _MIL_STEP_SECONDS + arithmetic)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from cdnet.cohort.sheet import fold
 from cdnet.cohort.splits import Case
-from cdnet.config.encoders import DESCRIPTION_FILE, grid_mpp
+from cdnet.config.encoders import DESCRIPTION_FILE, Layout
 from cdnet.config.evaluation import MilSettings
 from cdnet.config.settings import Settings
 from cdnet.config.tiling import TilingSettings
@@ -67,8 +67,7 @@ class ModelCard(Record):
         return json.loads(local_path(join(uri, DESCRIPTION_FILE)).read_bytes())["parts"] if self.encoder else []
 
     def rows_per_tile(self, uri: str) -> int:
-        grids = [round(grid_mpp(1) / part["preprocessing"]["mpp"]) for part in self.encoder_parts(uri)]
-        return max(grids, default=1) ** 2
+        return max((Layout.of(part).rows for part in self.encoder_parts(uri)), default=1)
 
     def spell(self, case: Case) -> Case:
         """The case with its label as the model spells it."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cdnet.stages import tile
+from cdnet.stages import encoders, tile
 from cdnet.stages.reading import Order, read_into
 from cdnet.stages.run import Receipt, Run, Slide, tally
 from cdnet.stages.tile import Tiled
@@ -55,7 +55,9 @@ def key(run: Run, tiled: Tiled) -> str:
 
 def encoder_key(run: Run, packed: Sequence[Tiled]) -> str:
     """The key of the encoder trained on these slides' packs, which need not exist."""
-    return digest(PRETRAIN_VERSION, sorted(key(run, found) for found in packed), run.settings.pretrain.recipe())
+    settings = run.settings.pretrain
+    start = [encoders.published_key(settings.warm_start)] if settings.warm_start else []
+    return digest(PRETRAIN_VERSION, sorted(key(run, found) for found in packed), settings.recipe(), *start)
 
 
 def _orders(run: Run, missing: Sequence[Tiled]) -> list[Order]:

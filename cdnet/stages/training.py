@@ -59,6 +59,7 @@ class Training:
     def store_encoder(self, train: Train, on_progress: OnProgress) -> Output:
         settings, store = self.run.settings.pretrain, self.run.store
         lineage = Lineage.of(member.slide for member in self.members)
+        lineage.complete = not settings.warm_start
         lineage.caveat = plan_schedule(sum(output.facts["n_tiles"] for output in self.packs), settings).warning
         packs = self.local_packs
         with store.attempt("encoder", self.key) as attempt:

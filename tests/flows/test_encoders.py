@@ -46,7 +46,7 @@ def test_all_encoders_embed_in_one_pass_and_a_fusion_joins_its_halves(given, tra
 
     found = {}
     for name, feature_set in zip(names, result["feature_sets"], strict=True):
-        table, size = features_of(feature_set)[0], 224 if name.endswith("@20x") else 896
+        table, size = features_of(feature_set)[0], 224 if name.endswith(("@20x", "regions")) else 896
         found[name] = {(row["x"], row["y"]): row["features"] for row in table}
         assert set(found[name]) == {(x, y) for x in range(896, 2688, size) for y in range(896, 2688, size)}
         assert {row["size"] for row in table} == {size}

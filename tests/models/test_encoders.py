@@ -16,10 +16,11 @@ from cdnet.models.encoder import frozen_encoder, fuse, load_encoder, save_encode
 from tests.models.helpers import publish, relative_error, textured, untrained
 
 GRIDS = {
-    **{name: 4 if name.endswith("20x") else 1 for name in TRAINED},
+    **{name: 4 if name.endswith(("20x", "regions")) else 1 for name in TRAINED},
     "published-vit@10x": 2,
     "published-resnet@5x": 1,
     "vit@20x+vit@5x": 4,
+    "cdnet-regions+vit@5x": 4,
     "cdnet+published-vit@10x": 2,
 }
 

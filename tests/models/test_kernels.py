@@ -12,6 +12,7 @@ from benchmarks.plain import PlainCDNet
 from cdnet.models import detail, gpu
 from cdnet.models.cdnet import CDNet
 from cdnet.models.layers import Block
+from cdnet.models.regions import RegionalCDNet
 from tests.models.helpers import relative_error, roughen, textured
 
 triton = pytest.importorskip("triton")
@@ -35,6 +36,8 @@ def compare_with_plain(device):
 
     ours, plain, tiles = roughen(CDNet(48, 2, 2)).to(device), PlainCDNet(48, 2, 2).to(device), textured(2, 128)
     plain.load_state_dict(ours.state_dict())
+    regional, large = roughen(RegionalCDNet(48, 2, 1)).to(device), textured(1, 256).to(device)
+    regions = regional(large)
     gpu.is_fast, gpu.compile_function = (lambda x: True), (lambda function: function)
     if device == "cpu":
         gpu.LOW = torch.float32  # the interpreter has no bfloat16
@@ -46,6 +49,9 @@ def compare_with_plain(device):
     torch.autograd.backward([got, wanted], [upstream, upstream])
     for name, parameter in ours.named_parameters():
         assert relative_error(parameter.grad, plain.get_parameter(name).grad) < 10 * tolerance, name
+
+    with torch.no_grad():
+        assert relative_error(regional(large), regions) < tolerance
 
 
 def test_outputs_and_gradients_equal_the_plain_form():

@@ -19,7 +19,7 @@ def untrained(name):
     return Encoder([part], [part.build()])
 
 
-@pytest.mark.parametrize("names", [["cdnet"], ["vit@20x"], ["cdnet", "simclr@5x"]])
+@pytest.mark.parametrize("names", [["cdnet"], ["cdnet-regions"], ["vit@20x"], ["cdnet", "simclr@5x"]])
 def test_timm_loads_the_same_network_from_a_models_folder(names, tmp_path):
     first, *others = map(untrained, names)
     encoder = fuse(first, *others) if others else first
@@ -32,8 +32,9 @@ def test_timm_loads_the_same_network_from_a_models_folder(names, tmp_path):
     assert model.num_features == encoder.width
 
 
-def test_cdnet_takes_a_new_head_and_other_encoders_refuse_one(tmp_path):
-    save_encoder(encoder := untrained("cdnet"), tmp_path)
+@pytest.mark.parametrize("name", ["cdnet", "cdnet-regions"])
+def test_cdnet_takes_a_new_head_and_other_encoders_refuse_one(name, tmp_path):
+    save_encoder(encoder := untrained(name), tmp_path)
     model = timm.create_model(f"local-dir:{tmp_path}", pretrained=True, num_classes=3)
     assert model(TILES).shape == (1, 3)
     torch.testing.assert_close(model.forward_features(TILES), encoder(TILES))

@@ -24,7 +24,7 @@ CPU, HELD_OUT = torch.device("cpu"), 370
 
 
 def recipe(**changes):
-    return tiny(view_px=48, colour_strength=0.5, max_steps=1200, **changes)
+    return tiny(encoder="cdnet", view_px=48, colour_strength=0.5, max_steps=1200, **changes)
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torchvision.transforms.v2.functional as TF
 
-from cdnet.config.pretrain import TRAINED, PretrainSettings
+from cdnet.config.pretrain import REGIONS, TRAINED, PretrainSettings
 from cdnet.errors import Refusal
 from cdnet.models.encoder import load_encoder
 from cdnet.pretrain.dino import Dino, DinoHead
@@ -53,7 +53,7 @@ def test_every_encoder_trains_and_accumulation_changes_nothing(encoder, packs, t
 
     record, trained = health(tmp_path / "whole"), load_encoder(tmp_path / "whole/out")
     assert record["loss"] == pytest.approx(health(tmp_path / "parts")["loss"], rel=1e-2)
-    assert (trained.name, trained.grid) == (encoder, settings.grid)
+    assert (trained.name, trained.grid) == (encoder, settings.grid * REGIONS.get(encoder, 1))
     assert (told[0].step, told[-1].step, told[-1].loss) == (0, 4, record["loss"][-1])
     assert record.pop("step") == [1, 2, 3, 4]
     absent = {name for name, column in record.items() if None in column}

@@ -40,7 +40,9 @@ def plain_logits(modules, groups):
 
 @pytest.mark.parametrize(("views", "terms"), [("authors", 2), ("dino", 18)])
 def test_dino_steps_equal_the_method_written_out(views, terms, packs):
-    settings = quick(views=views, drop_path=0, input_scaling="unit", final_weight_decay=20, clip_norm=0.5)
+    settings = quick(
+        encoder="cdnet", views=views, drop_path=0, input_scaling="unit", final_weight_decay=20, clip_norm=0.5
+    )
     schedule = plan_schedule(18, settings)
     ours = build_objective(schedule, Ranks(CPU))
     student = torch.nn.ModuleList([PlainCDNet(96, 3, 2), copy.deepcopy(ours.student.head)])
