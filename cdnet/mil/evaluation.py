@@ -28,6 +28,8 @@ class Verdicts:
 @dataclass(frozen=True)
 class Outcome:
     fit: Fit
+    round_of: np.ndarray
+    """(K,): the round that each classifier was trained for."""
     calibration: Calibration
     """For the whole ensemble, on new slides."""
     verdicts: Verdicts
@@ -114,7 +116,7 @@ def play(
     calibrations, judges = np.full(len(bags), overall), validates.T.copy()
     for number, each in enumerate(rounds):
         calibrations[each.tests], judges[each.tests] = calibrate(round_of == number), round_of == number
-    return Outcome(fitted, overall, judge(fitted.ensemble, bags, list(calibrations), list(judges)))
+    return Outcome(fitted, round_of, overall, judge(fitted.ensemble, bags, list(calibrations), list(judges)))
 
 
 def judge(

@@ -1,5 +1,7 @@
 """Mean pooling with logistic regression: the floor that any cleverer classifier has to beat."""
 
+import warnings
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -36,7 +38,9 @@ class MeanPooling(Network):
         labels = targets[:, 0].astype(int) if self.outputs == 1 else targets.argmax(1)
         regression, rows, losses = LogisticRegression(max_iter=1000, warm_start=True), [], []
         for penalty in PENALTIES:
-            regression.set_params(C=1 / penalty).fit(means[trains], labels[trains])
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The number of unique classes")  # it suspects a regression's targets
+                regression.set_params(C=1 / penalty).fit(means[trains], labels[trains])
             row = np.vstack([regression.coef_.T, regression.intercept_])
             rows.append(row * [-0.5, 0.5] if self.outputs == 2 else row)
             likelihoods = regression.predict_proba(means[validates])[np.arange(validates.sum()), labels[validates]]

@@ -82,9 +82,10 @@ class Sample:
         if np.isnan(values).any():
             return Estimate()
         value = float(values[0] - values[1])
-        ends = [value, *np.nanquantile(resampled[0] - resampled[1], [0.025, 0.975])]
-        if (np.nanstd(resampled, 1) < 1e-12).any():
-            # A perfect score does not vary, so it adds nothing to the bootstrap: Newcombe's square-and-add.
+        whole = resampled[:, ~np.isnan(resampled).any(0)]
+        ends = [value, *np.quantile(np.append(whole[0] - whole[1], value), [0.025, 0.975])]
+        if 2 * whole.shape[1] < resampled.shape[1] or (whole.std(1) < 1e-12).any():
+            # The bootstrap is blind if most resamples lack a class, or a score is perfect: Newcombe's square-and-add.
             reach = np.array([np.abs(_score_interval(v, f) - v) for v, f in zip(values, (a, b), strict=True)])
             ends += [value - np.hypot(reach[0, 0], reach[1, 1]), value + np.hypot(reach[0, 1], reach[1, 0])]
         return Estimate(value, float(min(ends)), float(max(ends)))
@@ -107,7 +108,10 @@ class Sample:
         gaps = (happened - claimed)[:, None] * (places[:, None] == np.arange(BINS))
         own = gaps.mean(0)
         strays = np.concatenate([np.abs(w @ gaps / w.sum(1, keepdims=True) - own).sum(1) for w in self._weights()])
-        value, reach = float(np.abs(own).sum()), float(np.quantile(strays, 0.95))
+        # Slides that are all right show no spread in resamples, though sound probabilities would stray this far.
+        deviations = np.sqrt(np.bincount(places, claimed * (1 - claimed), BINS)) / len(claimed)
+        luck = np.abs(np.random.default_rng(0).normal(size=(_RESAMPLES, BINS))) @ deviations
+        value, reach = float(np.abs(own).sum()), float(max(np.quantile(strays, 0.95), np.quantile(luck, 0.95)))
         return Estimate(value, max(0.0, value - reach), min(1.0, value + reach))
 
     def _count(self, among: np.ndarray) -> int:

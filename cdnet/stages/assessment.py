@@ -50,6 +50,8 @@ class Assessment(Record):
     FORMAT = "assessment"
     classifier: Classifier
     members: int
+    member_folds: list[int]
+    """The outer fold that each member tests; 0 with one held-out set."""
     classes: list[str]
     positive: str | None
     """Of two classes, the one that sensitivity, specificity and `calibration` are about."""
@@ -99,6 +101,7 @@ def assess(done: "Evaluation", cases: Sequence[Case], patients: pa.Table, settin
     return Assessment(
         classifier=settings.classifier,
         members=len(done.model.fit.ensemble.weights),
+        member_folds=done.model.round_of.tolist(),
         classes=classes,
         positive=classes[positive] if len(classes) == 2 else None,
         test_slides=int(tested.sum()),

@@ -16,7 +16,7 @@ from cdnet.stages.lineage import Lineage
 from cdnet.stages.run import Receipt, Run, Slide, tally
 from cdnet.store.keys import digest
 
-VERSION = 2
+VERSION = 3
 MODEL = "model"
 
 

@@ -119,6 +119,7 @@ def test_a_patient_is_scored_by_the_mean_of_their_slides_unless_those_differ_in_
     patients = {row["patient_id"]: row for row in rows(result["patient_predictions"])}
     assert patients["p5"]["p_a"] == pytest.approx((slides["s5-0"]["p_a"] + slides["s5-1"]["p_a"]) / 2)
     assert (patients.pop("p2")["label"], found.mixed_patients, found.test_patients) == (None, 1, 24)
+    assert found.member_folds == sorted(found.member_folds) and set(found.member_folds) == {0, 1}
     expected = roc_auc_score(*zip(*((row["label"], row["p_b"]) for row in patients.values()), strict=True))
     assert result["patient_metrics"]["auc"]["value"] == pytest.approx(expected)
 

@@ -135,3 +135,14 @@ def test_sensitivity_is_that_of_the_class_to_find():
     assert reported_class(["Metastasis", "Normal"], MilSettings()) == 0
     assert reported_class(["LUAD", "LUSC"], MilSettings(positive_class="luad")) == 0
     assert reported_class(["LUAD", "LUSC"], MilSettings()) == 1
+
+
+def test_a_difference_stays_open_when_resamples_lack_a_class():
+    rng, labels = np.random.default_rng(0), np.arange(24)
+    found = paired_difference(labels, *rng.dirichlet(np.ones(24), (2, 24)), labels)
+    assert found.low < -0.1 < 0.1 < found.high
+
+
+def test_a_few_right_answers_do_not_prove_probabilities_unsound():
+    found = Sample(np.ones(10, int), np.tile([0.1, 0.9], (10, 1)), np.arange(10)).metrics()["calibration_error"]
+    assert (found.low, found.value) == pytest.approx((0, 0.1))
