@@ -16,6 +16,8 @@ START_SECONDS = 3600.0
 """How long a job may lack a pod, while others hold their GPUs. One that holds none may wait for its turn."""
 
 _STOP_SECONDS = 300.0
+_REMINDER_SECONDS = 3600.0
+"""A run that says nothing leaves no sign of life, and `cdnet gc` would in time take it for dead."""
 _LINES_KEPT = 30
 
 
@@ -64,6 +66,7 @@ class Launcher:
     def _follow(self) -> None:
         spec = self._job["spec"]
         deadline, all_there = time.monotonic() + spec["activeDeadlineSeconds"], time.monotonic()
+        next_reminder = all_there
         while job := self._api.job(self._name):
             pods = self._api.pods(self._name)
             for pod in pods:
@@ -77,7 +80,11 @@ class Launcher:
                 raise JobFailed(self._explain(f"{failed['reason']}: {failed['message']}"))
             started = sum(pod["status"]["phase"] != "Pending" for pod in pods)
             is_queued = pods and all(_condition(pod, "PodScheduled", "False") for pod in pods)
-            if started >= spec["trainer"]["numNodes"] or is_queued or _condition(job, "Suspended"):
+            is_suspended = _condition(job, "Suspended")
+            if (is_queued or is_suspended) and time.monotonic() >= next_reminder:
+                self._note(f"The TrainJob {self._name} {'is suspended' if is_suspended else 'waits for nodes'}.")
+                next_reminder = time.monotonic() + _REMINDER_SECONDS
+            if started >= spec["trainer"]["numNodes"] or is_queued or is_suspended:
                 all_there = time.monotonic()
             elif time.monotonic() - all_there > START_SECONDS:
                 problem = f"Only {started} of its {spec['trainer']['numNodes']} pods started"

@@ -215,13 +215,17 @@ def test_jobs_that_reach_no_new_checkpoint_end_the_task_with_their_reason_and_lo
 def test_a_job_waits_for_its_turn_but_not_while_it_holds_gpus(plane, become_pod, packed, monkeypatch):
     become_pod(nodes=2)
     run, events = packed()
+    monkeypatch.setattr(launcher, "_REMINDER_SECONDS", 0)
 
     def play(job):
+        job.end("Suspended", "Suspended")
+        wait_for(lambda: said(events).count("is suspended") > 1)
+        plane.call("PATCH", f"{job.path}/status", {"status": {"conditions": None}})
         job.make_pods("Pending")
         why = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "Insufficient gpu"}
         for rank in (0, 1):
             job.set_status(rank, conditions=[why])
-        wait_for(lambda: said(events).count("Unschedulable") == 2)
+        wait_for(lambda: said(events).count("Unschedulable") == 2 and "waits for nodes" in said(events))
         monkeypatch.setattr(launcher, "START_SECONDS", 0)
         for poll in ("one more look", "and another"):
             job.say(0, poll)
