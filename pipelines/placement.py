@@ -1,6 +1,7 @@
 """Where a pipeline's tasks run, and with what."""
 
 import json
+import math
 import re
 import shlex
 from dataclasses import asdict, dataclass
@@ -12,7 +13,11 @@ from kfp import dsl, kubernetes
 from cdnet.cluster import trainjob
 from cdnet.components import SETTINGS_VARIABLE, steps
 from cdnet.config.settings import load_settings
+from cdnet.config.storage import StorageSettings
 from cdnet.errors import Refusal
+
+_RETRY_POLICIES = ("Always", "OnFailure", "OnError")
+_RETRY_HOURS = 30 * 24
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,8 @@ class Cluster:
     nodes: int = 1
     parallelism: int = 8
     retries: int = 2
+    retry_policy: str | None = None
+    """None leaves it to the cluster, since a Kubeflow before 2.18 refuses a pipeline that has one."""
     scratch_gb: int = 100
     max_hours: float = 168
     pushgateway: str | None = None
@@ -38,11 +45,17 @@ class Cluster:
             raise Refusal(f"--image {self.image!r} is not an image's name, such as REPOSITORY@sha256:DIGEST.")
         if self.volume is not None and not re.fullmatch(r"[a-z0-9][a-z0-9.-]*", self.volume):
             raise Refusal(f"--volume {self.volume!r} is not the name of a PersistentVolumeClaim.")
+        if self.retry_policy not in (None, *_RETRY_POLICIES):
+            raise Refusal(f"--retry-policy is one of {', '.join(_RETRY_POLICIES)}, not {self.retry_policy!r}.")
         load_settings(pairs=self._settings)
 
     @property
     def _settings(self) -> list[str]:
-        return [f"monitoring.pushgateway={self.pushgateway}"] if self.pushgateway else []
+        pairs = [f"monitoring.pushgateway={self.pushgateway}"] if self.pushgateway else []
+        # A pod sees all of its node's disk as free, and is evicted once it passes its own share.
+        if (cache_gb := self.scratch_gb / 2) < StorageSettings().slide_cache_gb:
+            pairs.append(f"storage.slide_cache_gb={cache_gb:g}")
+        return pairs
 
     @property
     def caution(self) -> str | None:
@@ -73,7 +86,9 @@ class Cluster:
         # Kubeflow's cache cannot see behind a URI. The store can, so it is the only cache.
         task.set_container_image(self.image).set_caching_options(False)
         if self.retries:
-            task.set_retry(self.retries, backoff_duration="30s", backoff_factor=2, backoff_max_duration="600s")
+            # Argo counts this from the first attempt's start. After it, no retry begins, and one under way is killed.
+            window = f"{math.ceil(self.max_hours) + _RETRY_HOURS}h"
+            task.set_retry(self.retries, "30s", backoff_max_duration=window, policy=self.retry_policy)
         if gpu and self.gpus:
             task.set_accelerator_type(trainjob.GPU).set_accelerator_limit(1)
         cores, gib = (trainjob.CORES_A_GPU, trainjob.GIB_A_GPU) if heavy else (1, 4)

@@ -21,6 +21,7 @@ from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
 from cdnet.events import Event
 from cdnet.pipelines import command
+from cdnet.pipelines.placement import Cluster
 from cdnet.pipelines.tcga_lung import build
 from cdnet.stages.prepare import Request, prepare
 from cdnet.stages.shards import busy, deal
@@ -47,6 +48,7 @@ json.dump(found, open("outputs.json", "w"))
 def test_the_compiled_pipeline(tmp_path):
     options = ["--compile", tmp_path / "p.yaml", "--image", IMAGE, "--volume", "slides", "--gpus", "4"]
     options += ["--nodes", "2", "--scratch-gb", "70", "--pushgateway", "http://gateway:9091"]
+    options += ["--retry-policy", "Always"]
     subprocess.run([sys.executable, PIPELINE, *options], check=True)
     spec, platform = yaml.safe_load_all((tmp_path / "p.yaml").read_text())
     containers = {name[5:]: executor["container"] for name, executor in spec["deploymentSpec"]["executors"].items()}
@@ -56,7 +58,8 @@ def test_the_compiled_pipeline(tmp_path):
     assert {name: n for name, n in gpus.items() if n} == {"tile": "1", "embed": "1", "evaluate": "1"}
     layout = json.loads(containers["pretrain"]["env"][0]["value"])
     assert (layout["image"], layout["nodes"], layout["gpus"], layout["volume"]) == (IMAGE, 2, 4, "slides")
-    assert containers["cohort"]["env"][0]["value"] == "monitoring.pushgateway=http://gateway:9091"
+    settings = containers["cohort"]["env"][0]["value"].split()
+    assert settings == ["monitoring.pushgateway=http://gateway:9091", "storage.slide_cache_gb=35"]
     assert spec["root"]["dag"]["tasks"]["cohort"]["dependentTasks"] == ["check-image"]
     assert not any(gpus.get(name) for name in spec["root"]["dag"]["tasks"])  # only in loops, which may be empty
     del containers["check-image"]
@@ -66,7 +69,9 @@ def test_the_compiled_pipeline(tmp_path):
     assert sum("parameterIterator" in task for task in tasks.values()) == 4
     for name in containers:
         assert not tasks[name].get("cachingOptions", {}).get("enableCache")
-        assert tasks[name]["retryPolicy"]["maxRetryCount"] == 2
+        retry = tasks[name]["retryPolicy"]
+        assert (retry["maxRetryCount"], retry["policy"]) == (2, "POLICY_ALWAYS")
+        assert int(retry["backoffMaxDuration"].removesuffix("s")) > 3600 * layout["max_hours"]
     pods = platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
     assert all(pods[f"exec-{name}"]["pvcMount"][0]["mountPath"] == "/data" for name in containers)
     mounts = {mount["mountPath"]: mount for mount in pods["exec-embed"]["emptyDirMounts"]}
@@ -84,6 +89,7 @@ def test_the_compiled_pipeline(tmp_path):
         (["--compile", "p.yaml", "--max-hours", "nan"], "--max-hours must be"),
         (["--compile", "p.yaml", "--image", "repository@"], "not an image's name"),
         (["--compile", "p.yaml", "--volume", "/mnt/slides"], "not the name of a PersistentVolumeClaim"),
+        (["--compile", "p.yaml", "--retry-policy", "often"], "is one of Always"),
         (["--compile", "p.yaml", "--pushgateway", "ftp://x"], "monitoring.pushgateway"),
     ],
 )
@@ -93,6 +99,10 @@ def test_options_that_cannot_work_are_refused(options, message, monkeypatch, tmp
     with pytest.raises(SystemExit):
         command.main(build)
     assert message in capsys.readouterr().err
+
+
+def test_by_default_an_earlier_kubeflow_meets_no_retry_policy():
+    assert "POLICY_" not in str(build(Cluster(IMAGE)).pipeline_spec)
 
 
 def test_an_image_of_another_version_is_named():
