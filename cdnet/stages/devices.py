@@ -25,9 +25,9 @@ _POLL_SECONDS = 0.5
 
 
 def devices() -> list[str]:
-    import torch
+    from cdnet.pretrain.ranks import count_gpus
 
-    return [f"cuda:{number}" for number in range(torch.cuda.device_count())] or ["cpu"]
+    return [f"cuda:{number}" for number in range(count_gpus())] or ["cpu"]
 
 
 def on_every_device(run: Run, stage: str, work: Work[J], jobs: Sequence[J], tiles: Sequence[int]) -> dict[str, str]:

@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
 
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
@@ -47,6 +48,13 @@ def test_a_crash_or_a_spoilt_device_costs_no_slide(share, tmp_path):
     crashed, gave_way, spoilt = (event.text for event in events if event.kind == "warning")
     assert "crashed (Killed)" in crashed and gave_way == "a fast path gave way" and "illegal" in spoilt
     assert (events[-1].done, events[-1].total) == (21, 21)
+
+
+def test_a_gpu_that_cuda_cannot_start_is_not_used(monkeypatch):
+    """Under too old a driver, NVML still counts it."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert devices.devices() == ["cpu"]
 
 
 def test_a_crash_that_is_no_decoders_stops_the_step(share):
