@@ -148,7 +148,16 @@ def read_features(feature_set: Uri, slide_id: str) -> Bag:
 
 
 def _all(sources: Sources | None) -> list[str]:
-    return [os.fspath(uri) for uri in ([sources] if isinstance(sources, str | os.PathLike) else sources or [])]
+    if isinstance(sources, str | os.PathLike):
+        return [os.fspath(sources)]
+    return [] if sources is None else [os.fspath(uri) for uri in sources]
+
+
+def _spelt(value: Any) -> str:
+    """A setting's value as `--set` takes it. NumPy's numbers count as Python's."""
+    if isinstance(value, str | os.PathLike):
+        return str(os.fspath(value))
+    return json.dumps(value.tolist() if hasattr(value, "tolist") else value)
 
 
 def _carry_out(goal: Goal, options: Options, **inputs: Any) -> Result:
@@ -161,10 +170,7 @@ def _carry_out(goal: Goal, options: Options, **inputs: Any) -> Result:
 
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"{goal}() got an unexpected keyword argument {min(unknown)!r}")
-    pairs = [
-        f"{key}={os.fspath(value) if isinstance(value, str | os.PathLike) else json.dumps(value)}"
-        for key, value in flatten(options.get("settings", {}))
-    ]
+    pairs = [f"{key}={_spelt(value)}" for key, value in flatten(options.get("settings", {}))]
     config = Path(options["config"]) if "config" in options else None
     settings = load_settings(options.get("preset", DEFAULT_PRESET), config, pairs)
     store = os.fspath(options.get("store", STORE))

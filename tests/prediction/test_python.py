@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import cdnet
@@ -40,6 +41,8 @@ def test_the_pages_examples_run(tmp_path, monkeypatch, capsys):
         ({"slides": []}, cdnet.Refusal, "`slides` is empty"),
         ({"slides": "a.svs", "features": "b"}, cdnet.Refusal, "either slides or features"),
         ({"slides": "a.svs", "settings": {"predict": {"top_tile": 1}}}, cdnet.Refusal, "predict.top_tiles"),
+        ({"slides": np.array(["a.svs", ""])}, cdnet.Refusal, "`slides` is empty"),
+        ({"slides": "a.svs", "settings": {"predict.top_tiles": np.int64(65)}}, cdnet.Refusal, "top_tiles.*64"),
         ({"slides": "a.svs", "stor": "x"}, TypeError, "'stor'"),
     ],
 )
