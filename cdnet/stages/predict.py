@@ -9,6 +9,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from cdnet.cohort.matching import short_name
+from cdnet.cohort.sheet import fold
+from cdnet.cohort.tcga import barcode
 from cdnet.errors import Refusal
 from cdnet.events import some
 from cdnet.mil.reference import Reference
@@ -94,18 +97,26 @@ def predict(run: Run) -> None:
 
 def _unscored(run: Run, features: Features) -> list[dict[str, Any]]:
     """A row for each slide that ended empty or failed."""
-    patients = {slide.slide_id: slide.patient for slide in run.plan.slides}
+    lost = [row for row in slide_rows(features).values() if row["status"] != "ok"]
+    lost += [{"slide_id": name, "status": "empty", "reason": "its features have no tiles."} for name in features.empty]
+    planned = {slide.slide_id: slide.patient for slide in run.plan.slides}
+    # A plan for stored features lists only the slides that have some.
+    absent = {fold(short_name(name)): patient for name, patient in run.plan.absent_patients.items()}
+
+    def patient_of(slide_id: str) -> str | None:
+        code, named = barcode(slide_id), planned.get(slide_id) or absent.get(fold(slide_id))
+        return absent.get(fold(code.slide), code.patient) if code and not named else named
+
     return [
         {
             "slide_id": row["slide_id"],
-            "patient_id": patients.get(row["slide_id"]),
+            "patient_id": patient_of(row["slide_id"]),
             "flagged": True,
             "reason": f"not scored: {row['reason']}",
             "little_tissue": row["status"] == "empty" or None,
             "n_tiles": 0,
         }
-        for row in slide_rows(features).values()
-        if row["status"] != "ok"
+        for row in lost
     ]
 
 

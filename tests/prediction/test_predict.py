@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import h5py
 import pytest
 from markdown_it import MarkdownIt
 from PIL import Image
@@ -70,6 +71,23 @@ def test_each_flag_gives_its_reason_and_every_slide_is_in_the_sheet(odd):
     assert {name: row["n_slides"] for name, row in patients.items()} == {"'@A": "1", "B": "2", "C": "0"}
     assert float(patients["B"][P]) == pytest.approx((table["007"][P] + table["brown"][P]) / 2)
     assert patients["'@A"]["reason"].startswith("cut: not scored")
+
+
+def test_a_lost_slide_flags_its_patient_when_stored_features_are_given(study, odd, tmp_path):
+    given, result = odd
+    again = cdnet.predict(study.model, features=result["feature_set"], labels=given[6], store=tmp_path, settings=PLAIN)
+    assert read_csv(again.json["patient_predictions_csv"]) == read_csv(result["patient_predictions_csv"])
+
+
+def test_a_peers_file_with_no_tiles_gets_a_row(study, tmp_path):
+    bag = cdnet.read_features(study.feature_set, "s00")
+    (folder := tmp_path / "h5_files").mkdir()
+    for name, rows in (("TCGA-05-4244-01Z-00-DX1", 6), ("TCGA-05-4244-01Z-00-DX2", 0)):
+        with h5py.File(folder / f"{name}.h5", "w") as file:
+            file["features"], file["coords"] = bag.features[:rows], bag.xy[:rows]
+    result = cdnet.predict(study.model, features=folder, store=tmp_path / "store")
+    assert [row["n_tiles"] for row in read_csv(result.json["predictions_csv"])] == ["6", "0"]
+    assert result.patients["reason"].to_pylist() == ["TCGA-05-4244-01Z-00-DX2: not scored: its features have no tiles."]
 
 
 def test_results_are_gathered_cached_and_never_overwritten(odd):
