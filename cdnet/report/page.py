@@ -12,6 +12,7 @@ from cdnet.mil.statistics import roc_curve
 from cdnet.report import plots
 from cdnet.report.findings import Extras, Findings
 from cdnet.report.projection import project
+from cdnet.report.tile_map import chance
 
 _MOST_ROWS = 500
 _HEALTH = {
@@ -35,7 +36,7 @@ def render(findings: Findings, extras: Extras) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(base64=lambda data: base64.b64encode(data).decode(), counted=count)
+    environment.filters.update(base64=lambda data: base64.b64encode(data).decode(), counted=count, chance=chance)
     return environment.get_template("report.html").render(
         **vars(findings),
         **vars(extras),
@@ -76,5 +77,5 @@ def _feature_map(findings: Findings, extras: Extras) -> dict[str, Any]:
     rows = [row for row in findings.predictions if row["slide_id"] in extras.means]
     points, method = project(np.stack([extras.means[row["slide_id"]] for row in rows]))
     colourings = {name: [row[name] for row in rows] for name in ("label", "site")}
-    maps = {name: plots.scatter(points, groups) for name, groups in colourings.items() if any(groups)}
+    maps = {name: plots.scatter(points, groups) for name, groups in colourings.items() if len({*groups} - {None}) > 1}
     return {"feature_maps": maps, "projection": method}

@@ -23,6 +23,14 @@ def slide_rows(features: Features) -> dict[str, dict[str, Any]]:
     return {row["slide_id"]: row for row in tables.read_table(path).to_pylist()}
 
 
+def preview_uri(features: Features, row: dict[str, Any]) -> str | None:
+    """Where the picture that a row of the slides table names is now, if the store has been moved since."""
+    if not (row.get("preview") and features.slides_table):
+        return None
+    # Both lie at STORE/STAGE/KEY/ATTEMPT/FILE.
+    return join(features.slides_table, "../../../..", *row["preview"].split("/")[-4:])
+
+
 def placed_bag(features: Features, slide_id: str) -> tuple[np.ndarray, int, np.ndarray]:
     """The corners (N, 2), their squares' side, and the features (N, F) of a slide in a feature set."""
     table = tables.read_table(features.path_of(features.bags[slide_id].file))
@@ -59,10 +67,9 @@ class Maps:
     def preview(self, slide_id: str) -> tuple[bytes, Bounds] | None:
         """The stored picture of the scanned area, and where that area is, if both are known."""
         row = self.rows.get(slide_id, {})
-        if not (row.get("preview") and self._features.slides_table):
+        if not (uri := preview_uri(self._features, row)):
             return None
-        # Both lie at STORE/STAGE/KEY/ATTEMPT/FILE, wherever the store has been moved since.
-        path = local_path(join(self._features.slides_table, "../../../..", *row["preview"].split("/")[-4:]))
+        path = local_path(uri)
         bounds = row.get("bounds") or _scanned_area(row["path"])
         return (path.read_bytes(), (*bounds,)) if bounds and path.is_file() else None
 

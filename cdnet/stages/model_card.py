@@ -14,11 +14,12 @@ from cdnet.mil.bags import Bags, Subset
 from cdnet.mil.reference import Reference
 from cdnet.mil.statistics import Estimate
 from cdnet.mil.trust import Checks
+from cdnet.stages.cautions import known_overlap, possible_overlap
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.model import REFERENCE, ModelCard
 from cdnet.stages.run import Plan, Slide
 
-VERSION = 3
+VERSION = 4
 FILE = "MODEL_CARD.md"
 _RESULTS = {
     "metrics": "Test slides",
@@ -36,7 +37,7 @@ def complete(folder: Path, plan: Plan, slides: Sequence[Slide], bags: Bags, resu
     assert plan.scheme
     card, cases = ModelCard.at(str(folder)), [slide.case for slide in slides if slide.case]
     learnt = {at: case for at, case in enumerate(cases) if case.side != "test"}
-    tested = [case for case in cases if case.side in plan.scheme.tested]
+    tested = {at: case for at, case in enumerate(cases) if case.side in plan.scheme.tested}
     reference = Reference.fit(Subset(bags, np.array([*learnt])), [case.patient for case in learnt.values()])
     reference.save(folder / REFERENCE)
     if card.encoder:
@@ -45,6 +46,7 @@ def complete(folder: Path, plan: Plan, slides: Sequence[Slide], bags: Bags, resu
         write_timm_config(folder)
 
     checks = Checks.of(reference, card.rows_per_tile(str(folder)), PredictionSettings())
+    cautions = _cautions(Lineage.at(str(folder)), slides, [slides[at] for at in tested])
     text = render(
         classes=card.classes,
         encoder=card.encoder,
@@ -55,18 +57,18 @@ def complete(folder: Path, plan: Plan, slides: Sequence[Slide], bags: Bags, resu
         },
         split=plan.scheme,
         folds=plan.scheme.outer_folds,
-        cohort={name: [*_numbers([*learnt.values()], name), *_numbers(tested, name)] for name in card.classes},
+        cohort={name: [*_numbers(learnt, name), *_numbers(tested, name)] for name in card.classes},
         sites=len({case.site for case in cases if case.site}),
         method=dict(_method(card, folder)),
         checks=checks,
         tiles=reference.rows[[0, -1]] // checks.rows_per_tile,
-        cautions=[*_cautions(Lineage.at(str(folder)), slides, tested), *checks.omissions(card.members)],
+        cautions=[*cautions, *checks.omissions(card.members)],
     )
     (folder / FILE).write_text(text, encoding="utf-8")
 
 
-def _numbers(cases: Sequence[Case], label: str) -> tuple[int, int]:
-    patients = [case.patient for case in cases if case.label == label]
+def _numbers(cases: Mapping[int, Case], label: str) -> tuple[int, int]:
+    patients = [case.patient for case in cases.values() if case.label == label]
     return len(set(patients)), len(patients)
 
 
@@ -80,13 +82,10 @@ def _method(card: ModelCard, folder: Path) -> Iterator[tuple[str, str]]:
     yield "Calibration", f"Temperature {1 / card.calibration.scale:.2f}, fitted on validation slides"
 
 
-def _cautions(lineage: Lineage, slides: Sequence[Slide], tested: Sequence[Case]) -> Iterator[str]:
+def _cautions(lineage: Lineage, slides: Sequence[Slide], tested: Sequence[Slide]) -> Iterator[str]:
     """No slide or patient is named: the card travels with the model."""
-    ids = {case.slide_id for case in tested}
-    if any(lineage.knows(slide) for slide in slides if slide.slide_id in ids):
-        yield "The encoder was pre-trained, without labels, on slides of test patients."
-    elif not lineage.complete:
-        yield "What the encoder was pre-trained on is not on record, and may include the test slides."
+    if overlap := known_overlap(lineage, tested) or possible_overlap(lineage, tested):
+        yield overlap
     if not all(slide.patient for slide in slides):
         yield "The sheet named no patients. If one has several slides, the test results are too good."
     if lineage.caveat:

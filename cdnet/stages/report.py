@@ -18,17 +18,18 @@ from cdnet.stages.dependence import has_detail_input, measure_dependence
 from cdnet.stages.evaluate import features_of
 from cdnet.stages.feature_set import Features
 from cdnet.stages.lineage import Lineage
-from cdnet.stages.maps import Maps
+from cdnet.stages.maps import Maps, preview_uri, slide_rows
 from cdnet.stages.model import ModelCard
 from cdnet.stages.run import Plan, Receipt, Run, tally
 from cdnet.store import tables
 from cdnet.store.keys import digest
 from cdnet.store.uris import join, local_path, local_paths
 
-VERSION = 2
+VERSION = 3
 FILE = "report.html"
 _PICTURES = 8
 _MOST_MAPPED = 1500
+_READING_THE_SHEET = {"label_column", "patient_column", "site_column", "split_column", "keep_frozen"}
 
 
 def report(run: Run) -> str:
@@ -41,7 +42,7 @@ def report(run: Run) -> str:
 
         features = features_of(run)
         extras = Extras(
-            previews=list(_previews(findings.slides)),
+            previews=list(_previews(features, findings.slides)),
             heat_maps=dict(_heat_maps(results["model"], features, findings)),
             means=_means(features, [row["slide_id"] for row in findings.predictions]),
             seconds=run.seconds(),
@@ -57,12 +58,16 @@ def report(run: Run) -> str:
 def _findings(run: Run, results: dict[str, Any]) -> Findings:
     plan, features, model = run.plan, features_of(run), results["model"]
     card, found, lineage = ModelCard.at(model), Assessment.at(results["assessment"]), Lineage.at(model)
-    settings: dict[str, Any] = {"split": str(plan.scheme), "mil": card.mil.model_dump()}
+    settings: dict[str, Any] = {
+        "cohort": plan.settings.cohort.model_dump(include=_READING_THE_SHEET),
+        "split": str(plan.scheme),
+        "mil": card.mil.model_dump(),
+    }
     origin = {"Project": str(plan.project), "Model": model.removeprefix(f"{plan.store}/")}
     slides, health, dependence = Rows(), Rows(), None
     encoder = f"{features.encoder_name or 'unknown'}; the features were made elsewhere."
     if card.encoder and card.tiling and features.encoder:
-        slides, health = _rows(features.slides_table), _rows(join(features.encoder.uri, HEALTH_FILE))
+        slides, health = [*slide_rows(features).values()], _rows(join(features.encoder.uri, HEALTH_FILE))
         parts = card.encoder_parts(model)
         encoder = f"{' joined with '.join(part['name'] for part in parts)}."
         settings |= {"tiling": card.tiling.model_dump(), "pretrain": parts[0].get("recipe") or {}}
@@ -74,6 +79,8 @@ def _findings(run: Run, results: dict[str, Any]) -> Findings:
         origin["Pre-trained on"] = f"{len(lineage.slides):,} slides, {len(lineage.patients):,} named patients"
     sites = {slide.slide_id: slide.case.site for slide in plan.slides if slide.case}
     predictions = [row | {"site": sites[row["slide_id"]]} for row in _rows(results["predictions"])]
+    scored = {row["slide_id"] for row in predictions if row["split"] == "test"}
+    tested = [slide for slide in plan.slides if slide.slide_id in scored]
     lost = sum(row["status"] != "ok" for row in slides)
     return Findings(
         project=str(plan.project),
@@ -84,8 +91,8 @@ def _findings(run: Run, results: dict[str, Any]) -> Findings:
         flow=_flow(plan, features, slides, predictions),
         validation_loss=[] if found.classifier == "mean_pooling" else card.validation_loss,
         encoder=encoder,
-        protocol=list(cautions.protocol(plan, lineage)),
-        cautions=list(cautions.cautions(plan, lineage, found, dependence, lost)),
+        protocol=list(cautions.protocol(plan, lineage, tested)),
+        cautions=list(cautions.cautions(plan, lineage, tested, found, dependence, lost)),
         slides=slides,
         health=health,
         settings=dict(flatten(settings)),
@@ -93,8 +100,8 @@ def _findings(run: Run, results: dict[str, Any]) -> Findings:
     )
 
 
-def _rows(uri: str | None) -> Rows:
-    return tables.read_table(path).to_pylist() if uri and (path := local_path(uri)).is_file() else []
+def _rows(uri: str) -> Rows:
+    return tables.read_table(path).to_pylist() if (path := local_path(uri)).is_file() else []
 
 
 def _flow(plan: Plan, features: Features, slides: Rows, predictions: Rows) -> dict[str, int]:
@@ -108,11 +115,11 @@ def _spread(items: Sequence[Any], most: int) -> list[Any]:
     return [items[at] for at in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
 
 
-def _previews(slides: Rows) -> Iterator[tuple[str, bytes]]:
-    sample = _spread([row for row in slides if row["preview"]], _PICTURES)
-    for row, path in zip(sample, local_paths([row["preview"] for row in sample]), strict=True):
+def _previews(features: Features, slides: Rows) -> Iterator[tuple[str, bytes]]:
+    sample = dict(_spread([(row["slide_id"], uri) for row in slides if (uri := preview_uri(features, row))], _PICTURES))
+    for slide_id, path in zip(sample, local_paths([*sample.values()]), strict=True):
         if path.is_file():
-            yield row["slide_id"], path.read_bytes()
+            yield slide_id, path.read_bytes()
 
 
 def _heat_maps(model: str, features: Features, findings: Findings) -> Iterator[tuple[str, bytes]]:

@@ -11,10 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import sync_playwright
 
+from cdnet.cohort.splits import Case
 from cdnet.config.settings import load_settings
 from cdnet.report.projection import project
-from cdnet.stages import flows
+from cdnet.stages import cautions, flows
+from cdnet.stages.lineage import Lineage
 from cdnet.stages.prepare import Request, prepare
+from cdnet.stages.run import Slide
 from tests.support import write_bags, write_sheet
 
 CLASSES = ("<script>document.title='x'</script>", "$a_{$", "é & ü")
@@ -85,6 +88,26 @@ def test_a_score_that_is_owed_to_the_site_is_said_to_be(tmp_path):
     top = Path(result["report"]).read_text().partition("<h2>")[0]
     assert result["metrics"]["auc"]["value"] > 0.95
     assert "The site alone predicts the label" in top and "the AUC falls to" in top
+
+
+def test_scores_on_fewer_slides_and_a_loss_to_the_floor_are_said_to_be(tmp_path):
+    rng = np.random.default_rng(0)
+    bags = {f"s{n}": rng.normal(size=(3, 24)) + 3 * np.eye(24)[n % 2] for n in range(48)}
+    table = [(f"s{n}", f"p{n}", "ab"[n % 2], f"site{n % 3}" if n < 36 else "") for n in range(48)]
+    result = evaluated(tmp_path, bags, table, "mil.epochs=1", "mil.lr=1e-9", "split.outer_folds=2")
+    page = Path(result["report"]).read_text()
+    assert "Their site alone (the 36 slides with a site)" in page and "does worse than mean pooling" in page
+
+
+@pytest.mark.parametrize(
+    ("learnt", "tested", "doubt"),
+    [("p1", "p2", None), (None, "p2", "1 slide that it learnt from"), ("p1", None, "test slides have no named")],
+)
+def test_an_encoder_is_cleared_only_if_both_sides_name_their_patients(learnt, tested, doubt):
+    lineage = Lineage.of([Slide(slide_id="a", content="1", patient=learnt)])
+    slides = [Slide(slide_id="b", content="2", patient=tested, case=Case("b", tested or "b", "x", side="test"))]
+    said = cautions.known_overlap(lineage, slides) or cautions.possible_overlap(lineage, slides)
+    assert doubt in said if doubt else said is None
 
 
 @given(st.integers(2, 30), st.integers(1, 5), st.sampled_from([0, 1e-9, 1, 1e9]))

@@ -93,6 +93,19 @@ def test_stored_features_are_enough_even_in_a_moved_store(study, found, tmp_path
         assert hot_tiles(maps.thumbnail(scan, TUMOUR)) == PLANTED
 
 
+def test_a_report_from_a_moved_store_has_its_pictures(study, tmp_path):
+    features = tmp_path / "moved" / Path(study.feature_set).relative_to(study.store)
+    study.store.rename(tmp_path / "moved")
+    try:
+        settings = QUICK["settings"] | {"mil.epochs": 2, "mil.outputs": "one"}
+        result = cdnet.evaluate(features, study.labels, store=tmp_path / "store", preset="tiny", settings=settings)
+    finally:
+        (tmp_path / "moved").rename(study.store)
+    page = Path(result.report).read_text()
+    assert (page.count('alt="Tiles of'), page.count('alt="Attention over')) == (8, 4)
+    assert "looks for =1+1" in page
+
+
 def test_a_slides_table_of_the_first_release_takes_the_scanned_area_from_the_slide(study, found, tmp_path):
     store = Path(found.feature_set).parents[3]
     shutil.copytree(store, tmp_path / "store")
