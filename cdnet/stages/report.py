@@ -123,10 +123,11 @@ def _previews(features: Features, slides: Rows) -> Iterator[tuple[str, bytes]]:
 
 
 def _heat_maps(model: str, features: Features, findings: Findings) -> Iterator[tuple[str, bytes]]:
+    """Each by the classifiers that scored the slide, since those of other folds learnt from it."""
     if features.members:
-        maps = Maps(model, features)
+        maps, folds = Maps(model, features), np.array(findings.assessment["member_folds"])
         for row in findings.worst_first[:_PICTURES]:
-            if picture := maps.thumbnail(row["slide_id"], row["predicted"]):
+            if picture := maps.thumbnail(row["slide_id"], row["predicted"], members=folds == (row["fold"] or 0)):
                 yield row["slide_id"], picture
 
 

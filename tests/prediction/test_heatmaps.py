@@ -1,6 +1,8 @@
 """Heat maps and QuPath files mark a planted region, wherever and however finely the slide was scanned."""
 
+import base64
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -93,17 +95,21 @@ def test_stored_features_are_enough_even_in_a_moved_store(study, found, tmp_path
         assert hot_tiles(maps.thumbnail(scan, TUMOUR)) == PLANTED
 
 
-def test_a_report_from_a_moved_store_has_its_pictures(study, tmp_path):
+def test_a_report_shows_the_attention_of_each_slides_own_fold_even_from_a_moved_store(study, tmp_path):
     features = tmp_path / "moved" / Path(study.feature_set).relative_to(study.store)
+    settings = {"mil.epochs": 2, "mil.folds": 2, "mil.outputs": "one", "split.outer_folds": 2}
     study.store.rename(tmp_path / "moved")
     try:
-        settings = QUICK["settings"] | {"mil.epochs": 2, "mil.outputs": "one"}
         result = cdnet.evaluate(features, study.labels, store=tmp_path / "store", preset="tiny", settings=settings)
+        page, maps = Path(result.report).read_text(), Maps(result.model, open_features(str(features)))
+        shown = dict(re.findall(r'alt="Attention over (\w+)" src="data:image/jpeg;base64,([^"]+)', page))
+        for row in (row for row in result.predictions.to_pylist() if row["slide_id"] in shown):
+            own = maps.thumbnail(row["slide_id"], TUMOUR, members=np.arange(4) // 2 == row["fold"])
+            assert base64.b64decode(shown[row["slide_id"]]) == own
     finally:
         (tmp_path / "moved").rename(study.store)
-    page = Path(result.report).read_text()
-    assert (page.count('alt="Tiles of'), page.count('alt="Attention over')) == (8, 4)
-    assert "looks for =1+1" in page
+    assert page.count('alt="Tiles of') == len(shown) == 8
+    assert "looked for =1+1" in page
 
 
 def test_a_slides_table_of_the_first_release_takes_the_scanned_area_from_the_slide(study, found, tmp_path):
