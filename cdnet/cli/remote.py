@@ -11,7 +11,17 @@ if TYPE_CHECKING:
     from cdnet.cluster.kubeflow import Kubeflow
 
 EXPERIMENT = "cdnet"
-CLUSTER_OPTIONS = ("image", "volume", "gpus", "nodes", "parallelism", "scratch_gb", "max_hours", "pushgateway")
+CLUSTER_OPTIONS = (
+    "image",
+    "volume",
+    "gpus",
+    "nodes",
+    "parallelism",
+    "scratch_gb",
+    "max_hours",
+    "retry_policy",
+    "pushgateway",
+)
 
 Host = Annotated[
     str, Option("--host", metavar="URL", envvar="KF_PIPELINES_ENDPOINT", help="The Kubeflow Pipelines API.")
@@ -25,6 +35,10 @@ Labels = Annotated[list[str] | None, Option("--labels", metavar="SHEET", help="T
 Store = Annotated[str | None, Option("--store", metavar="URI", help="A gs:// prefix, or a folder on the volume.")]
 Preset = Annotated[str | None, Option("--preset", metavar="NAME", help="tcga-lung (default), camelyon16 or tiny.")]
 Encoder = Annotated[str | None, Option("--encoder", metavar="NAME|URI", help="Skips pre-training.")]
+RetryPolicy = Annotated[
+    str | None,
+    Option("--retry-policy", metavar="POLICY", help="Always retries both crashed and lost pods (Kubeflow 2.18)."),
+]
 Shards = Annotated[int | None, Option("--shards", metavar="N", min=1, help="Tasks that share the work on slides.")]
 Parameters = Annotated[
     list[str] | None, Option("--parameter", metavar="NAME=VALUE", help="Any other of a --pipeline's. Repeatable.")
@@ -40,6 +54,10 @@ Nodes = Annotated[int | None, Option("--nodes", metavar="N", help="Pre-training 
 Parallelism = Annotated[int | None, Option("--parallelism", metavar="N", help="The most shards to run at once.")]
 ScratchGb = Annotated[int | None, Option("--scratch-gb", metavar="N", help="Local disk for a task that reads slides.")]
 MaxHours = Annotated[float | None, Option("--max-hours", metavar="N", help="The time limit of pre-training.")]
+RetryPolicy = Annotated[
+    str | None,
+    Option("--retry-policy", metavar="POLICY", help="Always retries both crashed and lost pods (Kubeflow 2.18)."),
+]
 Gateway = Annotated[str | None, Option("--pushgateway", metavar="URL", help="Where tasks send Prometheus metrics.")]
 
 

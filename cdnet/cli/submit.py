@@ -39,6 +39,7 @@ def submit(
     parallelism: remote.Parallelism = None,
     scratch_gb: remote.ScratchGb = None,
     max_hours: remote.MaxHours = None,
+    retry_policy: remote.RetryPolicy = None,
     pushgateway: remote.Gateway = None,
     pipeline: remote.Pipeline = None,
     parameters: remote.Parameters = None,

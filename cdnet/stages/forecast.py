@@ -122,6 +122,6 @@ def _gpus(run: Run) -> int:
         return run.plan.gpus
     if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):
         return 0
-    import torch
+    from cdnet.pretrain.ranks import count_gpus
 
-    return torch.cuda.device_count()
+    return count_gpus()

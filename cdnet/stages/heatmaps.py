@@ -64,7 +64,7 @@ def heatmaps(run: Run) -> None:
     found = zip(jobs, run.store.find_all("heatmap", [job.key for job in jobs]), strict=True)
     folders = {job.slide_id: output.uri() for job, output in found if output}
     drawn, problems = _draw_all(run, maps, [job for job in jobs if job.slide_id not in folders])
-    ledger.list_problems(run, problems, "has no heat map")
+    ledger.list_problems(run, problems, "has no heat map", None)
     work = tally(len(drawn), len(folders), failed=len(problems))
     run.record("heatmap", Receipt(work=work, results={"heatmaps": dict(sorted((folders | drawn).items()))}))
 

@@ -46,11 +46,11 @@ def write_ledger(run: Run, damaged: Mapping[str, int] | None = None) -> dict[str
     return {"slides": output.uri(FILE), "slide_counts": counts, "tiles": indices}
 
 
-def list_problems(run: Run, problems: Mapping[str, str], word: str = "failed") -> None:
+def list_problems(run: Run, problems: Mapping[str, str], word: str = "failed", table: str | None = "slides") -> None:
     for slide_id in sorted(problems)[:_MOST_LISTED]:
         run.warn(f"{slide_id} {word}: {problems[slide_id]}")
-    if len(problems) > _MOST_LISTED:
-        run.warn(f"The slides table gives the reasons for {len(problems) - _MOST_LISTED:,} more.")
+    if (rest := len(problems) - _MOST_LISTED) > 0:
+        run.warn(f"The {table} table gives the reasons for {rest:,} more." if table else f"There are {rest:,} more.")
 
 
 def refuse_if_too_many_failed(run: Run, failures: Mapping[str, str] | None = None) -> None:

@@ -86,7 +86,7 @@ def predict(run: Run) -> None:
     flagged = {row["slide_id"]: row["reason"] for row in rows if row["flagged"]}
     for omission in output.facts["omissions"]:
         run.warn(omission)
-    ledger.list_problems(run, flagged, "is flagged")
+    ledger.list_problems(run, flagged, "is flagged", "predictions")
     results: dict[str, Any] = {name: output.uri(file) for name, file in FILES.items()}
     results |= {"model": uri, "flagged": flagged | {row["slide_id"]: row["reason"] for row in unscored}}
     results["unchecked"] = output.facts["omissions"]
