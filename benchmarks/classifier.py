@@ -68,6 +68,7 @@ def memory(slides: int, tiles: int, width: int) -> None:
         (folder := Path(name, "features")).mkdir()
         rng, sheet = np.random.default_rng(0), Path(name, "labels.csv")
         values = rng.integers(0, 16, tiles * width + slides).astype(np.float32)  # few levels, so that files are small
+        # Each bag is these shifted by its number, which gives its label away: the score means nothing.
         for n in range(slides):
             features = pa.FixedSizeListArray.from_arrays(values[n : n + tiles * width], width)
             pq.write_table(pa.table({"slide_id": [f"s{n}"] * tiles, "features": features}), folder / f"{n}.parquet")
