@@ -35,10 +35,6 @@ Labels = Annotated[list[str] | None, Option("--labels", metavar="SHEET", help="T
 Store = Annotated[str | None, Option("--store", metavar="URI", help="A gs:// prefix, or a folder on the volume.")]
 Preset = Annotated[str | None, Option("--preset", metavar="NAME", help="tcga-lung (default), camelyon16 or tiny.")]
 Encoder = Annotated[str | None, Option("--encoder", metavar="NAME|URI", help="Skips pre-training.")]
-RetryPolicy = Annotated[
-    str | None,
-    Option("--retry-policy", metavar="POLICY", help="Always retries both crashed and lost pods (Kubeflow 2.18)."),
-]
 Shards = Annotated[int | None, Option("--shards", metavar="N", min=1, help="Tasks that share the work on slides.")]
 Parameters = Annotated[
     list[str] | None, Option("--parameter", metavar="NAME=VALUE", help="Any other of a --pipeline's. Repeatable.")
