@@ -9,9 +9,10 @@ demo: .venv/installed
 	$(BIN)/cdnet demo
 
 # One thread for each test process: two that each spin on every core slow each other many times over.
+# Files keep their order, since by default those with fewest tests come last, and they are the slowest.
 test: .venv/installed-dev
 	@$(MAKE) --no-print-directory --keep-going servers || echo "Tests that need a missing server will be skipped."
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

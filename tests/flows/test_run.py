@@ -94,7 +94,7 @@ def test_the_python_interface_gives_the_stored_features(first, place):
 
 def test_a_copied_model_predicts_what_was_evaluated(first, place, tmp_path):
     model = shutil.copytree(first["model"], tmp_path / "model")
-    assert {file.suffix for file in model.iterdir()} == {".json", ".safetensors"}
+    assert {file.suffix for file in model.iterdir()} == {".json", ".md", ".safetensors"}
     result = cdnet("predict", "--model", model, *inputs(place, tmp_path / "store"))
     predicted = by_slide(result["predictions"])
     for row in rows(first["predictions"]):
