@@ -14,6 +14,7 @@ from cdnet.cohort.sheet import fold
 from cdnet.cohort.tcga import barcode
 from cdnet.errors import Refusal
 from cdnet.events import some
+from cdnet.mil.calibration import reported_class
 from cdnet.mil.reference import Reference
 from cdnet.mil.trust import FLAGS, Checks, Trust
 from cdnet.report.sheets import write_csv
@@ -73,7 +74,8 @@ def predict(run: Run) -> None:
         checks = Checks.of(known, card.rows_per_tile(uri), run.settings.predict)
         table = _score(run, features, slides, splits, card, classifier, checks)
         _write(folder, table, unscored, card.classes)
-        return {"metrics": scoring.metrics(table, card.classes), "omissions": checks.omissions(card.members)}
+        metrics = scoring.metrics(table, card.classes, reported_class(card.classes, card.mil))
+        return {"metrics": metrics, "omissions": checks.omissions(card.members)}
 
     inputs = [(s.slide_id, features.bags[s.slide_id].content, s.patient, s.case) for s in slides]
     parts = [file_digest(file) for file in (classifier, reference) if file.is_file()]

@@ -68,10 +68,10 @@ def tested(table: pa.Table, classes: Sequence[str]) -> Sample | None:
     return Sample(labels, probabilities, [row["patient_id"] for row in rows])
 
 
-def metrics(table: pa.Table, classes: Sequence[str]) -> dict[str, Any] | None:
-    """AUC and accuracy of the `test` rows, if there are any, as a result holds them."""
+def metrics(table: pa.Table, classes: Sequence[str], positive: int) -> dict[str, Any] | None:
+    """Of the `test` rows, if there are any, as a result holds them."""
     sample = tested(table, classes)
-    return as_result(sample.headline()) if sample else None
+    return as_result(sample.metrics(positive)) if sample else None
 
 
 def as_result(estimates: Mapping[str, Estimate]) -> dict[str, Any]:

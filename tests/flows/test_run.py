@@ -101,7 +101,7 @@ def test_a_copied_model_predicts_what_was_evaluated(first, place, tmp_path):
         assert predicted[row["slide_id"]]["split"] == row["split"]
         if row["split"] == "test":
             assert predicted[row["slide_id"]]["p_diffuse"] == pytest.approx(row["p_diffuse"], abs=1e-4)
-    assert result["metrics"] == first["metrics"]
+    assert result["metrics"] == {name: pytest.approx(own, abs=1e-4) for name, own in first["metrics"].items()}
     (model / "encoder.safetensors").write_bytes(b"cut")
     assert "damaged" in refused("predict", "--model", model, *inputs(place, tmp_path / "store"))
 

@@ -71,7 +71,7 @@ def test_each_slide_is_packed_and_embedded_once_for_all_rows(done):
 def test_a_second_study_and_a_plain_run_compute_nothing(done):
     folder, _, again = done
     assert set(computed(again).values()) == {0}
-    for command in (["run"], ["study", *(f"--encoder={name}" for name in ROWS)]):
+    for command in (["run", "--set=pretrain.encoder=cdnet"], ["study", *(f"--encoder={name}" for name in ROWS)]):
         outlook = json.loads(invoke(*command, *inputs(folder), "--dry-run", "--json"))["dry_run"]
         assert set(computed(outlook).values()) == {0}
 
