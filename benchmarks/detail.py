@@ -163,13 +163,28 @@ def score_encoders(folder: Path, seed: int) -> Scores:
     return {row: {task: scored(folder, uri, task, seed) for task in TASKS} for row, uri in features.items()}
 
 
-def summary(runs: list[np.ndarray]) -> str:
-    """The mean AUC over seeds, with a 95% interval from resampling test slides and seeds together."""
-    rng, labels = np.random.default_rng(0), runs[0][0]
-    scores = np.array([run[1] for run in runs])
-    wins = (1 + np.sign(scores[:, labels == 1, None] - scores[:, None, labels == 0])) / 2
-    drawn = [wins[np.ix_(*(rng.integers(n, size=n) for n in wins.shape))].mean() for _ in range(2000)]
-    return "{:.2f} ({:.2f}–{:.2f})".format(wins.mean(), *np.quantile(drawn, [0.025, 0.975]))
+def wins(runs: list[np.ndarray]) -> np.ndarray:
+    """(seeds, slides of class 1, slides of class 0): whether the first is scored higher. Its mean is the AUC."""
+    labels, scores = runs[0][0], np.array([run[1] for run in runs])
+    return (1 + np.sign(scores[:, labels == 1, None] - scores[:, None, labels == 0])) / 2
+
+
+def summary(pairs: np.ndarray, form: str = ".2f") -> str:
+    """The mean, with a 95% interval from resampling seeds and test slides together."""
+    rng = np.random.default_rng(0)
+    drawn = [pairs[np.ix_(*(rng.integers(n, size=n) for n in pairs.shape))].mean() for _ in range(2000)]
+    low, high = np.quantile(drawn, [0.025, 0.975])
+    return f"{pairs.mean():{form}} ({low:{form}} to {high:{form}})"
+
+
+def print_table(name: str, runs: list[Scores]) -> None:
+    table = {row: [wins([run[row][task] for run in runs]) for task in TASKS] for row in runs[0]}
+    print(f"\n| Cohort {name} | {' | '.join(TASKS)} |\n|---|---|---|---|")
+    for row, cells in table.items():
+        print(f"| {row} | {' | '.join(map(summary, cells))} |")
+    rivals = zip(table["cdnet-regions"], table["vit@5x"], table["vit@20x"], strict=True)
+    gaps = (summary(ours - max(vits, key=np.mean), "+.3f") for ours, *vits in rivals)
+    print(f"| cdnet-regions less the better ViT | {' | '.join(gaps)} |", flush=True)
 
 
 def main() -> None:
@@ -183,10 +198,7 @@ def main() -> None:
         folder = cohort_folder(name, options.slide, options.folder)
         # Decoding the same few tiles at every step would be most of a tiny network's time.
         with mock.patch("cdnet.pretrain.loader.decode", functools.cache(jpeg.decode)):
-            runs = [score_encoders(folder, seed) for seed in options.seeds]
-        print(f"\n| Cohort {name} | {' | '.join(TASKS)} |\n|---|---|---|---|")
-        for row in runs[0]:
-            print(f"| {row} | {' | '.join(summary([run[row][task] for run in runs]) for task in TASKS)} |", flush=True)
+            print_table(name, [score_encoders(folder, seed) for seed in options.seeds])
     print("\n| Encoder | Steps | Multiplications a tile, tiny | small |\n|---|--:|--:|--:|")
     for name in TRAINED:
         sizes = (settings_for(0, name, f"pretrain.size={size}").pretrain for size in ("tiny", "small"))

@@ -77,7 +77,7 @@ def main() -> None:
         width, lung = encoder.networks[0].width, lung_features(encoder, [row["jpeg"] for row in rows])
         tokens = class_tokens(features, width, folder / f"class tokens at {name}.parquet")
         for part, uri, columns in (("all", features, lung), ("class token", tokens, lung[:, :width])):
-            auc = detail.summary([detail.scored(folder, uri, "detail", 0)])
+            auc = detail.summary(detail.wins([detail.scored(folder, uri, "detail", 0)]))
             right = neighbours_are_right(columns, labels).sum()
             print(f"| {name}, {part} | {auc} | {right} of {len(rows)} |", flush=True)
 
