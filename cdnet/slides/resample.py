@@ -9,6 +9,7 @@ import numpy as np
 from cdnet.slides.slide import Box
 
 _ALIASES_ABOVE = 1.1
+_UNSEEN_DRIFT_PX = 0.05
 
 
 def window(x: int, y: int, size: int, step: float, shift: float = 0) -> tuple[Box, tuple[float, float]]:
@@ -45,8 +46,10 @@ def _resample(
     if ratio == (1, 1):
         return pixels
     if round(len(pixels) / ratio[1]) == len(pixels):
-        # OpenCV merely copies when the rounded size is unchanged.
-        pixels = cv2.copyMakeBorder(pixels, 0, 16, 0, 16, cv2.BORDER_REPLICATE)
+        # OpenCV merely copies when the rounded size is unchanged, so add rows until it is not.
+        drift = abs(1 / ratio[1] - 1)
+        rows = math.ceil(0.51 / drift) - len(pixels) if drift * len(pixels) > _UNSEEN_DRIFT_PX else 0
+        pixels = cv2.copyMakeBorder(pixels, 0, max(16, rows), 0, 16, cv2.BORDER_REPLICATE)
     return cv2.resize(pixels, None, out, fx=1 / ratio[0], fy=1 / ratio[1], interpolation=cv2.INTER_CUBIC)
 
 

@@ -132,7 +132,7 @@ def test_the_gpus_loader_makes_the_cpus_batches(changes, packs):
         got = GpuMaker(Packs(packs), recipe, DEVICE, pool)(sample)()
     assert [len(views.image) for views in got] == ([6, 24] if recipe.views == "dino" else [6])
     for ours, theirs in zip(got, wanted, strict=True):
-        assert (ours.detail is None) == (recipe.encoder != "cdnet")
+        assert (ours.detail is None) == (recipe.architecture != "cdnet")
         assert torch.equal(ours.keep.cpu(), theirs.keep)
         for a, b in zip(ours[: 1 + (ours.detail is not None)], theirs, strict=False):
             assert (a.cpu().float() - b).abs().mean((1, 2, 3)).max() < (2 if DEVICE == CPU else 5)

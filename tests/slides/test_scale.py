@@ -1,7 +1,7 @@
 import cv2
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from cdnet.errors import Refusal
@@ -106,6 +106,7 @@ def test_a_slide_above_the_limit_is_refused(tmp_path, monkeypatch):
 
 
 @given(st.integers(-99, 9999), st.integers(0, 9999), st.floats(0.45, 1.8), st.sampled_from([1, 2, 2.0005, 4]))
+@example(0, 0, 0.99609375, 4)
 def test_resampling_puts_each_pixel_where_it_belongs(x, y, ratio, step):
     size = round(64 * ratio * step)
     box, start = window(x, y, size, step)
