@@ -8,7 +8,7 @@ from cdnet.stages.dependence import Dependence
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.run import Plan, Slide
 
-_FEW_PATIENTS = 30
+FEW_PATIENTS = 30
 _LEAST_DEPENDENCE = 0.02
 
 
@@ -39,7 +39,7 @@ def cautions(
         yield "The features hardly depend on the 20× detail, so this CD-Net acts as a 5× encoder. Compare with vit@20x."
     if lineage.caveat:
         yield lineage.caveat
-    if found.test_patients < _FEW_PATIENTS:
+    if found.test_patients < FEW_PATIENTS:
         yield f"With {count(found.test_patients, 'test patient')}, read the intervals rather than the values."
     if found.floor.lead and (lead := found.floor.lead["auc"]).high is not None and not _leads(found.floor):
         verdict = "The classifier does worse than" if lead.high < 0 else "This test does not show a gain over"

@@ -1,21 +1,19 @@
 """How much the features depend on the encoder's detail input, measured on a few tiles of the cohort."""
 
-import json
 from collections.abc import Sequence
 
 import numpy as np
 
-from cdnet.config.encoders import DESCRIPTION_FILE
 from cdnet.errors import Refusal
 from cdnet.stages import tile
 from cdnet.stages.embed import encoders_of
-from cdnet.stages.encoders import Stored
+from cdnet.stages.encoders import Stored, described
 from cdnet.stages.run import Run
 from cdnet.stages.slide_cache import SlideCache, is_unchanged, size_of
 from cdnet.stages.tile import Tiled
 from cdnet.store.keys import digest
 from cdnet.store.records import Record
-from cdnet.store.uris import join, local_path
+from cdnet.store.uris import local_path
 
 _SLIDES, _TILES_A_SLIDE, _FEWEST_TILES = 6, 4, 4
 
@@ -35,8 +33,7 @@ def record_dependence(run: Run) -> None:
 
 
 def has_detail_input(encoder: Stored) -> bool:
-    parts = json.loads(local_path(join(encoder.uri, DESCRIPTION_FILE)).read_bytes())["parts"]
-    return any(part["architecture"]["kind"].startswith("cdnet") for part in parts)
+    return any(part["architecture"]["kind"].startswith("cdnet") for part in described(encoder.uri))
 
 
 def measure_dependence(run: Run, encoder: Stored) -> Dependence | None:

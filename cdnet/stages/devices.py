@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,6 +20,9 @@ from cdnet.stages.run import Plan, Run
 J = TypeVar("J")
 Work = Callable[[Run, Sequence[J], str], dict[str, str]]
 """A module-level function that does what is left to do of some jobs on a device, and returns failures by slide id."""
+
+_Outcome = tuple[dict[str, str], list[str]]
+"""Failures by slide id, and warnings."""
 
 _MOST_A_TURN, _TURN_SECONDS = 128, 7 * 86_400
 _POLL_SECONDS = 0.5
@@ -45,24 +49,10 @@ def on_every_device(run: Run, stage: str, work: Work[J], jobs: Sequence[J], tile
         counter, memory = process.slot(0, 8)
         running[device] = memory.view(np.int64)
         with suppress(IndexError):
-
-            def attempt(turn: slice, **reading: Any) -> None:
-                plan = _reading(run.plan, workers=workers, **reading)
-                failed, told = process.call(_in_worker, work, plan, jobs[turn], device, counter)
-                failures.update(failed)
-                for text in told:
-                    run.warn(text)
-
             while turn := turns.popleft():
+                call = partial(process.call, _in_worker, work, jobs[turn], device, counter)
                 try:
-                    try:
-                        attempt(turn)
-                    except TaskFailed as error:
-                        if process.closed or run.settings.reading.reader != "auto":
-                            raise
-                        run.warn(f"On {device}, {str(error).rstrip('.')}. Trying those slides without GPU decoding.")
-                        process.restart()  # An error in a kernel spoils the CUDA context for good.
-                        attempt(turn, reader="cpu")
+                    failures.update(_take_turn(run, device, process, call, workers))
                 except TaskFailed as error:
                     turns.clear()
                     raise Refusal(f"The {stage} step stopped on {device}: {error}") from None
@@ -80,14 +70,29 @@ def on_every_device(run: Run, stage: str, work: Work[J], jobs: Sequence[J], tile
     return failures
 
 
+def _take_turn(
+    run: Run, device: str, process: Workers, call: Callable[[Plan], _Outcome], workers: int
+) -> dict[str, str]:
+    """If it fails, it is tried once more, in a new process and without GPU decoding."""
+    try:
+        failures, told = call(_reading(run.plan, workers=workers))
+    except TaskFailed as error:
+        if process.closed or run.settings.reading.reader != "auto":
+            raise
+        run.warn(f"On {device}, {str(error).rstrip('.')}. Trying those slides without GPU decoding.")
+        process.restart()  # An error in a kernel spoils the CUDA context for good.
+        failures, told = call(_reading(run.plan, workers=workers, reader="cpu"))
+    for text in told:
+        run.warn(text)
+    return failures
+
+
 def _reading(plan: Plan, **changes: Any) -> Plan:
     settings = plan.settings.model_copy(update={"reading": plan.settings.reading.model_copy(update=changes)})
     return plan.model_copy(update={"slides": [], "settings": settings})
 
 
-def _in_worker(
-    work: Work[J], plan: Plan, jobs: Sequence[J], device: str, counter: Slot
-) -> tuple[dict[str, str], list[str]]:
+def _in_worker(work: Work[J], jobs: Sequence[J], device: str, counter: Slot, plan: Plan) -> _Outcome:
     def listen(event: Event) -> None:
         if event.kind == "progress":
             counter.array().view(np.int64)[0] = event.done

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from cdnet.config.encoders import DESCRIPTION_FILE, WEIGHTS_FILE, Layout, parse_frozen
 from cdnet.errors import Refusal
@@ -35,6 +35,11 @@ class Stored:
     def of(cls, output: Output) -> Self:
         """From its manifest, so nothing is read."""
         return cls(output.uri(), digest([output.manifest.digests[name] for name in FILES]))
+
+
+def described(uri: str) -> list[dict[str, Any]]:
+    """The description of each network in an encoder's folder, read without torch."""
+    return json.loads(local_path(join(uri, DESCRIPTION_FILE)).read_bytes())["parts"]
 
 
 def parts(name: str) -> list[str]:
@@ -98,7 +103,7 @@ def layouts(name: str) -> list[Layout]:
             found.append(Layout(parse_frozen(part).grid))
             continue
         with suppress(ValueError, LookupError, TypeError):  # loading it says what is wrong
-            networks = json.loads(local_path(join(part, DESCRIPTION_FILE)).read_bytes())["parts"]
+            networks = described(part)
             found += map(Layout.of, networks)
     return found or [Layout(1)]
 

@@ -1,7 +1,6 @@
 """Writing features in another tool's layout."""
 
 import filecmp
-import json
 import re
 import tempfile
 from collections import defaultdict
@@ -23,6 +22,7 @@ from cdnet.exchange.slide import Places, SlideFeatures
 from cdnet.mil.bags import BagInfo, Bags
 from cdnet.report.sheets import write_csv
 from cdnet.stages import split
+from cdnet.stages.encoders import described
 from cdnet.stages.feature_set import Features, open_features
 from cdnet.stages.outside import PARQUET
 from cdnet.stages.prepare import Request, new_plan
@@ -108,8 +108,8 @@ def _parquet_places(path: Path) -> dict[str, Places]:
 
 def _encoder_name(source: Features) -> str:
     name = source.encoder_name or "features"
-    if source.encoder and is_file(description := join(source.encoder.uri, DESCRIPTION_FILE)):
-        name = "+".join(part["name"] for part in json.loads(local_path(description).read_bytes())["parts"])
+    if source.encoder and is_file(join(source.encoder.uri, DESCRIPTION_FILE)):
+        name = "+".join(part["name"] for part in described(source.encoder.uri))
     return re.sub(r"[^\w-]+", "_", name, flags=re.ASCII).strip("_")[-100:] or "features"
 
 

@@ -1,6 +1,5 @@
 """A model: one folder of safetensors and JSON that turns slides into predictions."""
 
-import json
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +8,7 @@ from typing import Any, Self
 
 from cdnet.cohort.sheet import fold
 from cdnet.cohort.splits import Case
-from cdnet.config.encoders import DESCRIPTION_FILE, Layout
+from cdnet.config.encoders import Layout
 from cdnet.config.evaluation import MilSettings
 from cdnet.config.settings import Settings
 from cdnet.config.tiling import TilingSettings
@@ -64,7 +63,7 @@ class ModelCard(Record):
 
     def encoder_parts(self, uri: str) -> list[dict[str, Any]]:
         """The description of each network in the encoder; none if the features were made elsewhere."""
-        return json.loads(local_path(join(uri, DESCRIPTION_FILE)).read_bytes())["parts"] if self.encoder else []
+        return encoders.described(uri) if self.encoder else []
 
     def rows_per_tile(self, uri: str) -> int:
         return max((Layout.of(part).rows for part in self.encoder_parts(uri)), default=1)

@@ -88,13 +88,13 @@ class ReducedReader(Reader):
                 self._seams[row, column] = seam
                 if len(self._seams) * self._area * 3 > _SEAM_BYTES:
                     self._seams.popitem(last=False)
-            if not known:
-                seam.lock.acquire()
-        if not known:
-            try:
-                seam.pixels = self._obtain(row, column)
-            finally:
-                seam.lock.release()
+            if known:
+                return seam
+            seam.lock.acquire()
+        try:
+            seam.pixels = self._obtain(row, column)
+        finally:
+            seam.lock.release()
         return seam
 
     def _obtain(self, row: int, column: int) -> np.ndarray:

@@ -17,6 +17,7 @@ from cdnet.events import count
 from cdnet.geometry import TILE_MPP, TILE_PX
 from cdnet.models import gpu
 from cdnet.parallel import usable_cores
+from cdnet.pretrain.ranks import count_gpus
 from cdnet.slides.gpu.decoding import FEWEST_TILES
 from cdnet.slides.gpu.libraries import load_libraries
 from cdnet.slides.gpu.masks import gpu_backend
@@ -34,7 +35,7 @@ _LEAST_SHM_GB = 1
 
 
 def gpus(needed: int) -> str:
-    found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    found = count_gpus()
     if found < needed:
         raise Refusal(f"PyTorch {torch.__version__} sees {count(found, 'GPU')}, not {needed}. Check the driver.")
     if not found:

@@ -12,6 +12,7 @@ from cdnet.mil.statistics import Estimate, Sample
 from cdnet.report import study as page
 from cdnet.report.sheets import write_csv
 from cdnet.stages import scoring
+from cdnet.stages.cautions import FEW_PATIENTS
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.model import ModelCard
 from cdnet.stages.run import Receipt, Run
@@ -23,7 +24,6 @@ from cdnet.store.uris import local_path
 VERSION = 1
 TEXT, SHEET = "study.md", "study.csv"
 _KEPT = ("metrics", "patient_metrics", "floor", "site_held_out", "predictions", "model", "report")
-_FEW_PATIENTS = 30
 
 
 def compare(study: Study) -> None:
@@ -88,7 +88,7 @@ def _notes(study: Study, results: Sequence[dict[str, Any]]) -> Iterator[str]:
         f"{plan.scheme}. Brackets hold 95% intervals by patient. They allow neither for retraining nor for the "
         "number of comparisons."
     )
-    if patients < _FEW_PATIENTS:
+    if patients < FEW_PATIENTS:
         yield "With so few test patients, read the intervals rather than the values."
     if lost := sum(bool(slide.case) for slide in plan.slides) - len(predictions):
         yield f"{count(lost, 'labelled slide')} ended empty or failed, and had no part in any row."
