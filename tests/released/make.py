@@ -1,6 +1,6 @@
 """Stores a sample of every format, for later releases to open. Run it with the release's own code on the path.
 
-python tests/released/make.py tests/released/COMMIT.tar.xz
+python tests/released/make.py tests/released/VERSION.tar.xz
 """
 
 import json
@@ -9,62 +9,112 @@ import signal
 import sys
 import tarfile
 import tempfile
-from contextlib import suppress
+from contextlib import chdir, suppress
 from pathlib import Path
 
 import cv2
 import numpy as np
 import tifffile
+import torch
+from typer.testing import CliRunner
 
-from cdnet.config.settings import load_settings
+from cdnet.cli.main import app
+from cdnet.cluster.schedules import Choices
+from cdnet.mil.ensemble import NETWORKS, Ensemble
 from cdnet.models.description import TRANSFORMER_SIZES
 from cdnet.pretrain.checkpoints import Checkpoints
-from cdnet.stages import flows
-from cdnet.stages.prepare import Request, prepare
 
 SIZE = {"width": 6, "heads": 1, "depth": 1}
 """In place of the tiny network's, so that the sample is small."""
 PAIRS = ["pretrain.size=tiny", "pretrain.max_steps=3", "pretrain.batch_size=4", "pretrain.view_px=48"]
 PAIRS += ["pretrain.prototypes=8", "pretrain.head_width=8", "pretrain.bottleneck_width=4", "pretrain.pack_quality=50"]
 PAIRS += ["pretrain.checkpoint_seconds=0", "mil.folds=2", "mil.epochs=20", "mil.lr=0.01"]
-UNFINISHED = "pretrain.seed=1"
+FINISHED, UNFINISHED = "--set pretrain.encoder=cdnet-regions", "--set pretrain.encoder=vit@5x"
+LABELS = "--labels slides/labels.csv"
+COHORT = f"--slides slides {LABELS}"
+POOLING = "--set mil.classifier=mean_pooling"
+STUDY = f"study {COHORT} {FINISHED} {POOLING} --encoder cdnet-regions --encoder ./published@5x"
+BAG = np.sin(np.arange(30, dtype=np.float32)).reshape(5, 6)
 
 
-def carry_out(folder, goal, *pairs, **inputs):
-    request = Request(goal, str(folder / "store"), load_settings(pairs=[*PAIRS, *pairs]), **inputs)
-    flows.execute(run := prepare(request, lambda _: None))
-    return run.result()
+def cdnet(line):
+    """Runs a command on the store in this folder."""
+    name, *words = line.split()
+    pairs = [] if name in ("runs", "models", "gc") else [f"--set={pair}" for pair in PAIRS]
+    done = CliRunner().invoke(app, [name, *pairs, *words, "--store", "store", "--json"], catch_exceptions=False)
+    if done.exit_code:
+        raise SystemExit(done.output)
+    return json.loads(done.stdout)
 
 
 def draw(folder):
+    folder.mkdir()
     rng, rows = np.random.default_rng(0), ["slide_id,patient_id,label"]
     for n in range(8):
-        blobs = rng.normal(0, 12, (7, 14, 1)) + [(222, 150, 190), (170, 110, 190)][n % 2]
+        blobs = rng.normal(0, 8, (2, 4, 1)) + [(222, 150, 190), (170, 110, 190)][n % 2]
         picture = np.pad(cv2.resize(blobs.astype(np.uint8), (896, 448)), ((0, 64), (0, 0), (0, 0)), constant_values=243)
         options = {"tile": (256, 256), "compression": "jpeg", "compressionargs": {"level": 60}, "metadata": None}
         tifffile.imwrite(folder / f"s{n}.svs", picture, description="Aperio Image|MPP = 1.0", **options)
         rows.append(f"s{n},p{n},{'ab'[n % 2]}")
+    os.truncate(folder / "s0.svs", 1 << 20)  # large enough for the store to remember its checksum
     (folder / "labels.csv").write_text("\n".join(rows))
 
 
-def main(folder):
-    TRANSFORMER_SIZES["tiny"] = SIZE
-    (folder / "slides").mkdir()
-    draw(folder / "slides")
-    slides, labels = [str(folder / "slides")], str(folder / "slides/labels.csv")
-    result = carry_out(folder, "pretrain", slides=slides, labels=labels)
-    result |= carry_out(folder, "embed", slides=slides, encoders=[result["encoder"]])
-    result |= carry_out(folder, "evaluate", features=result["feature_set"], labels=labels)
-    (folder / "result.json").write_text(json.dumps(result).replace(f"{folder}/", "@/"))
+def publish(folder):
+    import timm
 
+    sizes = {"embed_dim": 2, "depth": 1, "num_heads": 1}
+    model = timm.create_model("vit_tiny_patch16_224", num_classes=0, **sizes)
+    timm.models._hub.save_for_hf(model, folder, model_args=sizes, safe_serialization=True)
+
+
+def classifiers(folder):
+    """One of each kind, and its logits. Their weights repeat, since trained ones do not compress."""
+    folder.mkdir()
+    for name, kind in NETWORKS.items():
+        network = kind(BAG.shape[1], 2)
+        weights = (torch.arange(network.size) % 13 - 6)[None] / 16
+        ensemble = Ensemble(network, weights, torch.full((1, network.width), 0.25), torch.full((1, network.width), 2.0))
+        ensemble.save(folder / f"{name}.safetensors")
+        yield name, ensemble.score(BAG)[0].tolist()
+
+
+def interrupt():
     save = Checkpoints.save
     Checkpoints.save = lambda *given: (save(*given), os.kill(os.getpid(), signal.SIGTERM))
     with suppress(SystemExit):
-        carry_out(folder, "pretrain", UNFINISHED, slides=slides, labels=labels)
-    with tarfile.open(sys.argv[1], "w:xz") as archive:
-        archive.add(folder, ".")
+        cdnet(f"pretrain {COHORT} {UNFINISHED}")
+    for older in sorted(Path("store/checkpoints").rglob("*.safetensors"))[:-1]:
+        older.unlink()
+
+
+def fill():
+    TRANSFORMER_SIZES["tiny"] = SIZE
+    draw(Path("slides"))
+    publish(Path("published"))
+    cdnet(f"pretrain {COHORT} {FINISHED}")  # a pipeline's task would not have our size
+    result = cdnet(f"run {COHORT} {FINISHED}") | {"finished": FINISHED, "unfinished": UNFINISHED}
+    result["refused"] = cdnet(f"run {COHORT} {FINISHED} {POOLING}")
+    cdnet(f"models promote {result['refused']['run']}")
+    result["models"] = cdnet("models rollback")
+    result["predicted"] = cdnet("predict --slides slides/s1.svs --set predict.top_tiles=0")
+    for layout in ("clam", "trident", "stamp"):
+        cdnet(f"export --features {result['feature_set']} --format {layout} --out {layout} {LABELS}")
+    result["imported"] = cdnet(f"evaluate --features stamp {LABELS} {POOLING}")
+    result["study"] = cdnet(STUDY)
+    cdnet("tile --slides slides --set tiling.mpp=0.1")  # no tile fits, so every slide is empty
+    interrupt()
+    result["runs"] = cdnet("runs --last 100")["runs"]
+    result["logits"] = dict(classifiers(Path("classifiers")))
+    times = {"cron": "0 2 * * MON", "timezone": "Europe/Paris", "cluster_timezone": "UTC"}
+    choices = Choices(format="cdnet schedule", **times, experiment="cdnet", cluster={"gpus": 4})
+    Path("schedule.json").write_text(choices.model_dump_json())
+    Path("result.json").write_text(json.dumps(result).replace(f"{Path.cwd()}/", "@/"))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    sample = Path(sys.argv[1]).absolute()
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        fill()
+        with tarfile.open(sample, "w:xz") as archive:
+            archive.add(".")

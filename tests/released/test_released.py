@@ -5,60 +5,166 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
-from typer.testing import CliRunner
 
-import cdnet
-from cdnet.cli.main import app
+import cdnet as library
+from cdnet.cluster.schedules import Choices
+from cdnet.exchange.layouts import origin
+from cdnet.mil.ensemble import Ensemble
+from cdnet.mil.reference import Reference
 from cdnet.models.description import TRANSFORMER_SIZES
-from tests.released.make import SIZE, UNFINISHED, carry_out
+from cdnet.pretrain.checkpoints import Checkpoints
+from cdnet.pretrain.packs import Packs
+from cdnet.store.tables import read_table
+from tests.released import formats
+from tests.released.make import BAG, COHORT, LABELS, POOLING, SIZE, STUDY, cdnet
 from tests.support import by_slide, computed, rows
 
+SAMPLES = sorted(path.name.removesuffix(".tar.xz") for path in Path(__file__).parent.glob("*.tar.xz"))
+FIRST = {"finished": "", "unfinished": "--set pretrain.seed=1"}
+"""The options of 0.1.0's two pre-trainings. Later samples name their own."""
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name[:7])
-def old(request, tmp_path):
-    """The release's last result, with its store and slides in `tmp_path`."""
-    with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path, filter="data")
-    result = json.loads((tmp_path / "result.json").read_text().replace("@/", f"{tmp_path}/"))
-    return result | {"given": {"slides": [str(tmp_path / "slides")], "labels": str(tmp_path / "slides/labels.csv")}}
+since_0_2 = pytest.mark.parametrize("old", SAMPLES[1:], indirect=True)
 
 
-def test_its_indices_encoder_and_features_are_found_again(old, tmp_path):
-    trained = carry_out(tmp_path, "pretrain", **old["given"])
-    embedded = carry_out(tmp_path, "embed", slides=old["given"]["slides"], encoders=[trained["encoder"]])
+def unpack(sample, folder):
+    with tarfile.open(Path(__file__).with_name(f"{sample}.tar.xz")) as archive:
+        archive.extractall(folder, filter="data")
+
+
+@pytest.fixture(params=SAMPLES)
+def old(request, tmp_path, monkeypatch):
+    """The release's results, with its store and slides in the working folder."""
+    unpack(request.param, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return FIRST | json.loads(Path("result.json").read_text().replace("@/", f"{tmp_path}/"))
+
+
+def files_with_formats(folder):
+    return [(path, found) for path in sorted(folder.rglob("*.*")) if (found := formats.format_of(path))]
+
+
+def holds(now, then):
+    """Whether nothing is lost or changed. A mapping may have gained keys."""
+    if isinstance(then, dict):
+        return isinstance(now, dict) and all(key in now and holds(now[key], value) for key, value in then.items())
+    if isinstance(then, list):
+        return isinstance(now, list) and len(now) == len(then) and all(map(holds, now, then))
+    return now == then
+
+
+def test_every_format_that_is_written_today_has_a_sample(tmp_path):
+    unlisted = [m.__name__ for m in formats.modules() if hasattr(m, "check_version") and m not in formats.OWN_VERSIONS]
+    assert not unlisted, "Add their formats to tests/released/formats.py."
+    for sample in SAMPLES:
+        unpack(sample, tmp_path / sample)
+    missing = formats.written_today() - {found for _, found in files_with_formats(tmp_path)}
+    assert not missing, "Store this version's sample with tests/released/make.py."
+
+
+def test_every_file_opens_whole(old):
+    for path, (name, version) in files_with_formats(Path()):
+        if kind := formats.record_kinds().get(name):
+            again = json.loads(kind.load(path).dump())
+            assert version < kind.VERSION or holds(again, json.loads(path.read_bytes())), path
+        elif name.startswith("table"):
+            assert read_table(path).equals(pq.read_table(path))
+        elif name.startswith("classifier"):
+            ensemble = Ensemble.load(path)
+            assert np.isfinite(ensemble.score(np.ones((2, ensemble.network.width), np.float32))[0]).all()
+        else:
+            assert _OPENS[name](path), path
+
+
+_OPENS = {
+    "cdnet-encoder": lambda path: library.load_encoder(path.parent).width,
+    "cdnet-pack": lambda path: [Packs([path]).read(0)] == pq.read_table(path).sort_by("x")["jpeg"].to_pylist()[:1],
+    "cdnet-health": lambda path: pq.read_table(path)["loss"],
+    "cdnet-checkpoint": lambda path: Checkpoints(path.parent, path.name.partition("-")[0]).newest(),
+    "cdnet schedule": lambda path: holds(
+        Choices.model_validate_json(text := path.read_text()).model_dump(), json.loads(text)
+    ),
+    "reference": Reference.load,
+    "export": lambda path: origin(path) or path.parent.name == "patches",
+}
+
+
+def test_its_indices_encoder_and_features_are_found_again(old):
+    trained = cdnet(f"pretrain {COHORT} {old['finished']}")
+    embedded = cdnet(f"embed --slides slides --encoder {trained['encoder']}")
     assert {*computed(trained).values(), *computed(embedded).values()} == {0}
     assert (embedded["tiles"], embedded["features"]) == (old["tiles"], old["features"])
 
 
-def test_its_encoder_gives_the_same_features(old, tmp_path):
-    table = rows(old["features"][0])
-    [tiles] = cdnet.read_tiles(tmp_path / f"slides/{table[0]['slide_id']}.svs", [(r["x"], r["y"]) for r in table])
-    features = cdnet.load_encoder(old["encoder"]).embed(tiles).flatten(0, 1)
-    np.testing.assert_allclose(features, [row["features"] for row in table], atol=0.03)
+def test_its_encoders_give_the_same_features(old):
+    for made in old.get("study", {"rows": [old]})["rows"]:
+        bag, encoder = library.read_features(made["feature_set"], "s1"), library.load_encoder(made["encoder"])
+        [tiles] = library.read_tiles("slides/s1.svs", bag.xy[:: encoder.grid**2])
+        np.testing.assert_allclose(encoder.embed(tiles).flatten(0, 1), bag.features, atol=0.03)
 
 
-def test_its_model_gives_the_same_probabilities(old, tmp_path):
-    now = by_slide(carry_out(tmp_path, "predict", model=old["model"], **old["given"])["predictions"])
+def test_its_model_gives_the_same_probabilities(old):
+    now = by_slide(cdnet(f"predict --model {old['model']} {COHORT} --set predict.heatmaps=false")["predictions"])
     tested = [row for row in rows(old["predictions"]) if row["split"] == "test"]
     assert [now[row["slide_id"]]["p_a"] for row in tested] == pytest.approx([row["p_a"] for row in tested], abs=1e-4)
     assert len(tested) == 2 and [now[row["slide_id"]]["split"] for row in tested] == ["test", "test"]
 
 
-def test_its_feature_set_is_evaluated_on_the_same_split(old, tmp_path):
-    now = carry_out(tmp_path, "evaluate", features=old["feature_set"], labels=old["given"]["labels"])
+def test_its_feature_set_is_evaluated_on_the_same_split(old):
+    now = cdnet(f"evaluate --features {old['feature_set']} {LABELS}")
     sides = [{row["slide_id"]: row["split"] for row in rows(result["predictions"])} for result in (old, now)]
     assert sides[0] == sides[1] and "No test patient was among" in Path(now["report"]).read_text()
 
 
-def test_its_checkpoint_resumes_on_its_packs(old, tmp_path, monkeypatch):
+def test_its_checkpoint_resumes_on_its_packs(old, monkeypatch):
     monkeypatch.setitem(TRANSFORMER_SIZES, "tiny", SIZE)
-    work = carry_out(tmp_path, "pretrain", UNFINISHED, **old["given"])["work"]
+    work = cdnet(f"pretrain {COHORT} {old['unfinished']}")["work"]
     assert work["pack"]["computed"] == 0 and work["pretrain"]["resumed_from_step"] > 0
 
 
-def test_its_runs_are_listed_and_gc_keeps_its_split(old, tmp_path):
-    store = ("--store", str(tmp_path / "store"))
-    assert old["run"] in CliRunner().invoke(app, ["runs", *store]).stdout
-    assert CliRunner().invoke(app, ["gc", *store, "--delete", "--days", "0"]).exit_code == 0
-    assert list(tmp_path.glob("store/projects/*/split/*.json"))
+def test_its_runs_are_listed_and_gc_keeps_its_split_and_model(old):
+    listed = cdnet("runs --last 100")["runs"]
+    assert old["run"] in {run["run"] for run in listed}
+    for run in old.get("runs", ()):
+        run.get("promotion", {}).pop("in_use", None)
+    assert holds(listed, old.get("runs", listed))
+    assert cdnet("gc --delete --days 0")["deleted"]
+    assert list(Path().glob("store/projects/*/split/*.json")) and library.load_encoder(old["model"])
+
+
+@since_0_2
+def test_each_kind_of_classifier_gives_the_same_logits(old):
+    for name, logits in old["logits"].items():
+        assert Ensemble.load(Path(f"classifiers/{name}.safetensors")).score(BAG)[0] == pytest.approx(logits, rel=1e-4)
+
+
+@since_0_2
+def test_its_promotions_stand_and_go_on(old):
+    assert holds(cdnet("models"), old["models"])
+    assert cdnet(f"models promote {old['refused']['run']}")["projects"][0]["in_use"] == old["refused"]["model"]
+    assert cdnet("models rollback")["projects"][0]["in_use"] == old["model"]
+    assert cdnet(f"runs compare {old['run']} {old['refused']['run']}")["shared_test_patients"] == 2
+
+
+@since_0_2
+def test_its_model_in_use_repeats_its_prediction(old):
+    now = cdnet("predict --slides slides/s1.svs --set predict.top_tiles=0")
+    assert now["model"] == old["model"] and computed(now)["embed"] == 0 and now["heatmaps"].keys() == {"s1"}
+    assert holds(rows(now["predictions"]), rows(old["predicted"]["predictions"]))
+
+
+@since_0_2
+@pytest.mark.parametrize("layout", ["clam", "trident", "stamp"])
+def test_its_model_of_imported_features_reads_its_exports(old, layout):
+    now = by_slide(cdnet(f"predict --model {old['imported']['model']} --features {layout} {POOLING}")["predictions"])
+    tested = [row for row in rows(old["imported"]["predictions"]) if row["split"] == "test"]
+    assert [now[row["slide_id"]]["p_a"] for row in tested] == pytest.approx([row["p_a"] for row in tested], abs=1e-4)
+    assert len(now) == 8 and len(tested) == 2
+
+
+@since_0_2
+def test_its_study_is_shown_and_its_work_is_found_again(old):
+    assert cdnet(f"runs show {old['study']['run']}")["table"] == old["study"]["table"]
+    left = computed(cdnet(f"{STUDY} --dry-run")["dry_run"])
+    assert left["tile"] == left["pretrain"] == 0

@@ -1,0 +1,79 @@
+"""The formats that today's code writes, and the format of a stored file."""
+
+import importlib
+import json
+import pkgutil
+from functools import cache
+
+import h5py
+import pyarrow.parquet as pq
+from safetensors import safe_open
+
+import cdnet
+from cdnet.cluster import schedules
+from cdnet.exchange import hdf5
+from cdnet.mil import ensemble, reference
+from cdnet.models import encoder
+from cdnet.pretrain import checkpoints, health, packs
+from cdnet.store import records, tables
+
+OWN_VERSIONS = {
+    schedules: {"cdnet schedule": schedules.Choices.model_fields["version"].default},
+    hdf5: {"export": hdf5.VERSION},
+    ensemble: {f"classifier {name}": ensemble.VERSION for name in ensemble.NETWORKS},
+    reference: {"reference": reference.VERSION},
+    encoder: {"cdnet-encoder": encoder.VERSION},
+    checkpoints: {"cdnet-checkpoint": checkpoints.VERSION},
+    health: {"cdnet-health": health.VERSION},
+    packs: {"cdnet-pack": packs.VERSION},
+    tables: {f"table {name}": version for name, version in tables.VERSIONS.items()},
+    records: {},
+}
+"""By the module that checks the version: the formats that are not a `Record`."""
+
+
+@cache
+def modules():
+    """Those that may store something. The others need a GPU, or take long to import."""
+    names = (found.name for found in pkgutil.walk_packages(cdnet.__path__, "cdnet."))
+    return [importlib.import_module(name) for name in names if _stores(name)]
+
+
+def _stores(name):
+    source = importlib.util.find_spec(name).loader.get_source(name)
+    return name != "cdnet.errors" and ("check_version" in source or "FORMAT" in source)
+
+
+@cache
+def record_kinds():
+    found = (value for module in modules() for value in vars(module).values() if isinstance(value, type))
+    return {kind.FORMAT: kind for kind in found if issubclass(kind, records.Record) and hasattr(kind, "FORMAT")}
+
+
+def written_today():
+    own = {pair for formats in OWN_VERSIONS.values() for pair in formats.items()}
+    return own | {(name, kind.VERSION) for name, kind in record_kinds().items()}
+
+
+def format_of(path):
+    """Its name and version, told without our readers. None for a picture, a page or another tool's file."""
+    if path.suffix == ".json":
+        fields = json.loads(path.read_bytes())
+        return (fields["format"], fields["version"]) if "format" in fields else None
+    if path.suffix == ".parquet":
+        about = {key.decode(): value.decode() for key, value in pq.read_schema(path).metadata.items()}
+        if "cdnet.table" in about:
+            return f"table {about['cdnet.table']}", int(about["cdnet.version"])
+        return about["format"], int(about["version"])
+    if path.suffix == ".h5":
+        with h5py.File(path) as file:
+            return "export", int(file.attrs["cdnet_version"])
+    if path.suffix == ".safetensors":
+        with safe_open(path, "numpy") as file:
+            about = file.metadata() or {}
+        if "version" in about:
+            return about.get("format", path.stem), int(about["version"])
+        if "cdnet" in about or path.stem == "classifier":
+            about = json.loads(about.get("cdnet", '{"classifier": "dsmil", "version": 1}'))
+            return f"classifier {about['classifier']}", about["version"]
+    return None
