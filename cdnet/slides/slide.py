@@ -14,6 +14,7 @@ from cdnet.slides.header import Header, by_openslide, of_plain_aperio
 from cdnet.slides.tiff import StoredTiles, stored_levels
 
 MAX_SIDE = 500_000
+_MOST_STORED_TILE_PIXELS = 8192**2
 _TINTED = 25
 _PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff", "philips")
 """Those whose levels are plain grids of tiles, with no overlaps or offsets to apply."""
@@ -100,11 +101,17 @@ class Slide:
 
     def _levels(self, header: Header, pages: list[StoredTiles]) -> list[Level]:
         file_size = Path(self.path).stat().st_size
-        if any(np.mean(page.offsets + page.lengths > file_size) > 0.05 for page in pages):
+        if any(np.count_nonzero(p.offsets + p.lengths > file_size) > 0.05 * p.lengths.size for p in pages):
             raise Refusal(f"unreadable: the file is cut short, at {file_size:,} bytes. Copy it again.")
+        if (most := max((page.tile_width * page.tile_height for page in pages), default=0)) > _MOST_STORED_TILE_PIXELS:
+            raise Refusal(
+                f"too large: {most:,} px in a stored tile is above the limit of {_MOST_STORED_TILE_PIXELS:,}."
+            )
         levels = []
         for index, (width, height) in enumerate(header.dimensions):
             downsample = header.downsamples[index]
+            if not (width > 0 and height > 0 and 1 <= downsample <= MAX_SIDE):
+                raise Refusal(f"unreadable: level {index} has an impossible size, {width:,} by {height:,} px.")
             # Scanners shrink by a whole factor and drop the odd pixels, so a ratio of 4.003 is really 4.
             whole = round(downsample)
             if abs(self.width / whole - width) < 1 and abs(self.height / whole - height) < 1:

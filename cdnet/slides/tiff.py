@@ -1,12 +1,15 @@
 """Where the stored tiles of a TIFF slide lie in its file."""
 
-import logging
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
-import tifffile
+
+from cdnet.slides.directories import Directory, Malformed, Tag, directories
 
 JPEG, JPEG2000_YCBCR, JPEG2000_RGB = 7, 33003, 33005
+_RGB, _YCBCR = 2, 6
+_UNSIGNED = 1
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class StoredTiles:
     is_rgb8: bool
     """Three interleaved 8-bit samples, with no alpha."""
     is_ycbcr: bool
-    jpeg_tables: bytes | None
+    jpeg_tables: bytes
     directory_offset: int
     description: str
 
@@ -39,7 +42,7 @@ class StoredTiles:
 
     def samples(self) -> list[tuple[int, int]]:
         """Row and column of a few stored tiles to try a decoder on, the quickest to decode first."""
-        some = np.flatnonzero(self.lengths) if self.lengths.any() else np.zeros(1, int)
+        some = np.flatnonzero(self.lengths > 0) if self.lengths.any() else np.zeros(1, int)
         some = some[:: 1 + len(some) // 1024]
         order = some[np.argsort(self.lengths.ravel()[some])]
         picks = dict.fromkeys(order[int(share * len(order))] for share in (0.3, 0.6, 0.9, 0.99))
@@ -47,34 +50,48 @@ class StoredTiles:
 
 
 def stored_levels(path: str) -> list[StoredTiles]:
-    """The tiled pages of a TIFF, largest first. Empty if they cannot be parsed, which leaves the file to OpenSlide."""
-    logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+    """The tiled levels of a TIFF, largest first. Empty if they are in any doubt, which leaves the file to OpenSlide."""
     try:
-        with tifffile.TiffFile(path) as tiff:
-            pages = (page.aspage() for page in tiff.pages)
-            levels = [_stored(page) for page in pages if page.is_tiled and (page.index == 0 or _is_level(page))]
-    except Exception:
+        with Path(path).open("rb") as file:
+            return _levels(directories(file))
+    except (Malformed, OSError):
         return []
-    return sorted(levels, key=lambda level: -level.width)
 
 
-def _is_level(page: tifffile.TiffPage) -> bool:
-    return page.is_reduced or page.parent.is_svs
+def _levels(found: list[Directory]) -> list[StoredTiles]:
+    if not found:
+        raise Malformed
+    first = _stored(found[0])
+    tiled = (directory for directory in found[1:] if Tag.TILE_WIDTH in directory.fields)
+    others = [_stored(d) for d in tiled if first.description.startswith("Aperio") or d.number(Tag.SUBFILE_TYPE) & 1]
+    if any(level.width > first.width or level.height > first.height for level in others):
+        raise Malformed
+    return [first, *sorted(others, key=lambda level: -level.width)]
 
 
-def _stored(page: tifffile.TiffPage) -> StoredTiles:
-    grid = -(-page.imagelength // page.tilelength), -(-page.imagewidth // page.tilewidth)
+def _stored(directory: Directory) -> StoredTiles:
+    sides = width, height, tile_width, tile_height = [
+        directory.number(tag) for tag in (Tag.WIDTH, Tag.HEIGHT, Tag.TILE_WIDTH, Tag.TILE_HEIGHT)
+    ]
+    if not all(sides):
+        raise Malformed
+    rows, columns = -(-height // tile_height), -(-width // tile_width)
+    offsets, lengths = directory.numbers(Tag.TILE_OFFSETS), directory.numbers(Tag.TILE_LENGTHS)
+    if not len(offsets) == len(lengths) == rows * columns:
+        raise Malformed
+    photometric = directory.number(Tag.PHOTOMETRIC)
+    samples = [directory.number(tag, 1) for tag in (Tag.SAMPLES_PER_PIXEL, Tag.BITS_PER_SAMPLE, Tag.SAMPLE_FORMAT)]
     return StoredTiles(
-        width=page.imagewidth,
-        height=page.imagelength,
-        tile_width=page.tilewidth,
-        tile_height=page.tilelength,
-        offsets=np.fromiter(page.dataoffsets, np.int64).reshape(grid),
-        lengths=np.fromiter(page.databytecounts, np.int64).reshape(grid),
-        compression=int(page.compression),
-        is_rgb8=page.samplesperpixel == 3 and page.dtype == np.uint8 and page.photometric in (2, 6),
-        is_ycbcr=page.photometric == 6,
-        jpeg_tables=page.jpegtables,
-        directory_offset=page.offset,
-        description=page.description,
+        width=width,
+        height=height,
+        tile_width=tile_width,
+        tile_height=tile_height,
+        offsets=offsets.reshape(rows, columns),
+        lengths=lengths.reshape(rows, columns),
+        compression=directory.number(Tag.COMPRESSION, 1),
+        is_rgb8=samples == [3, 8, _UNSIGNED] and photometric in (_RGB, _YCBCR),
+        is_ycbcr=photometric == _YCBCR,
+        jpeg_tables=directory.raw(Tag.JPEG_TABLES),
+        directory_offset=directory.offset,
+        description=directory.text(Tag.DESCRIPTION),
     )

@@ -3,14 +3,14 @@
 The decoder is told which levels the copy holds, and asks for a larger one rather than read it.
 """
 
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import IO, cast
 
-import tifffile
+import numpy as np
 
+from cdnet.slides.directories import Malformed, Tag, directories
 from cdnet.slides.jobs import IndexJob, TileIndex
 from cdnet.stages.run import Slide
 from cdnet.stages.slide_cache import CHANGED, SlideCache, planned_blob, renamed
@@ -27,7 +27,11 @@ Indexer = Callable[[IndexJob], TileIndex]
 @dataclass(frozen=True)
 class _Level:
     width: int
-    spans: list[tuple[int, int]]
+    offsets: np.ndarray
+    lengths: np.ndarray
+
+    def spans(self) -> Iterator[tuple[int, int]]:
+        return zip(map(int, self.offsets), map(int, self.lengths), strict=False)
 
 
 def index_remote(slide: Slide, job: IndexJob, index: Indexer, cache: SlideCache) -> TileIndex:
@@ -53,11 +57,11 @@ def _by_ranges(blob: bucket.Blob, job: IndexJob, index: Indexer, cache: SlideCac
     with cache.room(most) as folder, PartialFile(blob, path := folder / uris.name(blob.uri), most) as file:
         levels = _levels(file)
         # OpenSlide may try its decoder on a level's first tile as it opens a slide, and hashes the smallest level.
-        file.fetch(level.spans[0] for level in levels)
+        file.fetch(next(level.spans()) for level in levels)
         held, wanted = 0, min((level.width for level in levels), default=0)
         while wanted > held:
             held = wanted
-            file.fetch(span for level in levels if level.width <= held for span in level.spans)
+            file.fetch(span for level in levels if level.width <= held for span in level.spans())
             found = index(replace(job, path=str(path), held_width=held))
             if found.wanted_width is None:
                 return found if found.width else None  # Only the whole file can show why it does not open.
@@ -67,20 +71,13 @@ def _by_ranges(blob: bucket.Blob, job: IndexJob, index: Indexer, cache: SlideCac
 
 def _levels(file: PartialFile) -> list[_Level]:
     """Fetches every directory with all its values. Gives no levels unless each can certainly be read alone."""
-    logging.getLogger("tifffile").setLevel(logging.CRITICAL)
     try:
-        with tifffile.TiffFile(cast(IO[bytes], file)) as tiff:
-            pages = [page.aspage() for page in tiff.pages]
-            file.fetch((tag.valueoffset, tag.valuebytecount) for page in pages for tag in page.tags)
-            file.seek(tiff.pages.next_page_offset or 0)
-            if any(file.read(tiff.tiff.offsetsize)):  # tifffile gave up before the last directory
-                return []
-            tiled = [page for page in pages if page.is_tiled and page.dataoffsets]
-            # Over a tile of no bytes, OpenSlide paints every smaller level of an Aperio file from the larger ones.
-            if tiff.pages.first.description.startswith("Aperio") and not all(all(p.databytecounts) for p in tiled):
-                return []
-            return [_Level(p.imagewidth, list(zip(p.dataoffsets, p.databytecounts, strict=True))) for p in tiled]
-    except Exception:
+        found = directories(cast(IO[bytes], file))
+        file.fetch((field.start, field.length) for directory in found for field in directory.fields.values())
+        tiled = [directory for directory in found if Tag.TILE_WIDTH in directory.fields]
+        levels = [_Level(d.number(Tag.WIDTH), d.numbers(Tag.TILE_OFFSETS), d.numbers(Tag.TILE_LENGTHS)) for d in tiled]
+        is_aperio = bool(found) and found[0].text(Tag.DESCRIPTION).startswith("Aperio")
+    except Malformed:
         return []
-    finally:
-        file.fetch()
+    # Over a tile of no bytes, OpenSlide paints every smaller level of an Aperio file from the larger ones.
+    return [] if is_aperio and not all(level.lengths.all() for level in levels) else levels

@@ -4,7 +4,7 @@ import re
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 _SOC, _SOD, _EOC = b"\xff\x4f", b"\xff\x93", b"\xff\xd9"
 _SIZ, _COD, _QCD, _SOT = 0x51, 0x52, 0x5C, 0x90
@@ -35,6 +35,8 @@ class Codestream:
         segments, packets = _split(data)
         if segments.keys() != {_SIZ, _COD, _QCD, _SOT}:
             raise Irregular
+        if not segments[_QCD]:
+            raise ValueError("corrupt JPEG 2000 header")
         stream = cls(segments[_SIZ], segments[_COD], segments[_QCD], packets)
         width, height, x, y, tile_width, tile_height = struct.unpack_from(">6I", stream.siz, 2)
         if x or y or tile_width < width or tile_height < height or stream.cod[8] & 0x41:  # Raw or HT passes.
@@ -113,10 +115,23 @@ def join(streams: Sequence[Codestream]) -> bytes:
     return _assemble({_SIZ: siz, _COD: first.cod, _QCD: first.qcd}, [one.packets for one in streams])
 
 
-def main_header(data: bytes) -> tuple[int, bool]:
-    """Of any layout: how often the picture can be halved, and whether its chroma is subsampled."""
+class MainHeader(NamedTuple):
+    width: int
+    height: int
+    halvings: int
+    components: bytes
+    """The depth and subsampling of each."""
+
+    @property
+    def is_subsampled(self) -> bool:
+        return self.components[4:6] != b"\x01\x01"
+
+
+def main_header(data: bytes) -> MainHeader:
+    """Of any layout."""
     segments, _ = _split(data)
-    return segments[_COD][5], segments[_SIZ][40:42] != b"\x01\x01"
+    width, height = struct.unpack_from(">2I", segments[_SIZ], 2)
+    return MainHeader(width, height, segments[_COD][5], segments[_SIZ][36:])
 
 
 def _split(data: bytes) -> tuple[dict[int, bytes], bytes]:

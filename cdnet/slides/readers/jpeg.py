@@ -19,7 +19,7 @@ class Jpeg:
         # Only the TIFF knows that Aperio's tiles hold RGB: without this marker, decoders take them for YCbCr.
         colour = b"" if stored.is_ycbcr else _ADOBE_RGB
         self._colours = "YCbCr" if stored.is_ycbcr else "RGB"
-        self._head = _START + colour + (stored.jpeg_tables or b"").removeprefix(_START).removesuffix(_END)
+        self._head = _START + colour + stored.jpeg_tables.removeprefix(_START).removesuffix(_END)
 
     def has_right_colours(self, data: bytes) -> bool:
         """Whether libjpeg will take this tile for what the TIFF says it is, as OpenSlide makes it do."""

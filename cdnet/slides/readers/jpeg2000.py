@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from cdnet.slides.readers.base import Unsupported
-from cdnet.slides.readers.codestream import Codestream, Irregular, main_header
+from cdnet.slides.readers.codestream import Codestream, Irregular, MainHeader, main_header
 from cdnet.slides.tiff import JPEG2000_YCBCR, StoredTiles
 
 _CENTRED = np.array([[1, 0, 1.402], [1, -0.344136, -0.714136], [1, 1.772, 0]])
@@ -22,15 +22,21 @@ class Jpeg2000:
     name = "jpeg2000"
 
     def __init__(self, stored: StoredTiles, reduction: int, samples: Sequence[bytes]) -> None:
-        most, subsampled = _layout(samples)
-        self._halvings = min(reduction.bit_length() - 1, most, 4)
+        self._stored, self._usual = stored, _first_sound(samples)
+        self._halvings = min(reduction.bit_length() - 1, self._usual.halvings, 4)
         self.reduction = 1 << self._halvings
         # The wavelet's samples sit on the first pixel of each block, not in its middle.
         self.shift = (1 - 1 / self.reduction) / 2
         # Both decoders convert the colours themselves when the chroma is subsampled.
-        self._is_ycbcr = stored.compression == JPEG2000_YCBCR and not subsampled
+        self._is_ycbcr = stored.compression == JPEG2000_YCBCR and not self._usual.is_subsampled
 
     def decode(self, data: bytes) -> np.ndarray:
+        header = main_header(data)
+        # Decoders allocate whatever the header declares.
+        if header.width > self._stored.tile_width or header.height > self._stored.tile_height:
+            raise ValueError("it has the wrong size")
+        if header.components != self._usual.components:
+            raise ValueError("its colours are not stored as the other tiles' are")
         try:
             pixels = imagecodecs.jpeg2k_decode(Codestream.parse(data).reduced(self._halvings).to_bytes())
         except Irregular:
@@ -42,8 +48,7 @@ class Jpeg2000:
         return cv2.transform(pixels, FROM_YCBCR) if self._is_ycbcr else pixels
 
 
-def _layout(samples: Sequence[bytes]) -> tuple[int, bool]:
-    """How often the first sound sample can be halved, and whether its chroma is subsampled."""
+def _first_sound(samples: Sequence[bytes]) -> MainHeader:
     for data in samples:
         with suppress(ValueError):
             return main_header(data)
