@@ -68,11 +68,14 @@ def join(slide_ids: Collection[str], sheets: Combined, keep_frozen: bool = False
         if not rows:
             joined.slides_without_row.append(slide_id)
             continue
-        if any(row.of_patient and row.label for row in rows) and (unfit := _unfit(slide_id, rows, keep_frozen)):
+        tissue = " ".join(sorted({row.tissue for row in rows if row.slide and row.tissue})) or None
+        has_patients_label = any(row.of_patient and row.label for row in rows)
+        if has_patients_label and (unfit := unfit_for_patient(slide_id, tissue, keep_frozen)):
             rows = [replace(row, label=None) if row.of_patient else row for row in rows]
             if not any(row.label for row in rows):
                 joined.withheld[slide_id] = unfit
         row = merge(slide_id, rows)
+        row = row if row.tissue == tissue else replace(row, tissue=tissue)
         joined.rows[slide_id] = replace(row, split="train") if sheets.others_train and not row.split else row
 
     joined.patients_without_slide = sorted(str(rows[0].patient) for key, rows in of_patient.items() if key not in used)
@@ -100,8 +103,9 @@ def _patient_among(slide_id: str, rows: Sequence[Row], known: Mapping[str, objec
     return next((fold(name) for name in names if fold(name) in known), None)
 
 
-def _unfit(slide_id: str, rows: Sequence[Row], keep_frozen: bool) -> str | None:
-    code, described = barcode(slide_id), fold(" ".join(row.tissue for row in rows if row.slide and row.tissue))
+def unfit_for_patient(slide_id: str, tissue: str | None, keep_frozen: bool) -> str | None:
+    """Why a slide does not stand for its patient's tumour: `normal-tissue` or `frozen`."""
+    code, described = barcode(slide_id), fold(tissue or "")
     if (code and code.is_normal) or re.search("(?<![a-z])normal", described):
         return "normal-tissue"
     return "frozen" if not keep_frozen and ((code and code.is_frozen) or "frozen" in described) else None
