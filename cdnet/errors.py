@@ -1,5 +1,7 @@
 """The errors that users are meant to read."""
 
+from typing import Self
+
 
 class Refusal(Exception):
     """The input or the settings cannot give a sound result. The message names the cause and, if known, the fix."""
@@ -7,6 +9,25 @@ class Refusal(Exception):
 
 class TooManyFailures(Refusal):
     """So many slides failed that the run does too. What was computed is stored, and still worth listing."""
+
+
+class Corrupt(Refusal):
+    """A stored file is no longer what was written."""
+
+
+class Unwritable(Refusal):
+    """A disk or a store takes no more. That is never the fault of the slide at hand."""
+
+
+class ReadOnly(Unwritable):
+    """The store can be read, and not written."""
+
+    @classmethod
+    def store(cls, uri: str, name: str) -> Self:
+        return cls(
+            f"The store {uri} is read-only, and this has to change its {name.partition('/')[0]} folder. Give a --store "
+            "that can be written: --model, --encoder and --features may still name what is in this one."
+        )
 
 
 def check_version(source: object, found: int, newest: int) -> None:

@@ -22,6 +22,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 import pytest
 
 from cdnet.store import bucket
+from cdnet.store.service import client
 
 FAULTS = ("429", "503", "cut", "corrupt", "lost")
 """`corrupt` flips a byte of a download or an upload; `lost` carries a request out and drops the answer."""
@@ -224,8 +225,8 @@ def gcs_server():
     service = Service()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STORAGE_EMULATOR_HOST", service.url)
-        patch.setattr(bucket, "_FIRST_WAIT_SECONDS", 1e-4)
-        bucket._client.cache_clear()
+        patch.setattr("cdnet.store.service._FIRST_WAIT_SECONDS", 1e-4)
+        client.cache_clear()
         yield service
     service.stop()
 

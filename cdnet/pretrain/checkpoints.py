@@ -8,6 +8,7 @@ import json
 import os
 import uuid
 import warnings
+import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
@@ -17,7 +18,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from cdnet.errors import Refusal, check_version
+from cdnet.errors import Unwritable, check_version
 from cdnet.pretrain.health import History
 from cdnet.pretrain.objective import Objective
 
@@ -48,6 +49,24 @@ def _snapshot(objective: Objective, step: int, history: History) -> dict[str, Te
     return {name: value.clone(memory_format=torch.contiguous_format) for name, value in tensors.items()}
 
 
+def _checksum(tensors: dict[str, Tensor]) -> str:
+    checksum = 0
+    for name, value in sorted(tensors.items()):
+        checksum = zlib.crc32(f"{name} {value.dtype} {list(value.shape)}".encode(), checksum)
+        checksum = zlib.crc32(value.flatten().view(torch.uint8).numpy().data, checksum)
+    return str(checksum)
+
+
+def _read(path: Path) -> bytes:
+    with safetensors.safe_open(path, "pt") as file:
+        about = file.metadata() or {}
+    check_version(path, int(about["version"]), VERSION)
+    data = path.read_bytes()
+    if "crc32" in about and about["crc32"] != _checksum(safetensors.torch.load(data)):  # 0.2.0 wrote none
+        raise ValueError("it fails its checksum")
+    return data
+
+
 class Checkpoints:
     """Reads and writes one run's checkpoints. Writing happens in a thread, beside training."""
 
@@ -60,12 +79,12 @@ class Checkpoints:
         """The newest checkpoint that can be read, or nothing."""
         for path in reversed(self._files("safetensors")):
             try:
-                with safetensors.safe_open(path, "pt") as file:
-                    version = int((file.metadata() or {})["version"])
-                check_version(path, version, VERSION)
-                return path.read_bytes()
-            except (OSError, KeyError, safetensors.SafetensorError) as error:
-                warnings.warn(f"The checkpoint {path} cannot be read and is passed over: {error}", stacklevel=1)
+                return _read(path)
+            except FileNotFoundError:  # a twin has pruned it
+                continue
+            except (KeyError, ValueError, safetensors.SafetensorError) as error:
+                warnings.warn(f"The checkpoint {path} is damaged and is passed over: {error}", stacklevel=1)
+                path.unlink(missing_ok=True)  # or sound ones of earlier steps would be pruned in its favour
         return b""
 
     def save(self, objective: Objective, step: int, history: History) -> None:
@@ -79,7 +98,7 @@ class Checkpoints:
             if writing is not None:
                 writing.result()
         except OSError as error:
-            raise Refusal(f"A checkpoint cannot be written to {self._folder}: {error}") from error
+            raise Unwritable(f"Cannot write a checkpoint to {self._folder}: {error}. Run again to resume.") from error
 
     def close(self) -> None:
         self._writer.shutdown()
@@ -95,12 +114,16 @@ class Checkpoints:
         path = self._folder / f"{self._run}-{step:09}.safetensors"
         partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
         self._folder.mkdir(parents=True, exist_ok=True)
-        with suppress(FileNotFoundError):  # a twin that is further on has pruned it
+        about = {"format": "cdnet-checkpoint", "version": str(VERSION), "crc32": _checksum(tensors)}
+        try:
             with partial.open("wb") as file:
-                file.write(safetensors.torch.save(tensors, {"format": "cdnet-checkpoint", "version": str(VERSION)}))
+                file.write(safetensors.torch.save(tensors, about))
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            with suppress(FileNotFoundError):  # a twin that is further on has pruned it
+                partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
         abandoned = [other for other in self._files("partial") if other.name < path.stem]
         for old in self._files("safetensors")[:-_KEPT] + abandoned:
             old.unlink(missing_ok=True)

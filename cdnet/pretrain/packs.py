@@ -93,7 +93,7 @@ class Packs:
         with self._paths[pack].open("rb", buffering=0) as file:
             jpeg = os.pread(file.fileno(), n_bytes, offset)
         if zlib.crc32(jpeg) != crc32:
-            raise Refusal(f"The pack {self._paths[pack]} is damaged: a tile fails its checksum. Delete it and rerun.")
+            raise Refusal(f"The pack {self._paths[pack]} is damaged: a tile fails its checksum. Run again to mend it.")
         return jpeg
 
 

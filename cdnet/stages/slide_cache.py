@@ -15,7 +15,7 @@ from typing import Self
 from cdnet.config.storage import StorageSettings
 from cdnet.parallel import thread_pool
 from cdnet.stages.run import Slide
-from cdnet.store import bucket, uris
+from cdnet.store import bucket, downloads, uris
 from cdnet.store.copies import place_under
 from cdnet.store.scratch import require_room, scratch_folder
 
@@ -119,7 +119,7 @@ class SlideCache:
         home = slide.path.rpartition("/")[0]
 
         def fetch(uri: str) -> None:
-            bucket.download(planned_blob(slide, uri), place_under(folder, home, uri), self._closed)
+            downloads.download(planned_blob(slide, uri), place_under(folder, home, uri), self._closed)
 
         try:
             bucket.each(fetch, slide.stamps)

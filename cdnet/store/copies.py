@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from cdnet.errors import Refusal
-from cdnet.store import bucket
+from cdnet.store import bucket, downloads
 from cdnet.store.bucket import Blob
 from cdnet.store.keys import digest
 from cdnet.store.scratch import require_room, scratch_folder
@@ -17,13 +17,12 @@ Contents = Callable[[str], Sequence[Blob]]
 _origins: dict[str, str] = {}
 
 
-def fetch(uris: Sequence[str], into: Path | None = None, contents: Contents | None = None) -> list[Path]:
+def fetch(uris: Sequence[str], contents: Contents | None = None) -> list[Path]:
     """A copy of each file or folder. Where there is neither, a path that does not exist.
 
     `contents` gives the objects to take of each, if not all.
     """
-    root = into or scratch_folder()
-    root.mkdir(parents=True, exist_ok=True)
+    root = scratch_folder()
     found = bucket.each(contents or _contents, uris)
     missing = {path: blob for blobs in found for blob in blobs if not (path := _place(blob, root)).exists()}
     what = uris[0] if len(uris) == 1 else f"{len(uris):,} files such as {uris[0]}"
@@ -60,13 +59,13 @@ def _place(blob: Blob, root: Path) -> Path:
 
 
 def _download_once(blob: Blob, path: Path) -> None:
-    """Other threads and processes may want the same file."""
+    """Other threads may want the same file."""
     path.parent.mkdir(exist_ok=True)
     handle = os.open(path.parent, os.O_RDONLY)
     try:
         fcntl.flock(handle, fcntl.LOCK_EX)
         if not path.exists():
-            bucket.download(blob, path)
+            downloads.download(blob, path)
     finally:
         os.close(handle)
 

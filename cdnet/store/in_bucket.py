@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from cdnet.store import bucket
+from cdnet.store import bucket, downloads
 from cdnet.store.copies import place_under
 from cdnet.store.keys import digest
 from cdnet.store.objects import Entry, Objects
@@ -113,7 +113,7 @@ class _Mirror:
 
     def _pull(self, blob: bucket.Blob) -> None:
         with suppress(bucket.Gone):
-            bucket.download(blob, place_under(self.folder, self._uri, blob.uri))
+            downloads.download(blob, place_under(self.folder, self._uri, blob.uri))
 
     def _files(self) -> set[str]:
         files = (path for path in self.folder.rglob("*") if path.is_file() and path.suffix != ".partial")

@@ -1,17 +1,21 @@
 """Objects as the files of a folder, local or mounted."""
 
+import errno
 import os
 import shutil
 import uuid
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from cdnet.errors import Refusal
+from cdnet.errors import ReadOnly, Refusal, Unwritable
 from cdnet.store.objects import Entry, Objects
+from cdnet.store.room import writing
 
 
 class FolderObjects(Objects):
+    can_be_edited = True
+
     def __init__(self, root: Path) -> None:
         if root.exists() and not root.is_dir():
             raise Refusal(f"The store {root} is a file; it must be a folder.")
@@ -37,20 +41,24 @@ class FolderObjects(Objects):
 
     def create(self, name: str, data: bytes) -> bool:
         path = self.root / name
-        path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{uuid.uuid4().hex}")
-        try:
-            draft.write_bytes(data)
-            _sync(draft)
-            os.link(draft, path)  # unlike a rename, this fails if the name is taken
-        except FileExistsError:
-            return False
-        finally:
-            draft.unlink(missing_ok=True)
+        with self._changing(name):
+            if path.exists():
+                return False
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                draft.write_bytes(data)
+                _sync(draft)
+                os.link(draft, path)  # unlike a rename, this fails if the name is taken
+            except FileExistsError:
+                return False
+            finally:
+                draft.unlink(missing_ok=True)
         return True
 
     def workspace(self, prefix: str) -> Path:
-        (self.root / prefix).mkdir(parents=True, exist_ok=True)
+        with self._changing(prefix):
+            (self.root / prefix).mkdir(parents=True, exist_ok=True)
         return self.root / prefix
 
     def publish(self, prefix: str) -> None:
@@ -64,13 +72,31 @@ class FolderObjects(Objects):
     def delete(self, names: Collection[str]) -> None:
         for name in names:
             if not name.endswith("/"):
-                (self.root / name).unlink(missing_ok=True)
+                with self._changing(name):
+                    (self.root / name).unlink(missing_ok=True)
             with suppress(OSError):  # the first folder that is not empty
                 for folder in Path(f"{name}file").parents[:-2]:
                     (self.root / folder).rmdir()
 
     def remove(self, prefix: str) -> None:
         shutil.rmtree(self.root / prefix, ignore_errors=True)
+
+    def touch(self, name: str) -> None:
+        with suppress(OSError):
+            os.utime(self.root / name)
+
+    def filling(self) -> AbstractContextManager[None]:
+        return writing(f"the store {self.root}", "Free some space, which `cdnet gc` can do")
+
+    @contextmanager
+    def _changing(self, name: str) -> Iterator[None]:
+        try:
+            with self.filling():
+                yield
+        except OSError as error:
+            if error.errno in (errno.EROFS, errno.EACCES):
+                raise ReadOnly.store(self.uri(), name) from error
+            raise Unwritable(f"Cannot write to the store {self.root}: {error}") from error
 
     def _read_each(self, names: list[str]) -> dict[str, bytes | None]:
         return {name: self.read(name) for name in names}

@@ -5,9 +5,11 @@ import json
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 from pydantic_core import to_jsonable_python
 
 _LENGTH = 32
+_CHECKSUM_BYTES = 4 << 20
 
 
 def digest(*parts: Any) -> str:
@@ -19,3 +21,11 @@ def digest(*parts: Any) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:_LENGTH]
+
+
+def file_crc32c(path: Path) -> int:
+    checksum = 0
+    with path.open("rb", buffering=0) as file:
+        while chunk := file.read(_CHECKSUM_BYTES):
+            checksum = google_crc32c.extend(checksum, chunk)
+    return checksum

@@ -1,12 +1,13 @@
 """Named objects: the few operations that both a folder and a bucket can do safely."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 from cdnet.store.bucket import each
+from cdnet.store.scratch import filling_scratch
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,9 @@ class Entry:
 
 class Objects(ABC):
     """Names are relative, with `/` between their parts. Nothing is ever overwritten."""
+
+    can_be_edited = False
+    """Whether someone else can change an object in place, which then shows in its time."""
 
     @abstractmethod
     def uri(self, name: str = "") -> str: ...
@@ -62,11 +66,18 @@ class Objects(ABC):
     def remove(self, prefix: str) -> None:
         """A folder with all that is in it, and its workspace."""
 
+    def touch(self, name: str) -> None:  # noqa: B027
+        """Gives the object the present time, where that is possible."""
+
+    def filling(self) -> AbstractContextManager[None]:
+        """Around the writing of a workspace, to say which disk is full."""
+        return filling_scratch()
+
     def size(self, name: str) -> int | None:
         entry = self.listing(name).get(name)
         return entry.size if entry else None
 
-    def contents(self, entries: dict[str, Entry]) -> dict[str, bytes]:
+    def contents(self, entries: Mapping[str, Entry]) -> dict[str, bytes]:
         """Of those listed objects that still exist."""
         unread = [name for name, entry in entries.items() if entry.data is None and not name.endswith("/")]
         found = {name: entry.data for name, entry in entries.items()} | self._read_each(unread)

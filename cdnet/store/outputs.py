@@ -3,33 +3,26 @@
     STAGE/KEY/manifest-0.json    names the attempt that won, and its files
     STAGE/KEY/ATTEMPT/FILE
 
-If someone deletes or truncates a committed file, the next attempt commits `manifest-1.json`.
+If a committed file or its manifest is lost or damaged, the next attempt commits `manifest-1.json`.
 """
 
-import re
 import uuid
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from cdnet.store.in_bucket import BucketObjects
-from cdnet.store.in_folder import FolderObjects
+from cdnet.errors import Unwritable
+from cdnet.store import integrity, manifests
+from cdnet.store.bucket import each
 from cdnet.store.keys import file_digest
+from cdnet.store.manifests import Manifest
 from cdnet.store.objects import Entry, Objects
-from cdnet.store.records import Record
-from cdnet.store.uris import absolute, is_bucket, local_path
-
-_MANIFEST = re.compile(r"(.+)/manifest-(\d+)\.json")
-
-
-class Manifest(Record):
-    FORMAT = "manifest"
-    attempt: str
-    sizes: dict[str, int]
-    digests: dict[str, str]
-    facts: dict[str, Any]
+from cdnet.store.read_only import ReadOnlyObjects
+from cdnet.store.uris import absolute, unchecked_paths
 
 
 @dataclass(frozen=True)
@@ -44,15 +37,22 @@ class Output:
     def facts(self) -> dict[str, Any]:
         return self.manifest.facts
 
-    def uri(self, name: str = "") -> str:
-        return self.objects.uri(f"{self.prefix}/{self.manifest.attempt}/{name}")
+    @property
+    def folder(self) -> str:
+        return f"{self.prefix}/{self.manifest.attempt}"
 
-    def path(self, name: str = "") -> Path:
-        return local_path(self.uri(name))
+    def uri(self, name: str = "") -> str:
+        return self.objects.uri(f"{self.folder}/{name}")
+
+    def path(self, name: str) -> Path:
+        """Where the file can be read, once it has been checked."""
+        [path] = unchecked_paths([self.uri(name)])
+        integrity.require([integrity.Expected(self.uri(name), path, self.manifest.digests[name])])
+        return path
 
     def is_whole(self, listed: Mapping[str, Entry]) -> bool:
-        sizes = {f"{self.prefix}/{self.manifest.attempt}/{name}": size for name, size in self.manifest.sizes.items()}
-        return all(name in listed and listed[name].size == size for name, size in sizes.items())
+        found = ((listed.get(f"{self.folder}/{name}"), size) for name, size in self.manifest.sizes.items())
+        return all(entry and entry.size == size for entry, size in found)
 
 
 class Attempt:
@@ -79,21 +79,25 @@ class Attempt:
             output, generation = _latest(self._objects, [self._prefix])[0]
             if output:
                 return output
-            if self._objects.create(f"{self._prefix}/manifest-{generation}.json", data := manifest.dump()):
+            if self._objects.create(_manifest(self._prefix, generation), data := manifest.dump()):
                 self._keep = True
                 return Output(self._objects, self._prefix, Manifest.parse(data, self.uri))
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         if not self._keep:
             self._objects.remove(f"{self._prefix}/{self._name}")
+        if error:
+            with self._objects.filling():
+                raise error
 
 
 class Store:
-    def __init__(self, uri: str) -> None:
-        self.objects = open_objects(uri)
+    def __init__(self, uri: str, aside: str | None = None) -> None:
+        """A store that is read-only keeps the run's own records in the folder `aside`."""
+        self.objects = ReadOnlyObjects(open_objects(uri), Path(aside)) if aside else open_objects(uri)
 
     def find(self, stage: str, key: str) -> Output | None:
         return self.find_all(stage, [key])[0]
@@ -114,30 +118,62 @@ class Store:
 
 
 def open_objects(uri: str) -> Objects:
-    return BucketObjects(absolute(uri)) if is_bucket(uri) else FolderObjects(local_path(uri))
+    return integrity.objects_at(absolute(uri))
 
 
 def newest_outputs(objects: Objects, listed: Mapping[str, Entry]) -> dict[str, tuple[Output, int]]:
     """For each listed key, what its newest manifest names, whole or not, and that manifest's generation."""
-    generations = defaultdict[str, int](int)
-    for name in listed:
-        if (found := _MANIFEST.fullmatch(name)) and name.count("/") == 2:
-            generations[found[1]] = max(generations[found[1]], int(found[2]))
-    prefixes = {f"{prefix}/manifest-{generation}.json": prefix for prefix, generation in generations.items()}
-    return {
-        prefixes[name]: (
-            Output(objects, prefixes[name], Manifest.parse(data, objects.uri(name))),
-            generations[prefixes[name]],
-        )
-        for name, data in objects.contents({name: listed[name] for name in prefixes}).items()
-    }
+    return _outputs(objects, listed, _generations(listed))
+
+
+def _generations(listed: Mapping[str, Entry]) -> dict[str, int]:
+    newest = defaultdict[str, int](int)
+    for found in filter(None, map(manifests.NAME.fullmatch, listed)):
+        newest[found[1]] = max(newest[found[1]], int(found[2]))
+    return dict(newest)
+
+
+def _outputs(objects: Objects, listed: Mapping[str, Entry], newest: Mapping[str, int]) -> dict[str, tuple[Output, int]]:
+    prefixes = {_manifest(prefix, generation): prefix for prefix, generation in newest.items()}
+    read = manifests.read_manifests(objects, {name: listed[name] for name in prefixes})
+    return {prefixes[name]: (Output(objects, prefixes[name], read[name]), newest[prefixes[name]]) for name in read}
 
 
 def _latest(objects: Objects, prefixes: Sequence[str]) -> list[tuple[Output | None, int]]:
-    """The newest manifest's output if it is whole, and the generation that the next manifest would have."""
+    """The newest manifest's output if it is sound, and the generation that the next manifest would have."""
     listed = objects.listing(*prefixes)
-    newest = newest_outputs(objects, listed)
-    # A listing takes time, and may have passed an attempt's folder just before it was filled and committed.
-    listed |= objects.listing(*(prefix for prefix, (output, _) in newest.items() if not output.is_whole(listed)))
-    found = (newest.get(prefix, (None, -1)) for prefix in prefixes)
-    return [(output if output and output.is_whole(listed) else None, generation + 1) for output, generation in found]
+    newest = _generations(listed)
+    outputs = {prefix: output for prefix, (output, _) in _outputs(objects, listed, newest).items()}
+    if lacking := [prefix for prefix, output in outputs.items() if not output.is_whole(listed)]:
+        # A listing takes time, and may have passed an attempt's folder just before it was filled and committed.
+        listed |= objects.listing(*lacking)
+    lost = {prefix for prefix in lacking if not outputs[prefix].is_whole(listed)}
+    doubted = [key for key in outputs if key not in lost and _is_doubted(outputs[key], newest[key], listed)]
+    cleared = each(lambda prefix: _clear(outputs[prefix], newest[prefix]), doubted)
+    lost.update(prefix for prefix, is_sound in zip(doubted, cleared, strict=True) if not is_sound)
+    return [(None if prefix in lost else outputs.get(prefix), newest.get(prefix, -1) + 1) for prefix in prefixes]
+
+
+def _is_doubted(output: Output, generation: int, listed: Mapping[str, Entry]) -> bool:
+    """Whether a reader found it damaged, or one of its files was written after its manifest."""
+    folder, committed = output.folder, listed[_manifest(output.prefix, generation)].modified
+    times = (listed[f"{folder}/{name}"].modified for name in output.manifest.sizes)
+    is_edited = output.objects.can_be_edited and max(times, default=0) > committed
+    return is_edited or f"{folder}/{manifests.DOUBT}" in listed
+
+
+def _clear(output: Output, generation: int) -> bool:
+    """Hashes its files. If they were only copied or restored, it is not doubted again."""
+    digests = {output.uri(name): digest for name, digest in output.manifest.digests.items()}
+    for uri, path in zip(digests, unchecked_paths([*digests]), strict=True):
+        if not (path.is_file() and manifests.has_digest(path, digests[uri])):
+            warnings.warn(f"{uri} is damaged or was edited, so it is not used.", stacklevel=1)
+            return False
+    output.objects.touch(_manifest(output.prefix, generation))
+    with suppress(Unwritable):
+        output.objects.delete([f"{output.folder}/{manifests.DOUBT}"])
+    return True
+
+
+def _manifest(prefix: str, generation: int) -> str:
+    return f"{prefix}/manifest-{generation}.json"

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from cdnet.store import bucket
+from cdnet.store import bucket, downloads
 
 BLOCK_BYTES = 64 << 10
 _BLOCKS_A_REQUEST = 64
@@ -63,5 +63,5 @@ class PartialFile(io.RawIOBase):
 
     def _fill(self, blocks: list[int]) -> None:
         start, stop = blocks[0] * BLOCK_BYTES, min((blocks[-1] + 1) * BLOCK_BYTES, self._blob.size)
-        bucket.write_at(self.name, start, bucket.read_range(self._blob, start, stop))
+        downloads.write_at(self.name, start, downloads.read_range(self._blob, start, stop))
         self._held.update(blocks)

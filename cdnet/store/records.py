@@ -1,33 +1,39 @@
 """Versioned JSON documents."""
 
 import json
+import zlib
+from contextlib import suppress
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from cdnet.errors import Refusal, check_version
+from cdnet.errors import Corrupt, Refusal, check_version
+from cdnet.store.objects import Objects
 
 
 class Record(BaseModel):
-    """Written with its format's name and version, and read only if this release knows that version."""
+    """Written with its format's name, version and a checksum, and read only if this release knows that version."""
 
     FORMAT: ClassVar[str]
     VERSION: ClassVar[int] = 1
 
     def dump(self) -> bytes:
-        return json.dumps({"format": self.FORMAT, "version": self.VERSION, **self.model_dump(mode="json")}).encode()
+        fields = {"format": self.FORMAT, "version": self.VERSION, **self.model_dump(mode="json")}
+        return json.dumps(fields | {"checksum": _checksum(fields)}).encode()
 
     @classmethod
     def parse(cls, data: bytes, source: str) -> Self:
         try:
             fields = json.loads(data)
-            if not isinstance(fields, dict) or fields.pop("format", None) != cls.FORMAT:
-                raise Refusal(f"{source} is not a cdnet {cls.FORMAT}.")
-            check_version(source, int(fields.pop("version", 0)), cls.VERSION)
+            if not isinstance(fields, dict) or fields.get("format") != cls.FORMAT:
+                raise Corrupt(f"{source} is not a cdnet {cls.FORMAT}.")
+            check_version(source, int(fields.get("version", 0)), cls.VERSION)
+            if not _is_as_written(fields):
+                raise ValueError("it has changed since it was written.")
             return cls.model_validate(fields)
-        except (ValueError, ValidationError) as error:
-            raise Refusal(f"The {cls.FORMAT} {source} is damaged: {error}") from None
+        except (ValueError, TypeError) as error:
+            raise Corrupt(f"The {cls.FORMAT} {source} is damaged: {error}") from None
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -35,3 +41,34 @@ class Record(BaseModel):
             return cls.parse(path.read_bytes(), str(path))
         except OSError as error:
             raise Refusal(f"Cannot read the {cls.FORMAT} {path}: {error.strerror}.") from None
+
+    @classmethod
+    def recall(cls, objects: Objects, name: str) -> Self | None:
+        """For a record that can be made again: one that is damaged counts as absent."""
+        with suppress(Corrupt):
+            if data := objects.read(name):
+                return cls.parse(data, objects.uri(name))
+        return None
+
+    def keep(self, objects: Objects, name: str) -> None:
+        """Stores it, unless a sound record has the name."""
+        if not objects.create(name, self.dump()) and self.recall(objects, name) is None:
+            objects.delete([name])
+            objects.create(name, self.dump())
+
+
+def is_sound(data: bytes) -> bool:
+    """Whether these are a record's bytes as they were written, whatever its format and version."""
+    try:
+        return isinstance(fields := json.loads(data), dict) and _is_as_written(fields)
+    except ValueError:
+        return False
+
+
+def _is_as_written(fields: dict[str, Any]) -> bool:
+    return "checksum" not in fields or fields.pop("checksum") == _checksum(fields)  # 0.2.0 wrote none
+
+
+def _checksum(fields: dict[str, Any]) -> int:
+    """Of the values, so that a tool which lays the text out anew does no harm."""
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())

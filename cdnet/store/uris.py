@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from cdnet.errors import Refusal
-from cdnet.store import bucket, copies
+from cdnet.errors import Corrupt, Refusal
+from cdnet.store import bucket, copies, integrity
 
 
 def is_bucket(uri: str) -> bool:
@@ -55,17 +55,18 @@ def relative(uri: str, start: str) -> str:
 
 
 def is_file(uri: str) -> bool:
-    return bucket.stat(absolute(uri)) is not None if is_bucket(uri) else local_path(uri).is_file()
+    return bucket.stat(absolute(uri)) is not None if is_bucket(uri) else Path(absolute(uri)).is_file()
 
 
 def is_folder(uri: str) -> bool:
-    return bool(bucket.listing(f"{absolute(uri)}/", most=1)) if is_bucket(uri) else local_path(uri).is_dir()
+    return bool(bucket.listing(f"{absolute(uri)}/", most=1)) if is_bucket(uri) else Path(absolute(uri)).is_dir()
 
 
 def local_path(uri: str) -> Path:
     """Where the file or folder at `uri` can be read on this machine. Never write there.
 
     Of a bucket's folder, everything is fetched. A copy lasts as long as this process.
+    What belongs to a store's output is checked against its manifest, and raises `Corrupt` if it has changed.
     """
     return local_paths([uri])[0]
 
@@ -77,9 +78,25 @@ def local_file(uri: str) -> Path:
     return local_path(uri)
 
 
-def local_paths(uris: Sequence[str], into: Path | None = None) -> list[Path]:
-    """`local_path` of each, fetched side by side. Processes that give one folder `into` share their copies."""
+def is_intact(uri: str) -> bool:
+    """False for a file or folder of a store's output that has changed."""
+    try:
+        local_path(uri)
+    except Corrupt:
+        return False
+    return True
+
+
+def local_paths(uris: Sequence[str]) -> list[Path]:
+    """`local_path` of each, fetched side by side."""
+    paths = unchecked_paths(uris)
+    integrity.check(zip(map(absolute, uris), paths, strict=True))
+    return paths
+
+
+def unchecked_paths(uris: Sequence[str]) -> list[Path]:
+    """For a reader that knows the files' digests, and gives each to `integrity.require` before it reads it."""
     uris = [absolute(uri) for uri in uris]
     remote = [uri for uri in uris if is_bucket(uri)]
-    fetched = dict(zip(remote, copies.fetch(remote, into), strict=True)) if remote else {}
+    fetched = dict(zip(remote, copies.fetch(remote), strict=True)) if remote else {}
     return [fetched.get(uri) or Path(uri) for uri in uris]

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cdnet.errors import Refusal
-from cdnet.store import bucket, copies, scratch, uris
+from cdnet.store import bucket, copies, downloads, scratch, service, uris
 from cdnet.store.outputs import Store
 from tests.buckets import FAULTS
 
@@ -62,7 +62,7 @@ def test_an_object_cannot_be_copied_out_of_its_folder(gcs):
 
 
 def test_a_sheet_that_was_uploaded_with_gzip_encoding_reads_as_itself(gcs):
-    handle = bucket._handle(uri := f"{gcs.bucket()}/labels.csv")
+    handle = service.handle(uri := f"{gcs.bucket()}/labels.csv")
     handle.content_encoding = "gzip"
     handle.upload_from_string(gzip.compress(b"slide_id,label\n"))
     assert uris.local_path(uri).read_bytes() == b"slide_id,label\n"
@@ -82,10 +82,10 @@ def test_every_kind_of_request_outlasts_a_fault(gcs, fault, tmp_path, monkeypatc
     assert struck(bucket.create, f"{root}/large", large)
     assert struck(bucket.read, f"{root}/small") == DATA
     blob = struck(bucket.stat, f"{root}/small")
-    assert struck(bucket.read_range, blob, 10, 1000) == DATA[10:1000]
-    struck(bucket.download, blob, tmp_path / "whole")
-    monkeypatch.setattr(bucket, "_SLICE_BYTES", 70_000)
-    struck(bucket.download, blob, tmp_path / "sliced", most=4)
+    assert struck(downloads.read_range, blob, 10, 1000) == DATA[10:1000]
+    struck(downloads.download, blob, tmp_path / "whole")
+    monkeypatch.setattr(downloads, "_SLICE_BYTES", 70_000)
+    struck(downloads.download, blob, tmp_path / "sliced", most=4)
     assert (tmp_path / "whole").read_bytes() == (tmp_path / "sliced").read_bytes() == DATA
     gcs.page_size = 1
     assert [blob.crc32c for blob in struck(bucket.listing, f"{root}/")] == [bucket.file_crc32c(large), blob.crc32c]
@@ -108,14 +108,14 @@ def test_lasting_faults_are_refused_by_cause_and_leave_no_file(gcs, tmp_path):
     for fault, cause in causes.items():
         gcs.faults(fault)
         with pytest.raises(Refusal, match=cause):
-            bucket.download(blob, tmp_path / "file")
+            downloads.download(blob, tmp_path / "file")
     gcs.faults("corrupt")
     with pytest.raises(Refusal, match="differ"):
-        bucket.read_range(blob, 0, len(DATA))
+        downloads.read_range(blob, 0, len(DATA))
     gcs.faults()
     gcs.put(blob.uri, DATA[::-1])
     with pytest.raises(Refusal, match="replaced"):
-        bucket.download(blob, tmp_path / "file")
+        downloads.download(blob, tmp_path / "file")
     assert not list(tmp_path.iterdir())
     with pytest.raises(Refusal, match="no bucket named absent"):
         Store("gs://absent/store").find("tile", "key")

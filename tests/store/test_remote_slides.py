@@ -15,7 +15,7 @@ from cdnet.stages import inventory, ranged, tile
 from cdnet.stages.forecast import forecast
 from cdnet.stages.slide_cache import CHANGED, SlideCache, size_of
 from cdnet.stages.sources import TCGA_BUCKET, local_slide
-from cdnet.store import bucket, partial
+from cdnet.store import bucket, downloads, partial
 from cdnet.store.scratch import scratch_folder
 from cdnet.store.uris import local_path
 from tests.buckets import FAULTS
@@ -157,8 +157,8 @@ def test_the_cache_fetches_ahead_within_its_bound_and_leaves_nothing(gcs, plan, 
     for number, size in enumerate(sizes):
         gcs.put(f"{root}/{number}.ndpi", bytes([number]) * size)
     slides = plan("tile", tmp_path, root, execute=False).plan.slides
-    download, arrived = bucket.download, threading.Semaphore(0)
-    monkeypatch.setattr(bucket, "download", lambda *arguments: (download(*arguments), arrived.release()))
+    download, arrived = downloads.download, threading.Semaphore(0)
+    monkeypatch.setattr(downloads, "download", lambda *arguments: (download(*arguments), arrived.release()))
 
     def held():
         return [int(path.stem) for path in scratch_folder().glob("*/*.ndpi")]

@@ -158,7 +158,7 @@ def test_gc_removes_a_link_and_not_what_it_leads_to(plan, cohort, tmp_path):
     plan("tile", tmp_path / "store", mine, execute=False).finish()
     store, before = Store(str(tmp_path / "store")), sorted(mine.iterdir())
     output, _ = store.ensure("heatmap", "a" * 32, lambda _: None)
-    output.path("slides").symlink_to(mine)
+    Path(output.uri("slides")).symlink_to(mine)
     assert gc(store, "--days=0", "--delete") == {"heatmap": 1}
     assert sorted(mine.iterdir()) == before and not store.objects.children("heatmap")
 

@@ -1,0 +1,67 @@
+"""Checking a store's files as they are read, whoever names them and in whichever store."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from cdnet.errors import Corrupt, Refusal
+from cdnet.events import some
+from cdnet.store import bucket, manifests
+from cdnet.store.in_bucket import BucketObjects
+from cdnet.store.in_folder import FolderObjects
+from cdnet.store.objects import Objects
+
+_IN_ATTEMPT = re.compile(r"(?P<store>.*)/(?P<attempt>(?P<key>\w+/[0-9a-f]{32})/[0-9a-f]{12})(?:/.*)?", re.DOTALL)
+
+
+class Expected(NamedTuple):
+    uri: str
+    path: Path
+    """Where it can be read."""
+    digest: str
+
+
+def objects_at(uri: str) -> Objects:
+    """`uri` is absolute."""
+    return BucketObjects(uri) if uri.startswith(bucket.SCHEME) else FolderObjects(Path(uri))
+
+
+def check(copies: Iterable[tuple[str, Path]]) -> None:
+    """Of these absolute URIs and their copies, checks the files and folders that belong to a store's outputs."""
+    by_store = defaultdict(list)
+    for uri, path in copies:
+        if place := _IN_ATTEMPT.fullmatch(uri):
+            by_store[place["store"]].append((place, path))
+    require([file for store, places in by_store.items() for file in _committed(objects_at(store or "/"), places)])
+
+
+def require(files: Iterable[Expected]) -> None:
+    """Refuses damaged files, and marks their outputs so that the next run makes them again.
+
+    A missing file is left to its reader: lookups see that by themselves.
+    """
+    files = [file for file in files if file.path.is_file()]
+    sound = bucket.each(lambda file: manifests.has_digest(file.path, file.digest), files)
+    if not (damaged := [file.uri for file, is_sound in zip(files, sound, strict=True) if not is_sound]):
+        return
+    for place in filter(None, map(_IN_ATTEMPT.fullmatch, damaged)):
+        with suppress(Refusal):  # the store may be read-only
+            objects_at(place["store"] or "/").create(f"{place['attempt']}/{manifests.DOUBT}", b"")
+    raise Corrupt(
+        f"Damaged or edited since it was stored: {some(damaged, 5)}. "
+        "Run the command that made it again, which redoes only what is damaged, or restore it from a backup."
+    )
+
+
+def _committed(objects: Objects, places: list[tuple[re.Match[str], Path]]) -> Iterator[Expected]:
+    listed = objects.listing(*{place["key"] for place, _ in places})
+    found = manifests.read_manifests(objects, {name: listed[name] for name in listed if manifests.NAME.fullmatch(name)})
+    digests = {f"{name.rpartition('/')[0]}/{manifest.attempt}": manifest.digests for name, manifest in found.items()}
+    for place, path in places:
+        for name, digest in digests.get(place["attempt"], {}).items():
+            uri = f"{place['store']}/{place['attempt']}/{name}"
+            if f"{uri}/".startswith(f"{place[0]}/"):
+                yield Expected(uri, path / uri.removeprefix(place[0]).lstrip("/"), digest)
