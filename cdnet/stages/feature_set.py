@@ -16,8 +16,9 @@ from cdnet.stages.encoders import Stored
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.outside import open_outside, parquet_reader
 from cdnet.stages.run import Run
+from cdnet.store import integrity
 from cdnet.store.records import Record
-from cdnet.store.uris import absolute, is_file, join, local_path, local_paths, parent
+from cdnet.store.uris import absolute, is_file, join, local_path, parent, unchecked_paths
 
 FILE = "feature_set.json"
 
@@ -93,13 +94,15 @@ def _open_set(uri: str) -> Features:
         return join(parent(uri), name)
 
     @cache
-    def fetched() -> dict[str, Path]:
+    def fetched() -> dict[str, integrity.Expected]:
         """All side by side, and only when one is read."""
         files = [place(member.file) for member in listed.members]
-        return dict(zip(files, local_paths(files), strict=True))
+        found = zip(files, unchecked_paths(files), listed.members, strict=True)
+        return {file: integrity.Expected(file, path, member.content) for file, path, member in found}
 
     def path_of(file: str) -> Path:
-        return fetched()[file]
+        integrity.require([expected := fetched()[file]])
+        return expected.path
 
     read = parquet_reader(path_of)
     listed = FeatureSet.load(local_path(uri))

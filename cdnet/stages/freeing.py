@@ -86,9 +86,14 @@ def find_garbage(objects: Objects, days: float) -> Garbage:
     judged = {d.model.rsplit("/", 2)[0] for project in registry.registries(objects) for d in project.decisions}
     # Whatever was written since a live run began may be that run's.
     busy_since = min((history.started(run_id) - _SKEW_SECONDS for run_id in garbage.live), default=now)
+    # With its manifest damaged, nothing tells a result from what a killed attempt left.
+    undecided = {name.rpartition("/")[0] for name in listed if _is_manifest(name)} - outputs.keys()
+    undecided = {key for key in undecided if key.startswith((*_RESULTS, "evaluate"))}
 
     def is_kept(kind: str, place: str, modified: float) -> bool:
         if modified >= busy_since:
+            return True
+        if kind == LEFTOVERS and place.rpartition("/")[0] in undecided:
             return True
         if kind == LEFTOVERS:
             return place in named or modified >= max(since, now - _GRACE_SECONDS)

@@ -14,7 +14,7 @@ from cdnet.store import tables
 from cdnet.store.bucket import each
 from cdnet.store.objects import Objects
 from cdnet.store.outputs import Output
-from cdnet.store.uris import local_paths
+from cdnet.store.uris import unchecked_paths
 
 # Not tied to the store's URI, since the store may have been moved.
 _ATTEMPT = re.compile(r"\w+/[0-9a-f]{32}/[0-9a-f]{12}\b")
@@ -29,8 +29,8 @@ def named(objects: Objects, run_ids: Iterable[str], uris: Iterable[str]) -> set[
     found = {name for uri in uris for name in _ATTEMPT.findall(uri)}
     found.update(*each(in_documents, [f"runs/{run_id}" for run_id in run_ids]))
     found.update(*each(in_documents, [f"{name}/{FEATURE_SET}" for name in found if name.startswith("feature_set/")]))
-    for path in local_paths([objects.uri(f"{name}/{ledger.FILE}") for name in found if name.startswith("slides/")]):
-        if path.is_file():
+    for path in unchecked_paths([objects.uri(f"{name}/{ledger.FILE}") for name in found if name.startswith("slides/")]):
+        with suppress(Refusal):  # a table that is lost or damaged leads nobody to its previews
             found.update(_ATTEMPT.findall(" ".join(tables.read_table(path)["preview"].drop_null().to_pylist())))
     return found
 

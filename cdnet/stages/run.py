@@ -9,10 +9,11 @@ from pydantic import BaseModel
 
 from cdnet.cohort.splits import Case, Scheme
 from cdnet.config.settings import Settings
-from cdnet.errors import Refusal
+from cdnet.errors import ReadOnly, Refusal
 from cdnet.events import Event, Listener
 from cdnet.store.outputs import Store
 from cdnet.store.records import Record
+from cdnet.store.scratch import scratch_folder
 from cdnet.store.uris import local_path
 
 if TYPE_CHECKING:
@@ -45,8 +46,8 @@ class Slide(BaseModel):
     content: str
     """A digest of the slide's files or, where only its features were given, of those."""
     path: str = ""
-    stamps: dict[str, tuple[int, int]] = {}
-    """The size of each file and its modification time, or in a bucket its generation, when `content` was taken."""
+    stamps: dict[str, tuple[int, ...]] = {}
+    """When `content` was taken: each file's size, then its modification and change times or else its generation."""
     unreadable: str | None = None
     mpp: float | None = None
     regions: str | None = None
@@ -79,6 +80,8 @@ class Plan(Record):
     shards: int = 1
     gpus: int | None = None
     """For each task that uses GPUs, if tasks run elsewhere."""
+    aside: str | None = None
+    """The folder that holds the run's own records, if its store is read-only."""
 
     @property
     def trains_encoder(self) -> bool:
@@ -116,7 +119,7 @@ class Run:
 
     @cached_property
     def store(self) -> Store:
-        return Store(self.plan.store)
+        return Store(self.plan.store, self.plan.aside)
 
     @property
     def settings(self) -> Settings:
@@ -127,7 +130,15 @@ class Run:
         return self.store.objects.uri(self._name("plan"))
 
     def save(self) -> None:
-        self.store.objects.create(self._name("plan"), self.plan.dump())
+        try:
+            self.store.objects.create(self._name("plan"), self.plan.dump())
+        except ReadOnly:
+            if self.plan.gpus is not None:  # tasks elsewhere could not see this machine's folder
+                raise
+            self.note("The store is read-only, so this run can use only what it holds, and is not recorded there.")
+            self.plan.aside = str(scratch_folder() / self.plan.run_id)
+            self.store = Store(self.plan.store, self.plan.aside)
+            self.store.objects.create(self._name("plan"), self.plan.dump())
         self.record("cohort", Receipt())
 
     def here(self, uri: str) -> str:
@@ -140,7 +151,7 @@ class Run:
         if dealt := self.receipts(f"{step}-deal"):
             slides = {slide.slide_id: slide for slide in self.plan.slides}
             return [slides[name] for name in dealt[0].results["shards"][number]]
-        by_size = sorted(self.plan.slides, key=lambda slide: -sum(size for size, _ in slide.stamps.values()))
+        by_size = sorted(self.plan.slides, key=lambda slide: -sum(size for size, *_ in slide.stamps.values()))
         return by_size[number :: self.plan.shards]
 
     def note(self, text: str) -> None:

@@ -17,6 +17,7 @@ from cdnet.parallel import thread_pool
 from cdnet.stages.run import Slide
 from cdnet.store import bucket, downloads, uris
 from cdnet.store.copies import place_under
+from cdnet.store.keys import digest, file_crc32c
 from cdnet.store.scratch import require_room, scratch_folder
 
 CHANGED = "the file changed during the run"
@@ -142,17 +143,24 @@ def renamed(reason: str, path: str, slide: Slide) -> str:
 
 
 def size_of(slide: Slide) -> int:
-    return sum(size for size, _ in slide.stamps.values())
+    return sum(size for size, *_ in slide.stamps.values())
 
 
-def stamp(path: Path) -> tuple[int, int]:
+def stamp(path: Path) -> tuple[int, ...]:
     stat = path.stat()
-    return stat.st_size, stat.st_mtime_ns
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def is_unchanged(slide: Slide) -> bool:
     """Whether what was just read is what the run planned for. A bucket's slide is only ever read at that generation."""
+    if uris.is_bucket(slide.path):
+        return True
     try:
-        return uris.is_bucket(slide.path) or all(stamp(Path(file)) == known for file, known in slide.stamps.items())
+        now = {file: stamp(Path(file)) for file in slide.stamps}
+        if now == slide.stamps:
+            return True
+        # A new change time alone may hide other bytes, or mean only that a pod's volume was given to its group.
+        looks_same = all(now[file][:2] == known[:2] for file, known in slide.stamps.items())
+        return looks_same and digest([(size, file_crc32c(Path(f))) for f, (size, *_) in now.items()]) == slide.content
     except OSError:
         return False

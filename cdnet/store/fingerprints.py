@@ -6,12 +6,18 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from cdnet.store.bucket import file_crc32c
-from cdnet.store.keys import digest
+from cdnet.errors import Corrupt, Unwritable
+from cdnet.store.keys import digest, file_crc32c
 from cdnet.store.objects import Objects
+from cdnet.store.records import Record
 
 _WORTH_REMEMBERING_BYTES = 1 << 20
 _CLOCK_TICK_NS = 2 * 10**9
+
+
+class Fingerprint(Record):
+    FORMAT = "fingerprint"
+    crc32c: int
 
 
 class Fingerprints:
@@ -27,11 +33,13 @@ class Fingerprints:
     def of(self, path: Path) -> tuple[int, int]:
         stat = path.stat()
         if known := self._known.get(_name(stat)):
-            return stat.st_size, int(known)
+            with suppress(Corrupt):  # 0.2.0 wrote the bare number
+                return stat.st_size, int(known) if known.isdigit() else Fingerprint.parse(known, _name(stat)).crc32c
         settled = time.time_ns() - stat.st_ctime_ns > _CLOCK_TICK_NS  # else a further write might leave the times alone
         checksum = file_crc32c(path)
         if self._remember and settled and stat.st_size >= _WORTH_REMEMBERING_BYTES:
-            self._objects.create(_name(stat), str(checksum).encode())
+            with suppress(Unwritable):
+                Fingerprint(crc32c=checksum).keep(self._objects, _name(stat))
         return stat.st_size, checksum
 
 

@@ -73,5 +73,8 @@ def table_facts(path: Path) -> dict[str, str]:
 
 def read_table(path: Path) -> pa.Table:
     table_facts(path)
-    with pq.ParquetFile(path) as file:
-        return file.read()
+    try:
+        with pq.ParquetFile(path) as file:
+            return file.read()
+    except (pa.ArrowException, OSError) as error:
+        raise Refusal(f"{path} is not a readable Parquet file: {error}") from None
