@@ -3,9 +3,9 @@
 import csv
 import io
 import re
-import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +13,17 @@ from cdnet.errors import Refusal
 from cdnet.events import some
 
 MAX_BYTES = 512 << 20
+MAX_ROWS = 1_000_000
 _HEADER_WITHIN_ROWS = 50
 _INVISIBLE = re.compile("[\0\u200b\u200e\u200f\u2060\ufeff]")  # else two patients could look like one
 
 Line = tuple[int, list[str]]
 
 
-def plain(name: str) -> str:
-    """A column's name without case, spaces or punctuation."""
-    return re.sub(r"[\W_]+", "", name).casefold()
-
-
 def read_cells(
     path: Path, likeness: Callable[[list[str]], int], warn: Callable[[str], None] = lambda _: None
 ) -> Iterator[Line]:
-    """Numbered, non-empty rows. The first is the header: the top row that `likeness` rates highest.
+    """Numbered, non-empty rows. The first is the header: the top row that `likeness` rates highest. It is given once.
 
     Rating every separator and worksheet finds the table under a title, and leaves nothing to sniff.
     """
@@ -52,32 +48,51 @@ def read_cells(
                 f"{some([titles[-other] for other in sorted(rivals, reverse=True)])}. To use another, save it alone."
             )
         top, rest = tops[-which]
-        yield from top[-at:]
-        yield from rest
+        yield (header := top[-at])
+        body = (line for line in chain(top[1 - at :], rest) if line[1] != header[1])
+        yield from islice(body, MAX_ROWS)
+        if any(body):
+            raise Refusal(f"The sheet {path} has more than the limit of {MAX_ROWS:,} rows.")
     except OSError as error:
         raise Refusal(f"Cannot read the sheet {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise Refusal(f'The sheet {path} is not UTF-8 text. Save it as "CSV UTF-8" or as .xlsx.') from None
-    except (csv.Error, zipfile.BadZipFile, KeyError) as error:
+    except csv.Error as error:
         raise Refusal(f"Cannot read the sheet {path}: {error}.") from None
 
 
 def _separations(path: Path) -> list[Iterator[Line]]:
-    text = path.read_text(encoding="utf-8-sig")
-    return [_lines(csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=True)) for mark in ",;\t|"]
+    data = path.read_bytes()
+    texts = {mark: io.TextIOWrapper(io.BytesIO(data), "utf-8-sig") for mark in ",;\t|"}
+    return [_lines(csv.reader(text, delimiter=mark, skipinitialspace=True)) for mark, text in texts.items()]
 
 
 def _worksheets(path: Path) -> dict[str, Iterator[Line]]:
     import openpyxl
 
-    book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
-    for sheet in book.worksheets:
-        sheet.reset_dimensions()  # some writers declare a smaller range than they fill
-    return {sheet.title: _lines(sheet.iter_rows(values_only=True)) for sheet in book.worksheets}
+    def rows(sheet: Any) -> Iterator[list[str]]:
+        with _as_workbook(path):
+            sheet.reset_dimensions()  # some writers declare a smaller range than they fill
+            yield from (
+                ["" if cell is None else str(cell) for cell in row] for row in sheet.iter_rows(values_only=True)
+            )
+
+    data = io.BytesIO(path.read_bytes())
+    with _as_workbook(path):
+        book = openpyxl.load_workbook(data, read_only=True, data_only=True)
+    return {sheet.title: _lines(rows(sheet)) for sheet in book.worksheets}
 
 
-def _lines(rows: Iterable[Iterable[Any]]) -> Iterator[Line]:
+@contextmanager
+def _as_workbook(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # openpyxl passes on whatever zipfile, zlib, XML and its own checks raise.
+        raise Refusal(f"The sheet {path} is damaged, or is no .xlsx workbook: {error}.") from None
+
+
+def _lines(rows: Iterable[list[str]]) -> Iterator[Line]:
     for number, row in enumerate(rows, 1):
-        cells = ["" if cell is None else _INVISIBLE.sub("", str(cell)).strip() for cell in row]
-        if any(cells):
+        visible = [_INVISIBLE.sub("", cell) for cell in row] if _INVISIBLE.search("".join(row)) else row
+        if any(cells := list(map(str.strip, visible))):
             yield number, cells

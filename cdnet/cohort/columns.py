@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from cdnet.cohort.cells import plain
+from cdnet.cohort.text import plain
 from cdnet.config.cohort import CohortSettings
 from cdnet.errors import Refusal
 

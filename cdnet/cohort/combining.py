@@ -1,17 +1,17 @@
 """Several sheets as one list of rows, with what their files' names add."""
 
-import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
-from cdnet.cohort.cells import plain
 from cdnet.cohort.columns import asked_columns
 from cdnet.cohort.gdc import is_manifest
-from cdnet.cohort.sheet import Row, Sheet, fold
+from cdnet.cohort.sheet import Row, Sheet
 from cdnet.cohort.tcga import study_in_name
+from cdnet.cohort.text import fold, plain
 from cdnet.config.cohort import CohortSettings
 from cdnet.errors import Refusal
 from cdnet.events import count, some
@@ -56,7 +56,7 @@ def combine(sheets: Sequence[Sheet], settings: CohortSettings, need_labels: bool
     _refuse_idle(sheets)
     warnings = [text for sheet in sheets for text in sheet.warnings]
     unused = [] if any(row.split for row in rows) else list(_unused_splits(sheets))
-    return Combined(list(_spell_alike(rows)), notes, others_train, warnings, unused)
+    return Combined(_spell_alike(rows), notes, others_train, warnings, unused)
 
 
 def _refuse_idle(sheets: Sequence[Sheet]) -> None:
@@ -96,18 +96,17 @@ def _refuse_missing_columns(sheets: Sequence[Sheet], settings: CohortSettings, l
             )
 
 
-def _spell_alike(rows: list[Row]) -> Iterator[Row]:
+def _spell_alike(rows: list[Row]) -> list[Row]:
     """`LUAD` and `luad`, or `1` and `1.0`, are one value, spelt as most rows spell it."""
 
     def same(text: str) -> str:
-        return re.sub(r"^(\d+)[.,]0$", r"\1", fold(text).removesuffix("."))
+        folded = fold(text).removesuffix(".")
+        return folded[:-2] if folded.endswith((".0", ",0")) and folded[:-2].isdecimal() else folded
 
-    respelt: dict[str, dict[str, str]] = {}
     for column in ("label", "patient", "site"):
-        counts = Counter(text for row in rows if (text := getattr(row, column)))
+        counts = Counter(filter(None, texts := list(map(attrgetter(column), rows))))
         usual: dict[str, str] = {}
-        ranked = sorted(counts, key=lambda text: (-counts[text], text))
-        respelt[column] = {text: to for text in ranked if (to := usual.setdefault(same(text), text)) != text}
-    for row in rows:
-        change: Any = {column: to[text] for column, to in respelt.items() if (text := getattr(row, column)) in to}
-        yield replace(row, **change) if change else row
+        ranked = sorted(sorted(counts), key=counts.__getitem__, reverse=True)
+        respelt: dict[str, Any] = {text: to for text in ranked if (to := usual.setdefault(same(text), text)) != text}
+        rows = [replace(r, **{column: respelt[t]}) if t in respelt else r for r, t in zip(rows, texts, strict=True)]
+    return rows

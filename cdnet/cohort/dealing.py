@@ -3,10 +3,11 @@
 import hashlib
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 
 
 def deal(
-    groups: Mapping[str, Counter[str]], shares: Mapping[str, float], fixed: Mapping[str, str], seed: int
+    groups: Mapping[str, Mapping[str, int]], shares: Mapping[str, float], fixed: Mapping[str, str], seed: int
 ) -> dict[str, str]:
     """Each group's side. `groups` counts patients by class; a group in `fixed` stays where it is.
 
@@ -18,18 +19,23 @@ def deal(
     held: dict[str, Counter[str]] = {side: Counter() for side in shares}
     sides = {name: fixed[name] for name in groups if name in fixed}
     for name, group in groups.items():
-        totals.update(group)
+        _add(group, totals)
         if name in sides:
-            held[sides[name]].update(group)
+            _add(group, held[sides[name]])
 
-    def cost(group: Counter[str], side: str) -> tuple[float, float]:
-        growth = sum(n * (2 * held[side][label] + n) / totals[label] for label, n in sorted(group.items()))
+    def cost(group: list[tuple[str, int]], side: str) -> tuple[float, float]:
+        growth = sum([n * (2 * held[side][label] + n) / totals[label] for label, n in group])
         return growth / shares[side], held[side].total() / shares[side]
 
     def turn(name: str) -> tuple[int, bytes]:
-        return -groups[name].total(), hashlib.sha256(f"{seed}/{name}".encode()).digest()
+        return -sum(groups[name].values()), hashlib.sha256(f"{seed}/{name}".encode()).digest()
 
     for name in sorted(groups.keys() - sides.keys(), key=turn):
-        sides[name] = min(shares, key=lambda side: cost(groups[name], side))
-        held[sides[name]].update(groups[name])
+        sides[name] = min(shares, key=partial(cost, sorted(groups[name].items())))
+        _add(groups[name], held[sides[name]])
     return sides
+
+
+def _add(group: Mapping[str, int], counts: Counter[str]) -> None:
+    for label, number in group.items():  # several times as quick as `Counter.update`
+        counts[label] += number

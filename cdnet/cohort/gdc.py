@@ -1,13 +1,16 @@
 """The manifests of the Genomic Data Commons, which list the files of a download."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
-from cdnet.cohort.cells import plain, read_cells
+from cdnet.cohort.cells import read_cells
+from cdnet.cohort.text import plain
 from cdnet.errors import Refusal
 
 MANIFEST_SUFFIXES = (".txt", ".tsv", ".csv", ".xlsx")
 _COLUMNS = ("id", "filename", "md5", "size")
+_WHOLE_NUMBER = re.compile(r"(\d{1,18}|\d{1,3}(?:[,.\s]\d{3}){1,5})(?:[.,]00?)?")
 
 
 class Entry(NamedTuple):
@@ -32,12 +35,15 @@ def read_manifest(path: Path) -> list[Entry]:
     places = [list(map(plain, header)).index(name) for name in _COLUMNS]
     entries = []
     for line, cells in lines:
-        if cells == header:
-            continue
         id_, filename, md5, size = (cells[at] if at < len(cells) else "" for at in places)
-        if not (id_ and filename and size.isdecimal()):
-            raise Refusal(f"Line {line} of the manifest {path} needs an id, a file name and a size in bytes.")
-        entries.append(Entry(id_, filename, md5.lower(), int(size)))
+        if not (id_ and filename):
+            raise Refusal(f"Line {line} of the manifest {path} needs an id and a file name.")
+        if not (whole := _WHOLE_NUMBER.fullmatch(size)):
+            raise Refusal(
+                f"Line {line} of the manifest {path} gives the size {size!r}, not a whole number of bytes. "
+                "A spreadsheet may have rounded it: use the file as GDC gave it."
+            )
+        entries.append(Entry(id_, filename, md5.lower(), int(re.sub(r"\D", "", whole[1]))))
     if not entries:
         raise Refusal(f"The manifest {path} lists no files.")
     return list(dict.fromkeys(entries))

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from cdnet.cohort.sheet import Row, side_named
+from cdnet.cohort.sheet import Row
+from cdnet.cohort.text import side_named
 from cdnet.errors import Refusal
 from cdnet.events import count, some
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 
 from cdnet.cohort.combining import Combined
 from cdnet.cohort.matching import match, merge, with_patients
-from cdnet.cohort.sheet import Row, fold
+from cdnet.cohort.sheet import Row
 from cdnet.cohort.tcga import barcode
+from cdnet.cohort.text import fold
 from cdnet.errors import Refusal
 from cdnet.events import count, some
 
@@ -61,6 +62,9 @@ def join(slide_ids: Collection[str], sheets: Combined, keep_frozen: bool = False
     joined = Joined(rows_without_slide=found.spare)
     for slide_id in sorted(slide_ids):
         rows = found.rows.get(slide_id, [])
+        if len(rows) == 1 and not (of_patient or rows[0].of_patient or sheets.others_train):  # nothing to join
+            joined.rows[slide_id] = rows[0]
+            continue
         joined.repeats += _repeats(slide_id, rows)
         if patient := _patient_among(slide_id, rows, of_patient):
             rows = [*rows, *of_patient[patient]]

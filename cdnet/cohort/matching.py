@@ -1,18 +1,19 @@
 """Joining the sheet's rows to the slides that exist."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
-from cdnet.cohort.sheet import Row, fold, side_named
+from cdnet.cohort.sheet import Row
 from cdnet.cohort.tcga import barcode, site_of_patient
+from cdnet.cohort.text import fold, side_named
 from cdnet.errors import Refusal
 from cdnet.events import some
 from cdnet.slides.discover import EXTENSIONS
 
-_EXTENSION = re.compile(f"({'|'.join(map(re.escape, (*EXTENSIONS, '.h5', '.pt', '.parquet')))})$", re.IGNORECASE)
+_EXTENSIONS = {*EXTENSIONS, ".h5", ".pt", ".parquet"}
 
 
 @dataclass(frozen=True)
@@ -24,18 +25,26 @@ class Match:
 
 def match(slide_ids: Collection[str], rows: Sequence[Row]) -> Match:
     """A row names the slide that fits it most exactly; if two fit equally well, it is refused."""
-    ways: tuple[Callable[[str], str | None], ...] = (str, fold, _barcode)
-    indexes: list[dict[str | None, list[str]]] = [defaultdict(list) for _ in ways]
-    for slide_id in sorted(slide_ids):
-        for way, index in zip(ways, indexes, strict=True):
+    exact = set(slide_ids)
+
+    @cache
+    def index(way: Callable[[str], str | None]) -> dict[str | None, list[str]]:
+        fitting = defaultdict[str | None, list[str]](list)
+        for slide_id in sorted(slide_ids):
             if key := way(slide_id):
-                index[key].append(slide_id)
+                fitting[key].append(slide_id)
+        return fitting
+
+    def best_fits(name: str) -> list[str]:
+        spellings = name, _file_name(name), (short := short_name(name))
+        fits = next(([text] for text in spellings if text in exact), None) or next(
+            filter(None, (index(way).get(way(text)) for way in (fold, _barcode) for text in spellings)), []
+        )
+        return [slide_id for slide_id in fits if not _other_scan(short, slide_id)]
 
     matched, spare = defaultdict(list), []
     for row in rows:
-        spellings = (row.slide, _file_name(row.slide), short_name(row.slide))
-        fits = (index.get(way(text)) for way, index in zip(ways, indexes, strict=True) for text in spellings)
-        found = [slide_id for slide_id in next(filter(None, fits), []) if not _other_scan(spellings[-1], slide_id)]
+        found = [row.slide] if row.slide in exact else best_fits(row.slide)
         if len(found) > 1:
             raise Refusal(f"{row.slide}, on {row.place}, fits several slides: {some(found)}. Name one.")
         if found:
@@ -72,7 +81,8 @@ def slides_named(rows: Sequence[Row]) -> list[str]:
 
 def short_name(name: str) -> str:
     """What a sheet calls a slide, without folders or extension."""
-    return _EXTENSION.sub("", _file_name(name))
+    stem, dot, extension = (file := _file_name(name)).rpartition(".")
+    return stem if f"{dot}{extension.lower()}" in _EXTENSIONS else file
 
 
 def with_patients(rows: Mapping[str, Row]) -> dict[str, Row]:
@@ -109,7 +119,7 @@ def _meaning(column: str, value: object) -> str:
 
 
 def _file_name(name: str) -> str:
-    return re.split(r"[/\\]", name)[-1]
+    return name.rpartition("/")[2].rpartition("\\")[2]
 
 
 def _barcode(name: str) -> str | None:
@@ -118,4 +128,4 @@ def _barcode(name: str) -> str | None:
 
 def _other_scan(name: str, slide_id: str) -> bool:
     """Two full TCGA names that share a barcode and differ in their UUID are different files."""
-    return bool(barcode(name)) and "." in name and "." in slide_id and not fold(slide_id).startswith(fold(name))
+    return "." in name and "." in slide_id and bool(barcode(name)) and not fold(slide_id).startswith(fold(name))

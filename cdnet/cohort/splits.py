@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from cdnet.cohort.dealing import deal
-from cdnet.cohort.sheet import fold
+from cdnet.cohort.text import fold
 from cdnet.errors import Refusal
 from cdnet.events import count, some
 
@@ -41,7 +41,7 @@ class Scheme:
         return f"by {self.by}, {how}, seed {self.seed}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Case:
     """A labelled slide."""
 
@@ -85,8 +85,7 @@ def assign(cases: Sequence[Case], scheme: Scheme, fixed: Mapping[str, str]) -> d
                     f"Patient {case.patient} cannot be split by site: slide {other.slide_id} is from {other.site} "
                     f"and slide {case.slide_id} from {case.site}."
                 )
-    sides = deal(_groups(cases, scheme.by), scheme.shares, fixed, scheme.seed or 0)
-    return {case.slide_id: sides[group_of(case, scheme.by)] for case in cases}
+    return _dealt(cases, scheme.by, scheme.shares, fixed, scheme.seed or 0)
 
 
 def check_split(cases: Sequence[Case], scheme: Scheme, every_class_tested: bool) -> None:
@@ -118,18 +117,26 @@ def validation_folds(cases: Sequence[Case], by: str, most: int, seed: int) -> li
         groups = _groups(cases, grouping)
         folds = min(most, *(sum(label in group for group in groups.values()) for label in classes))
         if folds > 1:
-            sides = deal(groups, {str(number): 1 / folds for number in range(folds)}, {}, seed)
-            split = [{c.slide_id for c in cases if sides[group_of(c, grouping)] == str(n)} for n in range(folds)]
+            sides = _dealt(cases, grouping, {str(number): 1 / folds for number in range(folds)}, {}, seed)
+            split = [{name for name, side in sides.items() if side == str(number)} for number in range(folds)]
             if all(held and {c.label for c in cases if c.slide_id not in held} == classes for held in split):
                 return split
     raise Refusal(f"{count(len(_groups(cases, 'patient')), 'training patient')} are too few to validate on.")
 
 
-def _groups(cases: Iterable[Case], by: str) -> dict[str, Counter[str]]:
-    members = defaultdict(list)
-    for case in cases:
-        members[group_of(case, by)].append(case)
-    return {name: _patients(group) for name, group in members.items()}
+def _dealt(
+    cases: Sequence[Case], by: str, shares: Mapping[str, float], fixed: Mapping[str, str], seed: int
+) -> dict[str, str]:
+    sides = deal(_groups(cases, by), shares, fixed, seed)
+    return {case.slide_id: sides[group_of(case, by)] for case in cases}
+
+
+def _groups(cases: Iterable[Case], by: str) -> dict[str, dict[str, int]]:
+    """Each group's patients by class, counted as `_patients` does."""
+    groups: dict[str, dict[str, int]] = defaultdict(dict)
+    for name, _, label in dict.fromkeys((group_of(case, by), case.patient, case.label) for case in cases):
+        groups[name][label] = groups[name].get(label, 0) + 1
+    return groups
 
 
 def _patients(cases: Iterable[Case]) -> Counter[str]:
