@@ -10,7 +10,6 @@ from cdnet.stages import inventory, split
 from cdnet.stages.prepare import Request, describe, new_plan
 from cdnet.stages.run import Run, Slide
 from cdnet.stages.sheets import read_sheets, rows_of
-from cdnet.store.keys import digest
 
 
 def check_cohort(request: Request, listener: Listener) -> dict[str, Any]:
@@ -23,7 +22,7 @@ def check_cohort(request: Request, listener: Listener) -> dict[str, Any]:
         raise Refusal("The sheets name patients and no slides. Add --slides, or a manifest or a sheet of slides.")
     rows = rows_of(run, slide_ids, sheets, splits=True)
     given = split.sheet_split(run, rows)
-    plan.slides = [Slide(slide_id=name, content=digest("unread", name)) for name in slide_ids]
+    plan.slides = [Slide(slide_id=name, content=f"unread {name}") for name in slide_ids]
     describe(run, rows, splits=True)
     split.split_cohort(run, given, request.project, lambda: None, record=False)
 

@@ -1,0 +1,66 @@
+"""The sides that projects have recorded, and which project a run is in when the user names none."""
+
+from collections.abc import Collection
+from itertools import count
+
+from cdnet.cohort.splits import Scheme
+from cdnet.store.objects import Objects
+from cdnet.store.project import Journal
+from cdnet.store.records import Record
+
+
+class Sides(Record):
+    """Sides newly given, by `patient/NAME`, `site/NAME` and `slide/CONTENT`.
+
+    Slides are entered by content, so that renaming a slide or its patient does not move it.
+    """
+
+    FORMAT = "split"
+    scheme: Scheme
+    sides: dict[str, str]
+
+
+class Project:
+    """As it was when it was read. One with no `scheme` has yet to begin."""
+
+    def __init__(self, objects: Objects, name: str) -> None:
+        self.name, self._journal = name, Journal(objects, name, "split")
+        self.scheme: Scheme | None = None
+        self.sides: dict[str, str] = {}
+        for found in self._journal.unread():
+            entry = Sides.parse(*found)
+            self.scheme = entry.scheme
+            self.sides |= entry.sides
+
+    def add(self, scheme: Scheme, sides: dict[str, str]) -> bool:
+        """False if another run has added to the project since it was read."""
+        return self._journal.append(Sides(scheme=scheme, sides=sides))
+
+
+def default_projects(objects: Objects, scheme: Scheme, has_patients: bool) -> list[Project]:
+    """One for each cohort that has been split in this way, and last the one that a new cohort would begin."""
+    name, later = _name(scheme, has_patients), count(2)
+    projects = [Project(objects, name)]
+    while projects[-1].scheme:
+        projects.append(Project(objects, f"{name}-cohort-{next(later)}"))
+    return projects
+
+
+def home_among(projects: list[Project], *marks: Collection[str]) -> Project:
+    """The project that has the most of the first marks that any has, or else the last.
+
+    Were unrelated cohorts to share one, the model of either could replace that of the other.
+    """
+    for names in marks:
+        shared = [sum(name in project.sides for name in names) for project in projects]
+        if any(shared):
+            return projects[shared.index(max(shared))]
+    return projects[-1]
+
+
+def _name(scheme: Scheme, has_patients: bool) -> str:
+    if scheme.by == "sheet":
+        return "by-sheet-patients-cross" if scheme.patients_cross else "by-sheet"
+    by = "slide" if scheme.by == "patient" and not has_patients else scheme.by
+    how = f"{scheme.outer_folds}-folds" if scheme.outer_folds else f"test-{scheme.test_fraction}"
+    return f"by-{by}-{how}-seed-{scheme.seed}"
