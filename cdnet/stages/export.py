@@ -2,7 +2,6 @@
 
 import filecmp
 import re
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -28,6 +27,7 @@ from cdnet.stages.outside import PARQUET
 from cdnet.stages.prepare import Request, new_plan
 from cdnet.stages.run import Run, tally
 from cdnet.stages.sheets import read_sheets, rows_of
+from cdnet.store.scratch import draft_folder
 from cdnet.store.uris import is_bucket, is_file, join, local_path
 
 _LONGEST_ID_BYTES = 255 - len("_patches.h5")
@@ -53,8 +53,7 @@ def export(request: Request, format_: str, out: str, overwrite: bool, listener: 
     tables = layout.tables(sorted(cases, key=lambda case: case.patient)) if cases else {}
 
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".cdnet-export-", dir=folder) as scratch:
-        draft = Path(scratch)
+    with draft_folder(folder) as draft:
         for done, slide in enumerate(slides_of(source, scales, draft), 1):
             layout.write(draft, slide)
             run.progress("export", done, len(source.bags))

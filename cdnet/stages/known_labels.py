@@ -41,7 +41,7 @@ class KnownLabels(Record):
         return type(self)(slides=sorted({*self.slides, *added}))
 
     def save(self, registry: Registry) -> str:
-        registry.objects.create(_name(registry, key := digest(self.slides)), self.dump())
+        self.keep(registry.objects, _name(registry, key := digest(self.slides)))
         return key
 
     @cached_property

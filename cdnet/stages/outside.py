@@ -8,7 +8,7 @@ import numpy as np
 
 from cdnet.errors import Refusal
 from cdnet.mil.bags import BagInfo, Reader, parquet_parts, survey_bags
-from cdnet.store import tables
+from cdnet.store import integrity, tables
 from cdnet.store.uris import join, local_path
 
 PARQUET, _HDF5, _TENSOR = (".parquet", ".pq"), (".h5", ".hdf5"), (".pt",)
@@ -35,6 +35,7 @@ def open_outside(uri: str) -> Outside:
     else:
         origins = dict(_peers_files(files))
     paths = {join(uri, str(file.relative_to(root))): file for file in origins}
+    integrity.check(paths.items())
     if len(distinct := {origins[file]: name for name, file in paths.items()}) > 1:
         one, other, *_ = distinct.values()
         raise Refusal(
