@@ -49,11 +49,10 @@ def cohort(
 @component
 def shard_list(plan: str) -> list[str]:
     """Lists the shards that have slides to tile, each as PLAN#NUMBER."""
-    from cdnet.components.task import running
-    from cdnet.stages.shards import busy
+    from cdnet.components.task import busy_shards, running
 
     with running(plan) as run:
-        return [f"{plan}#{number}" for number in busy(run, "tile")]
+        return busy_shards(run, "tile")
 
 
 @component
@@ -68,13 +67,12 @@ def tile(shard: str) -> None:
 @component
 def survey(plan: str) -> list[str]:
     """Records how every slide ended, and stops a run that cannot succeed. Lists the shards to pack."""
-    from cdnet.components.task import running
-    from cdnet.stages.shards import busy
+    from cdnet.components.task import busy_shards, running
     from cdnet.stages.survey import survey
 
     with running(plan) as run:
         survey(run)
-        return [f"{plan}#{number}" for number in busy(run, "pack")]
+        return busy_shards(run, "pack")
 
 
 @component
@@ -89,13 +87,12 @@ def pack(shard: str) -> None:
 @component
 def pretrain(plan: str) -> list[str]:
     """Pre-trains the encoder, or fetches the ones that were given. Lists the shards to embed."""
-    from cdnet.components.task import running
+    from cdnet.components.task import busy_shards, running
     from cdnet.stages.pretrain import pretrain
-    from cdnet.stages.shards import busy
 
     with running(plan) as run:
         pretrain(run)
-        return [] if run.plan.goal == "pretrain" else [f"{plan}#{number}" for number in busy(run, "embed")]
+        return [] if run.plan.goal == "pretrain" else busy_shards(run, "embed")
 
 
 @component

@@ -38,23 +38,23 @@ def design(
 @component
 def to_pack(plan: str) -> list[str]:
     """Stops a study that cannot succeed, fetches the published encoders, and lists the shards to pack."""
-    from cdnet.components.task import encode, running
+    from cdnet.components.task import item, running
     from cdnet.stages.study import steps
     from cdnet.stages.study.design import Study
 
     with running(plan) as run:
-        return [f"{encode(uri)}#{number}" for uri, number in steps.to_pack(Study.of(run))]
+        return [item(uri, number) for uri, number in steps.to_pack(Study.of(run))]
 
 
 @component
 def to_pretrain(plan: str) -> list[str]:
     """Lists the encoders that are yet to be trained."""
-    from cdnet.components.task import running
+    from cdnet.components.task import item, running
     from cdnet.stages.study import steps
     from cdnet.stages.study.design import Study
 
     with running(plan) as run:
-        return [f"{plan}#{number}" for number in steps.to_pretrain(Study.of(run))]
+        return [item(run.uri, number) for number in steps.to_pretrain(Study.of(run))]
 
 
 @component
@@ -69,23 +69,23 @@ def pretrain_one(item: str) -> None:
 @component
 def to_embed(plan: str) -> list[str]:
     """Joins the fusions, and lists the shards to embed. One read of a slide feeds every encoder."""
-    from cdnet.components.task import encode, running
+    from cdnet.components.task import item, running
     from cdnet.stages.study import steps
     from cdnet.stages.study.design import Study
 
     with running(plan) as run:
-        return [f"{encode(uri)}#{number}" for uri, number in steps.to_embed(Study.of(run))]
+        return [item(uri, number) for uri, number in steps.to_embed(Study.of(run))]
 
 
 @component
 def to_evaluate(plan: str) -> list[str]:
     """Joins the shards' features, and lists the rows whose classifier is yet to be trained."""
-    from cdnet.components.task import running
+    from cdnet.components.task import item, running
     from cdnet.stages.study import steps
     from cdnet.stages.study.design import Study
 
     with running(plan) as run:
-        return [f"{plan}#{number}" for number in steps.to_evaluate(Study.of(run))]
+        return [item(run.uri, number) for number in steps.to_evaluate(Study.of(run))]
 
 
 @component

@@ -45,6 +45,17 @@ def running(plan: str) -> Iterator[Run]:
         yield run
 
 
+def item(run_uri: str, number: int) -> str:
+    """What a loop hands to `run_shard`. Under `kfp.local`, a loop's task can be given nothing but its item."""
+    return f"{encode(run_uri)}#{number}"
+
+
+def busy_shards(run: Run, step: str) -> list[str]:
+    from cdnet.stages.shards import busy
+
+    return [item(run.uri, number) for number in busy(run, step)]
+
+
 def run_shard(step: Callable[[Run, int], None], shard: str) -> None:
     plan, _, number = shard.rpartition("#")
     with running(plan) as run:
