@@ -162,10 +162,10 @@ def _spelt(value: Any) -> str:
 
 def _carry_out(goal: Goal, options: Options, **inputs: Any) -> Result:
     from cdnet.cli.options import STORE
+    from cdnet.cli.session import execute
     from cdnet.cli.terminal import Terminal
     from cdnet.config import DEFAULT_PRESET
     from cdnet.config.settings import flatten, load_settings
-    from cdnet.stages import flows
     from cdnet.stages.prepare import Request, prepare
 
     if unknown := options.keys() - Options.__annotations__.keys():
@@ -179,10 +179,5 @@ def _carry_out(goal: Goal, options: Options, **inputs: Any) -> Result:
             raise Refusal(f"`{name}` is empty.")
     with Terminal() as terminal:
         started = prepare(Request(goal, store, settings, project=options.get("project"), **inputs), terminal)
-        if goal == "run":
-            from cdnet.pipelines.local import run_locally
-
-            run_locally(started)
-        else:
-            flows.execute(started)
+        execute(started)
         return Result(started.result())

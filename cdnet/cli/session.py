@@ -13,6 +13,7 @@ from cdnet.events import count
 from cdnet.mil.statistics import Estimate
 from cdnet.stages import flows
 from cdnet.stages.prepare import Request, prepare
+from cdnet.stages.run import Run
 from cdnet.stages.survey import dry_run
 
 _FIGURES = (
@@ -40,12 +41,7 @@ def carry_out(request: Request, as_json: bool, dry: bool = False) -> dict[str, A
             result = dry_run(run)
         else:
             try:
-                if request.goal == "run":
-                    from cdnet.pipelines.local import run_locally
-
-                    run_locally(run)
-                else:
-                    flows.execute(run)
+                execute(run)
             except TooManyFailures as error:
                 failure = error
             result = run.result()
@@ -55,6 +51,15 @@ def carry_out(request: Request, as_json: bool, dry: bool = False) -> dict[str, A
     if failure:
         raise failure
     return result
+
+
+def execute(run: Run) -> None:
+    if run.plan.goal == "run":
+        from cdnet.pipelines.local import run_locally
+
+        run_locally(run)
+    else:
+        flows.execute(run)
 
 
 @contextmanager
