@@ -30,11 +30,14 @@ def find(places: Sequence[str], storage: StorageSettings) -> list[Found]:
     return [_escaped(slide) for slide in gather(sources, lambda uri: known.get(uri) or slides_in(uri, storage))]
 
 
-def take(files: Sequence[Found], run: Run, remember: bool) -> list[Slide]:
-    """A bucket states its objects' sizes and checksums, so none of them is read."""
+def take(files: Sequence[Found], run: Run, remember: bool, only_twins: bool = False) -> list[Slide]:
+    """A bucket states its objects' sizes and checksums, so none of them is read.
+
+    With `only_twins`, the contents tell these slides apart, but match nothing that is stored.
+    """
     regions = _regions(files, run)
     on_disk = [Path(name) for file in files if not file.blobs for name in file.files]
-    fingerprints = Fingerprints(run.store.objects, on_disk, remember)
+    fingerprints = Fingerprints(run.store.objects, on_disk, remember, only_twins)
 
     def describe(file: Found) -> Slide:
         slide = Slide(slide_id=file.slide_id, path=file.path, content=digest("unreadable", file.path))

@@ -62,8 +62,10 @@ def prepare(request: Request, listener: Listener, dry: bool = False) -> Run:
         files = inventory.find(request.slides, request.settings.storage)
         rows = rows_of(run, [file.slide_id for file in files], sheets, splits)
         given = split.sheet_split(run, rows) if splits else None
-        plan.slides = inventory.take(files, run, remember=not dry)
         lineage = Lineage.union(encoders.lineage(run, name) for name in plan.encoders)
+        # Checksums of a whole cohort take long, and a first dry run has nothing to compare them with.
+        only_twins = dry and not (card or lineage.slides or run.store.objects.children(""))
+        plan.slides = inventory.take(files, run, remember=not dry, only_twins=only_twins)
 
     describe(run, rows, splits, card)
     if card and sheets and not any(slide.case for slide in plan.slides):

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -23,15 +24,21 @@ class Fingerprint(Record):
 class Fingerprints:
     """Reads a file only if the store does not remember it by inode, size and times. Asks about all `paths` at once."""
 
-    def __init__(self, objects: Objects, paths: Iterable[Path], remember: bool = True) -> None:
-        self._objects, self._remember, names = objects, remember, []
+    def __init__(
+        self, objects: Objects, paths: Iterable[Path], remember: bool = True, only_twins: bool = False
+    ) -> None:
+        """With `only_twins`, a file is read only if another has its size. The others get no checksum."""
+        self._objects, self._remember, stats = objects, remember, []
         for path in paths:
             with suppress(OSError):  # `of` raises it
-                names.append(_name(path.stat()))
-        self._known = objects.contents(objects.listing(*names))
+                stats.append(path.stat())
+        self._known = objects.contents(objects.listing(*map(_name, stats)))
+        self._spared = {size for size, n in Counter(stat.st_size for stat in stats).items() if only_twins and n == 1}
 
-    def of(self, path: Path) -> tuple[int, int]:
+    def of(self, path: Path) -> tuple[int, int | None]:
         stat = path.stat()
+        if stat.st_size in self._spared:
+            return stat.st_size, None
         if known := self._known.get(_name(stat)):
             with suppress(Corrupt):  # 0.2.0 wrote the bare number
                 return stat.st_size, int(known) if known.isdigit() else Fingerprint.parse(known, _name(stat)).crc32c

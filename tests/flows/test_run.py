@@ -16,9 +16,11 @@ import torch
 
 import cdnet as package
 from cdnet.config.settings import load_settings
+from cdnet.errors import Refusal
 from cdnet.stages import devices, flows
 from cdnet.stages.demo import CLASSES, draw_tissue
 from cdnet.stages.prepare import Request, prepare
+from cdnet.store import fingerprints
 from tests.support import QUICK, attempt, by_slide, cdnet, command, computed, read_sheet, refused, rows, write_sheet
 
 NOTHING = dict.fromkeys(("tile", "pack", "pretrain", "embed", "evaluate", "report"), 0)
@@ -155,6 +157,28 @@ def test_a_dry_run_forecasts_and_stores_nothing(drawn, tmp_path):
     assert (outlook["n_tiles"], computed(outlook)["tile"]) == (48, 12)
     assert 0 < outlook["hours"] < 1
     assert not (tmp_path / "store").exists()
+
+
+def test_a_first_dry_run_reads_whole_only_the_slides_that_may_be_copies(own, tmp_path, monkeypatch):
+    def plan(dry):
+        request = Request("run", str(tmp_path / "store"), load_settings("tiny"), [str(own / "slides")], sheet)
+        return prepare(request, lambda _: None, dry).plan
+
+    read, sheet, checksum = [], str(own / "labels.csv"), fingerprints.file_crc32c
+    monkeypatch.setattr(fingerprints, "file_crc32c", lambda path: read.append(path.stem) or checksum(path))
+    rehearsed = plan(dry=True)
+    assert read == []
+
+    original = (own / "slides/D02-1.svs").read_bytes()
+    shutil.copyfile(own / "slides/D01-1.svs", own / "slides/D02-1.svs")
+    with pytest.raises(Refusal, match="D01-1 and D02-1 are identical"):
+        plan(dry=True)
+    assert sorted(read) == ["D01-1", "D02-1"]
+
+    (own / "slides/D02-1.svs").write_bytes(original)
+    real = plan(dry=False)
+    assert [slide.case for slide in rehearsed.slides] == [slide.case for slide in real.slides]
+    assert plan(dry=True).slides == real.slides
 
 
 @pytest.mark.parametrize("name", ["tile", "run"])
