@@ -19,7 +19,7 @@ class MilSettings(Section):
     classifier: Classifier = "dsmil"
     """The model that is stored: dsmil, gated_attention or mean_pooling. Mean pooling is always scored, as the floor."""
     epochs: int = Field(40, ge=1)
-    """Passes over the training slides; each classifier keeps its epoch of least validation loss."""
+    """Passes over the training slides. A classifier keeps its best; gated attention stops five after that one."""
     lr: float = Field(2e-4, gt=0)
     """Adam's first learning rate, which falls along a cosine to a fortieth. Unless given, 1e-4 for gated attention."""
     weight_decay: float = Field(0.05, ge=0)

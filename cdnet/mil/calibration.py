@@ -1,5 +1,6 @@
 """From logits to probabilities and one predicted class, as fixed on validation slides."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -56,14 +57,16 @@ class Calibration:
         doubt = (1 / (np.bincount(labels)[labels] + 2))[:, None]
         targets = np.where(np.arange(classes) == labels[:, None], 1 - doubt, doubt / (classes - 1))
         threshold = 0.0 if positive is None else _youden(logits[:, 0], labels == positive)
-        likelihoods = [(targets * cls(s, positive, threshold)._log_probabilities(logits)).sum() for s in _SCALES]
-        return cls(float(_SCALES[np.argmax(likelihoods)]), positive, threshold)
+
+        def likelihood(at: int) -> float:
+            return (targets * cls(_SCALES[at], positive, threshold)._log_probabilities(logits)).sum()
+
+        # It is concave in the scale, so its peak is where it first stops rising.
+        peak = bisect_left(range(len(_SCALES) - 1), True, key=lambda at: bool(likelihood(at + 1) <= likelihood(at)))
+        return cls(float(_SCALES[peak]), positive, threshold)
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         return np.exp(self._log_probabilities(logits))
-
-    def predict(self, logits: np.ndarray) -> np.ndarray:
-        return self._log_probabilities(logits).argmax(1)
 
     def _log_probabilities(self, logits: np.ndarray) -> np.ndarray:
         if self.positive is not None:

@@ -26,6 +26,13 @@ Members = np.ndarray | slice
 _ALL = slice(None)
 
 
+class Score(NamedTuple):
+    logits: np.ndarray
+    """(K, C), not calibrated. The ensemble's are their mean."""
+    attention_spread: float
+    """The share of the bag that the members' attention effectively covers."""
+
+
 class Inspection(NamedTuple):
     """What K classifiers with C outputs make of a bag of N tiles. Logits are not calibrated."""
 
@@ -46,21 +53,27 @@ class Ensemble:
     mean: Tensor
     gain: Tensor
 
+    def score(self, bag: np.ndarray, members: Members = _ALL) -> Score:
+        logits, attention = self._attend(bag, members)
+        entropy = torch.special.entr(attention).sum(1).min()
+        return Score(logits, min(1.0, math.exp(entropy) / len(bag)))
+
     def inspect(self, bag: np.ndarray, members: Members = _ALL) -> Inspection:
-        logits, attention, alone = [], torch.zeros(()), torch.zeros(())
-        for layers, own in self._teams(bag, members):
-            scores = self.network(layers, own)
+        logits, attention = self._attend(bag, members)
+        alone = torch.zeros(())
+        for layers, tiles in self._teams(bag, members):
+            alone = alone + self.network.tile_scores(layers, tiles).sum(0).T
+        return Inspection(logits, attention.numpy(), (alone / len(logits)).cpu().numpy())
+
+    def _attend(self, bag: np.ndarray, members: Members) -> tuple[np.ndarray, Tensor]:
+        """Each member's logits, and their mean attention."""
+        logits, attention = [], torch.zeros(())
+        for layers, tiles in self._teams(bag, members):
+            scores = self.network(layers, tiles)
             logits.append(scores.bag)
             attention = attention + scores.attention.sum(0)
-            alone = alone + self.network.tile_scores(layers, own).sum(0).T
-        each = torch.cat(logits).double()
-        return Inspection(*(part.cpu().numpy() for part in (each, attention / len(each), alone / len(each))))
-
-    def score(self, bag: np.ndarray, members: Members = _ALL) -> tuple[np.ndarray, float]:
-        """The members' mean logits, (C,), and the share of the bag that their attention effectively covers."""
-        found = self.inspect(bag, members)
-        entropy = torch.special.entr(torch.from_numpy(found.attention)).sum(1).min()
-        return found.logits.mean(0), min(1.0, math.exp(entropy) / len(bag))
+        each = torch.cat(logits).double().cpu().numpy()
+        return each, (attention / len(each)).cpu()
 
     def _teams(self, bag: np.ndarray, members: Members) -> Iterator[tuple[Layers, Tiles]]:
         features = torch.from_numpy(bag).to(self.weights.device)

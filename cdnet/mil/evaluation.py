@@ -10,19 +10,9 @@ from cdnet.cohort.splits import Case, Scheme, classes_of
 from cdnet.config.evaluation import MilSettings
 from cdnet.mil.bags import BagList, Subset
 from cdnet.mil.calibration import Calibration, positive_class
-from cdnet.mil.ensemble import Ensemble
 from cdnet.mil.fitting import Fit, Member, fit, pooled
-from cdnet.mil.rounds import Round, rounds_of
+from cdnet.mil.rounds import Round, learnt_by_any, rounds_of, tested_by_any
 from cdnet.mil.sites import SitePlan, hold_out_sites, site_alone
-
-
-@dataclass(frozen=True)
-class Verdicts:
-    """A row for each bag."""
-
-    probabilities: np.ndarray
-    predicted: np.ndarray
-    attention_spread: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -32,9 +22,10 @@ class Outcome:
     """(K,): the round that each classifier was trained for."""
     calibration: Calibration
     """For the whole ensemble, on new slides."""
-    verdicts: Verdicts
-    """A test slide's comes from classifiers and a calibration that never saw its patient. A training
-    slide's comes from the classifiers that validated on it, if any did."""
+    probabilities: np.ndarray
+    """(B, C). A test slide's come from classifiers and a calibration that never saw its patient. A training
+    slide's come from the classifiers that validated on it, if any did."""
+    attention_spread: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -64,10 +55,10 @@ def evaluate(
     means, linear = pooled(bags), settings.model_copy(update={"classifier": "mean_pooling"})
 
     def with_floor(rounds: Sequence[Round]) -> tuple[Outcome, np.ndarray, np.ndarray]:
-        own = play(bags, labels, positive, rounds, settings, lambda: progress(next(epochs), total))
-        floor = own if settings == linear else play(means, labels, positive, rounds, linear)
-        tested = np.any([each.tests for each in rounds], 0)[:, None]
-        scores, floors = (np.where(tested, each.verdicts.probabilities, np.nan) for each in (own, floor))
+        own = train_and_score(bags, labels, positive, rounds, settings, lambda: progress(next(epochs), total))
+        floor = own if settings == linear else train_and_score(means, labels, positive, rounds, linear)
+        tested = tested_by_any(rounds)[:, None]
+        scores, floors = (np.where(tested, each.probabilities, np.nan) for each in (own, floor))
         return own, scores, floors
 
     progress(0, total)
@@ -81,7 +72,7 @@ def evaluate(
     return Evaluation(classes, labels, model, scores, floor, alone, by_site, unseen, unseen_floor)
 
 
-def play(
+def train_and_score(
     bags: BagList,
     labels: np.ndarray,
     positive: int | None,
@@ -94,7 +85,7 @@ def play(
     parts = [(number, held) for number, each in enumerate(rounds) for held in each.validations for _ in range(seeds)]
     round_of, validates = map(np.array, zip(*parts, strict=True))
     # Slides that nothing learns from are not even listed, so that they cannot change the order of the others.
-    seen = np.flatnonzero(np.any([each.learns for each in rounds], 0))
+    seen = np.flatnonzero(learnt_by_any(rounds))
     first_weights = np.random.SeedSequence(settings.seed).generate_state(len(parts)).tolist()
     members = [
         Member((rounds[number].learns & ~held)[seen], held[seen], seed)
@@ -103,28 +94,29 @@ def play(
     targets = labels[seen, None] == (np.arange(labels.max() + 1) if positive is None else positive)
     fitted = fit(Subset(bags, seen), targets, members, settings, on_epoch)
 
-    logits = np.zeros((*validates.shape, targets.shape[1]))
-    for at in np.flatnonzero(validates.any(0)).tolist():
-        logits[validates[:, at], at] = fitted.ensemble.inspect(bags[at], validates[:, at]).logits
+    ensemble, validated = fitted.ensemble, validates.any(0)
+    held_out, spreads = np.zeros((*validates.shape, targets.shape[1])), np.zeros(len(bags))
+    for at in np.flatnonzero(validated).tolist():
+        held_out[validates[:, at], at], spreads[at] = ensemble.score(bags[at], validates[:, at])
+
+    def voted(own: np.ndarray) -> np.ndarray:
+        """(B, C): each slide's mean logits from those of these classifiers that validated on it."""
+        return held_out[own].sum(0) / np.maximum(1, validates[own].sum(0))[:, None]
 
     def calibrate(own: np.ndarray) -> Calibration:
-        votes = validates[own].sum(0)
-        held = votes > 0
-        return Calibration.fit(logits[own].sum(0)[held] / votes[held, None], labels[held], positive)
+        held = validates[own].any(0)
+        return Calibration.fit(voted(own)[held], labels[held], positive)
 
-    overall = calibrate(round_of >= 0)
-    calibrations, judges = np.full(len(bags), overall), validates.T.copy()
+    def judge(slides: np.ndarray, own: np.ndarray, calibration: Calibration) -> None:
+        for at in np.flatnonzero(slides).tolist():
+            each, spreads[at] = ensemble.score(bags[at], own)
+            logits[at] = each.mean(0)
+        probabilities[slides] = calibration.probabilities(logits[slides])
+
+    everyone = round_of >= 0
+    overall, logits = calibrate(everyone), voted(everyone)
+    probabilities = overall.probabilities(logits)
+    judge(~validated & ~tested_by_any(rounds), everyone, overall)
     for number, each in enumerate(rounds):
-        calibrations[each.tests], judges[each.tests] = calibrate(round_of == number), round_of == number
-    return Outcome(fitted, round_of, overall, judge(fitted.ensemble, bags, list(calibrations), list(judges)))
-
-
-def judge(
-    ensemble: Ensemble, bags: BagList, calibrations: Sequence[Calibration], members: Sequence[np.ndarray] = ()
-) -> Verdicts:
-    """Scores bag i by `members[i]`, or by all where none is named, under `calibrations[i]`."""
-    rows = []
-    for i, calibration in enumerate(calibrations):
-        logits, spread = ensemble.score(bags[i], members[i] if members and members[i].any() else slice(None))
-        rows.append((calibration.probabilities(logits[None])[0], calibration.predict(logits[None])[0], spread))
-    return Verdicts(*map(np.array, zip(*rows, strict=True)))
+        judge(each.tests, round_of == number, calibrate(round_of == number))
+    return Outcome(fitted, round_of, overall, probabilities, spreads)

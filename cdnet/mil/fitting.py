@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import compress, count
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +34,10 @@ class Member(NamedTuple):
 class Fit:
     ensemble: Ensemble
     validation_loss: np.ndarray
-    """(epochs, K), or by falling penalty for mean pooling. Each classifier's weights are those of its lowest."""
+    """(epochs, K), or by falling penalty for mean pooling. Each classifier's weights are those of its lowest.
+
+    One that has stopped repeats its last.
+    """
 
 
 def fit(
@@ -80,11 +84,15 @@ def _descend(
     ensemble = Ensemble(network, weights, mean, gain)
     stepper = (RecordedStepper if weights.is_cuda else Stepper)(ensemble, settings)
     bag_at, target = _loader(bags, device), list(torch.from_numpy(targets).to(device, torch.float32))
-    training, validation = _teams([m.trains for m in members]), _teams([m.validates for m in members])
+    trains, validates = np.stack([m.trains for m in members], 1), np.stack([m.validates for m in members], 1)
 
-    order, validated = np.random.default_rng(settings.seed), np.array([m.validates.sum() for m in members])
-    best, least, history = weights.clone(), torch.full_like(stepper.validation_loss, torch.inf), []
+    order, best = np.random.default_rng(settings.seed), weights.clone()
+    history, losses = list[np.ndarray](), np.zeros(len(members))
+    least, best_epoch = np.full(len(members), np.inf), np.zeros(len(members))
     for epoch in range(settings.epochs):
+        if not (going := epoch - best_epoch <= network.PATIENCE).any():
+            break
+        training, validation = _teams(trains & going), _teams(validates & going)
         cosine = (1 + math.cos(math.pi * epoch / settings.epochs)) / 2
         stepper.lr.fill_(settings.lr * (_FINAL_LR_SHARE + (1 - _FINAL_LR_SHARE) * cosine))
         for at in order.permutation(len(bags)).tolist():
@@ -96,16 +104,17 @@ def _descend(
             stepper.validate(team, bag_at(at), target[at])
         if not total.isfinite().all():
             raise Refusal(f"The slide classifier's loss is not finite in epoch {epoch + 1}. Lower mil.lr.")
-        better = total < least
-        best[better], least[better] = weights[better], total[better]
-        history.append(total.cpu().numpy() / validated)
+        losses = np.where(going, total.cpu().numpy() / validates.sum(0), losses)
+        better = np.flatnonzero(losses < least).tolist()
+        best[better], least[better], best_epoch[better] = weights[better], losses[better], epoch
+        history.append(losses)
         on_epoch()
     return Fit(replace(ensemble, weights=best), np.array(history))
 
 
-def _teams(masks: Sequence[np.ndarray]) -> dict[int, Numbers]:
-    """The classifiers of each bag that has any."""
-    return {at: tuple(np.flatnonzero(own).tolist()) for at, own in enumerate(np.stack(masks, 1)) if own.any()}
+def _teams(sees: np.ndarray) -> dict[int, Numbers]:
+    """The classifiers of each bag that has any, from a (B, K) mask."""
+    return {at: team for at, own in enumerate(sees.tolist()) if (team := tuple(compress(count(), own)))}
 
 
 def _loader(bags: BagList, device: torch.device) -> Callable[[int], Tensor]:

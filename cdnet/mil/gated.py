@@ -11,6 +11,7 @@ HIDDEN, GATE = 512, 256
 class GatedAttention(Network):
     NAME = "gated_attention"
     ATTENTION = ("content", "gate", "attention")
+    PATIENCE = 5
 
     @property
     def linears(self) -> dict[str, tuple[int, int]]:

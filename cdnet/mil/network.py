@@ -5,7 +5,8 @@ A classifier is one row of numbers, so that a subset of them is one gather and o
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from math import prod
+from functools import cached_property
+from math import inf, prod
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -66,6 +67,8 @@ class Network(ABC):
     BETAS: ClassVar[tuple[float, float]] = (0.9, 0.999)
     ATTENTION: ClassVar[tuple[str, ...]] = ()
     """The layers that only say where to look. They come last."""
+    PATIENCE: ClassVar[float] = inf
+    """A classifier stops after this many epochs without a lower validation loss."""
 
     width: int
     outputs: int
@@ -89,7 +92,7 @@ class Network(ABC):
             return F.binary_cross_entropy_with_logits(scores.bag, target.expand_as(scores.bag), reduction="none")[:, 0]
         return -scores.bag.log_softmax(1) @ target
 
-    @property
+    @cached_property
     def shapes(self) -> dict[str, tuple[int, int]]:
         pairs = ({name: shape, f"{name}_bias": (1, shape[1])} for name, shape in self.linears.items())
         return {name: shape for pair in pairs for name, shape in pair.items()}

@@ -27,3 +27,11 @@ def rounds_of(cases: Sequence[Case], scheme: Scheme, settings: MilSettings) -> l
 def new_round(cases: Sequence[Case], tests: np.ndarray, learns: np.ndarray, by: str, settings: MilSettings) -> Round:
     folds = validation_folds(list(compress(cases, learns)), by, settings.folds, settings.seed)
     return Round(tests, learns, [np.array([case.slide_id in held for case in cases]) for held in folds])
+
+
+def tested_by_any(rounds: Sequence[Round]) -> np.ndarray:
+    return np.logical_or.reduce([each.tests for each in rounds])
+
+
+def learnt_by_any(rounds: Sequence[Round]) -> np.ndarray:
+    return np.logical_or.reduce([each.learns for each in rounds])

@@ -14,7 +14,7 @@ from cdnet.cohort.splits import Case
 from cdnet.config.evaluation import MilSettings
 from cdnet.errors import Refusal
 from cdnet.events import count, some
-from cdnet.mil.rounds import Round, new_round
+from cdnet.mil.rounds import Round, learnt_by_any, new_round, tested_by_any
 
 _FEWEST_MEMBERS = 2
 _LOOKUP_FOLDS = 5
@@ -39,7 +39,7 @@ def hold_out_sites(cases: Sequence[Case], usual: Sequence[Round], settings: MilS
 
     They learn from no slide that the usual classifiers could not, and there are about as many of them.
     """
-    sites, tested = sites_of(cases), np.any([each.tests for each in usual], 0)
+    sites, tested = sites_of(cases), tested_by_any(usual)
     known = sites != ""
     if not known.any():
         return SitePlan([], "The sheet names no sites. Add a site column to learn how the score holds at a new one.")
@@ -52,7 +52,7 @@ def hold_out_sites(cases: Sequence[Case], usual: Sequence[Round], settings: MilS
     if not settings.site_folds:
         return SitePlan([], "The site-held-out score was skipped, as mil.site_folds=0 asks.")
 
-    learns = known & np.any([each.learns for each in usual], 0)
+    learns = known & learnt_by_any(usual)
     members = sum(len(each.validations) for each in usual)
     for folds in range(min(max(settings.site_folds, 2), len(set(sites[known]))), 1, -1):
         if rounds := _rounds(cases, _dealt(cases, sites, folds, settings.seed), known & tested, learns, settings):
@@ -88,7 +88,7 @@ def site_alone(cases: Sequence[Case], labels: np.ndarray, usual: Sequence[Round]
         return shares
     pairs = [(each.tests, each.learns) for each in usual]
     if not _shares_sites(sites, usual):
-        tested = np.any([each.tests for each in usual], 0)
+        tested = tested_by_any(usual)
         pairs = [(held & tested, ~held) for held in _dealt(cases, patients, _LOOKUP_FOLDS, seed)]
     site = np.unique(sites, return_inverse=True)[1]
     for tests, learns in pairs:

@@ -134,7 +134,7 @@ class Sample:
         own, a = self._labels == c, _GRID
         m, n = self._count(own), self._count(~own)
         variance = a * (1 - a) * (1 + ((m + n) / 2 - 1) * ((1 - a) / (2 - a) + a / (1 + a))) / (m * n)
-        return _Figure(lambda weights: _weighted_auc(self._probabilities[:, c], own, weights), variance)
+        return _Figure(_weighted_auc(self._probabilities[:, c], own), variance)
 
     def _mean_auc(self) -> _Figure:
         parts = [self._auc(c) for c in range(self._classes == 2, self._classes)]
@@ -177,7 +177,8 @@ def paired_difference(
 
 def roc_curve(scores: np.ndarray, is_positive: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """False and true positive rates, from (0, 0) to (1, 1)."""
-    negatives, positives = (np.append(0, c[0, ::-1].cumsum()) for c in _by_score(scores, is_positive, 1))
+    ranks = np.unique(-scores, return_inverse=True)[1]
+    negatives, positives = (np.append(0, np.bincount(ranks, side).cumsum()) for side in (~is_positive, is_positive))
     return negatives / negatives[-1], positives / positives[-1]
 
 
@@ -191,15 +192,17 @@ def _score_interval(value: float, figure: _Figure) -> np.ndarray:
     return np.array([plausible.min(), plausible.max()])
 
 
-def _by_score(scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray | int) -> list[np.ndarray]:
-    """The weight of negatives and of positives at each distinct score, ascending: two of (R, S)."""
+def _weighted_auc(scores: np.ndarray, is_positive: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """The slides are ranked once, for all resamples. A tie is half a win."""
     order = np.argsort(scores)
-    starts = np.unique(scores[order], return_index=True)[1]
-    sides = (np.atleast_2d(weights * side)[:, order] for side in (~is_positive, is_positive))
-    return [np.add.reduceat(side, starts, axis=1) for side in sides]
+    negatives, positives = order[~is_positive[order]], order[is_positive[order]]
+    beaten = np.searchsorted(scores[negatives], scores[positives], "left")
+    beaten_or_tied = np.searchsorted(scores[negatives], scores[positives], "right")
 
+    def auc(weights: np.ndarray) -> np.ndarray:
+        lowest, own = np.zeros((len(weights), len(negatives) + 1)), weights.take(positives, 1)
+        weights.take(negatives, 1).cumsum(1, out=lowest[:, 1:])
+        wins = np.einsum("rp,rp->r", own, lowest.take(beaten, 1) + lowest.take(beaten_or_tied, 1)) / 2
+        return wins / (lowest[:, -1] * own.sum(1))
 
-def _weighted_auc(scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    negatives, positives = _by_score(scores, is_positive, weights)
-    wins = (positives * (negatives.cumsum(1) - negatives / 2)).sum(1)
-    return wins / (negatives.sum(1) * positives.sum(1))
+    return auc

@@ -111,7 +111,7 @@ def assess(done: "Evaluation", cases: Sequence[Case], patients: pa.Table, settin
         mixed_patients=sum(row["split"] == "test" and not row["label"] for row in patients.to_pylist()),
         by_class={name: slides.class_metrics(at) for at, name in enumerate(classes)},
         calibration=slides.bins(positive),
-        attention_spread=float(np.median(done.model.verdicts.attention_spread[tested])),
+        attention_spread=float(np.median(done.model.attention_spread[tested])),
         floor=floor,
         site_alone=scores.comparison(done.site_alone),
         site_held_out=scores.comparison(done.site_held_out),

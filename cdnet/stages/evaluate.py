@@ -16,7 +16,7 @@ from cdnet.stages.lineage import Lineage
 from cdnet.stages.run import Receipt, Run, Slide, tally
 from cdnet.store.keys import digest
 
-VERSION = 3
+VERSION = 4
 MODEL = "model"
 
 
@@ -68,7 +68,7 @@ def _evaluate(run: Run, slides: Sequence[Slide], lineage: Lineage, folder: Path)
     done = evaluation.evaluate(bags, cases, scheme, mil, partial(run.progress, "evaluate"))
 
     splits = ["test" if case.side in scheme.tested else "val" if case.validates else "train" for case in cases]
-    by_slide = scoring.slide_table(slides, splits, done.classes, done.model.verdicts)
+    by_slide = scoring.slide_table(slides, splits, done.classes, done.model.probabilities, done.model.attention_spread)
     by_patient = scoring.patient_table(by_slide, done.classes)
     pq.write_table(by_slide, folder / scoring.PREDICTIONS)
     pq.write_table(by_patient, folder / scoring.PATIENTS)

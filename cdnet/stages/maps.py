@@ -61,7 +61,7 @@ class Maps:
             size=size,
             attention=dict(zip(outputs, found.attention * len(bag), strict=True)),
             probability=dict(zip(classes, calibration.probabilities(found.tile_scores.T).T, strict=True)),
-            predicted=classes[calibration.predict(found.logits.mean(0, keepdims=True))[0]],
+            predicted=classes[calibration.probabilities(found.logits.mean(0, keepdims=True)).argmax()],
         )
 
     def preview(self, slide_id: str) -> tuple[bytes, Bounds] | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -131,20 +132,19 @@ def _score(
     classifier: Path,
     checks: Checks,
 ) -> pa.Table:
-    table, trusts = tables.predictions(card.classes).empty_table(), list[Trust]()
+    probabilities, spreads, trusts = np.zeros((len(slides), len(card.classes))), np.zeros(len(slides)), list[Trust]()
     if slides:
         from cdnet.mil.ensemble import Ensemble
-        from cdnet.mil.evaluation import judge
 
         ensemble, bags = Ensemble.load(classifier), scoring.open_bags(run, features, slides)
         if bags.width != (width := ensemble.network.width):
             raise Refusal(f"The model takes {width} features for each tile, and these have {bags.width}.")
-        verdicts = judge(ensemble, bags, [card.calibration] * len(slides))
-        table = scoring.slide_table(slides, splits, card.classes, verdicts)
-        for at, predicted in enumerate(verdicts.predicted):
-            members = card.calibration.probabilities(ensemble.inspect(bag := bags[at]).logits)
-            trusts.append(checks.apply(bag, members, predicted))
+        for at in range(len(slides)):
+            logits, spreads[at] = ensemble.score(bag := bags[at])
+            probabilities[at] = card.calibration.probabilities(logits.mean(0, keepdims=True))
+            trusts.append(checks.apply(bag, card.calibration.probabilities(logits), probabilities[at].argmax()))
             run.progress("predict", at + 1, len(slides))
+    table = scoring.slide_table(slides, splits, card.classes, probabilities, spreads)
     return _beside(table, [vars(trust) | trust.flags | _verdict(trust.reasons) for trust in trusts], _TRUST)
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,9 +14,6 @@ from cdnet.stages.feature_set import Features
 from cdnet.stages.run import Run, Slide
 from cdnet.store import tables
 
-if TYPE_CHECKING:
-    from cdnet.mil.evaluation import Verdicts
-
 PREDICTIONS, PATIENTS = "predictions.parquet", "patients.parquet"
 
 
@@ -26,7 +23,11 @@ def open_bags(run: Run, features: Features, slides: Sequence[Slide]) -> Bags:
 
 
 def slide_table(
-    slides: Sequence[Slide], splits: Sequence[str], classes: Sequence[str], verdicts: "Verdicts"
+    slides: Sequence[Slide],
+    splits: Sequence[str],
+    classes: Sequence[str],
+    probabilities: np.ndarray,
+    attention_spread: np.ndarray,
 ) -> pa.Table:
     cases = [slide.case for slide in slides]
     columns = {
@@ -34,10 +35,10 @@ def slide_table(
         "patient_id": [slide.case.patient if slide.case else slide.patient for slide in slides],
         "split": splits,
         "label": [case and case.label for case in cases],
-        "predicted": [classes[at] for at in verdicts.predicted],
-        **{f"p_{name}": verdicts.probabilities[:, at] for at, name in enumerate(classes)},
+        "predicted": [classes[at] for at in probabilities.argmax(1)],
+        **{f"p_{name}": probabilities[:, at] for at, name in enumerate(classes)},
         "fold": [int(case.side[4:]) if case and case.side.startswith("fold") else None for case in cases],
-        "attention_spread": verdicts.attention_spread,
+        "attention_spread": attention_spread,
     }
     return pa.table(columns, schema=tables.predictions(classes))
 

@@ -85,7 +85,7 @@ def test_a_version_1_classifier_scores_as_it_did(tmp_path):
     tensors = {name: numbers((3, *shape), at) for at, (name, shape) in enumerate(shapes.items())}
     save_file(tensors, tmp_path / "c")
     scores, spread = Ensemble.load(tmp_path / "c").score(numbers((7, 5), 9))
-    assert [*scores, spread] == pytest.approx(
+    assert [*scores.mean(0), spread] == pytest.approx(
         [-0.0674676, -0.4606092, 0.4892962], abs=1e-5
     )  # by the code that wrote version 1
 
@@ -159,6 +159,15 @@ def test_attention_finds_the_twentieth_of_tiles_that_decides_the_class(kind, epo
     held = bags[validates & (labels == 1)]
     assert np.mean([ensemble.inspect(bag).attention[0, :3].sum() for bag in held]) > 0.5  # flat attention gives 0.05
     assert np.mean([ensemble.score(bag)[1] for bag in held]) < 0.5
+
+
+def test_gated_attention_stops_five_epochs_after_its_best_whatever_the_others_do():
+    bags, targets, members = toy()
+    settings = MilSettings(classifier="gated_attention", lr=3e-3)
+    together = fit(bags, targets[np.random.default_rng(0).permutation(12)], members, settings).validation_loss
+    best = together.argmin(0)
+    assert len(set(best)) > 1 and len(together) == best.max() + 6 < settings.epochs
+    assert [len(set(losses)) for losses in together.T] == (best + 6).tolist()
 
 
 def test_gated_attention_has_its_own_recipe_unless_one_is_given():

@@ -118,7 +118,7 @@ def test_calibration_recovers_the_temperature():
 def test_one_output_gets_a_threshold_and_probabilities_that_agree_with_it(positive):
     logits, labels = np.array([[-9.0], [-8], [-7], [-4], [-3]]), np.array([1 - positive] * 3 + [positive] * 2)
     calibration = Calibration.fit(logits, labels, positive)
-    assert calibration.predict(logits).tolist() == labels.tolist()
+    assert calibration.probabilities(logits).argmax(1).tolist() == labels.tolist()
     assert calibration.probabilities(logits).argmax(1).tolist() == labels.tolist()
 
 

@@ -1,0 +1,104 @@
+"""How `cdnet evaluate` and `cdnet predict` grow from 1,000 to 10,000 slides, and what a second run costs.
+
+    python -m benchmarks.evaluation
+    python -m benchmarks.evaluation --slides 1000 --classes 3 --keep FOLDER
+
+Bags are small and there is one epoch, so that what grows with the cohort is not hidden behind the training.
+Every command runs with at most 64 open files.
+"""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cdnet.config.tiling import TilingSettings
+from cdnet.stages.encoders import Stored
+from cdnet.stages.feature_set import FILE, FeatureSet, Member
+from cdnet.store import tables
+from cdnet.store.keys import digest, file_digest
+
+WIDTH, TILES, SLIDES_A_SITE, OPEN_FILES = 96, 12, 25, 64
+_MAKE_ENCODER = """
+import sys, cdnet
+from cdnet.config.pretrain import PretrainSettings
+from cdnet.models.description import describe_trained
+from cdnet.models.encoder import Encoder
+part = describe_trained(PretrainSettings(size="tiny", encoder="vit@5x"))
+cdnet.save_encoder(Encoder([part], [part.build()]), sys.argv[1])
+"""
+
+
+def write_cohort(home: Path, slides: int, classes: int, encoder: Stored) -> None:
+    """A feature set and its sheet. Four slides in five start a new patient, and both site and class show a little."""
+    rng, members, sheet = np.random.default_rng(0), [], ["slide_id,patient_id,site,label"]
+    (home / "bags").mkdir(parents=True)
+    stains, schema = rng.normal(0, 0.3, (slides // SLIDES_A_SITE + 1, WIDTH)), tables.features(WIDTH, encoder.content)
+    for number in range(slides):
+        name, patient = f"S{number:06}", number * 4 // 5
+        site, label = patient % len(stains), int(digest(patient), 16) % classes
+        bag = (rng.normal(0, 1, (TILES, WIDTH)) + stains[site] + 0.6 * (np.arange(WIDTH) == label)).astype(np.float32)
+        places = [[name] * TILES, 896 * np.arange(TILES), [0] * TILES, [896] * TILES]
+        file = home / f"bags/{name}.parquet"
+        pq.write_table(pa.table([*places, pa.FixedSizeListArray.from_arrays(bag.ravel(), WIDTH)], schema=schema), file)
+        content = file_digest(file)
+        members.append(Member(slide_id=name, slide=content, mpp=0.5, file=str(file), rows=TILES, content=content))
+        sheet.append(f"{name},P{patient:06},H{site},class{label}")
+    known = {"status": "ok", "mpp": 0.5, "mpp_source": "metadata", "n_tiles": TILES}
+    table = pa.Table.from_pylist([known | {"slide_id": member.slide_id} for member in members], tables.SLIDES)
+    pq.write_table(table, home / "slides.parquet")
+    listed = FeatureSet(encoder=encoder, tiling=TilingSettings(), slides="slides.parquet", members=members)
+    (home / FILE).write_bytes(listed.dump())
+    (home / "labels.csv").write_text("\n".join(sheet))
+
+
+def timed(title: str, *arguments: object) -> dict:
+    began = time.perf_counter()
+    with subprocess.Popen(
+        [sys.executable, "-m", "cdnet", *map(str, arguments), "--json"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES)),
+    ) as process:
+        assert process.stdout
+        printed, (_, status, used) = process.stdout.read(), os.wait4(process.pid, 0)
+    assert not status, f"{title} failed"
+    seconds, cpu = time.perf_counter() - began, used.ru_utime + used.ru_stime
+    print(f"| {title} | {seconds:.1f} | {cpu:.1f} | {used.ru_maxrss / 1e3:,.0f} |", flush=True)
+    return json.loads(printed)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--slides", type=int, nargs="+", default=[1000, 10_000])
+    parser.add_argument("--classes", type=int, default=2)
+    parser.add_argument("--keep", type=Path, help="A folder to leave the cohorts and stores in.")
+    options = parser.parse_args()
+    print("| Command | Seconds | CPU seconds | Peak MB |\n|---|--:|--:|--:|")
+    with tempfile.TemporaryDirectory() as scratch:
+        root = options.keep or Path(scratch)
+        if not (root / "encoder").exists():  # in a process of its own, since a child starts with its parent's peak
+            subprocess.run([sys.executable, "-c", _MAKE_ENCODER, root / "encoder"], check=True)
+        for slides in options.slides:
+            if not (home := root / f"{slides}-{options.classes}").exists():
+                write_cohort(home, slides, options.classes, Stored.at(str(root / "encoder")))
+            given = ("--features", home, "--labels", home / "labels.csv", "--store", tempfile.mkdtemp(dir=root))
+            for turn in ("", ", again"):
+                result = timed(f"evaluate, {slides:,} slides{turn}", "evaluate", *given, "--set=mil.epochs=1")
+            for turn in ("", ", again"):
+                options_ = ("--model", result["model"], "--set=predict.heatmaps=false")
+                timed(f"predict, {slides:,} slides{turn}", "predict", *given, *options_)
+            print(f"| The report is {Path(result['report']).stat().st_size / 1e6:.2f} MB | | | |")
+
+
+if __name__ == "__main__":
+    main()
