@@ -150,8 +150,21 @@ def report(
 
 
 @component
-def promote(plan: str) -> None:
-    """Puts the run's model in use if it passes the gate, and ends the run."""
+def promote(plan: str) -> list[str]:
+    """Decides on the run's model and ends the run, or lists the plan if the model in use must score slides first."""
+    from cdnet.components.task import running
+    from cdnet.stages.promote import promote
+
+    with running(plan) as run:
+        if not promote(run, may_score=False):
+            return [plan]
+        run.finish()
+        return []
+
+
+@component
+def compare_models(plan: str) -> None:
+    """Puts the run's model in use if it is no worse than the one in use, and ends the run."""
     from cdnet.components.task import running
     from cdnet.stages.promote import promote
 

@@ -22,6 +22,7 @@ from cdnet.pipelines.placement import Cluster
 from cdnet.pipelines.tcga_lung import build
 
 _PLACE_SETTINGS = ("cohort.regions", "storage.gdc_folder", "predict.out")
+_PLACE_MARKS = ("gs://", "local-dir:", "/", ".", "~")
 
 
 def package_of(file: Path | None, cluster: Mapping[str, Any], listener: Listener) -> Package:
@@ -78,13 +79,25 @@ def parameters_of(
 
 def _check_encoders(package: Package, parameters: Mapping[str, Any]) -> None:
     for name, trainable in (("encoder", ()), ("encoders", TRAINED)):
-        for part in map(str.strip, re.split(r"[+\n]", parameters.get(name, ""))):
+        for part in (part for line in parameters.get(name, "").splitlines() for part in _parts(line)):
             if not part or part.lower() in trainable:
                 continue
-            if part.startswith(("gs://", "local-dir:", "/", ".", "~")) or ("/" in part and "@" not in part):
+            if part.startswith(_PLACE_MARKS) or ("/" in part and "@" not in part):
                 package.check_reach("--encoder", part.removeprefix("local-dir:"))
             else:
                 parse_frozen(part)
+
+
+def _parts(name: str) -> list[str]:
+    """A `+` joins two encoders, or is in a folder's name: after a folder, unless another encoder plainly follows."""
+    parts: list[str] = []
+    for text in map(str.strip, name.split("+")):
+        is_encoder = text.startswith(_PLACE_MARKS) or re.fullmatch(r"[^/]*@[\d.]+x?", text)
+        if parts and parts[-1].startswith(_PLACE_MARKS) and not is_encoder:
+            parts[-1] += f"+{text}"
+        else:
+            parts.append(text)
+    return parts
 
 
 def _as_pairs(settings: Settings, preset: str, typed: Sequence[str]) -> str:

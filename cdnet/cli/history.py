@@ -63,6 +63,7 @@ def models(
     as_json: Json = False,
 ) -> None:
     """List models, put a run's model in use past the gate, or go back to the one before."""
+    from cdnet.cli.terminal import Terminal
     from cdnet.stages import history, promote
     from cdnet.stages.registry import registries, the_registry
     from cdnet.store.outputs import open_objects
@@ -75,6 +76,7 @@ def models(
             run = history.find_run(objects, name)
             if project not in (None, run.plan.project):
                 raise Refusal(f"Run {run.plan.run_id} is not of project {project}.")
+            run.listener = Terminal()
             found = [promote.promote_by_hand(run)]
         case ["rollback"]:
             promote.roll_back((found := [the_registry(store, project)])[0])

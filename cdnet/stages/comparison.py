@@ -28,6 +28,8 @@ def summary(run: Run) -> dict[str, Any]:
         "seconds": run.seconds(),
     }
     described |= {name: result[name] for name in ("work", "metrics", "promotion") if name in result}
+    if promotion := result.get("promotion"):
+        promotion["in_use"] = run.here(promotion["in_use"])
     return described | {name: run.here(result[name]) for name in PLACES if name in result}
 
 

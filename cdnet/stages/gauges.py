@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
+from cdnet.stages.history import is_of_a_study
 from cdnet.stages.run import Receipt, Run
 
 _GAUGES = {
@@ -62,7 +63,7 @@ def of_receipts(run: Run) -> Iterator[Metric]:
     if slides := result.get("slide_counts"):
         yield gauge("slides", {(status,): n for status, n in slides.items() if status != "tiles"})
         yield gauge("tiles", slides["tiles"])
-    if metrics := result.get("metrics"):
+    if (metrics := result.get("metrics")) and not is_of_a_study(run.plan.run_id):
         scores = {(name, part): value for name in ("auc", "accuracy") for part, value in metrics[name].items()}
         yield gauge("test_score", {key: math.nan if value is None else value for key, value in scores.items()})
     if promotion := result.get("promotion"):

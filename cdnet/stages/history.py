@@ -54,6 +54,11 @@ def started(run_id: str) -> float:
     return calendar.timegm(time.strptime(run_id.partition("-")[0], "%Y%m%dT%H%M%SZ"))
 
 
+def is_of_a_study(run_id: str) -> bool:
+    """Such a run's id is the study's, followed by its own name."""
+    return run_id.count("-") > 1
+
+
 def standing(run: Run) -> Standing:
     objects = run.store.objects
     signs = objects.children(folder := f"runs/{run.plan.run_id}/signs")

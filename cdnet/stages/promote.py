@@ -16,6 +16,7 @@ from cdnet.stages.known_labels import KnownLabels
 from cdnet.stages.model import ModelCard
 from cdnet.stages.registry import Decision, Registry
 from cdnet.stages.run import Receipt, Run, Slide
+from cdnet.stages.watch import clear_refusal
 from cdnet.store import tables
 from cdnet.store.keys import digest
 from cdnet.store.uris import local_path, relative
@@ -60,18 +61,21 @@ class _Candidate:
         )
 
 
-def promote(run: Run) -> None:
+def promote(run: Run, may_score: bool = True) -> bool:
+    """False, with nothing decided, if the model in use has slides to score and this task is too small for that."""
     if not run.settings.retrain.promote:
-        return
+        return True
     assert run.plan.project and run.plan.scheme
     if run.plan.scheme.patients_cross:
         run.note("This run's model is not put in use, since some of its test patients were also trained on.")
-        return
+        return True
     candidate, registry = _Candidate.of(run), Registry(run.store.objects, run.plan.project)
     while True:
         known = KnownLabels.of(registry)
         changed, among = known.changes(candidate.slides)
-        outcome = _judge(candidate, registry, known, changed, among)
+        outcome = _judge(candidate, registry, known, changed, among, may_score)
+        if outcome is None:
+            return False
         if isinstance(outcome, str) or outcome in registry.decisions or registry.append(outcome):
             break
 
@@ -91,12 +95,13 @@ def promote(run: Run) -> None:
                 f"To use it all the same: cdnet models promote {run.plan.run_id} --store {shlex.quote(run.plan.store)}"
             )
     run.record("promote", Receipt(results={"promotion": promotion}))
+    return True
 
 
 def _judge(
-    candidate: _Candidate, registry: Registry, known: KnownLabels, changed: list[str], among: int
-) -> Decision | str:
-    """A new decision, an earlier one that stands, or why there is nothing to decide."""
+    candidate: _Candidate, registry: Registry, known: KnownLabels, changed: list[str], among: int, may_score: bool
+) -> Decision | str | None:
+    """A new decision, an earlier one that stands, why there is nothing to decide, or None if that takes scoring."""
     run, in_use, basis, trial = candidate.run, registry.in_use, candidate.basis, candidate.trial
     rules = run.settings.retrain
     earlier = [decision for decision in registry.decisions if decision.basis == basis]
@@ -120,6 +125,8 @@ def _judge(
         return "It comes from a run that began after this one."
     elif fault := _fault(registry.uri(in_use)):
         verdict = Verdict(False, f"The model in use cannot be compared with. {fault}", final=False)
+    elif not may_score:
+        return None
     else:
         verdict = gate.compare(run, candidate.card, candidate.predictions, registry.uri(in_use), known)
 
@@ -151,6 +158,9 @@ def promote_by_hand(run: Run) -> Registry:
     while not ((now := registry.in_use) and (now.model, now.labels) == (decision.model, labels)):
         if registry.append(decision):
             break
+    judged = [earlier for earlier in registry.decisions if earlier.trial]
+    if judged and (judged[-1].action, judged[-1].basis) == ("refused", decision.basis):
+        clear_refusal(candidate.run)
     return registry
 
 

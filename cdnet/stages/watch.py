@@ -11,7 +11,7 @@ from cdnet.config.settings import Settings
 from cdnet.errors import Refusal
 from cdnet.events import Event, Listener
 from cdnet.stages import gauges
-from cdnet.stages.history import leave_sign
+from cdnet.stages.history import is_of_a_study, leave_sign
 from cdnet.stages.run import Run
 from cdnet.store.copies import with_uris
 from cdnet.store.uris import absolute
@@ -39,7 +39,7 @@ def watched(run: Run) -> Iterator[None]:
         raise
     else:
         watcher.push_receipts()
-        if run.finished:
+        if run.finished and not is_of_a_study(run.plan.run_id):
             watcher.push_time("last_success_timestamp_seconds")
     finally:
         run.listener = watcher.listener
@@ -68,10 +68,21 @@ def watched_from_the_start(prepare: Callable[["Request", Listener, bool], Run]) 
     return wrapper
 
 
+def clear_refusal(run: Run) -> None:
+    """Ends the alert about a model that the gate refused and a person has since put in use."""
+    if gateway := _gateway_of(run):
+        gateway.push([gauges.gauge("promotion_refused", 0)])
+        if problem := gateway.close(_PATIENCE_SECONDS):
+            run.warn(
+                f"The Pushgateway at {run.settings.monitoring.pushgateway} was not told: {problem}. "
+                "CdnetPromotionRefused fires until the next run."
+            )
+
+
 class _Watcher:
     def __init__(self, run: Run) -> None:
         self._run, self.listener = run, run.listener
-        self._gateway = _gateway(run.settings, run.plan.store, run.plan.project, run.plan.goal)
+        self._gateway = _gateway_of(run)
         self._signed = time.monotonic()
         self._pushed: dict[str, tuple[float, int]] = {}
 
@@ -82,7 +93,7 @@ class _Watcher:
             leave_sign(self._run)
         if event.kind == "finished":
             self.push_receipts()
-        elif event.kind == "progress":
+        elif event.kind == "progress" and event.stage in self._run.figures:  # else it is a study's run that reports
             self._push_progress(event)
 
     def push_time(self, name: str) -> None:
@@ -111,6 +122,12 @@ class _Watcher:
             self._pushed[event.stage] = now, event.done
             rate, figures = max(0, event.done - done) / (now - then), self._run.figures.get(event.stage, {})
             self._gateway.push(gauges.of_progress(event.stage, event.done / event.total, rate, figures))
+
+
+def _gateway_of(run: Run) -> Pushgateway | None:
+    """A study's runs report as the study, which would otherwise seem to have stalled while they work."""
+    command = "study" if is_of_a_study(run.plan.run_id) else run.plan.goal
+    return _gateway(run.settings, run.first_store or run.plan.store, run.plan.project, command)
 
 
 def _gateway(settings: Settings, store: str, project: str | None, goal: str) -> Pushgateway | None:

@@ -13,6 +13,7 @@ import yaml
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
 from cdnet.stages import watch
+from cdnet.stages.study.design import Design, Study
 from tests.ops.commands import result
 from tests.ops.lab import Lab
 from tests.servers import free_ports, program, serving, wait_for
@@ -38,6 +39,10 @@ def query(gateway, tmp_path):
     options = (f"--config.file={config}", f"--storage.tsdb.path={tmp_path / 'tsdb'}", f"--web.listen-address={address}")
     with serving("prometheus", *options, log=tmp_path / "prometheus.log"):
         yield ask
+
+
+def pushed(gateway):
+    return urllib.request.urlopen(f"http://{gateway}/metrics").read().decode()
 
 
 def test_prometheus_sees_a_run_and_every_query_finds_data(first_lab, tmp_path, gateway, query):
@@ -72,22 +77,34 @@ def test_prometheus_sees_a_run_and_every_query_finds_data(first_lab, tmp_path, g
 
 
 def test_a_long_step_reports_as_it_goes_and_a_failure_keeps_the_last_success(lab, gateway, monkeypatch):
-    def pushed():
-        return urllib.request.urlopen(f"http://{gateway}/metrics").read().decode()
-
     setting = f"monitoring.pushgateway=http://{gateway}/"
     lab.run(setting)
-    success = re.search(r"^cdnet_last_success.*", pushed(), re.MULTILINE)[0]
+    success = re.search(r"^cdnet_last_success.*", pushed(gateway), re.MULTILINE)[0]
     monkeypatch.setattr(watch, "_PUSH_SECONDS", 1e-9)
     monkeypatch.setattr("cdnet.stages.run._PROGRESS_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt), watch.watched(run := lab.prepare(setting)):
         run.progress("pretrain", 0, 100)
         run.progress("pretrain", 25, 100, loss=3.5, tiles_per_second=80)
-        wait_for(lambda: re.search(r"^cdnet_pretrain_loss.* 3.5$", pushed(), re.MULTILINE))
-        assert re.search(r'^cdnet_progress_ratio.*stage="pretrain".* 0.25$', pushed(), re.MULTILINE)
+        wait_for(lambda: re.search(r"^cdnet_pretrain_loss.* 3.5$", pushed(gateway), re.MULTILINE))
+        assert re.search(r'^cdnet_progress_ratio.*stage="pretrain".* 0.25$', pushed(gateway), re.MULTILINE)
         raise KeyboardInterrupt
-    assert success in pushed()
-    assert "cdnet_last_failure_timestamp_seconds" in pushed()
+    assert success in pushed(gateway)
+    assert "cdnet_last_failure_timestamp_seconds" in pushed(gateway)
+
+
+def test_promoting_the_refused_model_by_hand_ends_the_alert(lab, first, gateway):
+    refused = lab.run(f"monitoring.pushgateway={gateway}", "mil.seed=1", "retrain.min_patients=13")
+    for run, value in ((first, "1"), (refused, "0")):
+        result("models", "promote", run["run"], "--store", lab.store)
+        assert re.findall(r"^cdnet_promotion_refused.* (\d)$", pushed(gateway), re.MULTILINE) == [value]
+
+
+def test_a_studys_runs_keep_the_study_from_seeming_stalled_and_do_not_end_it(lab, gateway):
+    study = Study(lab.prepare(f"monitoring.pushgateway={gateway}", dry=True), Design(rows=[["cdnet"]], table=None))
+    with watch.watched(member := study.member("embed", "embed")):
+        member.finish()
+    assert re.findall(r'^push_time_seconds.*command="(\w+)"', pushed(gateway), re.MULTILINE) == ["study"]
+    assert "cdnet_last_success" not in pushed(gateway)
 
 
 @pytest.mark.parametrize("trouble", ["down", "hanging", "not a gateway"])

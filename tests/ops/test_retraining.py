@@ -7,6 +7,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from cdnet.stages import gate, history
+from cdnet.stages.promote import promote
 from cdnet.stages.registry import Registry, kept_models, model_in_use
 from cdnet.store.outputs import open_objects
 from tests.ops.commands import refusal, result, said
@@ -91,6 +92,13 @@ def test_patients_that_either_model_has_seen_are_not_compared_on(lab, first):
     runs = [lab.run(*leaky, f"mil.seed={seed}", **given) for seed in (0, 1)]
     tested = {int(name[1:]) for name, row in by_slide(runs[1]["predictions"]).items() if row["split"] == "test"}
     assert f"number {len(tested - set(sides(lab, 'train')))}," in runs[1]["reason"]
+
+
+def test_only_a_comparison_needs_a_large_task(lab):
+    assert promote(lab.train(), may_score=False)
+    assert not promote(changed := lab.train("mil.seed=1"), may_score=False)
+    assert "promotion" not in changed.result()
+    assert decisions(lab) == ["promoted"]
 
 
 def test_a_new_class_is_for_a_person_to_accept(lab):

@@ -92,6 +92,8 @@ def test_following_gives_the_runs_exit_status(api, compiled, monkeypatch):
         (("--slides", "slides/"), "cannot reach --slides slides/"),
         (("--store", "/data/store"), "a path on a --volume"),
         (("--encoder", "./encoder"), "cannot reach --encoder"),
+        (("--encoder", "gs://b/a+b/encoder+./mine"), "cannot reach --encoder ./mine"),
+        (("--encoder", "gs://b/a+b+resnet18@7x"), "@20x"),
         (("--encoder", "vit@5x"), "no published weights"),
         (("--set", "storage.gdc_folder=/mnt/gdc"), "cannot reach storage.gdc_folder"),
         (("--set", "predict.out=results"), "cannot reach predict.out"),
@@ -107,6 +109,14 @@ def test_following_gives_the_runs_exit_status(api, compiled, monkeypatch):
 def test_what_would_fail_on_the_cluster_fails_here(api, compiled, options, cause):
     assert cause in refusal("submit", *compiled, *options)
     assert not any(api.kept.values())
+
+
+@pytest.mark.parametrize(
+    "encoder", ["gs://b/h+e/encoder", "gs://b/c++", "gs://b/a+b+gs://b/c+d", "gs://b/a+b+resnet18@5x"]
+)
+def test_an_encoders_folder_may_have_a_plus_in_its_name(api, compiled, encoder):
+    result("submit", *compiled, "--encoder", encoder)
+    assert api.kept["runs"][0]["runtime_config"]["parameters"]["encoder"] == encoder
 
 
 def test_a_volume_makes_its_paths_reachable(api):
