@@ -1,4 +1,4 @@
-"""The three checks of whether a slide's prediction can be trusted."""
+"""The checks of whether a slide's prediction can be trusted."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from cdnet.config.prediction import PredictionSettings
 from cdnet.events import count
 from cdnet.mil.reference import FEWEST_PATIENTS, Reference
 
-FLAGS = ("little_tissue", "unfamiliar", "disputed")
+FLAGS = ("little_tissue", "unfamiliar", "disputed", "whole_slide")
 
 
 @dataclass(frozen=True)
@@ -27,20 +27,23 @@ class Trust:
 class Checks:
     reference: Reference | None
     rows_per_tile: int
+    within_regions: bool
     min_tiles: int | None
     max_distance: float | None
     max_disagreement: float
 
     @classmethod
-    def of(cls, reference: Reference | None, rows_per_tile: int, settings: PredictionSettings) -> Self:
+    def of(
+        cls, reference: Reference | None, rows_per_tile: int, within_regions: bool, settings: PredictionSettings
+    ) -> Self:
         min_tiles, max_distance = settings.min_tiles, None
         if reference and not min_tiles:
             min_tiles = math.ceil(np.quantile(reference.rows, 0.05, method="lower") / rows_per_tile / 2)
         if reference and len(reference.held_out):
             max_distance = reference.distance_limit(settings.false_alarms)
-        return cls(reference, rows_per_tile, min_tiles, max_distance, settings.max_disagreement)
+        return cls(reference, rows_per_tile, within_regions, min_tiles, max_distance, settings.max_disagreement)
 
-    def omissions(self, members: int) -> list[str]:
+    def omissions(self, members: int, regions_known: bool = True) -> list[str]:
         """Which checks cannot be made, and why."""
         found = []
         if not self.reference:
@@ -55,9 +58,11 @@ class Checks:
             )
         if members < 2:
             found.append("Slides are not checked for disagreement: the model is one classifier. Raise mil.seeds.")
+        if self.within_regions and not regions_known:
+            found.append("The model learnt within drawn regions, and nothing shows that these features keep to any.")
         return found
 
-    def apply(self, bag: np.ndarray, probabilities: np.ndarray, predicted: int) -> Trust:
+    def apply(self, bag: np.ndarray, probabilities: np.ndarray, predicted: int, in_regions: bool | None) -> Trust:
         """`probabilities` is (K, C), a row for each classifier of the ensemble."""
         n_tiles, reasons = len(bag) // self.rows_per_tile, []
         little = n_tiles < self.min_tiles if self.min_tiles else None
@@ -80,5 +85,9 @@ class Checks:
                 f"the ensemble disagrees: {against} of {len(own)} classifiers name another class, and their "
                 f"probabilities run from {own.min():.2f} to {own.max():.2f}"
             )
-        flags = dict(zip(FLAGS, (little, unfamiliar, disputed), strict=True))
+
+        whole = self.within_regions and (None if in_regions is None else not in_regions)
+        if whole:
+            reasons.append("read whole, but the model learnt within drawn regions: give them with cohort.regions")
+        flags = dict(zip(FLAGS, (little, unfamiliar, disputed, whole), strict=True))
         return Trust(n_tiles, distance, float(own.std()), flags, reasons)

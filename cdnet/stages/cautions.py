@@ -20,9 +20,9 @@ def protocol(plan: Plan, lineage: Lineage, tested: Sequence[Slide]) -> Iterator[
     if not plan.scheme.patients_cross:
         yield f"No {unit} is on both sides."
     yield "Epochs, calibration and thresholds were chosen without the test slides."
-    if not known_overlap(lineage, tested):
+    if not _known_overlap(lineage, tested):
         yield (
-            possible_overlap(lineage, tested) or "No test patient was among those that the encoder was pre-trained on."
+            _possible_overlap(lineage, tested) or "No test patient was among those that the encoder was pre-trained on."
         )
     yield "Intervals count patients, not slides. They show the uncertainty of this test set, not that of retraining."
 
@@ -33,7 +33,7 @@ def cautions(
     """`lost` slides ended empty or failed."""
     yield from plan.warnings
     yield from _about_sites(found)
-    if overlap := known_overlap(lineage, tested):
+    if overlap := _known_overlap(lineage, tested):
         yield overlap
     if dependence and dependence.share < _LEAST_DEPENDENCE:
         yield "The features hardly depend on the 20× detail, so this CD-Net acts as a 5× encoder. Compare with vit@20x."
@@ -48,7 +48,14 @@ def cautions(
         yield f"{count(lost, 'slide')} ended empty or failed, and had no part in the figures."
 
 
-def known_overlap(lineage: Lineage, tested: Sequence[Slide]) -> str | None:
+def about_pretraining(lineage: Lineage, tested: Sequence[Slide]) -> list[str]:
+    """All that there is to beware of."""
+    return [
+        text for text in (_known_overlap(lineage, tested) or _possible_overlap(lineage, tested), lineage.caveat) if text
+    ]
+
+
+def _known_overlap(lineage: Lineage, tested: Sequence[Slide]) -> str | None:
     if not (seen := {slide.case.patient for slide in tested if slide.case and lineage.knows(slide)}):
         return None
     in_folds = all(slide.case and slide.case.side != "test" for slide in tested)
@@ -56,7 +63,7 @@ def known_overlap(lineage: Lineage, tested: Sequence[Slide]) -> str | None:
     return f"{shared} was pre-trained, without labels, on slides of {count(len(seen), 'test patient')}."
 
 
-def possible_overlap(lineage: Lineage, tested: Sequence[Slide]) -> str | None:
+def _possible_overlap(lineage: Lineage, tested: Sequence[Slide]) -> str | None:
     """Why an encoder that knows no test slide may still have learnt from a test patient."""
     if not lineage.complete:
         return "What the encoder was pre-trained on is not on record here: check that it leaves out the test patients."

@@ -60,6 +60,7 @@ def _feature_set(run: Run, encoder: Stored, usable: Sequence[Tiled], outputs: Se
                 file=place(output.uri(embed.FILE)),
                 rows=rows,
                 content=output.manifest.digests[embed.FILE],
+                in_regions=bool(found.slide.regions),
             )
             for found, output, rows in zip(usable, outputs, each(_rows, outputs), strict=True)
         ]
@@ -71,5 +72,6 @@ def _feature_set(run: Run, encoder: Stored, usable: Sequence[Tiled], outputs: Se
         )
         (folder / FILE).write_bytes(feature_set.dump())
 
-    key = digest(FeatureSet.VERSION, encoder, run.settings.tiling, slides, [output.uri() for output in outputs])
+    inputs = [(output.uri(), bool(found.slide.regions)) for found, output in zip(usable, outputs, strict=True)]
+    key = digest(FeatureSet.VERSION, encoder, run.settings.tiling, slides, inputs)
     return run.store.ensure("feature_set", key, write)[0].uri(FILE)

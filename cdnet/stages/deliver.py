@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from cdnet.errors import Refusal
-from cdnet.stages.predict import FILES
+from cdnet.stages.prediction_tables import FILES
 from cdnet.stages.run import Receipt, Run
 from cdnet.store.uris import is_bucket, local_path, local_paths
 

@@ -53,7 +53,17 @@ def _inputs(run: Run) -> tuple[list[Slide], Lineage, str]:
     check_split([slide.case for slide in slides if slide.case], scheme, False)
     inputs = [(features.bags[slide.slide_id].content, slide.content, slide.patient, slide.case) for slide in slides]
     lineage, versions = features.lineage(run).named_by(run.plan), (VERSION, model_card.VERSION)
-    return slides, lineage, digest(versions, inputs, scheme, run.settings.mil, features.maker, features.tiling, lineage)
+    tiling = features.tiling, _within_regions(features, slides)
+    return slides, lineage, digest(versions, inputs, scheme, run.settings.mil, features.maker, tiling, lineage)
+
+
+def _learners(slides: Sequence[Slide]) -> list[Slide]:
+    return [slide for slide in slides if slide.case and slide.case.side != "test"]
+
+
+def _within_regions(features: Features, slides: Sequence[Slide]) -> bool:
+    inside = [bool(features.in_regions(slide.slide_id)) for slide in _learners(slides)]
+    return 2 * sum(inside) > len(inside)
 
 
 def _evaluate(run: Run, slides: Sequence[Slide], lineage: Lineage, folder: Path) -> dict[str, Any]:
@@ -75,7 +85,6 @@ def _evaluate(run: Run, slides: Sequence[Slide], lineage: Lineage, folder: Path)
     found = assessment.assess(done, cases, by_patient, mil)
     (folder / assessment.FILE).write_bytes(found.dump())
 
-    learners = Lineage.of(slide for slide, case in zip(slides, cases, strict=True) if case.side != "test")
     (folder / MODEL).mkdir()
     done.model.fit.ensemble.save(folder / MODEL / model.CLASSIFIER)
     model.ModelCard(
@@ -84,7 +93,8 @@ def _evaluate(run: Run, slides: Sequence[Slide], lineage: Lineage, folder: Path)
         mil=mil,
         encoder=encoder.content if encoder else None,
         tiling=features.tiling,
-        learnt_from=Lineage.union([learners, lineage]),
+        within_regions=_within_regions(features, slides),
+        learnt_from=Lineage.union([Lineage.of(_learners(slides)), lineage]),
         validation_loss=done.model.fit.validation_loss.round(5).tolist(),
     ).save(folder / MODEL, encoder)
     lineage.save(folder / MODEL)

@@ -31,6 +31,8 @@ class Member(BaseModel):
     file: str
     rows: int
     content: str
+    in_regions: bool | None = None
+    """Whether only the regions of `cohort.regions` were tiled. None in a set that does not say."""
 
 
 class FeatureSet(Record):
@@ -64,6 +66,9 @@ class Features:
 
     def slide_content(self, slide_id: str) -> str:
         return self.members[slide_id].slide if self.members else self.bags[slide_id].content
+
+    def in_regions(self, slide_id: str) -> bool | None:
+        return self.members[slide_id].in_regions if self.members else None
 
     def lineage(self, run: Run) -> Lineage:
         return Lineage.of_encoder(run, self.encoder.uri if self.encoder else None, self.maker)

@@ -30,6 +30,8 @@ class ModelCard(Record):
     encoder: str | None
     """The digest of the encoder in the same folder; None if the features were made elsewhere."""
     tiling: TilingSettings | None
+    within_regions: bool = False
+    """Whether most of its training slides were tiled only within the regions of `cohort.regions`."""
     learnt_from: Lineage
     """By the classifier and by its encoder."""
     validation_loss: list[list[float]]

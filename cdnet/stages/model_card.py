@@ -14,12 +14,12 @@ from cdnet.mil.bags import Bags, Subset
 from cdnet.mil.reference import Reference
 from cdnet.mil.statistics import Estimate
 from cdnet.mil.trust import Checks
-from cdnet.stages.cautions import known_overlap, possible_overlap
+from cdnet.stages.cautions import about_pretraining
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.model import REFERENCE, ModelCard
 from cdnet.stages.run import Plan, Slide
 
-VERSION = 4
+VERSION = 5
 FILE = "MODEL_CARD.md"
 _RESULTS = {
     "metrics": "Test slides",
@@ -45,8 +45,11 @@ def complete(folder: Path, plan: Plan, slides: Sequence[Slide], bags: Bags, resu
 
         write_timm_config(folder)
 
-    checks = Checks.of(reference, card.rows_per_tile(str(folder)), PredictionSettings())
-    cautions = _cautions(Lineage.at(str(folder)), slides, [slides[at] for at in tested])
+    checks = Checks.of(reference, card.rows_per_tile(str(folder)), card.within_regions, PredictionSettings())
+    # No slide or patient is named: the card travels with the model.
+    cautions = about_pretraining(Lineage.at(str(folder)), [slides[at] for at in tested])
+    if not all(slide.patient for slide in slides):
+        cautions.append("The sheet named no patients. If one has several slides, the test results are too good.")
     text = render(
         classes=card.classes,
         encoder=card.encoder,
@@ -80,13 +83,3 @@ def _method(card: ModelCard, folder: Path) -> Iterator[tuple[str, str]]:
         yield "Encoder", f"{part['name']}, {f'{size}, pre-trained without labels' if size else 'published weights'}"
     yield "Classifier", f"{TITLES[card.mil.classifier]}, an ensemble of {card.members}"
     yield "Calibration", f"Temperature {1 / card.calibration.scale:.2f}, fitted on validation slides"
-
-
-def _cautions(lineage: Lineage, slides: Sequence[Slide], tested: Sequence[Slide]) -> Iterator[str]:
-    """No slide or patient is named: the card travels with the model."""
-    if overlap := known_overlap(lineage, tested) or possible_overlap(lineage, tested):
-        yield overlap
-    if not all(slide.patient for slide in slides):
-        yield "The sheet named no patients. If one has several slides, the test results are too good."
-    if lineage.caveat:
-        yield lineage.caveat

@@ -8,43 +8,27 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from cdnet.cohort.joining import unfit_for_patient
 from cdnet.cohort.matching import short_name
 from cdnet.cohort.sheet import fold
 from cdnet.cohort.tcga import barcode
 from cdnet.errors import Refusal
-from cdnet.events import some
+from cdnet.events import count, some
 from cdnet.mil.calibration import reported_class
 from cdnet.mil.reference import Reference
-from cdnet.mil.trust import FLAGS, Checks, Trust
-from cdnet.report.sheets import write_csv
-from cdnet.stages import ledger, model, scoring, tile
+from cdnet.mil.trust import Checks, Trust
+from cdnet.stages import ledger, model, prediction_tables, scoring, tile
 from cdnet.stages.evaluate import features_of
 from cdnet.stages.feature_set import Features
 from cdnet.stages.maps import slide_rows
+from cdnet.stages.prediction_tables import FILES, Row, unscored_row
 from cdnet.stages.run import Receipt, Run, Slide, tally
 from cdnet.store import tables
 from cdnet.store.keys import digest, file_digest
 from cdnet.store.uris import join, local_paths
 
-VERSION = 3
-FILES = {
-    "predictions": scoring.PREDICTIONS,
-    "predictions_csv": "predictions.csv",
-    "patient_predictions": scoring.PATIENTS,
-    "patient_predictions_csv": "patients.csv",
-}
-_TRUST = pa.schema(
-    {
-        "flagged": pa.bool_(),
-        "reason": pa.string(),
-        **dict.fromkeys(FLAGS, pa.bool_()),
-        "n_tiles": pa.int64(),
-        "distance": pa.float64(),
-        "disagreement": pa.float64(),
-    }
-)
+VERSION = 4
 
 
 def load_torch_meanwhile(run: Run) -> None:
@@ -68,24 +52,32 @@ def predict(run: Run) -> None:
             f"metrics (if those are other people, give the ids a prefix): {some(seen)}"
         )
     unscored = _unscored(run, features)
+    if set_aside := _set_aside(run, slides, unscored):
+        run.note(
+            f"{count(len(set_aside), 'normal-tissue or frozen slide')} left out of the figures by patient "
+            f"(see cohort.keep_frozen): {some(sorted(set_aside))}"
+        )
     classifier, reference = local_paths([join(uri, model.CLASSIFIER), join(uri, model.REFERENCE)])
 
     def write(folder: Path) -> dict[str, Any]:
         known = Reference.load(reference) if reference.is_file() else None
-        checks = Checks.of(known, card.rows_per_tile(uri), run.settings.predict)
+        checks = Checks.of(known, card.rows_per_tile(uri), card.within_regions, run.settings.predict)
         table = _score(run, features, slides, splits, card, classifier, checks)
-        _write(folder, table, unscored, card.classes)
+        prediction_tables.write(folder, table, unscored, set_aside, card.classes)
         metrics = scoring.metrics(table, card.classes, reported_class(card.classes, card.mil))
-        return {"metrics": metrics, "omissions": checks.omissions(card.members)}
+        unsaid = any(features.in_regions(slide.slide_id) is None for slide in slides)
+        return {"metrics": metrics, "omissions": checks.omissions(card.members, regions_known=not unsaid)}
 
-    inputs = [(s.slide_id, features.bags[s.slide_id].content, s.patient, s.case) for s in slides]
+    inputs = [
+        (s.slide_id, features.bags[s.slide_id].content, features.in_regions(s.slide_id), s.patient, s.case)
+        for s in slides
+    ]
     parts = [file_digest(file) for file in (classifier, reference) if file.is_file()]
     limits = run.settings.predict.model_dump(include={"min_tiles", "false_alarms", "max_disagreement"})
-    output, computed = run.store.ensure(
-        "predict", digest(VERSION, inputs, splits, unscored, card, parts, limits), write
-    )
+    key = digest(VERSION, inputs, splits, unscored, set_aside, card, parts, limits)
+    output, computed = run.store.ensure("predict", key, write)
 
-    rows = tables.read_table(output.path(scoring.PREDICTIONS)).to_pylist()
+    rows = tables.read_table(output.path(scoring.PREDICTIONS)).select(["slide_id", "flagged", "reason"]).to_pylist()
     flagged = {row["slide_id"]: row["reason"] for row in rows if row["flagged"]}
     for omission in output.facts["omissions"]:
         run.warn(omission)
@@ -98,7 +90,7 @@ def predict(run: Run) -> None:
     run.record("predict", Receipt(work=tally(int(computed), int(not computed)), results=results))
 
 
-def _unscored(run: Run, features: Features) -> list[dict[str, Any]]:
+def _unscored(run: Run, features: Features) -> list[Row]:
     """A row for each slide that ended empty or failed."""
     lost = [row for row in slide_rows(features).values() if row["status"] != "ok"]
     lost += [{"slide_id": name, "status": "empty", "reason": "its features have no tiles."} for name in features.empty]
@@ -110,17 +102,27 @@ def _unscored(run: Run, features: Features) -> list[dict[str, Any]]:
         code, named = barcode(slide_id), planned.get(slide_id) or absent.get(fold(slide_id))
         return absent.get(fold(code.slide), code.patient) if code and not named else named
 
-    return [
-        {
-            "slide_id": row["slide_id"],
-            "patient_id": patient_of(row["slide_id"]),
-            "flagged": True,
-            "reason": f"not scored: {row['reason']}",
-            "little_tissue": row["status"] == "empty" or None,
-            "n_tiles": 0,
-        }
-        for row in lost
+    return [unscored_row(row["slide_id"], patient_of(row["slide_id"]), row["status"], row["reason"]) for row in lost]
+
+
+def _set_aside(run: Run, scored: Sequence[Slide], unscored: Sequence[Row]) -> dict[str, str]:
+    """The slides that do not speak for their patient, as `normal-tissue` or `frozen`.
+
+    They are those that a patient's label would not reach in training. One with a label of its own counts, as it does
+    there, and so do the frozen sections of a patient who has nothing better.
+    """
+    planned, keep_frozen = {slide.slide_id: slide for slide in run.plan.slides}, run.settings.cohort.keep_frozen
+    lost = [
+        planned.get(row["slide_id"]) or Slide(slide_id=row["slide_id"], content="", patient=row["patient_id"])
+        for row in unscored
     ]
+    unfit = {
+        slide.slide_id: (slide.patient, kind)
+        for slide in (*scored, *lost)
+        if slide.patient and not slide.case and (kind := unfit_for_patient(slide.slide_id, slide.tissue, keep_frozen))
+    }
+    served = {slide.patient for slide in scored if slide.slide_id not in unfit}
+    return {name: kind for name, (patient, kind) in unfit.items() if kind != "frozen" or patient in served}
 
 
 def _score(
@@ -139,39 +141,11 @@ def _score(
         ensemble, bags = Ensemble.load(classifier), scoring.open_bags(run, features, slides)
         if bags.width != (width := ensemble.network.width):
             raise Refusal(f"The model takes {width} features for each tile, and these have {bags.width}.")
-        for at in range(len(slides)):
+        for at, slide in enumerate(slides):
             logits, spreads[at] = ensemble.score(bag := bags[at])
             probabilities[at] = card.calibration.probabilities(logits.mean(0, keepdims=True))
-            trusts.append(checks.apply(bag, card.calibration.probabilities(logits), probabilities[at].argmax()))
+            members, predicted = card.calibration.probabilities(logits), probabilities[at].argmax()
+            trusts.append(checks.apply(bag, members, predicted, features.in_regions(slide.slide_id)))
             run.progress("predict", at + 1, len(slides))
     table = scoring.slide_table(slides, splits, card.classes, probabilities, spreads)
-    return _beside(table, [vars(trust) | trust.flags | _verdict(trust.reasons) for trust in trusts], _TRUST)
-
-
-def _write(folder: Path, table: pa.Table, unscored: Sequence[dict[str, Any]], classes: Sequence[str]) -> None:
-    """The Parquet files hold what was scored. The sheets, which people read, also list what was not."""
-    everything = pa.concat_tables([table, pa.Table.from_pylist(unscored, table.schema)]).sort_by("slide_id")
-    reasons: dict[str, list[str]] = {}
-    for row in everything.to_pylist():
-        if row["flagged"]:
-            reasons.setdefault(row["patient_id"] or row["slide_id"], []).append(f"{row['slide_id']}: {row['reason']}")
-    patients = scoring.patient_table(table, classes)
-    names = patients["patient_id"].to_pylist()
-    patients = _beside(patients, [_verdict(reasons.get(name, [])) for name in names], pa.schema([*_TRUST][:2]))
-    lost = [{"patient_id": name, "n_slides": 0, **_verdict(reasons[name])} for name in reasons.keys() - names]
-    everyone = pa.concat_tables([patients, pa.Table.from_pylist(lost, patients.schema)]).sort_by("patient_id")
-
-    pq.write_table(table, folder / FILES["predictions"])
-    pq.write_table(patients, folder / FILES["patient_predictions"])
-    write_csv(everything, folder / FILES["predictions_csv"])
-    write_csv(everyone, folder / FILES["patient_predictions_csv"])
-
-
-def _verdict(reasons: Sequence[str]) -> dict[str, Any]:
-    return {"flagged": bool(reasons), "reason": "; ".join(reasons) or None}
-
-
-def _beside(table: pa.Table, rows: Sequence[dict[str, Any]], schema: pa.Schema) -> pa.Table:
-    for field, column in zip(schema, pa.Table.from_pylist(rows, schema).columns, strict=True):
-        table = table.append_column(field, column)
-    return table
+    return prediction_tables.with_trust(table, trusts)

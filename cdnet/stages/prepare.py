@@ -106,6 +106,7 @@ def describe(run: Run, rows: Mapping[str, Row], splits: bool, card: ModelCard | 
         row, code = rows.get(slide.slide_id), barcode(slide.slide_id)
         slide.patient = row.patient if row else code.patient if code else None
         slide.mpp, slide.case = (row.mpp, split.case_of(slide.slide_id, row)) if row else (None, None)
+        slide.tissue = row.tissue if row else None
         if card and slide.case:
             slide.case = card.spell(slide.case)
         slide.wanted = bool(slide.case) or not splits

@@ -53,6 +53,8 @@ class Slide(BaseModel):
     regions: str | None = None
     regions_content: str | None = None
     patient: str | None = None
+    tissue: str | None = None
+    """What the sheet says the sample is, such as normal or frozen."""
     case: Case | None = None
     wanted: bool = True
     """False for a slide that the sheet leaves out. It is tiled and listed, and no more."""

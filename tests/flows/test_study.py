@@ -22,7 +22,10 @@ from cdnet.pipelines.study import build, study
 from cdnet.report.study import as_markdown
 from cdnet.stages.export import slides_of
 from cdnet.stages.feature_set import open_features
-from cdnet.stages.history import live_runs
+from cdnet.stages.history import find_run, live_runs
+from cdnet.stages.lineage import Lineage
+from cdnet.stages.study import comparison
+from cdnet.stages.study.design import Study
 from cdnet.store.outputs import Store
 from tests.support import by_slide, computed, rows
 
@@ -99,6 +102,14 @@ def test_the_table_holds_what_the_predictions_give(done):
     alone, fused = (rows(open_features(row["feature_set"]).bags["D00-1"].file) for row in result["rows"])
     assert len(fused) == 16 * len(alone)
     assert fused[0]["features"][:96] == pytest.approx(alone[0]["features"], abs=1e-5)
+
+
+def test_the_notes_warn_of_an_encoder_that_learnt_from_unnamed_patients(done, monkeypatch):
+    folder, _, result = done
+    monkeypatch.setattr(Lineage, "at", lambda _: Lineage(slides=["other"], nameless=["other"]))
+    study = Study.of(find_run(Store(str(folder / "store")).objects, result["run"]))
+    notes = comparison._notes(study, [run.result() for run in study.evaluations()])
+    assert sum("check that they are not from test patients" in note for note in notes) == 1
 
 
 @pytest.mark.parametrize("format_", ["clam", "trident", "stamp"])

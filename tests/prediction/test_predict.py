@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 import cdnet
+from cdnet.mil.dsmil import Dsmil
 from tests.prediction.planting import CLASSES, command, picture, read_csv
 from tests.slides.drawing import glass, write_slide
 from tests.support import write_bags, write_sheet
@@ -88,6 +89,51 @@ def test_a_peers_file_with_no_tiles_gets_a_row(study, tmp_path):
     result = cdnet.predict(study.model, features=folder, store=tmp_path / "store")
     assert [row["n_tiles"] for row in read_csv(result.json["predictions_csv"])] == ["6", "0"]
     assert result.patients["reason"].to_pylist() == ["TCGA-05-4244-01Z-00-DX2: not scored: its features have no tiles."]
+
+
+def test_normal_and_frozen_slides_do_not_speak_for_their_patient(study, tmp_path):
+    one, two, three = (f"TCGA-05-000{n}" for n in (1, 2, 3))
+    names = [f"{one}-01Z-00-DX1", f"{one}-11A-01-TS1", f"{one}-01A-01-BS1", f"{two}-01A-01-TS1", f"{three}-11A-01-TS1"]
+    bags = [cdnet.read_features(study.feature_set, f"s{n:02}").features for n in (1, 0, 2, 3, 4, 5, 6)]
+    bags[1] = bags[1][:1]  # flagged
+    features = write_bags(tmp_path / "f.parquet", dict(zip([*names, "a", "b"], bags, strict=True)))
+    rows = [("slide_id", "patient_id", "Sample Type"), ("a", "X", "Primary Tumor"), ("b", "X", "Solid Tissue Normal")]
+    given = {"features": features, "labels": write_sheet(tmp_path / "l.csv", rows), "store": tmp_path / "store"}
+    result = cdnet.predict(study.model, **given)
+    slides = by_slide(result.predictions)
+    assert [slides[name]["set_aside"] for name in names] == [None, "normal-tissue", "frozen", None, "normal-tissue"]
+    assert [(row["patient_id"], row[P], row["flagged"]) for row in result.patients.to_pylist()] == [
+        (patient, slides[name][P], False) for patient, name in ((one, names[0]), (two, names[3]), ("X", "a"))
+    ]
+    lacking = next(row for row in read_csv(result.json["patient_predictions_csv"]) if row["patient_id"] == three)
+    assert (lacking["predicted"], lacking["reason"]) == ("", "not scored: no usable tumour slide")
+    kept = cdnet.predict(study.model, **given, settings={"cohort.keep_frozen": True})
+    assert kept.patients["n_slides"].to_pylist() == [2, 1, 1]
+
+
+def test_a_model_that_learnt_within_regions_flags_a_slide_that_is_read_whole(study, tmp_path):
+    (regions := tmp_path / "regions").mkdir()
+    outline = {"type": "Polygon", "coordinates": [[(896, 0), (1792, 0), (1792, 896), (896, 896), (896, 0)]]}
+    for n in range(8):
+        (regions / f"s{n:02}.geojson").write_text(json.dumps({"type": "Feature", "geometry": outline}))
+    options = {"store": tmp_path / "store", "settings": PLAIN | {"cohort.regions": regions, "mil.epochs": 1}}
+    slides = sorted(study.home.glob("slides/*"))[:9]
+    features = cdnet.embed(slides, study.model, **options).feature_set
+    model = cdnet.evaluate(features, study.labels, **options).model
+    assert "learnt within regions" in Path(model, "MODEL_CARD.md").read_text()
+    result = cdnet.predict(model, slides[-2:], **options)
+    assert result.predictions["whole_slide"].to_pylist() == [False, True]
+    assert "the model learnt within drawn regions" in result.flagged["s08"]
+    loose = cdnet.predict(model, features=result.json["features"][0], **options)
+    assert loose.predictions["whole_slide"].to_pylist() == [None]
+    assert "drawn regions" in loose.json["unchecked"][-1]
+
+
+def test_each_bag_is_scored_once(study, tmp_path, monkeypatch):
+    passes, forward = [], Dsmil.__call__
+    monkeypatch.setattr(Dsmil, "__call__", lambda *arguments: passes.append(1) or forward(*arguments))
+    assert len(cdnet.predict(study.model, features=study.feature_set, store=tmp_path, settings=PLAIN).predictions) == 20
+    assert len(passes) == 20
 
 
 def test_results_are_gathered_cached_and_never_overwritten(odd):

@@ -49,11 +49,12 @@ def test_constant_and_very_wide_features_and_few_patients_are_borne():
     bags = [np.hstack([bag, np.ones((4, 1100))]) for bag in cohort(rng, 8)]
     assert 0.5 < Reference.fit(bags[1:], [*"abcdefg"]).distance(bags[0] + 1e-4) < 2
     assert Reference.fit([np.zeros((1, 3))] * 6, [*"abcdef"]).distance(np.zeros((2, 3))) == 1
-    checks = Checks.of(Reference.fit(bags[:4], [*"abcd"]), 1, PredictionSettings())
-    assert checks.apply(bags[5], np.array([[0.9, 0.1]]), 0).flags == {
+    checks = Checks.of(Reference.fit(bags[:4], [*"abcd"]), 1, False, PredictionSettings())
+    assert checks.apply(bags[5], np.array([[0.9, 0.1]]), 0, None).flags == {
         "little_tissue": False,
         "unfamiliar": None,
         "disputed": None,
+        "whole_slide": False,
     }
     assert len(checks.omissions(members=1)) == 2
 
@@ -63,7 +64,7 @@ def test_constant_and_very_wide_features_and_few_patients_are_borne():
 )
 def test_an_ensemble_is_disputed_when_its_members_are_far_apart_on_both_sides(own, disputed):
     probabilities = np.stack([1 - np.array(own), own], 1)
-    trust = Checks.of(None, 1, PredictionSettings()).apply(np.zeros((4, 2)), probabilities, 1)
+    trust = Checks.of(None, 1, False, PredictionSettings()).apply(np.zeros((4, 2)), probabilities, 1, None)
     assert trust.flags["disputed"] is disputed
     assert [reason.startswith("the ensemble disagrees: 1 of 3") for reason in trust.reasons] == [True] * disputed
 

@@ -12,10 +12,10 @@ from cdnet.mil.statistics import Estimate, Sample
 from cdnet.report import study as page
 from cdnet.report.sheets import write_csv
 from cdnet.stages import scoring
-from cdnet.stages.cautions import FEW_PATIENTS
+from cdnet.stages.cautions import FEW_PATIENTS, about_pretraining
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.model import ModelCard
-from cdnet.stages.run import Receipt, Run
+from cdnet.stages.run import Receipt
 from cdnet.stages.study.design import Study
 from cdnet.store import tables
 from cdnet.store.keys import digest
@@ -94,9 +94,9 @@ def _notes(study: Study, results: Sequence[dict[str, Any]]) -> Iterator[str]:
         yield f"{count(lost, 'labelled slide')} ended empty or failed, and had no part in any row."
     if site := results[0].get("site_alone"):
         yield f"The site alone predicts the label with an AUC of {Estimate(**site['auc'])}."
-    rows_of = defaultdict(list)
+    rows_of, slides = defaultdict(list), [slide for slide in plan.slides if slide.slide_id in tested]
     for name, result in zip(design.names, results, strict=True):
-        for text in _lineage_notes(study.run, Lineage.at(result["model"]), set(tested)):
+        for text in about_pretraining(Lineage.at(result["model"]), slides):
             rows_of[text].append(name)
     yield from (f"{some(names, 100)}: {text}" for text, names in rows_of.items())
     if design.table:
@@ -104,12 +104,3 @@ def _notes(study: Study, results: Sequence[dict[str, Any]]) -> Iterator[str]:
             f"The paper's figures are from Table {design.table} of arXiv:2203.15078, on {TABLES[design.table].cohort}. "
             "They were not measured here."
         )
-
-
-def _lineage_notes(run: Run, lineage: Lineage, tested: set[str]) -> Iterator[str]:
-    if seen := {s.case.patient for s in run.plan.slides if s.case and s.slide_id in tested and lineage.knows(s)}:
-        yield f"Pre-trained, without labels, on slides of {count(len(seen), 'test patient')}."
-    if not lineage.complete:
-        yield "Pre-trained elsewhere, on data that is not on record here."
-    if lineage.caveat:
-        yield lineage.caveat
