@@ -6,6 +6,7 @@ from pathlib import Path
 from cdnet.errors import Refusal
 from cdnet.stages.prediction_tables import FILES
 from cdnet.stages.run import Receipt, Run
+from cdnet.store.scratch import draft_folder
 from cdnet.store.uris import is_bucket, local_path, local_paths
 
 HEATMAPS = "heatmaps"
@@ -29,8 +30,11 @@ def deliver(run: Run) -> None:
         return
     result = run.result()
     maps = result.get("heatmaps", {})
-    for slide_id, source in zip(maps, local_paths([*maps.values()]), strict=True):
-        shutil.copytree(source, folder / HEATMAPS / Path(slide_id).name)
-    for key, name in FILES.items():
-        shutil.copyfile(local_path(result[key]), folder / name)
+    with draft_folder(folder) as draft:  # so that neither a kill nor a full disk leaves half a table
+        for slide_id, source in zip(maps, local_paths([*maps.values()]), strict=True):
+            shutil.copytree(source, draft / HEATMAPS / Path(slide_id).name, ignore=shutil.ignore_patterns(".*"))
+        for key, name in FILES.items():
+            shutil.copyfile(local_path(result[key]), draft / name)
+        for path in sorted(draft.iterdir()):
+            path.rename(folder / path.name)
     run.record("deliver", Receipt(results={"out": str(folder)}))

@@ -42,15 +42,15 @@ def measure_dependence(run: Run, encoder: Stored) -> Dependence | None:
         return None
     objects, folder = run.store.objects, f"dependence/{encoder.content}"
     if run.plan.features:
-        return next((Dependence.parse(data, name) for name, data in objects.read_under(folder).items()), None)
+        return next(filter(None, (Dependence.recall(objects, f"{folder}/{n}") for n in objects.children(folder))), None)
     # Smaller slides, since one in a bucket is fetched whole.
     usable = sorted(tile.usable(run, run.plan.slides, "pack", "embed"), key=lambda t: (size_of(t.slide), t.identity))
     chosen = usable[:: max(1, len(usable) // (2 * _SLIDES))][:_SLIDES]
     name = f"{folder}/{digest(Dependence.VERSION, [tiled.identity for tiled in chosen])}.json"
-    if data := objects.read(name):
-        return Dependence.parse(data, name)
+    if found := Dependence.recall(objects, name):
+        return found
     if found := _measure(run, encoder, chosen):
-        objects.create(name, found.dump())
+        found.keep(objects, name)
     return found
 
 

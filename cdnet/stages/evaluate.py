@@ -14,7 +14,7 @@ from cdnet.stages.encoders import Stored
 from cdnet.stages.feature_set import Features, open_features
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.run import Receipt, Run, Slide, tally
-from cdnet.store.keys import digest
+from cdnet.store.keys import digest, file_digest
 
 VERSION = 4
 MODEL = "model"
@@ -96,6 +96,7 @@ def _evaluate(run: Run, slides: Sequence[Slide], lineage: Lineage, folder: Path)
         within_regions=_within_regions(features, slides),
         learnt_from=Lineage.union([Lineage.of(_learners(slides)), lineage]),
         validation_loss=done.model.fit.validation_loss.round(5).tolist(),
+        classifier=file_digest(folder / MODEL / model.CLASSIFIER),
     ).save(folder / MODEL, encoder)
     lineage.save(folder / MODEL)
     results = found.results()

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cdnet.errors import Refusal
+from cdnet.errors import Corrupt, Refusal, Unwritable
 from cdnet.events import some
 from cdnet.parallel import map_ahead, thread_pool, usable_cores
 from cdnet.report.tile_map import TileMap, chance
@@ -102,6 +102,8 @@ def _draw_all(run: Run, maps: Maps, jobs: Sequence[_Job]) -> tuple[dict[str, str
         def draw(job: _Job) -> None:
             try:
                 folders[job.slide_id] = _draw(run, maps, cache, workers, job)
+            except (Corrupt, Unwritable):  # no fault of this slide's
+                raise
             except Refusal as refusal:
                 problems[job.slide_id] = str(refusal)
 

@@ -65,7 +65,7 @@ class Lineage(Record):
 
     def remember(self, run: Run, content: str) -> None:
         if self.slides:
-            run.store.objects.create(_record(content), self.dump())
+            self.keep(run.store.objects, _record(content))
 
     def named_by(self, plan: Plan) -> Self:
         """With the patients that this run's sheet gives to the slides that were learnt from."""

@@ -16,8 +16,9 @@ from cdnet.errors import Refusal
 from cdnet.mil.calibration import Calibration
 from cdnet.stages import encoders
 from cdnet.stages.lineage import Lineage
+from cdnet.store.keys import file_digest
 from cdnet.store.records import Record
-from cdnet.store.uris import is_file, join, local_path
+from cdnet.store.uris import is_file, join, local_path, local_paths
 
 CARD, CLASSIFIER, REFERENCE = "model.json", "classifier.safetensors", "reference.safetensors"
 
@@ -36,6 +37,8 @@ class ModelCard(Record):
     """By the classifier and by its encoder."""
     validation_loss: list[list[float]]
     """By epoch, of each classifier in the ensemble."""
+    classifier: str | None = None
+    """The digest of its file, if the model records it."""
 
     @classmethod
     def at(cls, uri: str) -> Self:
@@ -53,6 +56,13 @@ class ModelCard(Record):
             raise Refusal(f"The encoder in {uri} is damaged, or not the one that its classifier was trained on.")
         if not is_file(join(uri, CLASSIFIER)):
             raise Refusal(f"The model {uri} has no {CLASSIFIER}.")
+        self.check_classifier(uri)
+
+    def check_classifier(self, uri: str) -> None:
+        """A store's manifest guards both files. The card's own digest goes wherever the folder is copied."""
+        classifier, _ = local_paths([join(uri, CLASSIFIER), join(uri, REFERENCE)])
+        if self.classifier and classifier.is_file() and file_digest(classifier) != self.classifier:
+            raise Refusal(f"The classifier in {uri} is damaged, or another model's. Copy the model again.")
 
     def check_features(self, maker: str | None, tiling: TilingSettings | None, warn: Callable[[str], None]) -> None:
         """Refuses stored features that were not made as the model's own were."""

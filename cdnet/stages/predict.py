@@ -43,6 +43,7 @@ def predict(run: Run) -> None:
     card = model.ModelCard.at(uri)
     if run.plan.features:
         card.check_features(features.maker, features.tiling, run.warn)
+        card.check_classifier(uri)
     slides = [slide for slide in run.plan.slides if slide.slide_id in features.bags]
     learnt_from = card.learnt_from.named_by(run.plan)
     splits = ["train" if learnt_from.knows(s) else "test" if s.case else "new" for s in slides]
