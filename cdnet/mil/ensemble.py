@@ -28,9 +28,11 @@ _ALL = slice(None)
 
 class Score(NamedTuple):
     logits: np.ndarray
-    """(K, C), not calibrated. The ensemble's are their mean."""
+    """(C,): the members' mean, not calibrated."""
     attention_spread: float
     """The share of the bag that the members' attention effectively covers."""
+    by_member: np.ndarray
+    """(K, C) logits."""
 
 
 class Inspection(NamedTuple):
@@ -56,7 +58,7 @@ class Ensemble:
     def score(self, bag: np.ndarray, members: Members = _ALL) -> Score:
         logits, attention = self._attend(bag, members)
         entropy = torch.special.entr(attention).sum(1).min()
-        return Score(logits, min(1.0, math.exp(entropy) / len(bag)))
+        return Score(logits.mean(0), min(1.0, math.exp(entropy) / len(bag)), logits)
 
     def inspect(self, bag: np.ndarray, members: Members = _ALL) -> Inspection:
         logits, attention = self._attend(bag, members)

@@ -143,9 +143,9 @@ def _score(
         if bags.width != (width := ensemble.network.width):
             raise Refusal(f"The model takes {width} features for each tile, and these have {bags.width}.")
         for at, slide in enumerate(slides):
-            logits, spreads[at] = ensemble.score(bag := bags[at])
-            probabilities[at] = card.calibration.probabilities(logits.mean(0, keepdims=True))
-            members, predicted = card.calibration.probabilities(logits), probabilities[at].argmax()
+            logits, spreads[at], by_member = ensemble.score(bag := bags[at])
+            probabilities[at] = card.calibration.probabilities(logits[None])
+            members, predicted = card.calibration.probabilities(by_member), probabilities[at].argmax()
             trusts.append(checks.apply(bag, members, predicted, features.in_regions(slide.slide_id)))
             run.progress("predict", at + 1, len(slides))
     table = scoring.slide_table(slides, splits, card.classes, probabilities, spreads)

@@ -107,7 +107,7 @@ def test_another_classifier_is_stored_and_scores_as_it_was_tested(evaluate, kind
     assert result["metrics"]["auc"]["value"] > 0.85
     assert (result["floor"]["auc"] == result["metrics"]["auc"]) or kind != "mean_pooling"
     for row in (row for row in rows(result["predictions"]) if row["split"] == "test"):
-        logits = ensemble.score(bags[row["slide_id"]].astype(np.float32)).logits.mean(0)
+        logits = ensemble.score(bags[row["slide_id"]].astype(np.float32)).logits
         assert card.calibration.probabilities(logits[None])[0] == pytest.approx([row[f"p_{c}"] for c in "abc"])
 
 

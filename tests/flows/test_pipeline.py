@@ -67,7 +67,7 @@ def test_the_compiled_pipeline(tmp_path):
 
     dags = [spec["root"], *(component for component in spec["components"].values() if "dag" in component)]
     tasks = {name: task for dag in dags for name, task in dag["dag"]["tasks"].items()}
-    assert sum("parameterIterator" in task for task in tasks.values()) == 4
+    assert sum("parameterIterator" in task for task in tasks.values()) == 5
     for name in containers:
         assert not tasks[name].get("cachingOptions", {}).get("enableCache")
         retry = tasks[name]["retryPolicy"]
