@@ -5,12 +5,13 @@ from typing import Any, NamedTuple, Self
 
 from cdnet.config.pretrain import REGIONS, TRAINED
 from cdnet.errors import Refusal
-from cdnet.geometry import CONTEXT_FACTOR, TILE_MPP
+from cdnet.geometry import CONTEXT_FACTOR, TILE_MPP, TILE_PX
 
 DESCRIPTION_FILE, WEIGHTS_FILE = "encoder.json", "encoder.safetensors"
 """What a stored encoder's folder holds."""
 
 _GRIDS = (4, 2, 1)
+_PYRAMID = "-pyramid"
 _SCALES = "@20x, @10x or @5x (or in µm per pixel: @0.5, @1 or @2)"
 
 # timm's default `resnet18` has other weights than torchvision's, which the paper used.
@@ -27,6 +28,9 @@ class FrozenSpec:
     grid: int
     """Instances of 224 px along a tile's side."""
 
+    pyramid: bool = False
+    """Whether slides are read at that scale, from their smaller levels, in place of being read at 20× and averaged."""
+
     @property
     def mpp(self) -> float:
         return grid_mpp(self.grid)
@@ -34,7 +38,7 @@ class FrozenSpec:
     @property
     def name(self) -> str:
         """One spelling for all the ways of naming this encoder."""
-        return f"{self.source.removeprefix('hf-hub:')}@{10 / self.mpp:g}x"
+        return f"{self.source.removeprefix('hf-hub:')}@{10 / self.mpp:g}x{_PYRAMID * self.pyramid}"
 
 
 class Layout(NamedTuple):
@@ -43,11 +47,18 @@ class Layout(NamedTuple):
     grid: int
     """Images that it sees along the tile's side."""
     kind: str = ""
+    pyramid: bool = False
 
     @classmethod
     def of(cls, part: dict[str, Any]) -> Self:
         """From a part of an encoder's description."""
-        return cls(round(grid_mpp(1) / part["preprocessing"]["mpp"]), part["architecture"]["kind"])
+        scaling = part["preprocessing"]
+        return cls(round(grid_mpp(1) / scaling["mpp"]), part["architecture"]["kind"], scaling.get("pyramid", False))
+
+    @property
+    def tile_px(self) -> int:
+        """The side at which it needs the tile read."""
+        return TILE_PX // CONTEXT_FACTOR * self.grid if self.pyramid else TILE_PX
 
     @property
     def rows(self) -> int:
@@ -61,7 +72,7 @@ def grid_mpp(grid: int) -> float:
 
 
 def parse_frozen(name: str) -> FrozenSpec:
-    """Read `resnet18@5x`, `vit_small_patch16_224.dino@20x`, `MahmoodLab/UNI@0.5` or `local-dir:FOLDER@20x`."""
+    """Read `resnet18@5x`, `resnet18@10x-pyramid`, `MahmoodLab/UNI@0.5` or `local-dir:FOLDER@20x`."""
     model, at, scale = (part.strip() for part in name.rpartition("@"))
     if not at:
         model = scale
@@ -78,7 +89,8 @@ def parse_frozen(name: str) -> FrozenSpec:
         )
     if not model:
         raise Refusal(f"The encoder '{name}' names no model. Write MODEL@SCALE, as in 'resnet18@20x'.")
-    return FrozenSpec(_source(model), _grid(name, scale))
+    grid = _grid(name, plain := scale.lower().removesuffix(_PYRAMID))
+    return FrozenSpec(_source(model), grid, pyramid=plain != scale.lower() and grid < CONTEXT_FACTOR)
 
 
 def _source(model: str) -> str:
@@ -92,7 +104,7 @@ def _source(model: str) -> str:
 
 def _grid(name: str, scale: str) -> int:
     try:
-        mpp = 10 / float(scale[:-1]) if scale.lower().endswith(("x", "×")) else float(scale)
+        mpp = 10 / float(scale[:-1]) if scale.endswith(("x", "×")) else float(scale)
     except (ValueError, ZeroDivisionError):
         mpp = 0.0
     for grid in _GRIDS:

@@ -43,6 +43,9 @@ class Preprocessing(Section):
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = UNIT_STD
     """Divides what is left."""
 
+    pyramid: bool = Field(False, exclude_if=lambda pyramid: not pyramid)
+    """Slides are read at `mpp`, from their smaller levels. Otherwise they are read at 0.5 and averaged."""
+
 
 class Transformer(Section):
     kind: Literal["cdnet", "cdnet-regions", "vit", "tnt"]

@@ -4,24 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cdnet.models import cpu
+
 PATCH_PX = 16
-
-_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-
-
-def is_cpu_inference(x: Tensor) -> bool:
-    """True in eager float32 on the CPU with no gradient wanted, where faster operators can stand in."""
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return False
-    return x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
 def linear(x: Tensor, layer: nn.Linear, gelu: bool = False) -> Tensor:
-    """`layer(x)`, then exact GELU if asked. On AMD cores oneDNN is up to twice as fast as the default BLAS."""
+    """`layer(x)`, then exact GELU if asked."""
     is_bare = type(layer) is nn.Linear and not layer._forward_hooks and not layer._forward_pre_hooks
-    if _ONEDNN and is_cpu_inference(x) and is_bare:
-        activation, algorithm = ("gelu", "none") if gelu else ("none", "")
-        return torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, activation, [], algorithm)
+    if cpu.is_fast(x) and is_bare:
+        return cpu.linear(x, layer.weight, layer.bias, gelu)
     return F.gelu(layer(x)) if gelu else layer(x)
 
 

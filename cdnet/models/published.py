@@ -109,6 +109,6 @@ def _width(model: nn.Module, spec: FrozenSpec) -> int:
 def _part(
     spec: FrozenSpec, architecture: Timm | HuggingFace, model: nn.Module, mean: Any, std: Any
 ) -> tuple[Part, Network]:
-    scaling = Preprocessing(mpp=spec.mpp, mean=mean, std=std)
+    scaling = Preprocessing(mpp=spec.mpp, mean=mean, std=std, pyramid=spec.pyramid)
     part = Part(name=spec.name, architecture=architecture, preprocessing=scaling, recipe={"source": spec.source})
     return part, Wrapped(model, architecture.width, scaling.mean, scaling.std)

@@ -1,8 +1,11 @@
 """Another library's model as a network."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 
+from cdnet.models import cpu
 from cdnet.models.network import Colour, Network
 
 
@@ -14,7 +17,15 @@ class Wrapped(Network):
         self.model, self.width = model, width
 
     def encode(self, image: Tensor, detail: Tensor | None = None, keep: Tensor | None = None) -> Tensor:
-        return pooled(self.model, self.standardise(image).contiguous(memory_format=torch.channels_last))
+        image = self.standardise(image)
+        with cpu.FastLinear() if cpu.is_fast(image) else nullcontext():
+            return pooled(self.model, image)
+
+    def standardise(self, image: Tensor) -> Tensor:
+        """Channels last, and by whole rows of pixels: a loop over three channels cannot be vectorised."""
+        gain, shift = (values.flatten().repeat(image.shape[3]) for values in self.scaling(image))
+        rows = image.permute(0, 2, 3, 1).flatten(2)
+        return torch.addcmul(shift, rows, gain).unflatten(2, (-1, 3)).permute(0, 3, 1, 2)
 
 
 def pooled(model: nn.Module, image: Tensor) -> Tensor:

@@ -63,7 +63,7 @@ class TileBatch:
     rows: np.ndarray
     """Which rows of the job's `xy` these are. Tiles come in the order that is quickest to read."""
     pixels: torch.Tensor
-    """uint8 (B, 3, 896, 896), channels last in memory. Valid until the next item is pulled."""
+    """uint8 (B, 3, px, px), channels last in memory. Valid until the next item is pulled."""
 
 
 @dataclass(frozen=True)

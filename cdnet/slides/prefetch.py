@@ -10,12 +10,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from cdnet.geometry import TILE_PX
 from cdnet.parallel import map_ahead, thread_pool, usable_cores
 from cdnet.slides.chunks import CHUNK_TILES, Chunk, Piece, split
 from cdnet.slides.gpu.libraries import load_libraries
 from cdnet.slides.jobs import ReadJob
 from cdnet.slides.readers.exchange import EXCHANGE_BYTES
-from cdnet.slides.tiles import TILE_SHAPE, read_into_slot
+from cdnet.slides.tiles import read_into_slot
 from cdnet.slides.workers import TaskFailed, Workers
 
 if TYPE_CHECKING:
@@ -27,12 +28,14 @@ _LANE_BYTES = 600 << 20
 """Device memory for one lane's work and the chunks that it has finished ahead."""
 
 
-def prefetch(jobs: Sequence[ReadJob], reading: ReadingSettings, batch_size: int, device: str) -> Generator[Piece]:
+def prefetch(
+    jobs: Sequence[ReadJob], reading: ReadingSettings, batch_size: int, device: str, px: int
+) -> Generator[Piece]:
     """Every chunk of every job, in order. A piece is valid until the next is pulled."""
     total = sum(len(job.xy) for job in jobs)
     workers = max(1, min(reading.workers or usable_cores(), total))
     chunk_tiles = max(1, min(CHUNK_TILES, total // workers))
-    lanes = _lanes(device, workers) if reading.reader == "auto" else 0
+    lanes = _lanes(device, workers) if reading.reader == "auto" and px == TILE_PX else 0
     # Enough for every decoder to be busy while the consumer works on a batch. GPU lanes outrun a core severalfold.
     ahead = workers + max(workers // 2, math.ceil(batch_size / CHUNK_TILES)) + 4 * lanes
     with ExitStack() as stack:
@@ -43,10 +46,10 @@ def prefetch(jobs: Sequence[ReadJob], reading: ReadingSettings, batch_size: int,
         # These end before the pool does, so that its threads are not waited for in vain.
         if gpu:
             stack.callback(gpu.stop)
-        slot_bytes = chunk_tiles * math.prod(TILE_SHAPE)
+        slot_bytes = chunk_tiles * px * px * 3
         shared_bytes = (ahead + 1) * slot_bytes + EXCHANGE_BYTES
         processes = stack.enter_context(Workers(workers, reading.timeout_seconds, shared_bytes))
-        reader = _ChunkReader(processes, slot_bytes, ahead + 1, reading.reader, device, gpu)
+        reader = _ChunkReader(processes, slot_bytes, ahead + 1, reading.reader, px, device, gpu)
         chunks = (chunk for number, job in enumerate(jobs) for chunk in split(number, job, chunk_tiles))
         for piece in map_ahead(pool, reader.read, chunks, ahead):
             yield piece
@@ -74,9 +77,9 @@ def _open_gpu(jobs: Sequence[ReadJob], reading: ReadingSettings, device: str, la
 
 class _ChunkReader:
     def __init__(
-        self, workers: Workers, slot_bytes: int, slots: int, choice: str, device: str, gpu: GpuDecoding | None
+        self, workers: Workers, slot_bytes: int, slots: int, choice: str, px: int, device: str, gpu: GpuDecoding | None
     ) -> None:
-        self._workers, self._slot_bytes, self._choice = workers, slot_bytes, choice
+        self._workers, self._slot_bytes, self._choice, self._px = workers, slot_bytes, choice, px
         self._device, self._gpu = device, gpu
         # Last in, first out: a slot that is never used never takes memory.
         self._free: queue.LifoQueue[int] = queue.LifoQueue()
@@ -103,11 +106,11 @@ class _ChunkReader:
         slot, memory = self._workers.slot(number * self._slot_bytes, self._slot_bytes)
         try:
             sound, name = self._workers.call(
-                read_into_slot, chunk.number, job.path, job.size, self._choice, chunk.xy, slot, self._seams
+                read_into_slot, chunk.number, job.path, job.size, self._choice, self._px, chunk.xy, slot, self._seams
             )
         except TaskFailed as failure:
             return Piece(chunk, error=self._errors.setdefault(chunk.number, str(failure)), slot=number)
-        pixels = memory.reshape(-1, *TILE_SHAPE)[: sound.sum()]
+        pixels = memory.reshape(-1, self._px, self._px, 3)[: sound.sum()]
         return Piece(chunk, chunk.rows[sound], pixels, int((~sound).sum()), name, slot=number)
 
     def _uploaded(self, piece: Piece) -> Piece:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cdnet.errors import Refusal
+from cdnet.geometry import TILE_PX
 from cdnet.parallel import map_ahead, thread_pool, usable_cores
 from cdnet.slides.chunks import Piece
 from cdnet.slides.jobs import ReadJob, SlideEnd, TileBatch
@@ -30,19 +31,20 @@ if TYPE_CHECKING:
 
 
 def stream_tiles(
-    jobs: Sequence[ReadJob], reading: ReadingSettings, batch_size: int, device: str = "cpu"
+    jobs: Sequence[ReadJob], reading: ReadingSettings, batch_size: int, device: str = "cpu", px: int = TILE_PX
 ) -> Generator[TileBatch | SlideEnd]:
     """Each job's batches and then its `SlideEnd`, job after job. Only a job's last batch may be short.
 
-    Decoders run in worker processes, so a crash or a hang costs only that job.
+    Decoders run in worker processes, so a crash or a hang costs only that job. A `px` below 896 gives the same
+    squares of tissue at a coarser scale, from the smallest level that has it.
     """
     _require_batch_size(batch_size)
     if not jobs:
         return
     device = _numbered(str(device))
-    batcher = _Batcher(min(batch_size, max(len(job.xy) for job in jobs)), device)
+    batcher = _Batcher(min(batch_size, max(len(job.xy) for job in jobs)), device, px)
     damaged, error, names = 0, None, set()
-    with closing(prefetch(jobs, reading, batch_size, device)) as pieces:
+    with closing(prefetch(jobs, reading, batch_size, device, px)) as pieces:
         for piece in pieces:
             damaged += piece.damaged
             error = error or piece.error
@@ -69,15 +71,15 @@ def _numbered(device: str) -> str:
 class _Batcher:
     """Regroups pieces into batches, in one buffer that is used again and again."""
 
-    def __init__(self, size: int, device: str) -> None:
-        self._size, self._device = size, device
+    def __init__(self, size: int, device: str, px: int) -> None:
+        self._size, self._device, self._px = size, device, px
         self._rows: list[int] = []
 
     @cached_property
     def _pixels(self) -> torch.Tensor:
         import torch  # Late, so that the workers are already decoding while it loads.
 
-        return torch.empty((self._size, *TILE_SHAPE), dtype=torch.uint8, device=self._device)
+        return torch.empty((self._size, self._px, self._px, 3), dtype=torch.uint8, device=self._device)
 
     def add(self, piece: Piece) -> Iterator[TileBatch]:
         done = 0

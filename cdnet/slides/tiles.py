@@ -18,11 +18,11 @@ TILE_SHAPE = (TILE_PX, TILE_PX, 3)
 
 
 class TileReader:
-    """Turns squares of `size` level-0 pixels into tiles. Safe to use from several threads."""
+    """Turns squares of `size` level-0 pixels into tiles of `px`. Safe to use from several threads."""
 
-    def __init__(self, slide: Slide, size: int, choice: str = "auto") -> None:
-        step = size / TILE_PX
-        self.size = size
+    def __init__(self, slide: Slide, size: int, choice: str = "auto", px: int = TILE_PX) -> None:
+        step = size / px
+        self.size, self._px = size, px
         self.reader = open_reader(slide, best_level(slide, step), step, choice)
         self.ratio = step / self.reader.step
 
@@ -37,7 +37,7 @@ class TileReader:
     def strips(self, x: int, y: int, out: np.ndarray, cut: bool = True) -> list[Callable[[], None]]:
         """`read` as pieces of work for several threads. The one that ends last finishes the tile."""
         box, start = window(x, y, self.size, self.reader.step, self.reader.shift)
-        is_exact = self.ratio == 1 and (box.width, box.height, *start) == (TILE_PX, TILE_PX, 0, 0)
+        is_exact = self.ratio == 1 and (box.width, box.height, *start) == (self._px, self._px, 0, 0)
         pixels = out if is_exact else np.empty((box.height, box.width, 3), np.uint8)
         cuts = [0, *(self.reader.cuts(box) if cut else ()), box.height]
         others_left = iter(range(len(cuts) - 2, -1, -1))
@@ -51,16 +51,16 @@ class TileReader:
 
 
 @lru_cache(maxsize=1)
-def current_reader(path: str, size: int, choice: str) -> TileReader:
+def current_reader(path: str, size: int, choice: str, px: int = TILE_PX) -> TileReader:
     """For a worker process, which lives for one stream and keeps one slide open at a time."""
-    return TileReader(Slide(path, lazy=True), size, choice)
+    return TileReader(Slide(path, lazy=True), size, choice, px)
 
 
 def read_into_slot(
-    number: int, path: str, size: int, choice: str, xy: np.ndarray, slot: Slot, seams: Slot
+    number: int, path: str, size: int, choice: str, px: int, xy: np.ndarray, slot: Slot, seams: Slot
 ) -> tuple[np.ndarray, str]:
     """In a worker: pack the sound tiles at the start of the slot. Returns which were sound, and the reader's name."""
-    tiles, out = current_reader(path, size, choice), slot.array().reshape(-1, *TILE_SHAPE)
+    tiles, out = current_reader(path, size, choice, px), slot.array().reshape(-1, px, px, 3)
     tiles.expect(xy, Exchange(seams.array(), number))
     sound = np.zeros(len(xy), bool)
     for row, (x, y) in enumerate(xy.tolist()):

@@ -1,28 +1,21 @@
 """The embed step: one Parquet file of features for each slide and encoder, from one read of the slide."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from cdnet.errors import Refusal
 from cdnet.stages import devices, tile
-from cdnet.stages.encoders import Stored
+from cdnet.stages.encoders import Stored, tile_px
 from cdnet.stages.reading import Order, read_into
 from cdnet.stages.run import Receipt, Run, Slide, tally
 from cdnet.stages.tile import Tiled
 from cdnet.store.bucket import each
 from cdnet.store.keys import digest
 from cdnet.store.outputs import Output
-from cdnet.store.uris import local_path
-
-if TYPE_CHECKING:
-    from cdnet.models.encoder import Encoder
-    from cdnet.stages.feature_file import FeatureWriter
 
 VERSION = 1
 FILE = "features.parquet"
-_CPU_BATCH, _GPU_BATCH = 8, 256
 
 Job = tuple[Tiled, list[Stored]]
 
@@ -62,29 +55,23 @@ def _left(run: Run, jobs: Sequence[Job]) -> list[Job]:
 
 
 def _on_device(run: Run, jobs: Sequence[Job], device: str) -> dict[str, str]:
-    def writer(tiled: Tiled, encoder: Stored, folder: Path) -> "FeatureWriter":
-        from cdnet.stages.feature_file import FeatureWriter
-
-        network = _network(encoder, device)
-        return FeatureWriter(folder / FILE, tiled.slide.slide_id, tiled.facts["size"], network, encoder.content)
+    """Encoders that take their tiles at the same size share one read."""
+    from cdnet.stages.embedder import Embedder
+    from cdnet.stages.feature_file import FeatureWriter
 
     def order(job: Job) -> Order:
         tiled, todo = job
-        return Order(tiled, tiled.corners(), {key(tiled, e): partial(writer, tiled, e) for e in todo})
 
-    orders = each(order, _left(run, jobs))  # after a crash, the same jobs come again
-    return read_into(run, "embed", orders, _CPU_BATCH if device == "cpu" else _GPU_BATCH, device)
+        def writer(encoder: Stored, folder: Path) -> FeatureWriter:
+            return FeatureWriter(folder / FILE, tiled.slide.slide_id, tiled.facts["size"], encoder, embedder)
 
+        return Order(tiled, tiled.corners(), {key(tiled, encoder): partial(writer, encoder) for encoder in todo})
 
-@cache
-def _network(encoder: Stored, device: str) -> "Encoder":
-    """Kept from turn to turn, with all that has been compiled for it."""
-    import torch
-
-    from cdnet.models.encoder import load_encoder
-
-    if Stored.at(encoder.uri) != encoder:
-        raise Refusal(f"The files of the encoder {encoder.uri} have changed. Restore them, or delete that folder.")
-    if device != "cpu":
-        torch.cuda.set_device(device)
-    return load_encoder(local_path(encoder.uri)).to(device)
+    sides = {encoder: tile_px(encoder.uri) for encoder in {encoder for _, todo in jobs for encoder in todo}}
+    failures: dict[str, str] = {}
+    with closing(Embedder(device)) as embedder:
+        for px in sorted(set(sides.values())):
+            some = [(tiled, [encoder for encoder in todo if sides[encoder] == px]) for tiled, todo in jobs]
+            orders = each(order, _left(run, some))  # after a crash, the same jobs come again
+            failures |= read_into(run, "embed", orders, embedder.batch_size, device, px)
+    return failures

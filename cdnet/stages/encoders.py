@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -100,12 +100,18 @@ def layouts(name: str) -> list[Layout]:
     found = []
     for part in parts(name):
         if not _is_folder(part):
-            found.append(Layout(parse_frozen(part).grid))
+            spec = parse_frozen(part)
+            found.append(Layout(spec.grid, pyramid=spec.pyramid))
             continue
         with suppress(ValueError, LookupError, TypeError):  # loading it says what is wrong
             networks = described(part)
             found += map(Layout.of, networks)
     return found or [Layout(1)]
+
+
+def tile_px(name: str) -> int:
+    """The side at which tiles are read for the encoder."""
+    return max(layout.tile_px for layout in layouts(name))
 
 
 def lineage(run: Run, name: str) -> Lineage:
@@ -128,7 +134,8 @@ def _key(name: str, halves: Sequence[Stored | None]) -> str:
     files = []
     if spec.source.startswith("local-dir:"):
         files = sorted(local_path(spec.source.removeprefix("local-dir:")).glob("*.*"))
-    return digest(VERSION, spec, [file_digest(file) for file in files if file.is_file()])
+    fields = {field: value for field, value in asdict(spec).items() if value}  # an unused option changes no key
+    return digest(VERSION, fields, [file_digest(file) for file in files if file.is_file()])
 
 
 def _is_folder(name: str) -> bool:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 import pyarrow.parquet as pq
 
+from cdnet.geometry import TILE_PX
 from cdnet.slides.jobs import ReadJob, SlideEnd, TileBatch
 from cdnet.stages.devices import devices
 from cdnet.stages.run import Run
@@ -55,7 +56,9 @@ class _Open:
             self.files.close()
 
 
-def read_into(run: Run, stage: str, orders: Sequence[Order], batch_size: int, device: str = "cpu") -> dict[str, str]:
+def read_into(
+    run: Run, stage: str, orders: Sequence[Order], batch_size: int, device: str = "cpu", px: int = TILE_PX
+) -> dict[str, str]:
     """Commits each slide's outputs as soon as it ends. Returns why the others failed, by slide id."""
     from cdnet.slides.stream import stream_tiles
 
@@ -72,7 +75,7 @@ def read_into(run: Run, stage: str, orders: Sequence[Order], batch_size: int, de
                     cache.release(copy.folder)
             copies = [copy for copy in wave if copy.path]
             jobs = [ReadJob(str(c.path), orders[c.number].xy, orders[c.number].tiled.facts["size"]) for c in copies]
-            with closing(stream_tiles(jobs, run.settings.reading, batch_size, device)) as stream:
+            with closing(stream_tiles(jobs, run.settings.reading, batch_size, device, px)) as stream:
                 for item in stream:
                     copy = copies[item.job]
                     if isinstance(item, SlideEnd):

@@ -1,0 +1,62 @@
+"""When the CPU's fast path applies: oneDNN's operators, and a share of each batch for each core."""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from cdnet.parallel import usable_cores
+
+_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_MOST_LANES = 8
+"""More would wait for Python's global lock, so further cores become threads of a lane."""
+
+
+def is_fast(x: Tensor) -> bool:
+    """True in eager float32 on the CPU with no gradient wanted, where oneDNN's operators can stand in."""
+    if not _ONEDNN or torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
+    """`F.linear`, then exact GELU if asked. On AMD cores oneDNN is up to twice as fast as the default BLAS."""
+    activation, algorithm = ("gelu", "none") if gelu else ("none", "")
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation, [], algorithm)
+
+
+class FastLinear(TorchFunctionMode):
+    """Within it, another library's code gets `linear` for `F.linear`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs and is_fast(args[0]) and min(args[0].ndim, args[1].ndim) > 1:
+            return linear(*args)
+        return func(*args, **(kwargs or {}))
+
+
+class Lanes:
+    """Threads that each run a whole network on their share of a batch.
+
+    PyTorch's own threads meet after every operator, where all wait for one that a decoder has pushed off its core.
+    """
+
+    def __init__(self) -> None:
+        self._threads = torch.get_num_threads()
+        cores = min(self._threads, usable_cores())
+        self.count = math.ceil(cores / (each := math.ceil(cores / _MOST_LANES)))
+        self._pool = ThreadPoolExecutor(self.count, "cdnet", torch.set_num_threads, (each,))
+
+    def run(self, network: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
+        even = len(batch) - len(batch) % self.count
+        outputs = list(self._pool.map(network, batch[:even].chunk(self.count))) if even else []
+        # What cannot be dealt evenly runs here, on PyTorch's own threads, so that no core idles.
+        return torch.cat([*outputs, network(batch[even:])] if even < len(batch) else outputs)
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        torch.set_num_threads(self._threads)  # or threads that start later would inherit a lane's share
