@@ -4,7 +4,7 @@ from cdnet.events import count
 from cdnet.stages import encoders, history
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.run import Plan, Receipt, Run
-from cdnet.store.uris import is_file, join
+from cdnet.store.uris import is_file, is_intact, join
 
 _Tissue = tuple[str, float | None, str | None]
 
@@ -43,7 +43,7 @@ def _latest(run: Run) -> tuple[str, set[_Tissue]] | None:
     for past in history.runs(run.store.objects, filter(pretrained, history.run_ids(run.store.objects))):
         if past.plan.trains_encoder and _recipe(past.plan) == _recipe(run.plan):
             encoder = past.here(past.receipts("pretrain")[0].results["encoder"])
-            if all(is_file(join(encoder, name)) for name in encoders.FILES):
+            if all(is_file(join(encoder, name)) for name in encoders.FILES) and is_intact(encoder):
                 lineage = Lineage.at(encoder).named_by(run.plan)
                 if not any(map(lineage.knows, tested)):
                     return encoder, _training(past.plan)
