@@ -10,6 +10,9 @@ import numpy as np
 if TYPE_CHECKING:
     import torch
 
+MAX_TILES = 1_000_000
+"""Of one slide."""
+
 
 @dataclass(frozen=True)
 class IndexJob:

@@ -17,7 +17,7 @@ from cdnet.errors import Refusal
 from cdnet.geometry import TILE_PX
 from cdnet.parallel import map_ahead, thread_pool, usable_cores
 from cdnet.slides.chunks import Piece
-from cdnet.slides.jobs import ReadJob, SlideEnd, TileBatch
+from cdnet.slides.jobs import MAX_TILES, ReadJob, SlideEnd, TileBatch
 from cdnet.slides.prefetch import prefetch
 from cdnet.slides.readers.base import Damaged
 from cdnet.slides.scale import find_scale
@@ -176,7 +176,9 @@ def _corners(xy: ArrayLike) -> np.ndarray:
         return np.empty((0, 2), np.int64)
     if corners.ndim != 2 or corners.shape[1] != 2:
         raise Refusal(f"xy must hold (x, y) corners, in shape (N, 2), not {corners.shape}.")
-    if corners.dtype.kind not in "iuf" or not np.isfinite(corners).all() or (corners % 1).any():
+    if len(corners) > MAX_TILES:
+        raise Refusal(f"xy has {len(corners):,} corners, above the limit of {MAX_TILES:,} tiles a slide.")
+    if corners.dtype.kind not in "iuf" or not (np.abs(corners.astype(float)) <= 2**53).all() or (corners % 1).any():
         raise Refusal("xy must hold whole numbers of level-0 pixels.")
     return corners.astype(np.int64)
 

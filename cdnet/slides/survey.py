@@ -9,7 +9,7 @@ from cdnet.errors import Refusal
 from cdnet.geometry import TILE_UM
 from cdnet.parallel import thread_pool
 from cdnet.slides.glass import glass_colour
-from cdnet.slides.jobs import IndexJob, TileIndex
+from cdnet.slides.jobs import MAX_TILES, IndexJob, TileIndex
 from cdnet.slides.overview import NotHeld, Overview
 from cdnet.slides.preview import draw_preview
 from cdnet.slides.readers.base import block_means
@@ -17,7 +17,6 @@ from cdnet.slides.scale import find_scale
 from cdnet.slides.slide import Slide
 from cdnet.slides.tissue import Masks, find_tissue, on_cpu
 
-MAX_TILES = 1_000_000
 _MASK_PX = 32
 """Mask pixels along a tile, 14 µm each; fewer on a slide so large that the mask would pass `_MOST_MASK_PIXELS`."""
 _MOST_MASK_PIXELS = 8_000_000

@@ -10,7 +10,7 @@ from cdnet.slides.readers.base import Damaged, Reader, Unsupported, same_picture
 from cdnet.slides.readers.cucim import CucimReader
 from cdnet.slides.readers.jpeg import Jpeg
 from cdnet.slides.readers.plain import OpenSlideReader
-from cdnet.slides.readers.reduced import ReducedReader
+from cdnet.slides.readers.reduced import COMPRESSIONS, ReducedReader
 from cdnet.slides.resample import resample
 from cdnet.slides.slide import Box, Level, Slide
 
@@ -26,8 +26,9 @@ def best_level(slide: Slide, step: float) -> Level:
 def open_reader(slide: Slide, level: Level, step: float, choice: str = "auto") -> Reader:
     """The fastest reader of this level that agrees with OpenSlide, with pixels as near to `step` as it can give."""
     reduction = 1 << max(0, math.floor(math.log2(step * _ENLARGE / level.downsample)))
-    kinds = {"openslide": [], "cucim": [CucimReader]}.get(choice, [ReducedReader, CucimReader])
-    for kind in kinds:
+    # A JPEG or JPEG 2000 level that the reduced reader declines is odd or damaged, which cuCIM does not survive.
+    fastest = ReducedReader if level.stored and level.stored.compression in COMPRESSIONS else CucimReader
+    if kind := {"openslide": None, "cucim": CucimReader}.get(choice, fastest):
         try:
             reader = kind(slide, level, reduction)
             # At smaller sizes, a wavelet and a block mean differ too much to compare.

@@ -17,6 +17,8 @@ class CucimReader(FullSizeReader):
         # It places other levels by its own rounded downsample, and paints unscanned areas black.
         if level.index > 0 or level.sparse or not (level.stored and level.stored.is_rgb8):
             raise Unsupported("cuCIM is used for level 0 of RGB TIFFs only")
+        if level.stored.tile_width % 16 or level.stored.tile_height % 16:  # It aborts the process on these.
+            raise Unsupported("its stored tiles are not multiples of 16 px")
         os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)  # Else a cufile.log appears in the working folder.
         try:
             from cucim.clara import CuImage

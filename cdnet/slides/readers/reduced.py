@@ -14,6 +14,7 @@ from cdnet.slides.readers.jpeg import Jpeg
 from cdnet.slides.readers.jpeg2000 import Jpeg2000
 from cdnet.slides.slide import Box, Level, Slide
 
+COMPRESSIONS = (tiff.JPEG, tiff.JPEG2000_YCBCR, tiff.JPEG2000_RGB)
 _SEAM_BYTES = 32 << 20
 """Holds a whole row of stored tiles of a slide 150,000 px wide."""
 
@@ -33,13 +34,13 @@ class ReducedReader(Reader):
         stored = level.stored
         if not stored or not stored.is_rgb8 or stored.tile_width % 16 or stored.tile_height % 16:
             raise Unsupported("not a tiled RGB TIFF")
+        if stored.compression not in COMPRESSIONS:
+            raise Unsupported(f"no reduced-size decoder for compression {stored.compression}")
         self.codec: Jpeg | Jpeg2000
         if stored.compression == tiff.JPEG:
             self.codec = Jpeg(stored, reduction)
-        elif stored.compression in (tiff.JPEG2000_YCBCR, tiff.JPEG2000_RGB):
-            self.codec = Jpeg2000(stored, reduction, [slide.stored_bytes(stored, *at) for at in stored.samples()])
         else:
-            raise Unsupported(f"no reduced-size decoder for compression {stored.compression}")
+            self.codec = Jpeg2000(stored, reduction, [slide.stored_bytes(stored, *at) for at in stored.samples()])
         super().__init__(slide, level, self.codec.reduction)
         self.name, self.shift, self.stored = self.codec.name, self.codec.shift, stored
         self._shape = stored.tile_height // self.reduction, stored.tile_width // self.reduction, 3
