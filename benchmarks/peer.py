@@ -1,0 +1,261 @@
+"""cdnet beside slide2vec, from slide files to feature files, with the same weights, precision, scale and cores.
+
+    python benchmarks/peer.py PEER_PYTHON SLIDE_OR_FOLDER... [--whole SLIDE_OR_FOLDER...]
+
+PEER_PYTHON is the interpreter of an environment that holds slide2vec and cuCIM. Both sides use a GPU if there is one.
+
+The first table has the same patches on both sides. The tissue has been found and the model loaded before the clock
+starts; starting the workers, reading and writing are timed. (On a GPU, cdnet also starts a process and loads its model
+on the clock.) A small slide is repeated, and a large one cut, to the same amount of work. slide2vec's reader, workers,
+batches and threads are tuned for each encoder and scale; cdnet runs with its defaults.
+
+The second table, of the slides after --whole, times each as a new process with nothing cached but the downloaded
+weights: start-up and each one's own search for tissue are included, so their patches differ.
+"""
+
+import argparse
+import json
+import math
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import numpy as np
+import pyarrow.parquet as pq
+import shapely
+from rates import ON_GPU, print_hardware
+from scipy.spatial import KDTree
+
+import cdnet
+from cdnet.config.settings import load_settings
+from cdnet.parallel import usable_cores
+from cdnet.slides.discover import find_slides
+from cdnet.stages import tile
+from cdnet.stages.prepare import Request, prepare
+
+ENCODERS = {"light": "mobilenetv3_small_100.lamb_in1k", "usual": "vit_small_patch16_224.dino"}
+TILES = {("light", "20x"): 96, ("light", "5x"): 128, ("usual", "20x"): 8, ("usual", "5x"): 64}
+"""Of 448 µm in a trial: some seconds of work for two cores."""
+WHOLE = [("light", "20x"), ("light", "5x"), ("usual", "5x")]
+CORES = usable_cores()
+CHOICES: dict[str, list[Any]] = {
+    # Patches in a batch, and whether neighbours are read as blocks, which batches may split or take whole.
+    "batches": [(32, "split"), (32, "whole"), *((size, None) for size in ((64, 256) if ON_GPU else (8, 16)))],
+    # cuCIM's number is threads, in as many workers as fill the cores. OpenSlide's is workers.
+    "reader": [("cucim", min(4, CORES)), ("cucim", 1), ("openslide", CORES)],
+    "model_threads": [CORES] if ON_GPU else [CORES, max(1, CORES // 2)],
+}
+"""slide2vec's default comes first."""
+SAME_PLACE = 0.01
+"""Of a patch's side."""
+
+
+@dataclass(frozen=True)
+class Case:
+    encoder: str
+    scale: str
+
+    @property
+    def grid(self) -> int:
+        return int(self.scale.removesuffix("x")) // 5
+
+    @property
+    def ours(self) -> list[str]:
+        """cdnet's default, and at 5× also its reading from the pyramid, as slide2vec does."""
+        name = f"{ENCODERS[self.encoder]}@{self.scale}"
+        return [name, f"{name}-pyramid"] if self.scale == "5x" else [name]
+
+    @property
+    def theirs(self) -> dict[str, Any]:
+        return {"encoder": ENCODERS[self.encoder], "mpp": 2 / self.grid}
+
+
+@dataclass(frozen=True)
+class Work:
+    """Copies of one slide, and the tiles of each that are to be embedded."""
+
+    folder: Path
+    slides: list[str]
+    xy: np.ndarray
+    size: int
+
+    def patches(self, grid: int) -> np.ndarray:
+        return (self.xy[:, None] + np.indices((grid, grid)).reshape(2, -1).T * self.size // grid).reshape(-1, 2)
+
+
+@dataclass(frozen=True)
+class Trial:
+    rate: float
+    """Patches a second."""
+    xy: np.ndarray
+    features: np.ndarray
+
+
+class Peer:
+    def __init__(self, process: subprocess.Popen[str], log: Path) -> None:
+        self._process, self._log = process, log
+
+    def ask(self, task: str, **arguments: Any) -> dict[str, Any]:
+        print(json.dumps([task, arguments]), file=self._process.stdin, flush=True)
+        if not (answer := self._process.stdout.readline()):
+            sys.exit(f"slide2vec failed:\n{self._log.read_text()[-4000:]}")
+        return json.loads(answer)
+
+    def embed(self, work: Work, case: Case, tuning: dict[str, Any]) -> Trial:
+        patches = {"xy": work.patches(case.grid).tolist(), "size": work.size / case.grid}
+        with tempfile.TemporaryDirectory() as out:
+            answer = self.ask("given", slides=work.slides, **patches, out=out, **case.theirs, tuning=tuning)
+            assert answer["patches"] == len(patches["xy"]) * len(work.slides)
+            return Trial(answer["patches"] / answer["seconds"], **np.load(answer["features"]))
+
+    def tune(self, work: Work, case: Case) -> dict[str, Any]:
+        """One choice at a time, keeping the fastest."""
+        best = {name: values[0] for name, values in CHOICES.items()}
+        rate = self.embed(work, case, best).rate
+        for name, values in CHOICES.items():
+            for value in values[1:]:
+                if (tried := self.embed(work, case, best | {name: value}).rate) > rate:
+                    best, rate = best | {name: value}, tried
+        return best
+
+
+@contextmanager
+def running_peer(python: str, home: Path) -> Iterator[Peer]:
+    command, log = [python, str(Path(__file__).resolve().with_name("peer_slide2vec.py"))], home / "peer.log"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with log.open("w") as errors, subprocess.Popen(command, cwd=home, stderr=errors, **pipes) as process:
+        yield Peer(process, log)
+
+
+def tiles_of(slides: Sequence[str], store: Path, *settings: str) -> list[tile.Tiled]:
+    run = prepare(Request("tile", str(store), load_settings(pairs=settings), list(slides)), lambda _: None)
+    tile.tile(run)
+    return tile.usable(run, run.plan.slides)
+
+
+def cut_or_repeat(tiled: tile.Tiled, tiles: int, home: Path) -> Work:
+    xy, size, source = tiled.corners(), tiled.facts["size"], Path(tiled.slide.path)
+    copies = math.ceil(tiles / len(xy))
+    xy = xy[np.argsort((xy - xy.min(0)).max(1), kind="stable")][: math.ceil(tiles / copies)]  # a square, if it can be
+    folder = Path(tempfile.mkdtemp(dir=home))
+    area = shapely.geometry.mapping(shapely.union_all(shapely.box(*xy.T, *(xy + size).T)))
+    slides = [shutil.copyfile(source, folder / f"copy{number}{source.suffix}") for number in range(copies)]
+    for slide in slides:
+        slide.with_suffix(".geojson").write_text(json.dumps({"type": "Feature", "geometry": area, "properties": {}}))
+    work = Work(folder, [str(slide) for slide in slides], xy, size)
+    assert {found.n_tiles for found in tiles_of(work.slides, home / "store", f"cohort.regions={folder}")} == {len(xy)}
+    return work
+
+
+def embed(work: Work, encoder: str, store: Path) -> Trial:
+    shutil.rmtree(store / "embed", ignore_errors=True)
+    with tempfile.TemporaryFile("w") as log, redirect_stderr(log):
+        start = time.perf_counter()
+        result = cdnet.embed(work.slides, encoder, store=store, settings={"cohort.regions": work.folder})
+        seconds = time.perf_counter() - start
+    assert result.json["work"]["embed"]["computed"] == len(work.slides) and not result.json["work"]["tile"]["computed"]
+    bag = cdnet.read_features(result.feature_set, "copy0")
+    return Trial(len(bag.xy) * len(work.slides) / seconds, bag.xy, bag.features)
+
+
+def agreement(ours: Trial, theirs: Trial, side: float) -> str:
+    """The mean cosine of the two features of one patch, and for comparison that of different patches."""
+    distance, nearest = KDTree(theirs.xy).query(ours.xy)
+    same = distance <= SAME_PLACE * side
+    a, b = (found / np.linalg.norm(found, axis=1, keepdims=True) for found in (ours.features, theirs.features[nearest]))
+    return f"{(a * b).sum(1)[same].mean():.3f} ({(a * np.roll(b, len(b) // 2, 0)).sum(1).mean():.2f})"
+
+
+def same_patches(args: argparse.Namespace, cases: Sequence[Case], peer: Peer, home: Path) -> dict[Case, dict[str, Any]]:
+    """Prints the table, and returns slide2vec's best settings."""
+    print(
+        "\n| Encoder | Scale | Slide | Patches | slide2vec, patches/s | cdnet, patches/s | Ratio | Cosine (of others) |"
+    )
+    print("|---|---|---|--:|--:|--:|--:|--:|")
+    store, tunings = home / "store", {}
+    slides = [
+        tiled for source in args.slides for slide in find_slides([source]) for tiled in tiles_of([slide.path], store)
+    ]
+    for case in cases:
+        tiles, one = math.ceil(args.amount * TILES[case.encoder, case.scale]), cut_or_repeat(slides[0], 1, home)
+        peer.embed(one, case, {name: values[0] for name, values in CHOICES.items()})
+        for name in case.ours:
+            embed(one, name, store)
+        for tiled in slides:
+            work = cut_or_repeat(tiled, tiles, home)
+            if args.tune_each or case not in tunings:
+                tunings[case] = peer.tune(work if args.tune_each else cut_or_repeat(tiled, -(-tiles // 2), home), case)
+            sides = [
+                partial(peer.embed, work, case, tunings[case]),
+                *(partial(embed, work, n, store) for n in case.ours),
+            ]
+            rounds = [[side() for side in sides] for _ in range(args.rounds)]
+            theirs, *ours = (max(trials, key=lambda trial: trial.rate) for trials in zip(*rounds, strict=True))
+            for name, trial in zip(case.ours, ours, strict=True):
+                cells = [case.encoder, name.partition("@")[2], Path(tiled.slide.path).name]
+                cells += [f"{len(trial.xy) * len(work.slides):,}", f"{theirs.rate:,.1f}", f"{trial.rate:,.1f}"]
+                cells += [f"{trial.rate / theirs.rate:.2f}", agreement(trial, theirs, work.size / case.grid)]
+                print(f"| {' | '.join(cells)} |", flush=True)
+            shutil.rmtree(work.folder)
+    return tunings
+
+
+def whole_commands(args: argparse.Namespace, tunings: dict[Case, dict[str, Any]], home: Path) -> None:
+    print("\n| Encoder | Scale | slide2vec, patches | slide2vec, s | cdnet, patches | cdnet, s | Ratio in patches/s |")
+    print("|---|---|--:|--:|--:|--:|--:|")
+    slides = [slide.path for slide in find_slides(args.whole)]
+    for case in (case for case in tunings if ON_GPU or (case.encoder, case.scale) in WHOLE):
+        start = time.perf_counter()
+        with running_peer(args.python, home) as peer:
+            out = tempfile.mkdtemp(dir=home)
+            theirs = peer.ask("whole", slides=slides, out=out, **case.theirs, tuning=tunings[case])["patches"]
+        slow = time.perf_counter() - start
+        for name in case.ours:
+            command = [sys.executable, "-m", "cdnet", "embed", "--json", "--encoder", name]
+            command += ["--store", tempfile.mkdtemp(dir=home), *(f"--slides={slide}" for slide in slides)]
+            start = time.perf_counter()
+            output = subprocess.run(command, capture_output=True, check=True).stdout
+            fast = time.perf_counter() - start
+            ours = sum(pq.read_metadata(file).num_rows for file in json.loads(output)["features"])
+            cells = f"{theirs:,} | {slow:.1f} | {ours:,} | {fast:.1f} | {ours / fast / (theirs / slow):.2f}"
+            print(f"| {case.encoder} | {name.partition('@')[2]} | {cells} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("python", metavar="PEER_PYTHON", type=os.path.abspath)
+    parser.add_argument("slides", nargs="+")
+    parser.add_argument("--whole", nargs="+", default=[], help="slides for the second table")
+    parser.add_argument("--encoders", nargs="+", default=[*ENCODERS], choices=[*ENCODERS])
+    parser.add_argument("--scales", nargs="+", default=["20x", "5x"], choices=["20x", "5x"])
+    parser.add_argument("--amount", type=float, default=100 if ON_GPU else CORES / 2, help="of work in a trial")
+    parser.add_argument("--rounds", type=int, default=1, help="in which the sides take turns; each one's best counts")
+    parser.add_argument("--tune-each", action="store_true", help="tune slide2vec on every slide, and not on the first")
+    args = parser.parse_args()
+    for encoder in args.encoders:
+        huggingface_hub.hf_hub_download(f"timm/{ENCODERS[encoder]}", "model.safetensors")
+    os.environ["HF_HUB_OFFLINE"] = "1"  # for the processes that are timed
+    print_hardware()
+    with tempfile.TemporaryDirectory() as folder:
+        with running_peer(args.python, home := Path(folder)) as peer:
+            print(", ".join(f"{name} {version}" for name, version in peer.ask("versions").items()))
+            tunings = same_patches(args, [Case(e, scale) for e in args.encoders for scale in args.scales], peer, home)
+        if args.whole:
+            whole_commands(args, tunings, home)
+    print()
+    for case, tuning in tunings.items():
+        print(f"{case.encoder} is {ENCODERS[case.encoder]}. At {case.scale}, slide2vec was fastest with {tuning}")
+
+
+if __name__ == "__main__":
+    main()
