@@ -44,6 +44,36 @@ def test_bad_settings_are_named(pairs, message):
         load_settings(pairs=pairs)
 
 
+@pytest.mark.parametrize("text", ["[2024] régions #1", "{a}: b", "None", "no", "007", "a'b\"c\\", "🔬 50%"])
+def test_any_text_can_be_set_and_is_printed_so_that_it_reads_back(text, tmp_path):
+    settings = load_settings(pairs=[f"cohort.regions={text if text != 'None' else repr(text)}"])
+    (tmp_path / "c.yaml").write_text(as_yaml(settings), "utf-16")  # as PowerShell's > saves it
+    assert settings.cohort.regions == text and load_settings(config=tmp_path / "c.yaml") == settings
+
+
+def test_a_section_may_be_written_twice(tmp_path):
+    (tmp_path / "c.yaml").write_text("mil:\n  epochs: 3\nsplit.seed: 2\nMIL:\n  lr: 0.5\n")
+    settings = load_settings("tiny", tmp_path / "c.yaml", ["split={by: site}"])
+    assert (settings.mil.epochs, settings.mil.lr, settings.split.seed, settings.split.by) == (3, 0.5, 2, "site")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("mil:\n  epochs: 3\n  epochs: 4", "mil.epochs twice: 3 on line 2 and 4 on line 3"),
+        ("mil:\n\tepochs: 3", r"not valid YAML.*'\\t'.*line 2"),
+        ("mil:\n  epochs: [3, 4]", "Line 2 .* several values"),
+        ("mil: &again\n  epochs: *again", "several values"),
+        ("epochs = 3", "must hold sections"),
+        pytest.param("[" * 400 + "]" * 400, "must hold sections|not valid YAML", id="deep"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line(text, message, tmp_path):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(Refusal, match=message):
+        load_settings(config=tmp_path / "c.yaml")
+
+
 def test_a_choice_ignores_case_and_other_text_keeps_it():
     settings = load_settings(pairs=["split.by=SITE", "mil.outputs=One", "mil.positive_class=Tumour"])
     assert (settings.split.by, settings.mil.outputs, settings.mil.positive_class) == ("site", "one", "Tumour")

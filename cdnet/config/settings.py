@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
@@ -22,6 +21,7 @@ from cdnet.config.retraining import RetrainingSettings
 from cdnet.config.section import Section
 from cdnet.config.storage import StorageSettings
 from cdnet.config.tiling import ReadingSettings, TilingSettings
+from cdnet.config.written import read_file, read_pair
 from cdnet.errors import Refusal
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -49,26 +49,21 @@ def load_settings(preset: str = DEFAULT_PRESET, config: Path | None = None, pair
     if preset.lower() not in PRESETS:
         raise Refusal(f"There is no preset {preset!r}. Choose one of: {', '.join(PRESETS)}.")
     values = dict(flatten(PRESETS[preset.lower()]))
-    if config:
-        values.update(_read_config(config))
+    values |= read_file(config) if config else {}
     for pair in pairs:
-        key, equals, text = (part.strip() for part in pair.partition("="))
-        if not equals:
-            raise Refusal(f"A setting is written key=value, such as mil.epochs=20, not {pair!r}.")
-        values.update(_typed({key: _parse_yaml(text, pair) if text.startswith(("[", "{")) else text}))
+        values |= read_pair(pair, Settings.model_fields)
 
     known = dict(flatten(Settings().model_dump()))
     nested: dict[str, Any] = {}
     for key, value in values.items():
+        if value is None and key in Settings.model_fields:  # a section with nothing under it
+            continue
         if key not in known:
             near = difflib.get_close_matches(key, known, 1)
             hint = f"Did you mean {near[0]}?" if near else "`cdnet settings` lists them."
             raise Refusal(f"There is no setting {key!r}. {hint}")
-        *sections, name = key.split(".")
-        into = nested
-        for section in sections:
-            into = into.setdefault(section, {})
-        into[name] = value
+        section, name = key.split(".")
+        nested.setdefault(section, {})[name] = value
     try:
         return Settings.model_validate(nested)
     except ValidationError as error:
@@ -83,7 +78,7 @@ def as_yaml(settings: Settings) -> str:
         for key, value in section.model_dump(mode="json").items():
             meaning = type(section).model_fields[key].description or ""
             lines += textwrap.wrap(meaning, 120, initial_indent="  # ", subsequent_indent="  # ")
-            lines.append(f"  {key}: {json.dumps(value)}")
+            lines.append(f"  {key}: {json.dumps(value, ensure_ascii=False)}")
     return "\n".join(lines)
 
 
@@ -94,31 +89,6 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
-
-
-def _read_config(path: Path) -> Iterator[tuple[str, Any]]:
-    try:
-        values = _parse_yaml(path.read_bytes(), str(path)) or {}
-    except OSError as error:
-        raise Refusal(f"Cannot read the settings file {path}: {error.strerror}.") from None
-    if not isinstance(values, dict):
-        raise Refusal(f"{path} must hold sections of settings, such as `mil: {{epochs: 20}}`.")
-    return _typed(values)
-
-
-def _parse_yaml(text: str | bytes, source: str) -> Any:
-    # Scalars stay text until their field types them: YAML itself reads a class called "no" as false.
-    try:
-        return yaml.load(text, yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise Refusal(f"{source} is not valid YAML: {error}") from None
-
-
-def _typed(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in flatten(values):
-        unset = value in ("", "~", "null", "Null", "NULL", "None")
-        if not (unset and key in Settings.model_fields):
-            yield key.lower(), None if unset else value
 
 
 def _explain(error: ErrorDetails) -> str:

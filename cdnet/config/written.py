@@ -1,0 +1,74 @@
+"""Settings as people write them: a YAML file, or `key=value`.
+
+Values stay text until their field types them: YAML itself reads a class called "no" as false.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import IO
+
+import yaml
+
+from cdnet.errors import Refusal
+
+Values = dict[str, str | None]
+"""By dotted key. None unsets."""
+
+_UNSET = ("~", "null", "Null", "NULL", "None")
+
+
+def read_file(path: Path) -> Values:
+    try:
+        with path.expanduser().open("rb") as file:
+            return _read_yaml(file, str(path))
+    except OSError as error:
+        raise Refusal(f"Cannot read the settings file {path}: {error.strerror}.") from None
+
+
+def read_pair(pair: str, sections: Collection[str]) -> Values:
+    """Only a whole section, as in `mil={epochs: 20}`, is YAML: a path or a column's name may start with a bracket."""
+    key, equals, text = (part.strip() for part in pair.partition("="))
+    if not equals:
+        raise Refusal(f"A setting is written key=value, such as mil.epochs=20, not {pair!r}.")
+    if key.lower() in sections and text.startswith("{"):
+        return _read_yaml(f"{key}: {text}", pair)
+    quoted = re.fullmatch(r"""(["'])(.*)\1""", text)
+    return {key.lower(): _value(quoted[2] if quoted else text, bool(quoted))}
+
+
+def _read_yaml(text: str | IO[bytes], source: str) -> Values:
+    """From the nodes, since a loader drops the first of two equal keys, or of two equal sections, without a word."""
+    try:
+        top = yaml.compose(text, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise Refusal(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None
+    if top is None or not top.value:
+        return {}
+    if not isinstance(top, yaml.MappingNode):
+        raise Refusal(f"{source} must hold sections of settings, such as `mil: {{epochs: 20}}`.")
+    values, lines = Values(), dict[str, int]()
+    for key, node in _leaves(top):
+        line = node.start_mark.line + 1
+        if not isinstance(node, yaml.ScalarNode):
+            raise Refusal(f"Line {line} of {source} gives {key} several values, and a setting takes one.")
+        value = _value(node.value, bool(node.style))
+        if values.setdefault(key, value) != value:
+            raise Refusal(f"{source} sets {key} twice: {values[key]} on line {lines[key]} and {value} on line {line}.")
+        lines[key] = line
+    return values
+
+
+def _leaves(top: yaml.MappingNode) -> Iterator[tuple[str, yaml.Node]]:
+    def name(key: yaml.Node) -> str:
+        return key.value.lower() if isinstance(key, yaml.ScalarNode) else "?"
+
+    for section, body in top.value:
+        if isinstance(body, yaml.MappingNode):
+            yield from ((f"{name(section)}.{name(key)}", value) for key, value in body.value)
+        else:
+            yield name(section), body
+
+
+def _value(text: str, is_quoted: bool) -> str | None:
+    return None if not text or (text in _UNSET and not is_quoted) else text
