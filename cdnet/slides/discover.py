@@ -4,8 +4,9 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import IO, TypeVar
 
@@ -17,6 +18,7 @@ STORE_MARKER = ".cdnet-store"
 """A file that marks a folder as a store. Such a folder is searched only when it is itself the source."""
 
 _WHOLE_SLIDE_IMAGE = "1.2.840.10008.5.1.4.1.1.77.1.6"
+_MOST_VMS_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,18 @@ class Disk:
     def listing(self, folder: Path) -> tuple[list[Path], list[Path]]:
         """Visible folders and files. A broken link counts as a file, so that it fails by name rather than vanishes."""
         try:
-            paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-            return [p for p in paths if p.is_dir()], [p for p in paths if p.is_file() or not p.exists()]
+            with os.scandir(folder) as found:
+                entries = sorted((entry for entry in found if not entry.name.startswith(".")), key=attrgetter("name"))
         except OSError as error:
             raise Refusal(f"Cannot list {folder}: {error.strerror}.") from error
+        folders, files = [], []
+        for entry in entries:
+            # Of all but links, the listing itself says what they are.
+            if entry.is_file(follow_symlinks=False) or os.path.isfile(entry) or not os.path.exists(entry):  # noqa: PTH110, PTH113
+                files.append(folder / entry.name)
+            elif entry.is_dir():
+                folders.append(folder / entry.name)
+        return folders, files
 
     def open(self, path: Path) -> AbstractContextManager[IO[bytes]]:
         return path.open("rb")
@@ -93,12 +103,12 @@ def slides_at(source: Path, disk: Disk) -> list[SlideFile]:
 
 
 def _under(folder: Path, disk: Disk, visited: set[Path]) -> Iterator[list[Path]]:
-    """The files of each folder."""
+    """The files of each folder that may be slides."""
     if (real := disk.real(folder)) in visited:
         return
     visited.add(real)
     folders, files = disk.listing(folder)
-    yield files
+    yield [file for file in files if file.name.lower().endswith(EXTENSIONS)]
     for child in folders:
         if child.name != "cdnet-store" and not _is_store(child, disk):
             yield from _under(child, disk, visited)
@@ -123,7 +133,7 @@ def _in_folder(files: list[Path], series_of: dict[Path, str | None], disk: Disk)
     series: dict[str, list[Path]] = defaultdict(list)
     others = 0
     for file in files:
-        if file in series_of:
+        if series_of and file in series_of:
             if uid := series_of[file]:
                 series[uid].append(file)
         elif file.suffix.lower() in EXTENSIONS:
@@ -142,9 +152,10 @@ def _companions(file: Path, disk: Disk) -> list[Path]:
     if suffix == ".mrxs" and disk.is_dir(file.with_suffix("")):
         return disk.listing(file.with_suffix(""))[1]
     if suffix in (".vms", ".vmu") and disk.exists(file):
-        with disk.open(file) as text:
-            values = {line.partition("=")[2].strip() for line in text.read().decode(errors="replace").splitlines()}
-        return [other for other in disk.listing(file.parent)[1] if other.name in values and other != file]
+        with suppress(OSError), disk.open(file) as text:  # The slide then fails by name, as it is read.
+            lines = text.read(_MOST_VMS_BYTES).decode(errors="replace").splitlines()
+            values = {line.partition("=")[2].strip() for line in lines}
+            return [other for other in disk.listing(file.parent)[1] if other.name in values and other != file]
     return []
 
 

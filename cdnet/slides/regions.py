@@ -12,6 +12,8 @@ from shapely.geometry import shape
 
 from cdnet.errors import Refusal
 
+_FURTHEST_PX = 1e9
+
 
 def region_mask(path: str, step: float, height: int, width: int) -> np.ndarray:
     """Which pixels of an overview are wanted. QuPath's origin is the corner of the scanned area, as the overview's is.
@@ -24,9 +26,18 @@ def region_mask(path: str, step: float, height: int, width: int) -> np.ndarray:
         for feature in _features(json.loads(Path(path).read_bytes())):
             properties = feature.get("properties") or {}
             if properties.get("objectType", properties.get("object_type", "annotation")) == "annotation":
-                areas = _areas(shape(feature["geometry"])) if feature["geometry"] else []
+                areas = _areas(_geometry(feature["geometry"])) if feature["geometry"] else []
                 (ignored if _class_name(properties).endswith("*") else wanted).extend(areas)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, ShapelyError) as error:
+    except (
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        OverflowError,
+        ShapelyError,
+    ) as error:
         raise Refusal(f"the regions in {path} are not readable QuPath GeoJSON: {error}.") from error
     if not wanted and not ignored:
         raise Refusal(f"the regions in {path} include no annotation with an area.")
@@ -46,6 +57,12 @@ def _features(document: Any) -> list[dict[str, Any]]:
 def _class_name(properties: dict[str, Any]) -> str:
     found = properties.get("classification") or ""
     return found if isinstance(found, str) else found.get("name") or ": ".join(found.get("names", []))
+
+
+def _geometry(described: dict[str, Any]) -> shapely.Geometry:
+    if not (np.abs(shapely.get_coordinates(geometry := shape(described))) < _FURTHEST_PX).all():
+        raise ValueError("a coordinate is not a number of pixels")
+    return geometry
 
 
 def _areas(geometry: shapely.Geometry) -> Iterator[shapely.Geometry]:

@@ -6,6 +6,7 @@ from typing import Any
 from cdnet.cohort.matching import slides_named
 from cdnet.errors import Refusal
 from cdnet.events import Listener
+from cdnet.slides.discover import MAX_SLIDES
 from cdnet.stages import inventory, split
 from cdnet.stages.prepare import Request, describe, new_plan
 from cdnet.stages.run import Run, Slide
@@ -20,6 +21,8 @@ def check_cohort(request: Request, listener: Listener) -> dict[str, Any]:
         slide_ids = [file.slide_id for file in inventory.find(request.slides, request.settings.storage)]
     elif not (slide_ids := slides_named(sheets.rows)):
         raise Refusal("The sheets name patients and no slides. Add --slides, or a manifest or a sheet of slides.")
+    if len(slide_ids) > MAX_SLIDES:
+        raise Refusal(f"The sheets name {len(slide_ids):,} slides, above the limit of {MAX_SLIDES:,}.")
     rows = rows_of(run, slide_ids, sheets, splits=True)
     given = split.sheet_split(run, rows)
     plan.slides = [Slide(slide_id=name, content=f"unread {name}") for name in slide_ids]
