@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,8 @@ from cdnet.store.in_bucket import BucketObjects
 from cdnet.store.in_folder import FolderObjects
 from cdnet.store.objects import Objects
 
-_IN_ATTEMPT = re.compile(r"(?P<store>.*)/(?P<attempt>(?P<key>\w+/[0-9a-f]{32})/[0-9a-f]{12})(?:/.*)?", re.DOTALL)
+# The demo's slides and sheet are inputs, which a learner may edit.
+_IN_ATTEMPT = re.compile(r"(?s)(?P<store>.*)/(?!demo/)(?P<attempt>(?P<key>\w+/[0-9a-f]{32})/[0-9a-f]{12})(?:/.*)?")
 
 
 class Expected(NamedTuple):
@@ -38,21 +39,17 @@ def check(copies: Iterable[tuple[str, Path]]) -> None:
     require([file for store, places in by_store.items() for file in _committed(objects_at(store or "/"), places)])
 
 
-def require(files: Iterable[Expected]) -> None:
-    """Refuses damaged files, and marks their outputs so that the next run makes them again.
-
-    A missing file is left to its reader: lookups see that by themselves.
-    """
-    files = [file for file in files if file.path.is_file()]
+def require(files: Sequence[Expected]) -> None:
+    """Refuses damaged files, and marks their outputs so that the next run makes them again."""
     sound = bucket.each(lambda file: manifests.has_digest(file.path, file.digest), files)
-    if not (damaged := [file.uri for file, is_sound in zip(files, sound, strict=True) if not is_sound]):
+    if not (damaged := [file for file, is_sound in zip(files, sound, strict=True) if not is_sound]):
         return
-    for place in filter(None, map(_IN_ATTEMPT.fullmatch, damaged)):
+    for place in filter(None, (_IN_ATTEMPT.fullmatch(file.uri) for file in damaged if file.path.exists())):
         with suppress(Refusal):  # the store may be read-only
             objects_at(place["store"] or "/").create(f"{place['attempt']}/{manifests.DOUBT}", b"")
     raise Corrupt(
-        f"Damaged or edited since it was stored: {some(damaged, 5)}. "
-        "Run the command that made it again, which redoes only what is damaged, or restore it from a backup."
+        f"Missing, damaged or edited since it was stored: {some([file.uri for file in damaged], 5)}. "
+        "Restore it from a backup, or repeat the command that made it, which redoes only what is needed."
     )
 
 

@@ -39,6 +39,8 @@ def read_manifests(objects: Objects, listed: Mapping[str, Entry]) -> dict[str, M
 
 
 def has_digest(path: Path, digest: str) -> bool:
+    if not path.is_file():
+        return False
     stat = path.stat()
     return _digest(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) == digest
 

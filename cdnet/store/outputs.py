@@ -166,7 +166,7 @@ def _clear(output: Output, generation: int) -> bool:
     """Hashes its files. If they were only copied or restored, it is not doubted again."""
     digests = {output.uri(name): digest for name, digest in output.manifest.digests.items()}
     for uri, path in zip(digests, unchecked_paths([*digests]), strict=True):
-        if not (path.is_file() and manifests.has_digest(path, digests[uri])):
+        if not manifests.has_digest(path, digests[uri]):
             warnings.warn(f"{uri} is damaged or was edited, so it is not used.", stacklevel=1)
             return False
     output.objects.touch(_manifest(output.prefix, generation))
