@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.errors import Refusal
@@ -23,6 +23,17 @@ class Train(Protocol):
     def __call__(
         self, packs: list[Path], settings: PretrainSettings, *, checkpoints: Path, out: Path, on_progress: OnProgress
     ) -> Outcome: ...
+
+
+def refuse_unfit_warm_start(run: Run) -> None:
+    """Before the packing, which may take hours."""
+    settings = run.settings.pretrain
+    if settings.warm_start and pack.pending(run, run.plan.slides):
+        from cdnet.models.description import describe_trained
+        from cdnet.models.vit import ViT
+        from cdnet.models.warm_start import start_from
+
+        start_from(cast(ViT, describe_trained(settings).build()), settings.warm_start)
 
 
 @dataclass
