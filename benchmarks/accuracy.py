@@ -1,4 +1,4 @@
-"""Repeats the figures on real features in docs/evaluation.md, by running `cdnet evaluate`.
+"""Repeats the figures on real features in docs/figures.md, by running `cdnet evaluate`.
 
 python -m benchmarks.accuracy DATA [tcga] [shuffled] [musk1] [musk2] [elephant] [--set KEY=VALUE]...
 

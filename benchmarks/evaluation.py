@@ -4,38 +4,28 @@
     python -m benchmarks.evaluation --slides 1000 --classes 3 --keep FOLDER
 
 Bags are small and there is one epoch, so that what grows with the cohort is not hidden behind the training.
-Every command runs with at most 64 open files.
 """
 
 import argparse
-import json
-import os
-import resource
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+import cdnet
+from benchmarks import measure
+from cdnet.config.pretrain import PretrainSettings
 from cdnet.config.tiling import TilingSettings
+from cdnet.models.description import describe_trained
+from cdnet.models.encoder import Encoder
 from cdnet.stages.encoders import Stored
 from cdnet.stages.feature_set import FILE, FeatureSet, Member
 from cdnet.store import tables
 from cdnet.store.keys import digest, file_digest
 
-WIDTH, TILES, SLIDES_A_SITE, OPEN_FILES = 96, 12, 25, 64
-_MAKE_ENCODER = """
-import sys, cdnet
-from cdnet.config.pretrain import PretrainSettings
-from cdnet.models.description import describe_trained
-from cdnet.models.encoder import Encoder
-part = describe_trained(PretrainSettings(size="tiny", encoder="vit@5x"))
-cdnet.save_encoder(Encoder([part], [part.build()]), sys.argv[1])
-"""
+WIDTH, TILES, SLIDES_A_SITE = 96, 12, 25
 
 
 def write_cohort(home: Path, slides: int, classes: int, encoder: Stored) -> None:
@@ -62,19 +52,12 @@ def write_cohort(home: Path, slides: int, classes: int, encoder: Stored) -> None
 
 
 def timed(title: str, *arguments: object) -> dict:
-    began = time.perf_counter()
-    with subprocess.Popen(
-        [sys.executable, "-m", "cdnet", *map(str, arguments), "--json"],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES)),
-    ) as process:
-        assert process.stdout
-        printed, (_, status, used) = process.stdout.read(), os.wait4(process.pid, 0)
-    assert not status, f"{title} failed"
-    seconds, cpu = time.perf_counter() - began, used.ru_utime + used.ru_stime
-    print(f"| {title} | {seconds:.1f} | {cpu:.1f} | {used.ru_maxrss / 1e3:,.0f} |", flush=True)
-    return json.loads(printed)
+    cost = measure.cdnet(*arguments, "--json")
+    print(
+        f"| {title} | {cost.seconds:.1f} | {cost.cpu_seconds:.1f} | {cost.megabytes:,.0f} | {cost.open_files} |",
+        flush=True,
+    )
+    return cost.result
 
 
 def main() -> None:
@@ -83,11 +66,12 @@ def main() -> None:
     parser.add_argument("--classes", type=int, default=2)
     parser.add_argument("--keep", type=Path, help="A folder to leave the cohorts and stores in.")
     options = parser.parse_args()
-    print("| Command | Seconds | CPU seconds | Peak MB |\n|---|--:|--:|--:|")
+    print("| Command | Seconds | CPU seconds | Peak MB | Open files |\n|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         root = options.keep or Path(scratch)
-        if not (root / "encoder").exists():  # in a process of its own, since a child starts with its parent's peak
-            subprocess.run([sys.executable, "-c", _MAKE_ENCODER, root / "encoder"], check=True)
+        if not (root / "encoder").exists():
+            part = describe_trained(PretrainSettings(size="tiny", encoder="vit@5x"))
+            cdnet.save_encoder(Encoder([part], [part.build()]), root / "encoder")
         for slides in options.slides:
             if not (home := root / f"{slides}-{options.classes}").exists():
                 write_cohort(home, slides, options.classes, Stored.at(str(root / "encoder")))
@@ -95,9 +79,9 @@ def main() -> None:
             for turn in ("", ", again"):
                 result = timed(f"evaluate, {slides:,} slides{turn}", "evaluate", *given, "--set=mil.epochs=1")
             for turn in ("", ", again"):
-                options_ = ("--model", result["model"], "--set=predict.heatmaps=false")
-                timed(f"predict, {slides:,} slides{turn}", "predict", *given, *options_)
-            print(f"| The report is {Path(result['report']).stat().st_size / 1e6:.2f} MB | | | |")
+                model = ("--model", result["model"], "--set=predict.heatmaps=false")
+                timed(f"predict, {slides:,} slides{turn}", "predict", *given, *model)
+            print(f"| The report is {Path(result['report']).stat().st_size / 1e6:.2f} MB | | | | |")
 
 
 if __name__ == "__main__":

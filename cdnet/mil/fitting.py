@@ -1,7 +1,8 @@
 """Training the classifiers of every fold and seed together, one bag a step."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import compress, count
@@ -20,6 +21,7 @@ from cdnet.mil.pooling import MeanPooling
 from cdnet.mil.stepping import Numbers, RecordedStepper, Stepper
 
 _FINAL_LR_SHARE = 1 / 40
+_ADAM_AS_TILES, _FEWEST_SHARED_PRODUCTS = 10, 10**7
 
 
 class Member(NamedTuple):
@@ -51,12 +53,26 @@ def fit(
     network = NETWORKS[settings.classifier](bags[0].shape[1], targets.shape[1])
     if isinstance(network, MeanPooling):
         return _regress(network, pooled(bags), targets, members)
-    return _descend(network, bags, targets, members, settings, on_epoch)
+    with _threads_for(network, bags, len(members)):
+        return _descend(network, bags, targets, members, settings, on_epoch)
 
 
 def pooled(bags: BagList) -> np.ndarray:
     """(B, 1, F): each bag's mean, as a bag of one tile."""
     return np.stack([bags[at].mean(0, np.float64, keepdims=True).astype(np.float32) for at in range(len(bags))])
+
+
+@contextmanager
+def _threads_for(network: Network, bags: BagList, members: int) -> Iterator[None]:
+    """A small step takes longer to share among threads than to do, and many times longer if the cores are busy."""
+    tiles = np.mean([len(bags[at]) for at in range(0, len(bags), math.ceil(len(bags) / 16))])
+    threads = torch.get_num_threads()
+    if (tiles + _ADAM_AS_TILES) * network.size * members < _FEWEST_SHARED_PRODUCTS:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _regress(network: MeanPooling, means: np.ndarray, targets: np.ndarray, members: Sequence[Member]) -> Fit:

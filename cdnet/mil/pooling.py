@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from cdnet.mil.network import Layers, Network, Scores, Tiles, linear
@@ -37,12 +38,14 @@ class MeanPooling(Network):
 
         labels = targets[:, 0].astype(int) if self.outputs == 1 else targets.argmax(1)
         regression, rows, losses = LogisticRegression(max_iter=1000, warm_start=True), [], []
-        for penalty in PENALTIES:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "The number of unique classes")  # it suspects a regression's targets
-                regression.set_params(C=1 / penalty).fit(means[trains], labels[trains])
-            row = np.vstack([regression.coef_.T, regression.intercept_])
-            rows.append(row * [-0.5, 0.5] if self.outputs == 2 else row)
-            likelihoods = regression.predict_proba(means[validates])[np.arange(validates.sum()), labels[validates]]
-            losses.append(-np.log(likelihoods.clip(1e-12)).mean())
+        trained, held = means[trains], means[validates]
+        # NumPy and SciPy each bring a BLAS, whose threads spin while the other's work.
+        with threadpool_limits(1), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The number of unique classes")  # it suspects a regression's targets
+            for penalty in PENALTIES:
+                regression.set_params(C=1 / penalty).fit(trained, labels[trains])
+                row = np.vstack([regression.coef_.T, regression.intercept_])
+                rows.append(row * [-0.5, 0.5] if self.outputs == 2 else row)
+                likelihoods = regression.predict_proba(held)[np.arange(len(held)), labels[validates]]
+                losses.append(-np.log(likelihoods.clip(1e-12)).mean())
         return torch.from_numpy(rows[np.argmin(losses)]).float().flatten(), np.array(losses)

@@ -1,38 +1,21 @@
-"""The Python interface, as its page shows it."""
+"""The Python interface. tests/docs runs its page."""
 
-import re
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import cdnet
-from cdnet.stages.demo import draw_cohort
-
-PAGE = Path(__file__).parents[2] / "docs/python.md"
 
 
-def test_the_pages_examples_run(tmp_path, monkeypatch, capsys):
-    draw_cohort(tmp_path, patients=8)
-    (tmp_path / "new").mkdir()
-    shutil.copy(tmp_path / "slides/D01-1.svs", tmp_path / "new/a.svs")
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for example in re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL):
-        exec(example, names)
-    printed = capsys.readouterr().out
-    assert "95% CI" in printed
-    assert "missing.csv" in printed
-    assert names["embedded"].json["work"]["embed"]["computed"] == 0
-    assert names["new"].patients["patient_id"].to_pylist() == ["a"]
-    assert cdnet.load_encoder("my-encoder").width == names["encoder"].width
-    with pytest.raises(cdnet.Refusal, match="new or empty"):
-        cdnet.save_encoder(names["encoder"], "my-encoder")
+def test_a_result_says_what_it_lacks_and_an_encoder_overwrites_nothing(study, tmp_path):
+    new = cdnet.predict(study.model, features=study.feature_set, store=tmp_path, settings={"predict.heatmaps": False})
+    assert new.patients["patient_id"].to_pylist()[:2] == ["s00", "s01"]
     with pytest.raises(AttributeError, match="has no report"):
-        _ = names["new"].report
+        _ = new.report
+    with pytest.raises(cdnet.Refusal, match="new or empty"):
+        cdnet.save_encoder(cdnet.load_encoder(study.model), tmp_path)
 
 
 @pytest.mark.parametrize(
