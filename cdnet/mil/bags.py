@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from cdnet.errors import Refusal
+from cdnet.slides.discover import MAX_SLIDES
 
 MAX_INSTANCES = 16_000_000
 _SLIDE_COLUMNS = ("slide_id", "slide", "bag")
@@ -44,6 +45,8 @@ def survey_bags(files: Sequence[str], read: Reader) -> dict[str, BagInfo]:
                 raise Refusal(f"Slide {slide_id} has features in both {found[slide_id].file} and {file}.")
             if counts[slide_id] > MAX_INSTANCES:
                 raise Refusal(f"Slide {slide_id} has more than the limit of {MAX_INSTANCES:,} feature rows.")
+            if len(found) + len(counts) > MAX_SLIDES:
+                raise Refusal(f"{file} brings the cohort above the limit of {MAX_SLIDES:,} slides.")
         found |= {name: BagInfo(file, rows, hashes[name].hexdigest()[:32], read) for name, rows in counts.items()}
     return dict(sorted(found.items()))
 
@@ -110,18 +113,27 @@ def parquet_parts(path: Path) -> Iterator[tuple[str, np.ndarray]]:
     try:
         with pq.ParquetFile(path) as file:
             names = {name.casefold(): name for name in file.schema_arrow.names}
-            slide = next((names[name] for name in _SLIDE_COLUMNS if name in names), None)
-            if not slide or "features" not in names:
+            if not (slide := slide_column(names)) or "features" not in names:
                 raise Refusal(f"{path} needs the columns slide_id and features; it has: {', '.join(names.values())}.")
             for batch in file.iter_batches(_ROWS_A_READ, columns=[slide, names["features"]]):
                 if batch[slide].null_count:
                     raise Refusal(f"{path} has rows with no {slide}.")
-                coded = batch[slide].cast(pa.string()).dictionary_encode()
-                codes, values = coded.indices.to_numpy(), _matrix(batch[names["features"]], path)
-                places = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
-                yield from zip(coded.dictionary.to_pylist(), (values[at] for at in places), strict=True)
+                yield from by_slide(batch[slide], _matrix(batch[names["features"]], path))
     except (pa.ArrowException, OSError) as error:
         raise Refusal(f"Cannot read features from {path}: {error}") from None
+
+
+def slide_column(names: Mapping[str, str]) -> str | None:
+    """Of a file's columns, which are given by their names in lower case."""
+    return next((names[name] for name in _SLIDE_COLUMNS if name in names), None)
+
+
+def by_slide(slide_ids: pa.Array, rows: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """Each slide's rows, in their order."""
+    coded = slide_ids.cast(pa.string()).dictionary_encode()
+    codes = coded.indices.to_numpy()
+    places = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+    return zip(coded.dictionary.to_pylist(), (rows[at] for at in places), strict=True)
 
 
 def _matrix(column: pa.Array, path: Path) -> np.ndarray:
