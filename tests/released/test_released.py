@@ -126,8 +126,6 @@ def test_its_checkpoint_resumes_on_its_packs(old, monkeypatch):
 def test_its_runs_are_listed_and_gc_keeps_its_split_and_model(old):
     listed = cdnet("runs --last 100")["runs"]
     assert old["run"] in {run["run"] for run in listed}
-    for run in old.get("runs", ()):
-        run.get("promotion", {}).pop("in_use", None)
     assert holds(listed, old.get("runs", listed))
     assert cdnet("gc --delete --days 0")["deleted"]
     assert list(Path().glob("store/projects/*/split/*.json")) and library.load_encoder(old["model"])
