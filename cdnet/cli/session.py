@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
@@ -64,7 +65,9 @@ def execute(run: Run) -> None:
 
 @contextmanager
 def talking() -> Iterator[Terminal]:
-    with Terminal() as terminal, redirect_stdout(sys.stderr):  # whatever libraries print is not our result
+    # Whatever libraries print is not our result.
+    with Terminal() as terminal, redirect_stdout(sys.stderr), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: terminal.say(str(message), "yellow")
         try:
             yield terminal
         except KeyboardInterrupt:

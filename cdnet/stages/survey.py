@@ -8,6 +8,7 @@ from cdnet.events import count
 from cdnet.stages import ledger, tile
 from cdnet.stages.forecast import forecast
 from cdnet.stages.run import Receipt, Run, tally
+from cdnet.stages.training import refuse_unfit_warm_start
 
 
 def survey(run: Run) -> None:
@@ -19,6 +20,7 @@ def survey(run: Run) -> None:
         ledger.refuse_if_too_many_failed(run)
     if run.plan.goal != "tile":
         _look_ahead(run, tile.usable(run, run.plan.slides))
+    refuse_unfit_warm_start(run)
 
 
 def dry_run(run: Run) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from cdnet.slides.jobs import IndexJob, TileIndex
 from cdnet.stages.run import Receipt, Run, Slide, tally
 from cdnet.stages.slide_cache import CHANGED, SlideCache, is_unchanged
 from cdnet.store import tables, uris
-from cdnet.store.keys import digest
+from cdnet.store.keys import digest, file_digest
 from cdnet.store.outputs import Output
 
 VERSION = 1
@@ -104,6 +104,8 @@ def _index(run: Run, slides: Sequence[Slide], keep: Callable[[Slide, TileIndex],
             return str(found.reason)
         if not is_unchanged(slide):
             return CHANGED
+        if job.regions and file_digest(Path(job.regions)) != slide.regions_content:
+            return "its regions changed during the run"
         keep(slide, found)
         return None
 
