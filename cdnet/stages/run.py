@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from cdnet.cohort.splits import Case, Scheme
 from cdnet.config.settings import Settings
 from cdnet.errors import ReadOnly, Refusal
 from cdnet.events import Event, Listener
-from cdnet.store.outputs import Store
+from cdnet.store.outputs import Output, Store
 from cdnet.store.records import Record
 from cdnet.store.scratch import scratch_folder
 from cdnet.store.uris import local_path
@@ -46,7 +46,7 @@ class Slide(BaseModel):
     content: str
     """A digest of the slide's files or, where only its features were given, of those."""
     path: str = ""
-    stamps: dict[str, tuple[int, ...]] = {}
+    stamps: dict[str, tuple[int, ...]] = Field(default_factory=dict)
     """When `content` was taken: each file's size, then its modification and change times or else its generation."""
     unreadable: str | None = None
     mpp: float | None = None
@@ -114,6 +114,8 @@ class Run:
     _began: float = field(default_factory=time.monotonic, init=False)
     figures: dict[str, dict[str, float]] = field(default_factory=dict, init=False)
     """From the last progress of each step that is under way."""
+    indices: dict[str, Output] = field(default_factory=dict, init=False)
+    """The tile indices found so far, by key. Most steps ask for them, some several times."""
 
     @classmethod
     def open(cls, uri: str, listener: Listener) -> Self:

@@ -68,7 +68,10 @@ def pending(run: Run, slides: Sequence[Slide]) -> list[Slide]:
 
 def stored(run: Run, slides: Sequence[Slide]) -> list[Tiled]:
     """Those of the slides whose index is in the store."""
-    outputs = run.store.find_all("tile", [key(run, slide) for slide in slides])
+    keys = [key(run, slide) for slide in slides]
+    unknown = [name for name in keys if name not in run.indices]
+    run.indices |= {name: out for name, out in zip(unknown, run.store.find_all("tile", unknown), strict=True) if out}
+    outputs = map(run.indices.get, keys)
     return [Tiled(slide, output.facts, output) for slide, output in zip(slides, outputs, strict=True) if output]
 
 

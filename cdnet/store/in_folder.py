@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from stat import S_ISDIR
 
 from cdnet.errors import ReadOnly, Refusal, Unwritable
 from cdnet.store.objects import Entry, Objects
@@ -105,15 +106,11 @@ class FolderObjects(Objects):
 def _walk(path: str, name: str) -> Iterator[tuple[str, Entry]]:
     with suppress(FileNotFoundError):  # another process may be removing it
         stat = os.stat(path)  # noqa: PTH116 - `Path` would double the time of a listing
-        try:
-            children = os.listdir(path)  # noqa: PTH208
-        except NotADirectoryError:
-            children = None
         # A link that someone put among an output's files leads to theirs, which must not go with the output.
-        if children is None or (name.count("/") > 2 and Path(path).is_symlink()):
+        if not S_ISDIR(stat.st_mode) or (name.count("/") > 2 and Path(path).is_symlink()):
             yield name, Entry(stat.st_size, stat.st_mtime)
             return
-        if not children:
+        if not (children := os.listdir(path)):  # noqa: PTH208
             yield f"{name}/", Entry(0, stat.st_mtime)
         for child in children:
             yield from _walk(f"{path}/{child}", f"{name}/{child}".removeprefix("/"))

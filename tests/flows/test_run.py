@@ -21,6 +21,7 @@ from cdnet.stages import devices, flows
 from cdnet.stages.demo import CLASSES, draw_tissue
 from cdnet.stages.prepare import Request, prepare
 from cdnet.store import fingerprints
+from cdnet.store.in_folder import FolderObjects
 from tests.support import QUICK, attempt, by_slide, cdnet, command, computed, read_sheet, refused, rows, write_sheet
 
 NOTHING = dict.fromkeys(("tile", "pack", "pretrain", "embed", "evaluate", "report"), 0)
@@ -179,6 +180,15 @@ def test_a_first_dry_run_reads_whole_only_the_slides_that_may_be_copies(own, tmp
     real = plan(dry=False)
     assert [slide.case for slide in rehearsed.slides] == [slide.case for slide in real.slides]
     assert plan(dry=True).slides == real.slides
+
+
+def test_a_cached_command_reads_each_manifest_of_an_index_once(drawn, tmp_path, monkeypatch):
+    request = Request("tile", str(tmp_path), load_settings(), [str(drawn / "slides")])
+    flows.execute(prepare(request, lambda _: None))
+    names, read = [], FolderObjects.read
+    monkeypatch.setattr(FolderObjects, "read", lambda self, name: names.append(name) or read(self, name))
+    flows.execute(prepare(request, lambda _: None))
+    assert sum(name.startswith("tile/") for name in names) == 12
 
 
 @pytest.mark.parametrize("name", ["tile", "run"])
