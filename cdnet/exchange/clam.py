@@ -1,6 +1,5 @@
 """CLAM: `h5_files/SLIDE.h5`, the bare features again in `pt_files/SLIDE.pt`, and tile sizes in `patches/SLIDE.h5`."""
 
-import pickle
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -41,17 +40,17 @@ def read_tensor(path: Path) -> np.ndarray:
 
     try:
         tensor = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, LookupError):
-        tensor = None
-    if not isinstance(tensor, torch.Tensor):
-        raise Refusal(f"{path} is damaged, or holds something other than one tensor. Mend or remove the file.")
-    return tensor.detach().float().numpy()
+        return torch.Tensor.detach(tensor).float().numpy()
+    except Exception:  # An unpickler may raise anything.
+        raise Refusal(
+            f"{path} is damaged, or holds something other than one tensor. Mend or remove the file."
+        ) from None
 
 
 def write(folder: Path, slide: SlideFeatures) -> None:
     import torch
 
-    xy = None if slide.places.xy is None else slide.places.xy.astype(np.int32)
+    xy = None if slide.places.xy is None else np.round(slide.places.xy).astype(np.int32)
     with hdf5.created(folder / "h5_files" / f"{slide.slide_id}.h5", slide) as file:
         file[FEATURES] = slide.features
         if xy is not None:

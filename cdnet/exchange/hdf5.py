@@ -1,5 +1,6 @@
 """What the layouts' HDF5 files have in common."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 
 from cdnet.errors import Refusal, check_version
 from cdnet.exchange.slide import SlideFeatures
+from cdnet.mil.bags import MAX_INSTANCES
 
 VERSION = 1
 """Of the `cdnet_` attributes, which keep what a layout has no place for."""
@@ -20,7 +22,7 @@ def opened(path: Path) -> Iterator[h5py.File]:
         with h5py.File(path, "r", locking=False) as file:
             check_version(path, int(file.attrs.get("cdnet_version", 0)), VERSION)
             yield file
-    except (OSError, KeyError, ValueError, TypeError) as error:
+    except (OSError, LookupError, ValueError, TypeError, RuntimeError, ArithmeticError) as error:
         raise Refusal(f"Cannot read features from {path}: {error}. Mend or remove the file.") from None
 
 
@@ -39,9 +41,33 @@ def text(holder: h5py.HLObject, name: str) -> str | None:
 
 
 def number(holder: h5py.HLObject, name: str) -> float | None:
-    """Of a pair, the first."""
-    return float(np.ravel(holder.attrs[name])[0]) if name in holder.attrs else None
+    """A size, a scale or a level; of a pair, the first."""
+    if name not in holder.attrs:
+        return None
+    if not 0 <= (value := float(np.ravel(holder.attrs[name])[0])) < 2**31:
+        raise ValueError(f"its {name} is {value:g}")
+    return value
 
 
 def corners(file: h5py.File) -> np.ndarray | None:
-    return file["coords"][()] if "coords" in file else None
+    if "coords" not in file:
+        return None
+    values = numbers(file, "coords")
+    if values.shape[1:] != (2,) or len(values) > MAX_INSTANCES:
+        raise ValueError(f"its coords have the shape {values.shape}, and should be an x and a y for each tile")
+    return values[()]
+
+
+def numbers(file: h5py.File, name: str) -> h5py.Dataset:
+    """A dataset that was written to its end. HDF5 reads what a killed writer left out as zeros, without an error."""
+    values = file[name]
+    if not isinstance(values, h5py.Dataset) or values.dtype.kind not in "fiu" or values.shape is None:
+        raise ValueError(f"its {name} are not a table of numbers")
+    if values.chunks:
+        chunks = math.prod(-(-side // chunk) for side, chunk in zip(values.shape, values.chunks, strict=True))
+        is_whole = values.id.get_num_chunks() >= chunks
+    else:
+        is_whole = values.id.get_storage_size() >= values.nbytes
+    if not (is_whole or values.is_virtual):
+        raise ValueError(f"its {name} were not written to their end")
+    return values

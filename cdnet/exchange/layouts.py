@@ -58,7 +58,7 @@ def pieces(path: Path) -> Iterator[np.ndarray]:
         return
     with hdf5.opened(path) as file:
         if layout := _layout(file):
-            yield from _in_pieces(file[layout.FEATURES], path)
+            yield from _in_pieces(hdf5.numbers(file, layout.FEATURES), path)
 
 
 def places(path: Path, mpp: float | None) -> Places:
@@ -80,7 +80,7 @@ def _layout(file: h5py.File) -> Layout | None:
 
 def _in_pieces(values: "h5py.Dataset | np.ndarray", path: Path) -> Iterator[np.ndarray]:
     """One vector, as slide encoders write, is a bag of one."""
-    if not isinstance(values, h5py.Dataset | np.ndarray) or values.dtype.kind not in "fiu" or values.ndim not in (1, 2):
+    if values.ndim not in (1, 2):
         raise Refusal(f"The features in {path} are not a table of numbers with a row for each tile.")
     if not values.size:
         return

@@ -7,6 +7,9 @@ import numpy as np
 from cdnet.errors import Refusal
 from cdnet.geometry import TILE_MPP
 
+_FURTHEST_PX = 2**31 - 1
+"""What CLAM's files can hold."""
+
 Tables = dict[str, dict[str, list[str]]]
 """Columns by file name."""
 
@@ -21,6 +24,14 @@ class Places:
     """A tile's side, in level-0 pixels."""
     mpp: float | None = None
     """µm per level-0 pixel."""
+
+    def check(self, rows: int, file: str) -> None:
+        if self.xy is not None and len(self.xy) != rows:
+            raise Refusal(f"{file} has {rows:,} rows of features and {len(self.xy):,} of corners.")
+        if self.xy is not None and not (np.abs(self.xy, dtype=np.float64) <= _FURTHEST_PX).all():
+            raise Refusal(f"{file} has corners that lie on no slide. They must be level-0 pixels.")
+        if not 0 <= (self.size or 0) <= _FURTHEST_PX:
+            raise Refusal(f"{file} gives its tiles an impossible size, {self.size} px.")
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ def write(folder: Path, slide: SlideFeatures) -> None:
         file[FEATURES] = slide.features
         file[FEATURES].attrs.update(encoder=slide.encoder, name=slide.slide_id)
         for holder in (file, patches):
-            holder.create_dataset("coords", data=xy.astype(np.int64)).attrs.update(attributes)
+            holder.create_dataset("coords", data=np.round(xy).astype(np.int64)).attrs.update(attributes)
 
 
 def tables(cases: Sequence[Case]) -> Tables:

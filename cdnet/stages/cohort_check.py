@@ -1,6 +1,9 @@
 """The cohort and split that a run would have, from the sheets and the slides' names alone."""
 
+import gc
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from cdnet.cohort.matching import slides_named
@@ -13,6 +16,17 @@ from cdnet.stages.run import Run, Slide
 from cdnet.stages.sheets import read_sheets, rows_of
 
 
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """A cohort is millions of objects with no cycles, and searching them for some takes a third of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_without_collector()
 def check_cohort(request: Request, listener: Listener) -> dict[str, Any]:
     """No slide is read or fetched, and nothing is stored."""
     run = Run(plan := new_plan(request), listener)

@@ -8,22 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from cdnet.config.encoders import DESCRIPTION_FILE
 from cdnet.errors import Refusal
 from cdnet.events import Listener, count, some
-from cdnet.exchange import layouts
+from cdnet.exchange import layouts, parquet
 from cdnet.exchange.slide import Places, SlideFeatures
 from cdnet.mil.bags import BagInfo, Bags
 from cdnet.report.sheets import write_csv
 from cdnet.stages import split
 from cdnet.stages.encoders import described
 from cdnet.stages.feature_set import Features, open_features
-from cdnet.stages.outside import PARQUET
+from cdnet.stages.outside import is_peers
 from cdnet.stages.prepare import Request, new_plan
 from cdnet.stages.run import Run, tally
 from cdnet.stages.sheets import read_sheets, rows_of
@@ -72,37 +69,14 @@ def slides_of(source: Features, scales: Mapping[str, float | None], scratch: Pat
     width = None
     for file, wanted in by_file.items():
         bags, path = Bags(wanted, scratch), source.path_of(file)
-        located = _parquet_places(path) if path.suffix.lower() in PARQUET else None
+        located = None if is_peers(path) else parquet.places(path)
         for at, name in enumerate(wanted):
             if (width := width or bags.width) != bags.width:
                 raise Refusal(f"Slide {name} has {bags.width} features a row; others have {width}.")
             mpp = source.members[name].mpp if source.members else scales.get(name)
             places = layouts.places(path, mpp) if located is None else replace(located.get(name, Places()), mpp=mpp)
-            if places.xy is not None and places.xy.shape != (wanted[name].rows, 2):
-                raise Refusal(f"{file} has {wanted[name].rows:,} rows of features and {len(places.xy):,} of corners.")
+            places.check(wanted[name].rows, file)
             yield SlideFeatures(name, bags[at], places, encoder, source.maker)
-
-
-def _parquet_places(path: Path) -> dict[str, Places]:
-    names = {name.casefold(): name for name in pq.read_schema(path).names}
-    if not {"slide_id", "x", "y"} <= names.keys():
-        return {}
-    wanted = [name for name in ("slide_id", "x", "y", "size") if name in names]
-    table = pq.read_table(path, columns=[names[name] for name in wanted]).rename_columns(wanted)
-    try:
-        numbers = np.stack([pc.round(table[name]).cast(pa.int64()).to_numpy() for name in wanted[1:]], 1)
-    except pa.ArrowException:
-        numbers = None
-    if numbers is None or numbers.dtype != np.int64:
-        raise Refusal(f"Every row of {path} needs numbers in {', '.join(wanted[1:])}.")
-    coded = table["slide_id"].cast(pa.string()).combine_chunks().dictionary_encode()
-    codes, found = coded.indices.to_numpy(), {}
-    parts = np.split(numbers[np.argsort(codes, kind="stable")], np.cumsum(np.bincount(codes))[:-1])
-    for name, rows in zip(coded.dictionary.to_pylist(), parts, strict=True):
-        if len(sizes := np.unique(rows[:, 2:])) > 1:
-            raise Refusal(f"Slide {name} has tiles of {sizes[0]} and of {sizes[1]} px; these layouts hold one size.")
-        found[name] = Places(rows[:, :2], int(sizes[0]) if len(sizes) else None)
-    return found
 
 
 def _encoder_name(source: Features) -> str:

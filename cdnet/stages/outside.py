@@ -1,5 +1,6 @@
 """Features outside a feature set: Parquet files, or the files of CLAM, TRIDENT or STAMP."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from cdnet.mil.bags import BagInfo, Reader, parquet_parts, survey_bags
 from cdnet.store import integrity, tables
 from cdnet.store.uris import join, local_path
 
-PARQUET, _HDF5, _TENSOR = (".parquet", ".pq"), (".h5", ".hdf5"), (".pt",)
+_PARQUET, _HDF5, _TENSOR = (".parquet", ".pq"), (".h5", ".hdf5"), (".pt",)
 
 
 class Outside(NamedTuple):
@@ -28,7 +29,7 @@ def open_outside(uri: str) -> Outside:
     if not (root := local_path(uri)).exists():
         raise Refusal(f"There are no features at {uri}: no such file or folder.")
     files = _files(root)
-    parquet = [file for file in files if file.suffix.lower() in PARQUET or (file == root and not _is_peers(file))]
+    parquet = [file for file in files if file.suffix.lower() in _PARQUET or (file == root and not is_peers(file))]
     origins: dict[Path, tuple[str | None, str | None]]
     if parquet:
         origins = {file: (None, tables.table_facts(file).get("encoder")) for file in parquet}
@@ -62,11 +63,14 @@ def _files(root: Path) -> list[Path]:
     """Hidden folders hold drafts and the like."""
     if root.is_file():
         return [root]
-    found = (file for file in root.rglob("*") if not any(part[0] == "." for part in file.relative_to(root).parts))
-    return sorted(file for file in found if not file.is_dir())
+    found = []
+    for folder, children, names in os.walk(root):
+        children[:] = [name for name in children if not name.startswith(".")]
+        found += [Path(folder, name) for name in names if not name.startswith(".")]
+    return sorted(found)
 
 
-def _is_peers(file: Path) -> bool:
+def is_peers(file: Path) -> bool:
     return file.suffix.lower() in (*_HDF5, *_TENSOR)
 
 

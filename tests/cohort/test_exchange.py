@@ -107,6 +107,11 @@ def test_the_files_are_those_that_each_tool_reads(ours, tmp_path):
     assert list(csv.reader(lines)) == [["PATIENT", "FILENAME"], ["p", "007.h5"], ["p", "a.1.h5"]]
 
 
+def test_corners_are_kept_whatever_the_id_column_and_the_file_are_called(ours, tmp_path):
+    pq.write_table(pq.read_table(ours).rename_columns({"slide_id": "Bag"}), tmp_path / "features")
+    assert np.array_equal(imported(tmp_path / "features")["a.1"].places.xy, XY)
+
+
 def test_a_sheet_without_labels_is_pointed_out(ours, tmp_path):
     sheet = write_sheet(tmp_path / "l.csv", [("slide", "diagnosis"), ("a.1", "x"), ("007", "y")])
     arguments = ["export", "--features", ours, "--format", "clam", "--out", tmp_path / "out", "--labels", sheet]
