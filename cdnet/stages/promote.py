@@ -178,6 +178,7 @@ def roll_back(registry: Registry) -> None:
 def _fault(model: str) -> str | None:
     try:
         ModelCard.at(model).check_folder(model)
+        local_path(model)  # checks every file
     except Refusal as error:
         return str(error)
     return None
