@@ -51,6 +51,11 @@ def survey_bags(files: Sequence[str], read: Reader) -> dict[str, BagInfo]:
     return dict(sorted(found.items()))
 
 
+def evenly(total: int, most: int) -> list[int]:
+    """At most so many places in a list of that length, from its first to its last."""
+    return np.linspace(0, total - 1, min(most, total)).round().astype(int).tolist()
+
+
 class BagList(Protocol):
     def __len__(self) -> int: ...
 

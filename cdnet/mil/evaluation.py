@@ -30,7 +30,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Each array holds probabilities, (B, C), with NaN for the slides that it does not test."""
+    """Each way of scoring holds probabilities, (B, C), with NaN for the slides that it does not test."""
 
     classes: list[str]
     labels: np.ndarray
@@ -41,6 +41,8 @@ class Evaluation:
     site_plan: SitePlan
     site_held_out: np.ndarray
     site_held_out_floor: np.ndarray
+    means: np.ndarray
+    """(B, F): each slide's mean features."""
 
 
 def evaluate(
@@ -69,7 +71,7 @@ def evaluate(
         unseen, unseen_floor = (scores, floor) if by_site.is_usual else (scores * np.nan, floor * np.nan)
     progress(total, total)
     alone = site_alone(cases, labels, usual, settings.seed)
-    return Evaluation(classes, labels, model, scores, floor, alone, by_site, unseen, unseen_floor)
+    return Evaluation(classes, labels, model, scores, floor, alone, by_site, unseen, unseen_floor, means[:, 0])
 
 
 def train_and_score(

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cdnet.config.evaluation import MilSettings
 from cdnet.errors import Refusal
-from cdnet.mil.bags import BagList
+from cdnet.mil.bags import BagList, evenly
 from cdnet.mil.ensemble import NETWORKS, Ensemble
 from cdnet.mil.network import Network
 from cdnet.mil.pooling import MeanPooling
@@ -65,7 +65,7 @@ def pooled(bags: BagList) -> np.ndarray:
 @contextmanager
 def _threads_for(network: Network, bags: BagList, members: int) -> Iterator[None]:
     """A small step takes longer to share among threads than to do, and many times longer if the cores are busy."""
-    tiles = np.mean([len(bags[at]) for at in range(0, len(bags), math.ceil(len(bags) / 16))])
+    tiles = np.mean([len(bags[at]) for at in evenly(len(bags), 16)])
     threads = torch.get_num_threads()
     if (tiles + _ADAM_AS_TILES) * network.size * members < _FEWEST_SHARED_PRODUCTS:
         torch.set_num_threads(1)

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from cdnet.errors import Refusal, check_version
-from cdnet.mil.bags import BagList
+from cdnet.mil.bags import BagList, evenly
 
 VERSION = 1
 FEWEST_PATIENTS = 5
@@ -112,7 +112,7 @@ def _narrow(bag: np.ndarray) -> np.ndarray:
 
 
 def _sample(bag: np.ndarray, most: int) -> np.ndarray:
-    return _narrow(bag)[np.linspace(0, len(bag) - 1, min(most, len(bag))).round().astype(int)].astype(np.float64)
+    return _narrow(bag)[evenly(len(bag), most)].astype(np.float64)
 
 
 def _moments(rows: np.ndarray) -> list[np.ndarray]:

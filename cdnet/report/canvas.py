@@ -1,5 +1,6 @@
 """Pictures with captions, set out on a white sheet. Pillow does in milliseconds what takes Matplotlib a second."""
 
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -46,6 +47,7 @@ class Canvas:
         return jpeg(np.asarray(self._image))
 
 
+@cache
 def _font(px: int) -> ImageFont.FreeTypeFont:
     """Matplotlib's DejaVu, found without importing it. Pillow's own font has only Latin letters."""
     spec = find_spec("matplotlib")

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 Rows = list[dict[str, Any]]
 
 
@@ -43,6 +41,5 @@ class Extras:
 
     previews: list[tuple[str, bytes]]
     heat_maps: dict[str, bytes]
-    means: dict[str, np.ndarray]
     seconds: dict[str, float]
     made_by: dict[str, str]

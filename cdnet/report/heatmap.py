@@ -73,4 +73,4 @@ def fit(picture: np.ndarray, longest_px: int) -> np.ndarray:
 
 
 def jpeg(picture: np.ndarray, quality: int = 88) -> bytes:
-    return simplejpeg.encode_jpeg(np.ascontiguousarray(picture), quality=quality)
+    return simplejpeg.encode_jpeg(np.ascontiguousarray(picture), quality=quality, colorsubsampling="420")

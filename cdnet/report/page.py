@@ -11,7 +11,6 @@ from cdnet.events import count
 from cdnet.mil.statistics import roc_curve
 from cdnet.report import plots
 from cdnet.report.findings import Extras, Findings
-from cdnet.report.projection import project
 from cdnet.report.tile_map import chance
 
 _MOST_ROWS = 500
@@ -41,7 +40,7 @@ def render(findings: Findings, extras: Extras) -> str:
         **vars(findings),
         **vars(extras),
         **_charts(findings),
-        **_feature_map(findings, extras),
+        feature_maps=_feature_maps(findings),
         classes=findings.assessment["classes"],
         most=_MOST_ROWS,
         tested=tested,
@@ -73,9 +72,9 @@ def _charts(findings: Findings) -> dict[str, Any]:
     }
 
 
-def _feature_map(findings: Findings, extras: Extras) -> dict[str, Any]:
-    rows = [row for row in findings.predictions if row["slide_id"] in extras.means]
-    points, method = project(np.stack([extras.means[row["slide_id"]] for row in rows]))
+def _feature_maps(findings: Findings) -> dict[str, bytes]:
+    placed = findings.assessment["feature_map"]["points"]
+    rows = [row for row in findings.predictions if row["slide_id"] in placed]
+    points = np.array([placed[row["slide_id"]] for row in rows])
     colourings = {name: [row[name] for row in rows] for name in ("label", "site")}
-    maps = {name: plots.scatter(points, groups) for name, groups in colourings.items() if len({*groups} - {None}) > 1}
-    return {"feature_maps": maps, "projection": method}
+    return {name: plots.scatter(points, groups) for name, groups in colourings.items() if len({*groups} - {None}) > 1}

@@ -11,7 +11,9 @@ from pydantic import BaseModel
 from cdnet.cohort.sheet import fold
 from cdnet.cohort.splits import Case
 from cdnet.config.evaluation import Classifier, MilSettings
+from cdnet.mil.bags import evenly
 from cdnet.mil.calibration import reported_class
+from cdnet.mil.projection import project
 from cdnet.mil.statistics import Bin, Estimate, Sample
 from cdnet.stages import scoring
 from cdnet.store.records import Record
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 
 FILE = "assessment.json"
 
-_MOST_SITES = 200
+_MOST_SITES, _MOST_MAPPED = 200, 1500
 
 Figures = dict[str, Estimate]
 
@@ -44,6 +46,12 @@ class Site(BaseModel):
     test_slides: int
     usual: Figures | None
     held_out: Figures | None
+
+
+class FeatureMap(BaseModel):
+    method: str
+    points: dict[str, tuple[float, float]]
+    """By slide id: of all the slides, or of a sample."""
 
 
 class Assessment(Record):
@@ -74,6 +82,7 @@ class Assessment(Record):
     site_count: int
     sites: list[Site]
     """The largest, first."""
+    feature_map: FeatureMap | None = None
 
     @classmethod
     def at(cls, uri: str) -> Self:
@@ -119,7 +128,15 @@ def assess(done: "Evaluation", cases: Sequence[Case], patients: pa.Table, settin
         site_note=done.site_plan.note,
         site_count=len(by_site),
         sites=[scores.site(by_site[name]) for name in largest],
+        feature_map=_feature_map(done.means, cases),
     )
+
+
+def _feature_map(means: np.ndarray, cases: Sequence[Case]) -> FeatureMap:
+    sample = evenly(len(cases), _MOST_MAPPED)
+    points, method = project(means[sample].astype(float))
+    placed = zip(sample, points.astype(float).round(3).tolist(), strict=True)
+    return FeatureMap(method=method, points={cases[at].slide_id: point for at, point in placed})
 
 
 class _Scores:

@@ -9,6 +9,7 @@ from cdnet.stages import tile
 from cdnet.stages.embed import encoders_of
 from cdnet.stages.encoders import Stored, described
 from cdnet.stages.run import Run
+from cdnet.stages.run_features import features_of
 from cdnet.stages.slide_cache import SlideCache, is_unchanged, size_of
 from cdnet.stages.tile import Tiled
 from cdnet.store.keys import digest
@@ -44,8 +45,9 @@ def measure_dependence(run: Run, encoder: Stored) -> Dependence | None:
     if run.plan.features:
         return next(filter(None, (Dependence.recall(objects, f"{folder}/{n}") for n in objects.children(folder))), None)
     # Smaller slides, since one in a bucket is fetched whole.
-    usable = sorted(tile.usable(run, run.plan.slides, "pack", "embed"), key=lambda t: (size_of(t.slide), t.identity))
-    chosen = usable[:: max(1, len(usable) // (2 * _SLIDES))][:_SLIDES]
+    embedded = features_of(run).bags
+    slides = sorted((s for s in run.plan.slides if s.slide_id in embedded), key=lambda s: (size_of(s), s.slide_id))
+    chosen = tile.stored(run, slides[:: max(1, len(slides) // (2 * _SLIDES))][:_SLIDES])
     name = f"{folder}/{digest(Dependence.VERSION, [tiled.identity for tiled in chosen])}.json"
     if found := Dependence.recall(objects, name):
         return found

@@ -11,12 +11,13 @@ from cdnet.cohort.splits import check_split
 from cdnet.errors import Refusal
 from cdnet.stages import assessment, model, model_card, scoring
 from cdnet.stages.encoders import Stored
-from cdnet.stages.feature_set import Features, open_features
+from cdnet.stages.feature_set import Features
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.run import Receipt, Run, Slide, tally
+from cdnet.stages.run_features import features_of, open_bags
 from cdnet.store.keys import digest, file_digest
 
-VERSION = 4
+VERSION = 5
 MODEL = "model"
 
 
@@ -36,13 +37,6 @@ def evaluate(run: Run) -> None:
 def is_stored(run: Run) -> bool:
     """Whether `evaluate` would find its output and train nothing."""
     return run.store.find("evaluate", _inputs(run)[2]) is not None
-
-
-def features_of(run: Run) -> Features:
-    if not run.features:
-        uri = run.plan.features or run.receipts("collect", required=True)[0].results["feature_set"]
-        run.features = open_features(uri)
-    return run.features
 
 
 def _inputs(run: Run) -> tuple[list[Slide], Lineage, str]:
@@ -74,7 +68,7 @@ def _evaluate(run: Run, slides: Sequence[Slide], lineage: Lineage, folder: Path)
     if (encoder := features.encoder) and Stored.at(encoder.uri) != encoder:
         raise Refusal(f"The encoder {encoder.uri} has changed since it made these features. Embed the slides again.")
     cases = [slide.case for slide in slides if slide.case]
-    bags = scoring.open_bags(run, features, slides)
+    bags = open_bags(run, slides)
     done = evaluation.evaluate(bags, cases, scheme, mil, partial(run.progress, "evaluate"))
 
     splits = ["test" if case.side in scheme.tested else "val" if case.validates else "train" for case in cases]

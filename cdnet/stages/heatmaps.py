@@ -15,15 +15,15 @@ from cdnet.parallel import map_ahead, thread_pool, usable_cores
 from cdnet.report.tile_map import TileMap, chance
 from cdnet.slides.workers import TaskFailed, Workers
 from cdnet.stages import inventory, ledger
-from cdnet.stages.evaluate import features_of
-from cdnet.stages.maps import Maps
+from cdnet.stages.maps import Maps, slide_rows
 from cdnet.stages.run import Receipt, Run, Slide, tally
+from cdnet.stages.run_features import features_of
 from cdnet.stages.slide_cache import CHANGED, SlideCache, is_unchanged
 from cdnet.store import tables
 from cdnet.store.keys import digest, file_digest
 from cdnet.store.uris import is_file, local_path
 
-VERSION = 2
+VERSION = 3
 TABLE, GEOJSON = "tiles.parquet", "qupath.geojson"
 _LOOKUPS = 16
 
@@ -51,7 +51,8 @@ def heatmaps(run: Run) -> None:
     if not (features := features_of(run)).slides_table:
         run.note("Heat maps need a feature set, which says where the tiles and the slides are. None are drawn.")
         return
-    maps, results = Maps(run.plan.model, features), run.receipts("predict", required=True)[0].results
+    maps = Maps(run.plan.model, features, slide_rows(features))
+    results = run.receipts("predict", required=True)[0].results
     rows, slides = tables.read_table(local_path(results["predictions"])).to_pylist(), _slides(run, maps)
     model, jobs = (file_digest(maps.classifier), maps.card.classes, maps.card.calibration), []
     for row in rows:

@@ -1,5 +1,6 @@
 """A model's view of the tiles of slides whose features are stored."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -32,18 +33,21 @@ def preview_uri(features: Features, row: dict[str, Any]) -> str | None:
 
 
 def placed_bag(features: Features, slide_id: str) -> tuple[np.ndarray, int, np.ndarray]:
-    """The corners (N, 2), their squares' side, and the features (N, F) of a slide in a feature set."""
-    table = tables.read_table(features.path_of(features.bags[slide_id].file))
+    """The corners (N, 2), their squares' side, and the features (N, F) of a slide in a feature set.
+
+    Only its own file is fetched.
+    """
+    table = tables.read_table(local_path(features.bags[slide_id].file))
     bag = table["features"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
     return np.stack([table["x"].to_numpy(), table["y"].to_numpy()], 1), table["size"][0].as_py(), bag.copy()
 
 
 class Maps:
-    """For the slides of a feature set."""
+    """For the slides of a feature set, whose `slide_rows` are `rows`."""
 
-    def __init__(self, model_uri: str, features: Features) -> None:
+    def __init__(self, model_uri: str, features: Features, rows: Mapping[str, dict[str, Any]]) -> None:
         self.card, self.classifier = model.ModelCard.at(model_uri), local_path(join(model_uri, model.CLASSIFIER))
-        self.rows, self._features = slide_rows(features), features
+        self.rows, self._features = rows, features
 
     @cached_property
     def _ensemble(self) -> "Ensemble":

@@ -19,11 +19,11 @@ from cdnet.mil.calibration import reported_class
 from cdnet.mil.reference import Reference
 from cdnet.mil.trust import Checks, Trust
 from cdnet.stages import ledger, model, prediction_tables, scoring, tile
-from cdnet.stages.evaluate import features_of
 from cdnet.stages.feature_set import Features
 from cdnet.stages.maps import slide_rows
 from cdnet.stages.prediction_tables import FILES, Row, unscored_row
 from cdnet.stages.run import Receipt, Run, Slide, tally
+from cdnet.stages.run_features import features_of, open_bags
 from cdnet.store import tables
 from cdnet.store.keys import digest, file_digest
 from cdnet.store.uris import join, local_paths
@@ -139,7 +139,7 @@ def _score(
     if slides:
         from cdnet.mil.ensemble import Ensemble
 
-        ensemble, bags = Ensemble.load(classifier), scoring.open_bags(run, features, slides)
+        ensemble, bags = Ensemble.load(classifier), open_bags(run, slides)
         if bags.width != (width := ensemble.network.width):
             raise Refusal(f"The model takes {width} features for each tile, and these have {bags.width}.")
         for at, slide in enumerate(slides):

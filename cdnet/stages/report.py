@@ -1,7 +1,7 @@
 """The report step: gathers what the run found, and has it laid out."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,25 +10,25 @@ import numpy as np
 
 from cdnet.config.evaluation import TITLES
 from cdnet.config.settings import flatten
+from cdnet.mil.bags import evenly
 from cdnet.pretrain.job import HEALTH_FILE
 from cdnet.report.findings import Extras, Findings, Rows
 from cdnet.stages import cautions
 from cdnet.stages.assessment import Assessment
 from cdnet.stages.dependence import has_detail_input, measure_dependence
-from cdnet.stages.evaluate import features_of
 from cdnet.stages.feature_set import Features
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.maps import Maps, preview_uri, slide_rows
 from cdnet.stages.model import ModelCard
 from cdnet.stages.run import Plan, Receipt, Run, tally
+from cdnet.stages.run_features import features_of
 from cdnet.store import tables
 from cdnet.store.keys import digest
 from cdnet.store.uris import join, local_path, local_paths
 
-VERSION = 3
+VERSION = 4
 FILE = "report.html"
 _PICTURES = 8
-_MOST_MAPPED = 1500
 _READING_THE_SHEET = {"label_column", "patient_column", "site_column", "split_column", "keep_frozen"}
 
 
@@ -44,7 +44,6 @@ def report(run: Run) -> str:
         extras = Extras(
             previews=list(_previews(features, findings.slides)),
             heat_maps=dict(_heat_maps(results["model"], features, findings)),
-            means=_means(features, [row["slide_id"] for row in findings.predictions]),
             seconds=run.seconds(),
             made_by={"Run": run.plan.run_id, "cdnet": version("cdnet")},
         )
@@ -111,12 +110,9 @@ def _flow(plan: Plan, features: Features, slides: Rows, predictions: Rows) -> di
     return dict(Counter((ends | {row["slide_id"]: row["split"] for row in predictions}).values()))
 
 
-def _spread(items: Sequence[Any], most: int) -> list[Any]:
-    return [items[at] for at in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
-
-
 def _previews(features: Features, slides: Rows) -> Iterator[tuple[str, bytes]]:
-    sample = dict(_spread([(row["slide_id"], uri) for row in slides if (uri := preview_uri(features, row))], _PICTURES))
+    shown = [row for row in slides if row.get("preview")]
+    sample = {shown[at]["slide_id"]: str(preview_uri(features, shown[at])) for at in evenly(len(shown), _PICTURES)}
     for slide_id, path in zip(sample, local_paths([*sample.values()]), strict=True):
         if path.is_file():
             yield slide_id, path.read_bytes()
@@ -125,18 +121,8 @@ def _previews(features: Features, slides: Rows) -> Iterator[tuple[str, bytes]]:
 def _heat_maps(model: str, features: Features, findings: Findings) -> Iterator[tuple[str, bytes]]:
     """Each by the classifiers that scored the slide, since those of other folds learnt from it."""
     if features.members:
-        maps, folds = Maps(model, features), np.array(findings.assessment["member_folds"])
+        maps = Maps(model, features, {row["slide_id"]: row for row in findings.slides})
+        folds = np.array(findings.assessment["member_folds"])
         for row in findings.worst_first[:_PICTURES]:
             if picture := maps.thumbnail(row["slide_id"], row["predicted"], members=folds == (row["fold"] or 0)):
                 yield row["slide_id"], picture
-
-
-def _means(features: Features, slide_ids: Sequence[str]) -> dict[str, np.ndarray]:
-    """The mean feature vector of each slide, or of each of a sample."""
-    bags = {name: features.bags[name] for name in _spread(slide_ids, _MOST_MAPPED)}
-    means: dict[str, Any] = defaultdict(float)
-    for file, read in {bag.file: bag.read for bag in bags.values()}.items():
-        for name, rows in read(file):
-            if name in bags:
-                means[name] += rows.sum(0, dtype=np.float64) / bags[name].rows
-    return dict(sorted(means.items()))

@@ -8,18 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from cdnet.mil.bags import Bags
 from cdnet.mil.statistics import Estimate, Sample
-from cdnet.stages.feature_set import Features
-from cdnet.stages.run import Run, Slide
+from cdnet.stages.run import Slide
 from cdnet.store import tables
 
 PREDICTIONS, PATIENTS = "predictions.parquet", "patients.parquet"
-
-
-def open_bags(run: Run, features: Features, slides: Sequence[Slide]) -> Bags:
-    wanted = {slide.slide_id: features.bags[slide.slide_id] for slide in slides}
-    return Bags(wanted, run.store.objects.workspace("scratch"))
 
 
 def slide_table(

@@ -13,7 +13,7 @@ from playwright.sync_api import sync_playwright
 
 from cdnet.cohort.splits import Case
 from cdnet.config.settings import load_settings
-from cdnet.report.projection import project
+from cdnet.mil.projection import project
 from cdnet.stages import cautions, flows
 from cdnet.stages.lineage import Lineage
 from cdnet.stages.prepare import Request, prepare
@@ -106,8 +106,8 @@ def test_scores_on_fewer_slides_and_a_loss_to_the_floor_are_said_to_be(tmp_path)
 def test_an_encoder_is_cleared_only_if_both_sides_name_their_patients(learnt, tested, doubt):
     lineage = Lineage.of([Slide(slide_id="a", content="1", patient=learnt)])
     slides = [Slide(slide_id="b", content="2", patient=tested, case=Case("b", tested or "b", "x", side="test"))]
-    said = cautions.known_overlap(lineage, slides) or cautions.possible_overlap(lineage, slides)
-    assert doubt in said if doubt else said is None
+    said = cautions.about_pretraining(lineage, slides)
+    assert doubt in said[0] if doubt else not said
 
 
 @given(st.integers(2, 30), st.integers(1, 5), st.sampled_from([0, 1e-9, 1, 1e9]))

@@ -16,10 +16,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cdnet
+from cdnet.config.settings import load_settings
 from cdnet.report.heatmap import Scale, overlay
 from cdnet.slides.regions import region_mask
+from cdnet.stages import report
+from cdnet.stages.evaluate import evaluate
 from cdnet.stages.feature_set import open_features
-from cdnet.stages.maps import Maps
+from cdnet.stages.maps import Maps, slide_rows
+from cdnet.stages.prepare import Request, prepare
+from cdnet.store import tables
 from tests.prediction.planting import CLASSES, QUICK, picture
 from tests.slides.drawing import PURPLE, write_leica, write_slide
 from tests.support import rows
@@ -27,6 +32,11 @@ from tests.support import rows
 TUMOUR, PLANTED = CLASSES[1], [(2, 0), (3, 0)]
 SCANS = {"20x": (896, 0, 0), "40x": (1792, 0, 0), "offset": (896, 3000, 1111)}
 """A tile's side, and the corner of the scanned area."""
+
+
+def maps_of(model, uri):
+    features = open_features(str(uri))
+    return Maps(model, features, slide_rows(features))
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +99,7 @@ def test_stored_features_are_enough_even_in_a_moved_store(study, found, tmp_path
         (tmp_path / "offset.scn").rename(slides / "offset.scn")
     assert again.predictions == found.predictions
     assert {scan for scan in SCANS if any(Path(again.heatmaps[scan]).glob("top*"))} == {"20x"}
-    maps = Maps(study.model, open_features(str(features)))
+    maps = maps_of(study.model, features)
     for scan, (size, _, _) in SCANS.items():
         check_marks(again.heatmaps[scan], size)
         assert hot_tiles(maps.thumbnail(scan, TUMOUR)) == PLANTED
@@ -101,7 +111,7 @@ def test_a_report_shows_the_attention_of_each_slides_own_fold_even_from_a_moved_
     study.store.rename(tmp_path / "moved")
     try:
         result = cdnet.evaluate(features, study.labels, store=tmp_path / "store", preset="tiny", settings=settings)
-        page, maps = Path(result.report).read_text(), Maps(result.model, open_features(str(features)))
+        page, maps = Path(result.report).read_text(), maps_of(result.model, features)
         shown = dict(re.findall(r'alt="Attention over (\w+)" src="data:image/jpeg;base64,([^"]+)', page))
         for row in (row for row in result.predictions.to_pylist() if row["slide_id"] in shown):
             own = maps.thumbnail(row["slide_id"], TUMOUR, members=np.arange(4) // 2 == row["fold"])
@@ -110,6 +120,23 @@ def test_a_report_shows_the_attention_of_each_slides_own_fold_even_from_a_moved_
         (tmp_path / "moved").rename(study.store)
     assert page.count('alt="Tiles of') == len(shown) == 8
     assert "looked for =1+1" in page
+
+
+def test_a_report_fetches_only_the_bags_that_it_draws_and_reads_the_slides_table_once(study, gcs, monkeypatch):
+    root = gcs.bucket()
+    gcs.upload(study.store, f"{root}/store")
+    features = study.feature_set.replace(str(study.store), f"{root}/store")
+    settings = load_settings(QUICK["preset"], pairs=[f"{key}={value}" for key, value in QUICK["settings"].items()])
+    run = prepare(Request("evaluate", f"{root}/store", settings, features=features, labels=str(study.labels)), print)
+    evaluate(run)
+    read, read_table = [], tables.read_table
+    monkeypatch.setattr(tables, "read_table", lambda path: read.append(path.name) or read_table(path))
+    monkeypatch.setattr(report, "VERSION", "another")
+    report.report(run)
+    assert run.result()["work"]["evaluate"]["cached"] == run.result()["work"]["report"]["computed"] == 1
+    fetched = {request.uri for request in gcs.requests if request.kind == "download" and "/embed/" in request.uri}
+    assert sum(uri.endswith(".parquet") for uri in fetched) == 4  # the test slides, of 20
+    assert read.count("slides.parquet") == 1
 
 
 def test_a_slides_table_of_the_first_release_takes_the_scanned_area_from_the_slide(study, found, tmp_path):
