@@ -15,6 +15,7 @@ from cdnet.events import count, duration, some
 
 if TYPE_CHECKING:
     from cdnet.stages.registry import Registry
+    from cdnet.store.objects import Objects
 
 app = typer.Typer()
 
@@ -32,22 +33,23 @@ def runs(
     as_json: Json = False,
 ) -> None:
     """List the store's runs, show one, or compare two. RUN is an id, or the start or end of one."""
-    from cdnet.stages import comparison, history
+    from cdnet.stages import history
     from cdnet.store.outputs import open_objects
 
     objects = open_objects(store)
     match words or ["list"]:
         case ["list"]:
-            found = (
-                run for run in history.runs(objects, history.run_ids(objects)) if project in (None, run.plan.project)
+            listed = list(
+                islice((run for run in history.summaries(objects) if project in (None, run["project"])), last)
             )
-            listed = [comparison.summary(run) for run in islice(found, last)]
             _print({"runs": listed}, as_json, _runs(listed) if listed else [f"There are no runs in {objects.uri()}."])
         case ["show", name]:
-            shown = comparison.summary(history.find_run(objects, name))
+            shown = history.summary(history.find_run(objects, name))
             _print(shown, as_json, [*_runs([shown]), "", *_details(shown)])
         case ["compare", first, second]:
-            compared = comparison.compare(history.find_run(objects, first), history.find_run(objects, second))
+            from cdnet.stages.differences import compare
+
+            compared = compare(history.find_run(objects, first), history.find_run(objects, second))
             _print(compared, as_json, [*_runs(compared["runs"]), "", *_differences(compared)])
         case _:
             raise Refusal("Say `cdnet runs`, `cdnet runs show RUN` or `cdnet runs compare RUN RUN`.")
@@ -63,8 +65,6 @@ def models(
     as_json: Json = False,
 ) -> None:
     """List models, put a run's model in use past the gate, or go back to the one before."""
-    from cdnet.cli.terminal import Terminal
-    from cdnet.stages import history, promote
     from cdnet.stages.registry import registries, the_registry
     from cdnet.store.outputs import open_objects
 
@@ -73,18 +73,29 @@ def models(
         case ["list"]:
             found = registries(objects, project)
         case ["promote", name]:
-            run = history.find_run(objects, name)
-            if project not in (None, run.plan.project):
-                raise Refusal(f"Run {run.plan.run_id} is not of project {project}.")
-            run.listener = Terminal()
-            found = [promote.promote_by_hand(run)]
+            found = [_promote(objects, name, project)]
         case ["rollback"]:
-            promote.roll_back((found := [the_registry(store, project)])[0])
+            from cdnet.stages.promote import roll_back
+
+            found = [the_registry(store, project)]
+            roll_back(*found)
         case _:
             raise Refusal("Say `cdnet models`, `cdnet models promote RUN` or `cdnet models rollback`.")
     projects = [_project(registry) for registry in found]
     lines = [line for described in projects for line in ("", *_decisions(described))][1:]
     _print({"projects": projects}, as_json, lines or [f"No model is in use in {objects.uri()}. `cdnet run` makes one."])
+
+
+def _promote(objects: "Objects", name: str, project: str | None) -> "Registry":
+    from cdnet.cli.terminal import Terminal
+    from cdnet.stages.history import find_run
+    from cdnet.stages.promote import promote_by_hand
+
+    run = find_run(objects, name)
+    if project not in (None, run.plan.project):
+        raise Refusal(f"Run {run.plan.run_id} is not of project {project}.")
+    run.listener = Terminal()
+    return promote_by_hand(run)
 
 
 def _project(registry: "Registry") -> dict[str, Any]:
@@ -119,7 +130,7 @@ def _runs(listed: Sequence[dict[str, Any]]) -> Iterator[str]:
 
 
 def _details(run: dict[str, Any]) -> Iterator[str]:
-    from cdnet.stages.comparison import PLACES
+    from cdnet.stages.history import PLACES
 
     for step, seconds in run["seconds"].items():
         work = ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in run["work"].get(step, {}).items() if n)

@@ -11,13 +11,13 @@ from cdnet.cohort.sheet import fold
 from cdnet.events import Event, count, some
 from cdnet.mil.statistics import Estimate, Sample, paired_difference
 from cdnet.stages.collect import collect
-from cdnet.stages.comparison import probabilities_of
 from cdnet.stages.embed import embed
 from cdnet.stages.known_labels import KnownLabels
 from cdnet.stages.model import ModelCard
 from cdnet.stages.predict import predict
 from cdnet.stages.pretrain import pretrain
 from cdnet.stages.run import Run, Slide
+from cdnet.stages.scoring import probabilities_of
 from cdnet.stages.tile import tile
 from cdnet.store import tables
 from cdnet.store.uris import local_path

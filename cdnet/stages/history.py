@@ -4,12 +4,13 @@ import calendar
 import re
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from cdnet.errors import Refusal
 from cdnet.events import some
-from cdnet.stages.run import Plan, Run
+from cdnet.stages.run import Plan, Receipt, Run
+from cdnet.store.bucket import each
 from cdnet.store.objects import Objects
 from cdnet.store.records import Record
 from cdnet.store.uris import absolute
@@ -25,6 +26,8 @@ _LAST_STEPS = {
     "run": "report",
 }
 """Of version 0.1, which recorded neither a run's first step nor its end."""
+PLACES = ("predictions", "model", "report", "table")
+_LISTED_AT_ONCE = 20
 _FAILED = ".failed.json"
 _RUN_ID = re.compile(r"\d{8}T\d{6}Z-[\w-]+")
 
@@ -69,6 +72,41 @@ def standing(run: Run) -> Standing:
     data = objects.read(f"{folder}/{failed}") if failed else None
     failure = Sign.parse(data, objects.uri(f"{folder}/{failed}")).failure if data else None
     return Standing("failed" if failure and failed == newest else "unfinished", last_sign, failure)
+
+
+def summary(run: Run) -> dict[str, Any]:
+    result = run.result()
+    described = {
+        "run": run.plan.run_id,
+        "command": run.plan.goal,
+        "project": run.plan.project,
+        **asdict(standing(run)),
+        "n_slides": len(run.plan.slides),
+        "seconds": run.seconds(),
+    }
+    described |= {name: result[name] for name in ("work", "metrics", "promotion") if name in result}
+    if promotion := result.get("promotion"):
+        promotion["in_use"] = run.here(promotion["in_use"])
+    return described | {name: run.here(result[name]) for name in PLACES if name in result}
+
+
+def leave_summary(run: Run) -> None:
+    """Of a finished run, so that a listing need not read its plan and receipts, which grow with the cohort."""
+    run.record("summary", Receipt(results={"store": run.plan.store, "summary": summary(run)}))
+
+
+def summaries(objects: Objects) -> Iterator[dict[str, Any]]:
+    """Newest first."""
+
+    def of(run_id: str) -> dict[str, Any] | None:
+        left = Receipt.recall(objects, f"runs/{run_id}/summary-0.json")
+        if left and left.results["store"] == absolute(objects.uri()):
+            return left.results["summary"]
+        return next(map(summary, runs(objects, [run_id])), None)
+
+    ids = run_ids(objects)
+    for first in range(0, len(ids), _LISTED_AT_ONCE):
+        yield from filter(None, each(of, ids[first : first + _LISTED_AT_ONCE]))
 
 
 def run_ids(objects: Objects) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from cdnet.cohort.text import fold
 from cdnet.mil.statistics import Estimate, Sample
 from cdnet.stages.run import Slide
 from cdnet.store import tables
@@ -60,6 +61,11 @@ def tested(table: pa.Table, classes: Sequence[str]) -> Sample | None:
     labels = np.array([classes.index(row["label"]) for row in rows])
     probabilities = np.array([[row[f"p_{name}"] for name in classes] for row in rows])
     return Sample(labels, probabilities, [row["patient_id"] for row in rows])
+
+
+def probabilities_of(row: dict[str, Any]) -> list[float]:
+    """In the order of the classes' folded names, which two models share however their sheets spell them."""
+    return [value for _, value in sorted((fold(column[2:]), row[column]) for column in row if column.startswith("p_"))]
 
 
 def metrics(table: pa.Table, classes: Sequence[str], positive: int) -> dict[str, Any] | None:

@@ -11,7 +11,7 @@ from cdnet.config.settings import Settings
 from cdnet.errors import Refusal
 from cdnet.events import Event, Listener
 from cdnet.stages import gauges
-from cdnet.stages.history import is_of_a_study, leave_sign
+from cdnet.stages.history import is_of_a_study, leave_sign, leave_summary
 from cdnet.stages.run import Run
 from cdnet.store.copies import with_uris
 from cdnet.store.uris import absolute
@@ -39,8 +39,11 @@ def watched(run: Run) -> Iterator[None]:
         raise
     else:
         watcher.push_receipts()
-        if run.finished and not is_of_a_study(run.plan.run_id):
-            watcher.push_time("last_success_timestamp_seconds")
+        if run.finished:
+            with suppress(OSError, Refusal):  # it only saves time
+                leave_summary(run)
+            if not is_of_a_study(run.plan.run_id):
+                watcher.push_time("last_success_timestamp_seconds")
     finally:
         run.listener = watcher.listener
         watcher.close()

@@ -37,6 +37,13 @@ def test_runs_are_listed_with_how_they_stand(lab, first, monkeypatch):
     assert history.live_runs(broken.store.objects) == []
 
 
+def test_a_finished_run_is_listed_without_its_plan_being_read(lab):
+    name, store = lab.run()["run"], ("--store", lab.store)
+    shown = result("runs", "show", name, *store)
+    (lab.store / "runs" / name / "plan.json").write_text("not read")
+    assert shown in [run | {"stderr": ""} for run in result("runs", *store)["runs"]]
+
+
 def test_two_runs_are_compared_on_the_test_slides_that_they_share(lab, first):
     second = lab.run("mil.lr=1e-9", "mil.seed=1", patients=range(FIRST + 2))
     compared = result("runs", "compare", first["run"], second["run"], "--store", lab.store)

@@ -144,6 +144,7 @@ def test_a_slides_table_of_the_first_release_takes_the_scanned_area_from_the_sli
     shutil.copytree(store, tmp_path / "store")
     table = tmp_path / "store" / Path(found.json["slides"]).relative_to(store)
     pq.write_table(pq.read_table(table).drop_columns("bounds"), table)
+    (table.parents[1] / "manifest-0.json").unlink()  # which would show that the table was edited
     features = tmp_path / "store" / Path(found.feature_set).relative_to(store)
     again = cdnet.predict(study.model, features=features, store=tmp_path / "store", settings={"predict.top_tiles": 0})
     check_marks(again.heatmaps["offset"], 896)

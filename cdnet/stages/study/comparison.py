@@ -21,7 +21,7 @@ from cdnet.store import tables
 from cdnet.store.keys import digest
 from cdnet.store.uris import local_path
 
-VERSION = 1
+VERSION = 2
 TEXT, SHEET = "study.md", "study.csv"
 _KEPT = ("metrics", "patient_metrics", "floor", "site_held_out", "predictions", "model", "report")
 

@@ -1,4 +1,4 @@
-"""Runs side by side: what each found, what differs between two, and whether one is better."""
+"""Two runs side by side: what differs between them, and whether one is better."""
 
 from dataclasses import asdict
 from typing import Any
@@ -9,28 +9,11 @@ from cdnet.cohort.sheet import fold
 from cdnet.config.settings import flatten
 from cdnet.errors import Refusal
 from cdnet.mil.statistics import paired_difference
-from cdnet.stages import history
+from cdnet.stages.history import summary
 from cdnet.stages.run import Run
+from cdnet.stages.scoring import probabilities_of
 from cdnet.store import tables
 from cdnet.store.uris import local_path
-
-PLACES = ("predictions", "model", "report", "table")
-
-
-def summary(run: Run) -> dict[str, Any]:
-    result, standing = run.result(), history.standing(run)
-    described = {
-        "run": run.plan.run_id,
-        "command": run.plan.goal,
-        "project": run.plan.project,
-        **asdict(standing),
-        "n_slides": len(run.plan.slides),
-        "seconds": run.seconds(),
-    }
-    described |= {name: result[name] for name in ("work", "metrics", "promotion") if name in result}
-    if promotion := result.get("promotion"):
-        promotion["in_use"] = run.here(promotion["in_use"])
-    return described | {name: run.here(result[name]) for name in PLACES if name in result}
 
 
 def compare(first: Run, second: Run) -> dict[str, Any]:
@@ -69,8 +52,3 @@ def _tested(run: Run) -> dict[str, dict[str, Any]]:
 
 def _classes(row: dict[str, Any]) -> list[str]:
     return sorted(fold(column[2:]) for column in row if column.startswith("p_"))
-
-
-def probabilities_of(row: dict[str, Any]) -> list[float]:
-    """In the order of the classes' folded names, which two models share however their sheets spell them."""
-    return [value for _, value in sorted((fold(column[2:]), row[column]) for column in row if column.startswith("p_"))]
