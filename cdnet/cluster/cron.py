@@ -52,12 +52,7 @@ class Timetable:
     def for_kubeflow(self, now: datetime) -> str:
         """At today's difference between the two zones."""
         cron, ahead = self._parse(now), self._cluster_is_ahead(now)
-        days, months, weekdays = set(cron.days), cron.months, {int(str(day)) % 7 for day in cron.weekdays}
-        if not cron.day_and and (len(days) == 31 or len(weekdays) == 7):
-            days, weekdays = set(range(1, 32)), set(range(7))
-        if cron.day_and and len(days) < 31 and len(weekdays) < 7:
-            raise Refusal(f"Crons differ on {self.typed!r}, which has a step in one day field and days in the other.")
-
+        (days, weekdays), months = self._days(cron), cron.months
         moved = [divmod(60 * hour + minute + ahead, _DAY_MINUTES) for hour in cron.hours for minute in cron.minutes]
         hours, minutes = {at // 60 for _, at in moved}, {at % 60 for _, at in moved}
         shifts = {0} if (len(days), len(months), len(weekdays)) == (31, 12, 7) else {shift for shift, _ in moved}
@@ -79,6 +74,15 @@ class Timetable:
     def drifts(self, now: datetime) -> bool:
         """Whether a change of clocks will move the runs."""
         return len({self._cluster_is_ahead(now + timedelta(weeks=week)) for week in range(53)}) > 1
+
+    def _days(self, cron: CronSim) -> tuple[set[int], set[int]]:
+        """Of the month and of the week. If both fields name some days, Kubeflow runs on those of either."""
+        days, weekdays = set(cron.days), {int(str(day)) % 7 for day in cron.weekdays}
+        if not cron.day_and and (len(days) == 31 or len(weekdays) == 7):
+            return set(range(1, 32)), set(range(7))
+        if cron.day_and and len(days) < 31 and len(weekdays) < 7:
+            raise Refusal(f"Crons differ on {self.typed!r}, which has a step in one day field and days in the other.")
+        return days, weekdays
 
     def _cluster_is_ahead(self, at: datetime) -> int:
         cluster, own = (at.astimezone(zone).replace(tzinfo=None) for zone in (self.cluster_zone, self.zone))

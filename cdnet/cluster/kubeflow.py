@@ -5,11 +5,11 @@ import json
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import kfp
 from kfp_server_api import ApiException, V2beta1Pipeline
@@ -18,6 +18,8 @@ from urllib3.exceptions import HTTPError
 from cdnet.cluster.package import Package
 from cdnet.errors import Refusal
 from cdnet.events import Event, Listener, some
+
+T = TypeVar("T")
 
 _TIMEOUT_SECONDS, _POLL_SECONDS, _SILENCE_SECONDS = 30, 10, 900
 _ENDS = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
@@ -74,18 +76,15 @@ class Kubeflow:
         """Unless Kubeflow has it already."""
         with self._asking("take the pipeline"):
             pipeline_id = self._pipeline(package.name)
-            if found := self._version(pipeline_id, package.version):
-                return found
-            with tempfile.TemporaryDirectory() as folder:
-                (file := Path(folder, "pipeline.yaml")).write_bytes(package.text)
-                try:
+
+            def send() -> Version:
+                with tempfile.TemporaryDirectory() as folder:
+                    (file := Path(folder, "pipeline.yaml")).write_bytes(package.text)
                     made = self._client.upload_pipeline_version(str(file), package.version, pipeline_id)
-                except ApiException:
-                    if found := self._version(pipeline_id, package.version):  # someone else was quicker
-                        return found
-                    raise
-        listener(Event("note", f"Uploaded the pipeline as {package.version}."))
-        return Version(pipeline_id, made.pipeline_version_id)
+                listener(Event("note", f"Uploaded the pipeline as {package.version}."))
+                return Version(pipeline_id, made.pipeline_version_id)
+
+            return _find_or_make(lambda: self._version(pipeline_id, package.version), send)
 
     def download(self, version: Version) -> Package:
         with self._asking("give the pipeline"):
@@ -160,15 +159,11 @@ class Kubeflow:
 
     def _pipeline(self, name: str) -> str:
         """Made empty: `upload_pipeline` would add a version that is not named by its content."""
-        if found := self._client.get_pipeline_id(name, self._namespace):
-            return found
         pipeline = V2beta1Pipeline(name=name, display_name=name, namespace=self._namespace)
-        try:
-            return self._client.pipelines.pipeline_service_create_pipeline(pipeline).pipeline_id
-        except ApiException:
-            if found := self._client.get_pipeline_id(name, self._namespace):
-                return found
-            raise
+        return _find_or_make(
+            lambda: self._client.get_pipeline_id(name, self._namespace),
+            lambda: self._client.pipelines.pipeline_service_create_pipeline(pipeline).pipeline_id,
+        )
 
     def _version(self, pipeline_id: str, name: str) -> Version | None:
         found = self._client.list_pipeline_versions(pipeline_id, filter=_where("display_name", name)).pipeline_versions
@@ -191,6 +186,17 @@ class Kubeflow:
                 yield
         except (ApiException, HTTPError) as error:
             raise Refusal(f"Kubeflow at {self._host} did not {what}: {_why(error)}") from None
+
+
+def _find_or_make(find: Callable[[], T | None], make: Callable[[], T]) -> T:
+    if found := find():
+        return found
+    try:
+        return make()
+    except ApiException:
+        if found := find():  # someone else was quicker
+            return found
+        raise
 
 
 def _where(key: str, value: str) -> str:

@@ -63,6 +63,8 @@ class BagList(Protocol):
 
 
 class Subset:
+    """Some of the bags, none of which is read until it is asked for."""
+
     def __init__(self, bags: BagList, indices: np.ndarray) -> None:
         self._bags, self._indices = bags, indices.tolist()
 

@@ -18,7 +18,7 @@ from cdnet.mil.bags import BagList, evenly
 from cdnet.mil.ensemble import NETWORKS, Ensemble
 from cdnet.mil.network import Network
 from cdnet.mil.pooling import MeanPooling
-from cdnet.mil.stepping import Numbers, RecordedStepper, Stepper
+from cdnet.mil.stepping import MemberIndices, RecordedStepper, Stepper
 
 _FINAL_LR_SHARE = 1 / 40
 _ADAM_AS_TILES, _FEWEST_SHARED_PRODUCTS = 10, 10**7
@@ -128,7 +128,7 @@ def _descend(
     return Fit(replace(ensemble, weights=best), np.array(history))
 
 
-def _teams(sees: np.ndarray) -> dict[int, Numbers]:
+def _teams(sees: np.ndarray) -> dict[int, MemberIndices]:
     """The classifiers of each bag that has any, from a (B, K) mask."""
     return {at: team for at, own in enumerate(sees.tolist()) if (team := tuple(compress(count(), own)))}
 

@@ -50,7 +50,7 @@ class Tiles:
         return (attention @ self._bag - self._mean) * self._gain
 
 
-class Scores(NamedTuple):
+class StackedScores(NamedTuple):
     bag: Tensor
     """(K, C) logits: the slide's score."""
     attention: Tensor
@@ -79,14 +79,14 @@ class Network(ABC):
         """The inputs and outputs of each layer."""
 
     @abstractmethod
-    def __call__(self, layers: Layers, tiles: Tiles, padding: Tensor | None = None) -> Scores:
+    def __call__(self, layers: Layers, tiles: Tiles, padding: Tensor | None = None) -> StackedScores:
         """`padding`, (N,), is true for rows that are not tiles."""
 
     @abstractmethod
     def tile_scores(self, layers: Layers, tiles: Tiles) -> Tensor:
         """(K, N, C): the logits of each tile as a bag of its own."""
 
-    def loss(self, scores: Scores, target: Tensor) -> Tensor:
+    def loss(self, scores: StackedScores, target: Tensor) -> Tensor:
         """(K,): the cross-entropy against `target`, (C,)."""
         if self.outputs == 1:
             return F.binary_cross_entropy_with_logits(scores.bag, target.expand_as(scores.bag), reduction="none")[:, 0]
@@ -133,6 +133,6 @@ def linear(layers: Layers, name: str, x: Tensor | Tiles) -> Tensor:
     return x.linear(weight, bias) if isinstance(x, Tiles) else torch.baddbmm(bias, x, weight)
 
 
-def without(padding: Tensor | None, logits: Tensor) -> Tensor:
+def mask_padding(padding: Tensor | None, logits: Tensor) -> Tensor:
     """`logits`, (..., N), such that neither a maximum nor a softmax sees the padding."""
     return logits if padding is None else logits.masked_fill(padding, -torch.inf)

@@ -7,7 +7,7 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from cdnet.mil.network import Layers, Network, Scores, Tiles, linear
+from cdnet.mil.network import Layers, Network, StackedScores, Tiles, linear
 
 PENALTIES = np.geomspace(1e3, 1e-1, 9)
 
@@ -19,10 +19,10 @@ class MeanPooling(Network):
     def linears(self) -> dict[str, tuple[int, int]]:
         return {"bag": (self.width, self.outputs)}
 
-    def __call__(self, layers: Layers, tiles: Tiles, padding: Tensor | None = None) -> Scores:
+    def __call__(self, layers: Layers, tiles: Tiles, padding: Tensor | None = None) -> StackedScores:
         assert padding is None
         alone = self.tile_scores(layers, tiles)
-        return Scores(alone.mean(1), torch.full_like(alone.mT, 1 / alone.shape[1]))
+        return StackedScores(alone.mean(1), torch.full_like(alone.mT, 1 / alone.shape[1]))
 
     def tile_scores(self, layers: Layers, tiles: Tiles) -> Tensor:
         return linear(layers, "bag", tiles)

@@ -12,7 +12,7 @@ from cdnet.graphs import capture
 from cdnet.mil.ensemble import Ensemble
 from cdnet.mil.network import Layers, Tiles
 
-Numbers = tuple[int, ...]
+MemberIndices = tuple[int, ...]
 
 _MOST_RECORDED_TILES = 4096
 
@@ -38,21 +38,21 @@ class Stepper:
         # these are kept, and a block is freed that teaches glibc to keep smaller ones (mallopt(3), M_MMAP_THRESHOLD).
         torch.empty(31 << 20, dtype=torch.uint8)
         self._gathered, self._gradients = torch.empty_like(weights), torch.empty_like(weights)
-        self._known: dict[Numbers, _Team] = {}
+        self._known: dict[MemberIndices, _Team] = {}
 
-    def train(self, members: Numbers, bag: Tensor, target: Tensor) -> None:
+    def train(self, members: MemberIndices, bag: Tensor, target: Tensor) -> None:
         for team in self._teams(members, bag):
             self._adam(team.state, self._gradient(team.rows, bag, target, None))
 
-    def validate(self, members: Numbers, bag: Tensor, target: Tensor) -> None:
+    def validate(self, members: MemberIndices, bag: Tensor, target: Tensor) -> None:
         for team in self._teams(members, bag):
             self._validate(team.rows, bag, target, None)
 
-    def _teams(self, members: Numbers, bag: Tensor) -> Iterator[_Team]:
+    def _teams(self, members: MemberIndices, bag: Tensor) -> Iterator[_Team]:
         teams = -(-len(members) // self._network.at_once(bag))
         return (self._team(members[first::teams]) for first in range(teams))
 
-    def _team(self, members: Numbers) -> _Team:
+    def _team(self, members: MemberIndices) -> _Team:
         if members not in self._known:
             rows = torch.tensor(members, device=self.lr.device)
             self._known[members] = _Team(rows, [[part[member] for member in members] for part in self._state])
@@ -108,11 +108,11 @@ class RecordedStepper(Stepper):
         super().__init__(ensemble, settings)
         self._recordings: dict[tuple[object, int, int], _Recording] = {}
 
-    def train(self, members: Numbers, bag: Tensor, target: Tensor) -> None:
+    def train(self, members: MemberIndices, bag: Tensor, target: Tensor) -> None:
         if not self._replay(self._train, members, bag, target):
             super().train(members, bag, target)
 
-    def validate(self, members: Numbers, bag: Tensor, target: Tensor) -> None:
+    def validate(self, members: MemberIndices, bag: Tensor, target: Tensor) -> None:
         if not self._replay(self._validate, members, bag, target):
             super().validate(members, bag, target)
 
@@ -123,7 +123,7 @@ class RecordedStepper(Stepper):
         for part, changed in zip(self._state, own, strict=True):
             part.index_copy_(0, rows, changed)
 
-    def _replay(self, step: Callable[..., None], members: Numbers, bag: Tensor, target: Tensor) -> bool:
+    def _replay(self, step: Callable[..., None], members: MemberIndices, bag: Tensor, target: Tensor) -> bool:
         """False for a bag that keeps the GPU busy as it is, and whose recording would hold too much memory."""
         if len(bag) > _MOST_RECORDED_TILES or len(members) > self._network.at_once(bag):
             return False

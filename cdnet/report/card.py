@@ -1,9 +1,10 @@
 """The model card, in Markdown."""
 
-import re
 from typing import Any
 
 import jinja2
+
+from cdnet.report.markdown import literal
 
 
 def render(**facts: Any) -> str:
@@ -13,10 +14,5 @@ def render(**facts: Any) -> str:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters["text"] = _text
+    templates.filters["text"] = literal
     return templates.get_template("model_card.md").render(facts)
-
-
-def _text(text: str) -> str:
-    """Users' text stays text: it makes no tag, link, emphasis or table cell."""
-    return re.sub(r"[\\`*\[\]<>|&#~$]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+from cdnet.report.colours import DISTINCT
+
 _STYLE: Any = {
     "axes.spines.right": False,
     "axes.spines.top": False,
@@ -22,7 +22,7 @@ _STYLE: Any = {
     "text.parse_math": False,  # class names are the user's text
 }
 _MOST_POINTS = 600
-_MOST_NAMED = len(_COLOURS)
+_MOST_NAMED = len(DISTINCT)
 
 Curve = tuple[Sequence[float] | np.ndarray, Sequence[float] | np.ndarray]
 
@@ -31,7 +31,7 @@ Curve = tuple[Sequence[float] | np.ndarray, Sequence[float] | np.ndarray]
 def roc(curves: Mapping[str, Curve]) -> bytes:
     axes = _axes("False positive rate", "True positive rate", height=3.0)
     axes.plot([0, 1], [0, 1], ":", color="grey", linewidth=1)
-    axes.set_prop_cycle(color=_COLOURS)
+    axes.set_prop_cycle(color=DISTINCT)
     lines = [axes.plot(*curve, clip_on=False)[0] for curve in curves.values()]
     axes.set(xlim=(-0.02, 1), ylim=(0, 1.02))
     if len(curves) <= _MOST_NAMED:
@@ -45,9 +45,9 @@ def history(curves: Sequence[Curve], x_name: str, y_name: str) -> bytes:
     axes = _axes(x_name, y_name, height=2.3)
     for x, y in ((np.asarray(x), np.asarray(y, float)) for x, y in curves):
         every = -(-len(x) // _MOST_POINTS)
-        axes.plot(x[::every], y[::every], color=_COLOURS[0], linewidth=1, marker="." if len(x) < 3 else "")
+        axes.plot(x[::every], y[::every], color=DISTINCT[0], linewidth=1, marker="." if len(x) < 3 else "")
         if len(curves) > 1:
-            axes.plot(x[y.argmin()], y.min(), ".", color=_COLOURS[1])
+            axes.plot(x[y.argmin()], y.min(), ".", color=DISTINCT[1])
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     return _svg(axes)
 
@@ -58,8 +58,8 @@ def reliability(bins: Sequence[Mapping[str, float]], of: str) -> bytes:
     axes = _axes(f"Probability of {of[:30]}", "Share that were so", height=3.0)
     predicted, observed, slides = (np.array([b[name] for b in bins]) for name in ("predicted", "observed", "slides"))
     axes.plot([0, 1], [0, 1], ":", color="grey", linewidth=1)
-    axes.plot(predicted, observed, color=_COLOURS[0], linewidth=1)
-    axes.scatter(predicted, observed, 8 + 80 * slides / slides.max(), _COLOURS[0], clip_on=False, zorder=3)
+    axes.plot(predicted, observed, color=DISTINCT[0], linewidth=1)
+    axes.scatter(predicted, observed, 8 + 80 * slides / slides.max(), DISTINCT[0], clip_on=False, zorder=3)
     axes.set(xlim=(-0.02, 1), ylim=(-0.02, 1.02))
     return _svg(axes)
 
@@ -69,7 +69,7 @@ def scatter(points: np.ndarray, groups: Sequence[str | None]) -> bytes:
     """The largest groups get a colour and a shape each, and the others are grey."""
     axes = Figure(figsize=(5, 3.6)).add_axes((0.01, 0.01, 0.74, 0.98), xticks=[], yticks=[])
     axes.spines[:].set(visible=True, color="lightgrey")
-    looks = [(marker, colour) for marker in "o^" for colour in _COLOURS]
+    looks = [(marker, colour) for marker in "o^" for colour in DISTINCT]
     named = [name for name, _ in Counter(sorted(filter(None, groups))).most_common(len(looks))]
     layers = {name: ([group == name for group in groups], *look) for name, look in zip(named, looks, strict=False)}
     if any(others := [group not in named for group in groups]):

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import shapely
 
+from cdnet.report.colours import DISTINCT
 from cdnet.report.tile_map import Bounds, TileMap
 
-# Okabe and Ito's colours. QuPath cannot parse a class that has none.
-_COLOURS = ((0, 114, 178), (213, 94, 0), (0, 158, 115), (204, 121, 167), (230, 159, 0), (86, 180, 233))
+# QuPath cannot parse a class that has no colour. Black would not show.
+_COLOURS = [tuple(bytes.fromhex(colour[1:])) for colour in DISTINCT[:-1]]
 
 
 def write_geojson(tiles: TileMap, bounds: Bounds, path: Path) -> None:

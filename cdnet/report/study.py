@@ -1,10 +1,11 @@
 """A study's rows as text that reads well both in a terminal and as Markdown, and as a table of numbers."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
+
+from cdnet.report import markdown
 
 Row = dict[str, Any]
 _METRICS = ("auc", "accuracy")
@@ -32,10 +33,7 @@ def as_text(rows: Sequence[Row], notes: Sequence[str], literal: Callable[[str], 
 
 
 def as_markdown(rows: Sequence[Row], notes: Sequence[str]) -> str:
-    def literal(text: str) -> str:
-        return re.sub(r"[\\`*_\[\]<>|&~#]", r"\\\g<0>", " ".join(text.split()))
-
-    return f"{as_text(rows, notes, literal)}\n"
+    return f"{as_text(rows, notes, markdown.literal)}\n"
 
 
 def as_table(rows: Sequence[Row]) -> pa.Table:
