@@ -15,7 +15,8 @@ from cdnet.events import some
 MAX_BYTES = 512 << 20
 MAX_ROWS = 1_000_000
 _HEADER_WITHIN_ROWS = 50
-_INVISIBLE = re.compile("[\0\u200b\u200e\u200f\u2060\ufeff]")  # else two patients could look like one
+_NOT_CONTENT = re.compile("[\0\u200b\u200e\u200f\u2060\ufeff]|^'(?=\\s*[-=+@])", re.MULTILINE)
+"""Invisible marks, by which two patients could look alike, and the apostrophe that marks text as no formula."""
 
 Line = tuple[int, list[str]]
 
@@ -93,6 +94,6 @@ def _as_workbook(path: Path) -> Iterator[None]:
 
 def _lines(rows: Iterable[list[str]]) -> Iterator[Line]:
     for number, row in enumerate(rows, 1):
-        visible = [_INVISIBLE.sub("", cell) for cell in row] if _INVISIBLE.search("".join(row)) else row
+        visible = [_NOT_CONTENT.sub("", cell) for cell in row] if _NOT_CONTENT.search("\n".join(row)) else row
         if any(cells := list(map(str.strip, visible))):
             yield number, cells

@@ -9,7 +9,7 @@ from typing import Any
 from cdnet.cohort.text import fold
 from cdnet.errors import Refusal
 
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "<na>", "-", "--", "'--", "?"}
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "<na>", "-", "--", "?"}
 _GDC_MISSING = re.compile(r"\[.*\]|not reported|unknown|not allowed to collect")
 _FORMULA_ERRORS = {"#DIV/0!", "#REF!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!"}
 
