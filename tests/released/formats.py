@@ -57,7 +57,7 @@ def written_today():
 
 def format_of(path):
     """Its name and version, told without our readers. None for a picture, a page or another tool's file."""
-    if path.suffix == ".json":
+    if path.suffix == ".json" or (path.parent.name == "fingerprints" and not path.read_bytes().isdigit()):
         fields = json.loads(path.read_bytes())
         return (fields["format"], fields["version"]) if "format" in fields else None
     if path.suffix == ".parquet":

@@ -42,7 +42,7 @@ def old(request, tmp_path, monkeypatch):
 
 
 def files_with_formats(folder):
-    return [(path, found) for path in sorted(folder.rglob("*.*")) if (found := formats.format_of(path))]
+    return [(path, found) for path in sorted(folder.rglob("*")) if (found := formats.format_of(path))]
 
 
 def holds(now, then):

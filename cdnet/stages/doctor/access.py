@@ -30,7 +30,8 @@ def store(uri: str) -> str:
 
 
 def slides(sources: Sequence[str], store: str, settings: Settings) -> str:
-    """Lists them all, and tiles the first few without storing anything."""
+    """Lists them all, and tiles the first few without storing anything: whole, since those may have no regions."""
+    settings = settings.model_copy(update={"cohort": settings.cohort.model_copy(update={"regions": None})})
     files = inventory.find(sources, settings.storage)
     run = Run(new_plan(Request("tile", store, settings)), lambda _: None)
     run.plan.slides = inventory.take(files[:_SLIDES_TRIED], run, remember=False)
