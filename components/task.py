@@ -14,6 +14,7 @@ from cdnet.errors import Refusal, TooManyFailures
 from cdnet.events import Event
 from cdnet.stages.run import Run
 from cdnet.stages.watch import watched
+from cdnet.startup import collect_garbage_seldom
 from cdnet.store.copies import with_uris
 
 
@@ -30,6 +31,7 @@ def tell(event: Event) -> None:
 @contextmanager
 def reporting() -> Iterator[None]:
     """A refusal fails the task with its message and no traceback."""
+    collect_garbage_seldom()
     threading.Thread(target=_stop_with_reader, daemon=True).start()
     warnings.showwarning = _tell_warning
     try:

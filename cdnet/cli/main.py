@@ -25,6 +25,7 @@ from cdnet.cli.options import (
 )
 from cdnet.config import DEFAULT_PRESET
 from cdnet.errors import Refusal
+from cdnet.startup import collect_garbage_seldom
 
 app = typer.Typer(
     help="From whole-slide images and slide labels to a tested classifier. For research, not diagnosis.",
@@ -154,6 +155,7 @@ for _module in (cohort, predict, study, export, submit, history, freeing, doctor
 
 
 def main() -> None:
+    collect_garbage_seldom()
     try:
         app()
     except (Refusal, OSError) as error:

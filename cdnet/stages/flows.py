@@ -20,12 +20,13 @@ from cdnet.stages.watch import watched
 
 AFTER_EMBEDDING = (collect, predict, heatmaps, deliver, ledger.refuse_if_too_many_failed)
 """Of a prediction."""
+_TO_FEATURES = (pretrain, load_torch_meanwhile, tile, survey, embed)
 _PREDICT_FEATURES = (check_destination, predict, heatmaps, deliver)
 _FLOWS: dict[str, tuple[Callable[[Run], object], ...]] = {
     "tile": (tile, survey, ledger.refuse_if_too_many_failed),
     "pretrain": (tile, survey, pack, pretrain),
-    "embed": (pretrain, tile, survey, embed, collect, ledger.refuse_if_too_many_failed, record_dependence),
-    "predict": (check_destination, load_torch_meanwhile, pretrain, tile, survey, embed, *AFTER_EMBEDDING),
+    "embed": (*_TO_FEATURES, collect, ledger.refuse_if_too_many_failed, record_dependence),
+    "predict": (check_destination, *_TO_FEATURES, *AFTER_EMBEDDING),
     "evaluate": (evaluate, report),
 }
 
