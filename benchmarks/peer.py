@@ -22,7 +22,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from functools import partial
@@ -33,6 +33,7 @@ import huggingface_hub
 import numpy as np
 import pyarrow.parquet as pq
 import shapely
+import torch
 from rates import ON_GPU, print_hardware
 from scipy.spatial import KDTree
 
@@ -42,6 +43,8 @@ from cdnet.parallel import usable_cores
 from cdnet.slides.discover import find_slides
 from cdnet.stages import tile
 from cdnet.stages.prepare import Request, prepare
+
+Tuning = dict[str, Any]
 
 ENCODERS = {"light": "mobilenetv3_small_100.lamb_in1k", "usual": "vit_small_patch16_224.dino"}
 TILES = {("light", "20x"): 96, ("light", "5x"): 128, ("usual", "20x"): 8, ("usual", "5x"): 64}
@@ -56,6 +59,7 @@ CHOICES: dict[str, list[Any]] = {
     "model_threads": [CORES] if ON_GPU else [CORES, max(1, CORES // 2)],
 }
 """slide2vec's default comes first."""
+DEFAULTS = {name: values[0] for name, values in CHOICES.items()}
 SAME_PLACE = 0.01
 """Of a patch's side."""
 
@@ -84,7 +88,9 @@ class Case:
 class Work:
     """Copies of one slide, and the tiles of each that are to be embedded."""
 
+    name: str
     folder: Path
+    store: Path
     slides: list[str]
     xy: np.ndarray
     size: int
@@ -111,22 +117,29 @@ class Peer:
             sys.exit(f"slide2vec failed:\n{self._log.read_text()[-4000:]}")
         return json.loads(answer)
 
-    def embed(self, work: Work, case: Case, tuning: dict[str, Any]) -> Trial:
-        patches = {"xy": work.patches(case.grid).tolist(), "size": work.size / case.grid}
-        with tempfile.TemporaryDirectory() as out:
-            answer = self.ask("given", slides=work.slides, **patches, out=out, **case.theirs, tuning=tuning)
-            assert answer["patches"] == len(patches["xy"]) * len(work.slides)
-            return Trial(answer["patches"] / answer["seconds"], **np.load(answer["features"]))
+    def prepare(self, work: Work, case: Case) -> Callable[[Tuning], Trial]:
+        """Gives it the patches. What is returned embeds them."""
+        patches, folder = work.patches(case.grid), str(work.folder / "coordinates")
+        where = {"slides": work.slides, "xy": patches.tolist(), "size": work.size / case.grid}
+        xy = np.array(self.ask("place", **where, out=folder, **case.theirs, tuning=DEFAULTS)["xy"])
 
-    def tune(self, work: Work, case: Case) -> dict[str, Any]:
-        """One choice at a time, keeping the fastest."""
-        best = {name: values[0] for name, values in CHOICES.items()}
-        rate = self.embed(work, case, best).rate
-        for name, values in CHOICES.items():
-            for value in values[1:]:
-                if (tried := self.embed(work, case, best | {name: value}).rate) > rate:
-                    best, rate = best | {name: value}, tried
-        return best
+        def embed(tuning: Tuning) -> Trial:
+            with tempfile.TemporaryDirectory() as out:
+                answer = self.ask("placed", coordinates=folder, out=out, **case.theirs, tuning=tuning)
+                assert answer["patches"] == len(patches) * len(work.slides)
+                return Trial(answer["patches"] / answer["seconds"], xy, torch.load(answer["first"]).float().numpy())
+
+        return embed
+
+
+def tune(embed: Callable[[Tuning], Trial]) -> Tuning:
+    """One choice at a time, keeping the fastest."""
+    best, rate = DEFAULTS, embed(DEFAULTS).rate
+    for name, values in CHOICES.items():
+        for value in values[1:]:
+            if (tried := embed(best | {name: value}).rate) > rate:
+                best, rate = best | {name: value}, tried
+    return best
 
 
 @contextmanager
@@ -143,25 +156,26 @@ def tiles_of(slides: Sequence[str], store: Path, *settings: str) -> list[tile.Ti
     return tile.usable(run, run.plan.slides)
 
 
-def cut_or_repeat(tiled: tile.Tiled, tiles: int, home: Path) -> Work:
-    xy, size, source = tiled.corners(), tiled.facts["size"], Path(tiled.slide.path)
+@contextmanager
+def cut_or_repeat(tiled: tile.Tiled, tiles: int, home: Path) -> Iterator[Work]:
+    xy, size, source, store = tiled.corners(), tiled.facts["size"], Path(tiled.slide.path), home / "store"
     copies = math.ceil(tiles / len(xy))
     xy = xy[np.argsort((xy - xy.min(0)).max(1), kind="stable")][: math.ceil(tiles / copies)]  # a square, if it can be
-    folder = Path(tempfile.mkdtemp(dir=home))
     area = shapely.geometry.mapping(shapely.union_all(shapely.box(*xy.T, *(xy + size).T)))
-    slides = [shutil.copyfile(source, folder / f"copy{number}{source.suffix}") for number in range(copies)]
-    for slide in slides:
-        slide.with_suffix(".geojson").write_text(json.dumps({"type": "Feature", "geometry": area, "properties": {}}))
-    work = Work(folder, [str(slide) for slide in slides], xy, size)
-    assert {found.n_tiles for found in tiles_of(work.slides, home / "store", f"cohort.regions={folder}")} == {len(xy)}
-    return work
+    regions = json.dumps({"type": "Feature", "geometry": area, "properties": {}})
+    with tempfile.TemporaryDirectory(dir=home) as folder:
+        slides = [shutil.copyfile(source, f"{folder}/copy{number}{source.suffix}") for number in range(copies)]
+        for slide in slides:
+            Path(slide).with_suffix(".geojson").write_text(regions, encoding="utf-8")
+        assert {found.n_tiles for found in tiles_of(slides, store, f"cohort.regions={folder}")} == {len(xy)}
+        yield Work(source.name, Path(folder), store, slides, xy, size)
 
 
-def embed(work: Work, encoder: str, store: Path) -> Trial:
-    shutil.rmtree(store / "embed", ignore_errors=True)
+def embed(work: Work, encoder: str) -> Trial:
+    shutil.rmtree(work.store / "embed", ignore_errors=True)
     with tempfile.TemporaryFile("w") as log, redirect_stderr(log):
         start = time.perf_counter()
-        result = cdnet.embed(work.slides, encoder, store=store, settings={"cohort.regions": work.folder})
+        result = cdnet.embed(work.slides, encoder, store=work.store, settings={"cohort.regions": work.folder})
         seconds = time.perf_counter() - start
     assert result.json["work"]["embed"]["computed"] == len(work.slides) and not result.json["work"]["tile"]["computed"]
     bag = cdnet.read_features(result.feature_set, "copy0")
@@ -176,41 +190,41 @@ def agreement(ours: Trial, theirs: Trial, side: float) -> str:
     return f"{(a * b).sum(1)[same].mean():.3f} ({(a * np.roll(b, len(b) // 2, 0)).sum(1).mean():.2f})"
 
 
-def same_patches(args: argparse.Namespace, cases: Sequence[Case], peer: Peer, home: Path) -> dict[Case, dict[str, Any]]:
+def compare(work: Work, case: Case, embed_theirs: Callable[[], Trial], rounds: int) -> None:
+    sides = [embed_theirs, *(partial(embed, work, name) for name in case.ours)]
+    turns = [[side() for side in sides] for _ in range(rounds)]
+    theirs, *ours = (max(trials, key=lambda trial: trial.rate) for trials in zip(*turns, strict=True))
+    for name, trial in zip(case.ours, ours, strict=True):
+        cells = [case.encoder, name.partition("@")[2], f"{work.name} × {len(work.slides)}"]
+        cells += [f"{len(trial.xy) * len(work.slides):,}", f"{theirs.rate:,.1f}", f"{trial.rate:,.1f}"]
+        cells += [f"{trial.rate / theirs.rate:.2f}", agreement(trial, theirs, work.size / case.grid)]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def same_patches(args: argparse.Namespace, peer: Peer, home: Path) -> dict[Case, Tuning]:
     """Prints the table, and returns slide2vec's best settings."""
     print(
-        "\n| Encoder | Scale | Slide | Patches | slide2vec, patches/s | cdnet, patches/s | Ratio | Cosine (of others) |"
+        "\n| Encoder | Scale | Slides | Patches | slide2vec, a second | cdnet, a second | Ratio | Cosine (of others) |"
     )
     print("|---|---|---|--:|--:|--:|--:|--:|")
-    store, tunings = home / "store", {}
-    slides = [
-        tiled for source in args.slides for slide in find_slides([source]) for tiled in tiles_of([slide.path], store)
-    ]
-    for case in cases:
-        tiles, one = math.ceil(args.amount * TILES[case.encoder, case.scale]), cut_or_repeat(slides[0], 1, home)
-        peer.embed(one, case, {name: values[0] for name, values in CHOICES.items()})
-        for name in case.ours:
-            embed(one, name, store)
+    paths = [slide.path for source in args.slides for slide in find_slides([source])]
+    slides, tunings = [tiled for path in paths for tiled in tiles_of([path], home / "store")], {}
+    for case in (Case(encoder, scale) for encoder in args.encoders for scale in args.scales):
+        tiles = math.ceil(args.amount * TILES[case.encoder, case.scale])
+        with cut_or_repeat(slides[0], 1, home) as warm_up:
+            peer.prepare(warm_up, case)(DEFAULTS)
+            for name in case.ours:
+                embed(warm_up, name)
         for tiled in slides:
-            work = cut_or_repeat(tiled, tiles, home)
             if args.tune_each or case not in tunings:
-                tunings[case] = peer.tune(work if args.tune_each else cut_or_repeat(tiled, -(-tiles // 2), home), case)
-            sides = [
-                partial(peer.embed, work, case, tunings[case]),
-                *(partial(embed, work, n, store) for n in case.ours),
-            ]
-            rounds = [[side() for side in sides] for _ in range(args.rounds)]
-            theirs, *ours = (max(trials, key=lambda trial: trial.rate) for trials in zip(*rounds, strict=True))
-            for name, trial in zip(case.ours, ours, strict=True):
-                cells = [case.encoder, name.partition("@")[2], Path(tiled.slide.path).name]
-                cells += [f"{len(trial.xy) * len(work.slides):,}", f"{theirs.rate:,.1f}", f"{trial.rate:,.1f}"]
-                cells += [f"{trial.rate / theirs.rate:.2f}", agreement(trial, theirs, work.size / case.grid)]
-                print(f"| {' | '.join(cells)} |", flush=True)
-            shutil.rmtree(work.folder)
+                with cut_or_repeat(tiled, math.ceil(tiles / 2), home) as half:
+                    tunings[case] = tune(peer.prepare(half, case))
+            with cut_or_repeat(tiled, tiles, home) as work:
+                compare(work, case, partial(peer.prepare(work, case), tunings[case]), args.rounds)
     return tunings
 
 
-def whole_commands(args: argparse.Namespace, tunings: dict[Case, dict[str, Any]], home: Path) -> None:
+def whole_commands(args: argparse.Namespace, tunings: dict[Case, Tuning], home: Path) -> None:
     print("\n| Encoder | Scale | slide2vec, patches | slide2vec, s | cdnet, patches | cdnet, s | Ratio in patches/s |")
     print("|---|---|--:|--:|--:|--:|--:|")
     slides = [slide.path for slide in find_slides(args.whole)]
@@ -249,7 +263,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         with running_peer(args.python, home := Path(folder)) as peer:
             print(", ".join(f"{name} {version}" for name, version in peer.ask("versions").items()))
-            tunings = same_patches(args, [Case(e, scale) for e in args.encoders for scale in args.scales], peer, home)
+            tunings = same_patches(args, peer, home)
         if args.whole:
             whole_commands(args, tunings, home)
     print()

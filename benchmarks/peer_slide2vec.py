@@ -61,25 +61,29 @@ def whole(slides: list[str], **options: Any) -> dict[str, Any]:
     return {"patches": sum(file.num_tiles for file in pipeline(**options).run(slides).tile_artifacts)}
 
 
-def given(slides: list[str], xy: list[list[int]], size: float, **options: Any) -> dict[str, Any]:
-    """Embeds the patches of `size` at the corners `xy` in each slide. Only that is timed."""
+def place(slides: list[str], xy: list[list[int]], size: float, **options: Any) -> dict[str, Any]:
+    """Writes the coordinates of the patches of `size` at the corners `xy`, for each slide, and returns them."""
     chosen, out = pipeline(**options), Path(options["out"])
-    quiet = replace(chosen.preprocessing, preview=hs2p.PreviewConfig())
-    few = replace(chosen.execution, num_preprocessing_workers=1)
-    slide2vec.Pipeline(chosen.model, quiet, execution=few).run(slides, tiling_only=True)
+    unfiltered = hs2p.FilterConfig(ref_tile_size=PATCH_PX, a_t=0, a_h=0)
+    quick = replace(chosen.preprocessing, preview=hs2p.PreviewConfig(), filter=unfiltered)
+    alone = replace(chosen.execution, num_preprocessing_workers=1)
+    slide2vec.Pipeline(chosen.model, quick, execution=alone).run(slides, tiling_only=True)
     for about in out.glob("tiles/*.meta.json"):
         found = hs2p.load_tiling_result(about.with_name(about.name.replace(".meta.json", ".npz")), about)
-        # On its own grid, whose step may differ by a pixel: only there does it read neighbours as one block.
+        # On its own grid, whose step may differ a little: only there does it read neighbours as one block.
         corners = xy[0] + np.rint(np.subtract(xy, xy[0]) / size).astype(int) * found.step_px_lv0
-        corners = corners[np.lexsort(corners.T[::-1])]
-        x, y = corners.T
+        x, y = (corners := corners[np.lexsort(corners.T[::-1])]).T
         found.tiles = replace(found.tiles, x=x, y=y, tissue_fractions=np.ones(len(x), np.float32), tile_index=None)
         hs2p.save_tiling_result(found, out)
-    start = time.perf_counter()
-    files = chosen.run_with_coordinates(out).tile_artifacts
+    return {"xy": corners.tolist()}
+
+
+def placed(coordinates: str, **options: Any) -> dict[str, Any]:
+    """Embeds the patches that `place` wrote, and times that."""
+    chosen, start = pipeline(**options), time.perf_counter()
+    files = chosen.run_with_coordinates(coordinates).tile_artifacts
     seconds = time.perf_counter() - start
-    np.savez(out / "first.npz", xy=corners, features=torch.load(files[0].path).float().numpy())
-    return {"seconds": seconds, "patches": sum(file.num_tiles for file in files), "features": str(out / "first.npz")}
+    return {"seconds": seconds, "patches": sum(file.num_tiles for file in files), "first": str(files[0].path)}
 
 
 def versions() -> dict[str, Any]:
@@ -89,13 +93,10 @@ def versions() -> dict[str, Any]:
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever the libraries print is no answer
+    tasks = {task.__name__: task for task in (whole, place, placed, versions)}
     for line in sys.stdin:
-        task, arguments = json.loads(line)
-        print(
-            json.dumps({"whole": whole, "given": given, "versions": versions}[task](**arguments)),
-            file=answers,
-            flush=True,
-        )
+        name, arguments = json.loads(line)
+        print(json.dumps(tasks[name](**arguments)), file=answers, flush=True)
 
 
 if __name__ == "__main__":

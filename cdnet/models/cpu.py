@@ -15,6 +15,8 @@ from cdnet.parallel import usable_cores
 _ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _MOST_LANES = 8
 """More would wait for Python's global lock, so further cores become threads of a lane."""
+_FEW_WEIGHTS = 5_000_000
+"""With no more, a network's operators are too brief to be worth sharing among threads."""
 
 
 def is_fast(x: Tensor) -> bool:
@@ -51,11 +53,11 @@ class Lanes:
         self.count = math.ceil(cores / (each := math.ceil(cores / _MOST_LANES)))
         self._pool = ThreadPoolExecutor(self.count, "cdnet", torch.set_num_threads, (each,))
 
-    def run(self, network: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
-        even = len(batch) - len(batch) % self.count
-        outputs = list(self._pool.map(network, batch[:even].chunk(self.count))) if even else []
-        # What cannot be dealt evenly runs here, on PyTorch's own threads, so that no core idles.
-        return torch.cat([*outputs, network(batch[even:])] if even < len(batch) else outputs)
+    def run(self, network: Callable[[Tensor], Tensor], batch: Tensor, weights: int) -> Tensor:
+        """A large network gets PyTorch's own threads for what cannot be dealt evenly, so that no core idles."""
+        dealt = len(batch) - (len(batch) % self.count if weights > _FEW_WEIGHTS else 0)
+        outputs = list(self._pool.map(network, batch[:dealt].chunk(self.count))) if dealt else []
+        return torch.cat([*outputs, network(batch[dealt:])] if dealt < len(batch) else outputs)
 
     def close(self) -> None:
         self._pool.shutdown()

@@ -10,6 +10,7 @@ import pydantic
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from cdnet.config.encoders import DESCRIPTION_FILE, WEIGHTS_FILE, FrozenSpec, Layout, grid_mpp
 from cdnet.config.pretrain import REGIONS
@@ -40,6 +41,7 @@ class Encoder(nn.Module):
         self._graphs: tuple[int, FixedBatches] | None = None
         self.name = "+".join(part.name for part in parts)
         self.width = sum(network.feature_width for network in networks)
+        self.n_weights = sum(weight.numel() for weight in self.parameters())
         self.grid = max(grid * network.regions for grid, network in zip(self._grids, networks, strict=True))
         """Instances along a tile's side."""
         self.tile_px = max(Layout.of(part.model_dump()).tile_px for part in parts)
@@ -164,10 +166,10 @@ def load_encoder(folder: Path) -> Encoder:
         weights = safetensors.torch.load_file(folder / WEIGHTS_FILE)
     except (OSError, safetensors.SafetensorError) as error:
         raise Refusal(f"The encoder's weights {folder / WEIGHTS_FILE} cannot be read: {error}") from error
-    if broken := [name for name, value in weights.items() if not value.isfinite().all()]:
+    if broken := [name for name, value in weights.items() if value.mul(0).sum().isnan()]:  # quicker than isfinite
         raise Refusal(f"The encoder in {folder} has weights that are not finite, among them {broken[0]}.")
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), _Unfilled():
             encoder = Encoder(parts, [part.build() for part in parts])
         encoder.load_state_dict(weights)
     except (RuntimeError, TypeError, ValueError) as error:
@@ -176,6 +178,16 @@ def load_encoder(folder: Path) -> Encoder:
             f"The weights in {folder} do not fit the network that {DESCRIPTION_FILE} describes: {reason}"
         ) from error
     return encoder
+
+
+class _Unfilled(TorchFunctionMode):
+    """Within it, weights are not drawn at random, which takes ten times as long as loading them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        target = args[0] if args else (kwargs or {}).get("tensor")
+        if isinstance(target, nn.Parameter) and func.__name__ in ("uniform_", "normal_", "kaiming_uniform_", "erfinv_"):
+            return target
+        return func(*args, **(kwargs or {}))
 
 
 def _read_description(path: Path) -> Description:

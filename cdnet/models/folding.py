@@ -9,7 +9,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 from cdnet.models.network import INSTANCE_PX
 from cdnet.models.wrapped import pooled
 
-_ACTIVATIONS = {nn.ReLU: "relu", nn.Hardswish: "hardswish", nn.SiLU: "swish"}
+_ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.Hardswish: "hardswish", nn.SiLU: "swish"}
 _ROUNDING = 2e-5
 """The most by which float32 arithmetic in another order moves an output, relative to its length."""
 

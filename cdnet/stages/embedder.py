@@ -37,8 +37,11 @@ class Embedder:
         networks = _networks(encoder, self._device)
         for network in networks:
             if network not in self._features:
-                self._features[network] = self._lanes.run(network.embed, batch) if self._lanes else network.embed(batch)
+                self._features[network] = self._run(network, batch)
         return join_instances([self._features[network] for network in networks])
+
+    def _run(self, network: Encoder, batch: Tensor) -> Tensor:
+        return self._lanes.run(network.embed, batch, network.n_weights) if self._lanes else network.embed(batch)
 
     def close(self) -> None:
         if self._lanes:
