@@ -1,5 +1,6 @@
 import io
 from collections import Counter
+from dataclasses import replace
 from itertools import product
 
 import cv2
@@ -168,7 +169,8 @@ def test_any_jpeg2000_layout_is_reduced_as_openjpeg_would(files, order, layers, 
     expected = Image.open(io.BytesIO(data))
     expected.reduce = halvings
     expected.load()
-    ours = Jpeg2000(stored_levels(files["33005"])[0], 1 << halvings, [b"", data]).decode(data)
+    stored = replace(stored_levels(files["33005"])[0], tile_width=96, tile_height=96)
+    ours = Jpeg2000(stored, 1 << halvings, [b"", data]).decode(data)
     assert np.abs(ours.astype(int) - np.asarray(expected)).max() <= 1
 
 

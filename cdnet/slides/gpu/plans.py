@@ -88,6 +88,9 @@ def plan_chunk(path: str, size: int, xy: np.ndarray, method: Method) -> Plan | N
     data = {at: reader.slide.stored_bytes(stored, *at) for at in sorted({at for some in cells for at in some})}
     joined = None
     try:
+        # A GPU decoder writes what the tile's header declares, so that must be exactly what is allocated for it.
+        if not all(map(reader.codec.is_as_declared, data.values())):
+            return None
         if stored.compression == tiff.JPEG:
             if not all(map(_is_whole_jpeg, data.values())):
                 return None
@@ -116,8 +119,7 @@ def plan_chunk(path: str, size: int, xy: np.ndarray, method: Method) -> Plan | N
 
 
 def _join(streams: list[Codestream], tile_size: tuple[int, int], grids: list[np.ndarray]) -> Joined:
-    # The decoder writes what the header declares, so that must be exactly what is allocated for it.
-    if streams[0].size != tile_size or not streams[0].is_plain_8_bit or len({one.siz for one in streams}) > 1:
+    if not streams[0].is_plain_8_bit or len({one.siz for one in streams}) > 1:
         raise Irregular
     groups = [streams[start : start + _JOINED_TILES] for start in range(0, len(streams), _JOINED_TILES)]
     return Joined([(join(group), len(group)) for group in groups], tile_size, streams[0].subsampling, grids)

@@ -23,10 +23,11 @@ class Jpeg:
 
     def has_right_colours(self, data: bytes) -> bool:
         """Whether libjpeg will take this tile for what the TIFF says it is, as OpenSlide makes it do."""
-        try:
-            return simplejpeg.decode_jpeg_header(self._head + data[2:])[2] == self._colours
-        except (ValueError, KeyError):
-            return False
+        return self._header(data)[2:] == (self._colours,)
+
+    def is_as_declared(self, data: bytes) -> bool:
+        """Whether the tile's own header agrees with the TIFF's size."""
+        return self._header(data)[:2] == (self._height * self.reduction, self._width * self.reduction)
 
     def decode(self, data: bytes) -> np.ndarray:
         if not data.startswith(_START):
@@ -37,3 +38,10 @@ class Jpeg:
         return simplejpeg.decode_jpeg(
             self._head + data[2:], min_width=self._width, min_height=self._height, buffer=buffer, strict=True
         )
+
+    def _header(self, data: bytes) -> tuple[int | str, ...]:
+        """Height, width and colour space; nothing if it is corrupt."""
+        try:
+            return simplejpeg.decode_jpeg_header(self._head + data[2:])[:3]
+        except (ValueError, KeyError):
+            return ()

@@ -22,7 +22,7 @@ class Jpeg2000:
     name = "jpeg2000"
 
     def __init__(self, stored: StoredTiles, reduction: int, samples: Sequence[bytes]) -> None:
-        self._stored, self._usual = stored, _first_sound(samples)
+        self._size, self._usual = (stored.tile_width, stored.tile_height), _first_sound(samples)
         self._halvings = min(reduction.bit_length() - 1, self._usual.halvings, 4)
         self.reduction = 1 << self._halvings
         # The wavelet's samples sit on the first pixel of each block, not in its middle.
@@ -30,13 +30,14 @@ class Jpeg2000:
         # Both decoders convert the colours themselves when the chroma is subsampled.
         self._is_ycbcr = stored.compression == JPEG2000_YCBCR and not self._usual.is_subsampled
 
-    def decode(self, data: bytes) -> np.ndarray:
+    def is_as_declared(self, data: bytes) -> bool:
+        """Whether the tile's own header agrees with the TIFF's size, and with the other tiles' colours."""
         header = main_header(data)
-        # Decoders allocate whatever the header declares.
-        if header.width > self._stored.tile_width or header.height > self._stored.tile_height:
-            raise ValueError("it has the wrong size")
-        if header.components != self._usual.components:
-            raise ValueError("its colours are not stored as the other tiles' are")
+        return (header.width, header.height, header.components) == (*self._size, self._usual.components)
+
+    def decode(self, data: bytes) -> np.ndarray:
+        if not self.is_as_declared(data):  # Decoders allocate whatever the header asks for.
+            raise ValueError("it has the wrong size or colours")
         try:
             pixels = imagecodecs.jpeg2k_decode(Codestream.parse(data).reduced(self._halvings).to_bytes())
         except Irregular:
