@@ -24,7 +24,7 @@ class Wrapped(Network):
     def standardise(self, image: Tensor) -> Tensor:
         """Channels last, and by whole rows of pixels: a loop over three channels cannot be vectorised."""
         gain, shift = (values.flatten().repeat(image.shape[3]) for values in self.scaling(image))
-        rows = image.permute(0, 2, 3, 1).flatten(2)
+        rows = image.permute(0, 2, 3, 1).flatten(2).to(gain.dtype)
         return torch.addcmul(shift, rows, gain).unflatten(2, (-1, 3)).permute(0, 3, 1, 2)
 
 

@@ -45,9 +45,10 @@ def described(uri: str) -> list[dict[str, Any]]:
 def parts(name: str) -> list[str]:
     """The two encoders of a fusion, or the one."""
     if not _is_folder(name):
-        for at in (at for at, mark in enumerate(name) if mark == "+"):
-            if _is_folder(name[:at]) or "@" in name[:at]:
-                return [name[:at], name[at + 1 :]]
+        pluses = [at for at, mark in enumerate(name) if mark == "+"]
+        # Folders first, since one above them may have an @ and a + in its name.
+        if cuts := [at for at in pluses if _is_folder(name[:at])] or [at for at in pluses if "@" in name[:at]]:
+            return [name[: cuts[0]], name[cuts[0] + 1 :]]
     return [name]
 
 

@@ -64,6 +64,7 @@ def read_into(
 
     cache = SlideCache(run.settings.storage, 1 if device == "cpu" else len(devices()))
     with (
+        run.store.objects.filling(),
         ThreadPoolExecutor(_COMMITS) as committers,
         closing(_Pass(run, stage, orders, committers)) as reading,
         closing(cache.waves([order.tiled.slide for order in orders])) as waves,

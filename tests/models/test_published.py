@@ -47,6 +47,12 @@ def test_names(name, source, grid):
     assert parse_frozen(parse_frozen(name).name) == parse_frozen(name)
 
 
+def test_the_pyramid_is_asked_for_by_name_and_is_no_different_at_20x():
+    assert parse_frozen("resnet18@2-Pyramid").name == "resnet18.tv_in1k@5x-pyramid"
+    assert parse_frozen("resnet18@10x-pyramid") == FrozenSpec("resnet18.tv_in1k", 2, pyramid=True)
+    assert parse_frozen("resnet18@20x-pyramid") == parse_frozen("resnet18@20x")
+
+
 @pytest.mark.parametrize(
     ("name", "advice"),
     [

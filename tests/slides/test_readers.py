@@ -47,6 +47,17 @@ def test_every_reader_gives_the_picture_from_every_codec(files, codec, choice):
         assert (tiles.reader.name, tiles.reader.reduction) == ("jpeg" if "jpeg" in codec else "jpeg2000", 2)
 
 
+@pytest.mark.parametrize("px", [224, 448])
+@pytest.mark.parametrize("codec", CODECS)
+def test_a_coarser_read_shows_the_same_square(files, codec, px):
+    TileReader(Slide(files[codec]), 1792, px=px).read(51, 20, tile := np.empty((px, px, 3), np.uint8))
+
+    def expected(x):
+        return cv2.resize(PICTURE[20:1812, x : x + 1792], (px, px), interpolation=cv2.INTER_AREA)
+
+    assert error(tile, expected(51)) < min(3.5, error(tile, expected(48)), error(tile, expected(54)))
+
+
 def test_a_decoder_with_wrong_colours_gives_way(files, monkeypatch):
     decode = Jpeg2000.decode
     monkeypatch.setattr(Jpeg2000, "decode", lambda self, data: decode(self, data)[..., ::-1])
@@ -205,6 +216,8 @@ def test_batches_come_in_order_and_can_be_kept(files):
     [
         ([0, 0], {}, r"shape \(N, 2\)"),
         ([(0.5, 0)], {}, "whole numbers"),
+        ([(1e30, 0)], {}, "whole numbers"),
+        (np.zeros((1_000_001, 2), int), {}, "above the limit of 1,000,000"),
         ([(0, 0), (1900, 0)], {}, r"\(1900, 0\) lies off the slide"),
         ([(0, 0)], {"batch_size": 0}, "batch_size"),
         ([(0, 0)], {"mpp": 20}, "implausible"),

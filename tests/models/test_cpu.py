@@ -1,0 +1,97 @@
+"""Each of the CPU's fast paths beside its plain twin."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from cdnet.models import cpu
+from cdnet.models.folding import folded
+from cdnet.models.network import shrink
+from cdnet.models.wrapped import Wrapped
+from tests.models.helpers import relative_error, roughen, textured
+
+IMAGES = textured(3, 64) / 255
+
+
+def used(model):
+    """With the statistics that training leaves in its batch norms."""
+    torch.manual_seed(0)
+    for norm in (layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)):
+        norm.running_mean.normal_(0, 0.1)
+        norm.running_var.uniform_(0.7, 1.5)
+        roughen(norm)
+    return model.eval().requires_grad_(False)
+
+
+def norms(model):
+    return sum(isinstance(layer, nn.BatchNorm2d) for layer in model.modules())
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "mobilenetv3_small_050"])
+def test_a_folded_network_has_no_norms_and_the_same_features(name):
+    torch.manual_seed(0)
+    model = used(timm.create_model(name, num_classes=0))
+    before, twin = model(IMAGES), folded(model)
+    assert norms(model) and not norms(twin)
+    assert relative_error(twin(IMAGES), before) < 1e-5 and torch.equal(model(IMAGES), before)
+
+
+class Odd(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.conv, self.norm, self.act, self.how = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), how
+
+    def forward(self, x):
+        raw = self.conv(x)
+        if self.how == "branches":
+            out = self.act(self.norm(raw)) + raw
+        elif self.how == "activates first":
+            out = self.norm(self.act(raw))
+        elif self.how == "looks at values":
+            out = self.norm(raw) if x.sum() > 0 else raw
+        else:  # tracing takes `+=` for a new tensor, and so misses that `out` changes
+            alias = out = self.norm(raw)
+            alias += 1
+        return out.mean((2, 3))
+
+
+@pytest.mark.parametrize("how", ["branches", "activates first", "looks at values", "writes in place"])
+def test_what_cannot_be_folded_keeps_its_features(how):
+    model = used(Odd(how))
+    assert relative_error(folded(model)(IMAGES), model(IMAGES)) < 1e-5
+
+
+def test_a_published_transformer_gives_its_own_features():
+    model = roughen(timm.create_model("test_vit", num_classes=0, img_size=64)).eval()
+    mean, std = torch.tensor([[0.4, 0.5, 0.6], [0.2, 0.3, 0.4]])
+    expected = model((IMAGES - mean[:, None, None]) / std[:, None, None])
+    with torch.no_grad():
+        got = Wrapped(model, 64, mean.tolist(), std.tolist()).encode(textured(3, 64))
+    assert relative_error(got, expected) < 1e-5
+
+
+@pytest.mark.parametrize("factor", [2, 4])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_shrinking_bytes_is_exact(factor, layout):
+    tiles = torch.cat([textured(2, 64), torch.full((1, 3, 64, 64), 255, dtype=torch.uint8)]).to(memory_format=layout)
+    assert torch.equal(shrink(tiles, factor), F.avg_pool2d(tiles.float(), factor) * (1 / 255))
+
+
+@pytest.mark.parametrize("weights", [1, 10**9])
+def test_lanes_keep_the_order_and_leave_the_threads_as_they_were(weights, monkeypatch, request):
+    before = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(before))
+    torch.set_num_threads(3)
+    monkeypatch.setattr(cpu, "usable_cores", lambda: 3)
+    with closing(cpu.Lanes()) as lanes:
+        for batch in map(torch.arange, range(1, 9)):
+            assert torch.equal(lanes.run(torch.neg, batch, weights), -batch)
+        threads = lanes.run(lambda part: torch.full_like(part, torch.get_num_threads()), torch.arange(4), weights)
+    assert threads.tolist() == [1, 1, 1, 1 if weights == 1 else 3]
+    with ThreadPoolExecutor() as later:
+        assert later.submit(torch.get_num_threads).result() == torch.get_num_threads() == 3
