@@ -35,7 +35,8 @@ def render(findings: Findings, extras: Extras) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(base64=lambda data: base64.b64encode(data).decode(), counted=count, chance=chance)
+    environment.filters.update(counted=count, chance=chance, number="{:,}".format)
+    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     return environment.get_template("report.html").render(
         **vars(findings),
         **vars(extras),

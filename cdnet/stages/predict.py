@@ -23,7 +23,7 @@ from cdnet.stages.feature_set import Features
 from cdnet.stages.maps import slide_rows
 from cdnet.stages.prediction_tables import FILES, Row, unscored_row
 from cdnet.stages.run import Receipt, Run, Slide, tally
-from cdnet.stages.run_features import features_of, open_bags
+from cdnet.stages.run_features import each_bag, features_of
 from cdnet.store import tables
 from cdnet.store.keys import digest, file_digest
 from cdnet.store.uris import join, local_paths
@@ -135,18 +135,19 @@ def _score(
     classifier: Path,
     checks: Checks,
 ) -> pa.Table:
-    probabilities, spreads, trusts = np.zeros((len(slides), len(card.classes))), np.zeros(len(slides)), list[Trust]()
+    probabilities, spreads = np.zeros((len(slides), len(card.classes))), np.zeros(len(slides))
+    trusts: dict[int, Trust] = {}
     if slides:
         from cdnet.mil.ensemble import Ensemble
 
-        ensemble, bags = Ensemble.load(classifier), open_bags(run, slides)
-        if bags.width != (width := ensemble.network.width):
-            raise Refusal(f"The model takes {width} features for each tile, and these have {bags.width}.")
-        for at, slide in enumerate(slides):
-            logits, spreads[at], by_member = ensemble.score(bag := bags[at])
+        ensemble = Ensemble.load(classifier)
+        for at, bag in each_bag(run, slides):
+            if bag.shape[1] != (width := ensemble.network.width):
+                raise Refusal(f"The model takes {width} features for each tile, and these have {bag.shape[1]}.")
+            logits, spreads[at], by_member = ensemble.score(bag)
             probabilities[at] = card.calibration.probabilities(logits[None])
             members, predicted = card.calibration.probabilities(by_member), probabilities[at].argmax()
-            trusts.append(checks.apply(bag, members, predicted, features.in_regions(slide.slide_id)))
-            run.progress("predict", at + 1, len(slides))
+            trusts[at] = checks.apply(bag, members, predicted, features.in_regions(slides[at].slide_id))
+            run.progress("predict", len(trusts), len(slides))
     table = scoring.slide_table(slides, splits, card.classes, probabilities, spreads)
-    return prediction_tables.with_trust(table, trusts)
+    return prediction_tables.with_trust(table, [trusts[at] for at in range(len(slides))])

@@ -11,6 +11,7 @@ from PIL import Image
 
 import cdnet
 from cdnet.mil.dsmil import Dsmil
+from cdnet.stages import run_features
 from tests.prediction.planting import CLASSES, command, picture, read_csv
 from tests.slides.drawing import glass, write_slide
 from tests.support import write_bags, write_sheet
@@ -129,11 +130,20 @@ def test_a_model_that_learnt_within_regions_flags_a_slide_that_is_read_whole(stu
     assert "drawn regions" in loose.json["unchecked"][-1]
 
 
-def test_each_bag_is_scored_once(study, tmp_path, monkeypatch):
+def test_each_bag_is_scored_once_in_whatever_file_it_lies(study, tmp_path, monkeypatch):
+    tested = {row["slide_id"]: row[P] for row in study.evaluated.predictions.to_pylist() if row["split"] == "test"}
+    (folder := tmp_path / "features").mkdir()
+    for n in range(3):
+        names = [*tested][::-1][n::3]
+        write_bags(
+            folder / f"{n}.parquet", {name: cdnet.read_features(study.feature_set, name).features for name in names}
+        )
+    monkeypatch.setattr(run_features, "_FILES_AT_ONCE", 2)
     passes, forward = [], Dsmil.__call__
     monkeypatch.setattr(Dsmil, "__call__", lambda *arguments: passes.append(1) or forward(*arguments))
-    assert len(cdnet.predict(study.model, features=study.feature_set, store=tmp_path, settings=PLAIN).predictions) == 20
-    assert len(passes) == 20
+    found = cdnet.predict(study.model, features=folder, store=tmp_path / "store").predictions
+    assert {name: row[P] for name, row in by_slide(found).items()} == pytest.approx(tested)
+    assert len(passes) == len(tested)
 
 
 def test_results_are_gathered_cached_and_never_overwritten(odd):

@@ -93,7 +93,7 @@ def _notes(study: Study, results: Sequence[dict[str, Any]]) -> Iterator[str]:
     if lost := sum(bool(slide.case) for slide in plan.slides) - len(predictions):
         yield f"{count(lost, 'labelled slide')} ended empty or failed, and had no part in any row."
     if site := results[0].get("site_alone"):
-        yield f"The site alone predicts the label with an AUC of {Estimate(**site['auc'])}."
+        yield f"Scored by their site alone, the test slides have an AUC of {Estimate(**site['auc'])}."
     rows_of, slides = defaultdict(list), [slide for slide in plan.slides if slide.slide_id in tested]
     for name, result in zip(design.names, results, strict=True):
         for text in about_pretraining(Lineage.at(result["model"]), slides):
