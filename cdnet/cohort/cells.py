@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cdnet.errors import Refusal
 from cdnet.events import some
@@ -21,6 +21,16 @@ _NOT_CONTENT = re.compile("[\0\u200b\u200e\u200f\u2060\ufeff]|^'(?=\\s*[-=+@])",
 Line = tuple[int, list[str]]
 
 
+class _Table(NamedTuple):
+    """One way of reading the file: a worksheet, or a separator."""
+
+    name: str
+    likeness: int
+    rows_above: int
+    header: Line
+    body: Iterator[Line]
+
+
 def read_cells(
     path: Path, likeness: Callable[[list[str]], int], warn: Callable[[str], None] = lambda _: None
 ) -> Iterator[Line]:
@@ -31,26 +41,18 @@ def read_cells(
     try:
         if path.stat().st_size > MAX_BYTES:
             raise Refusal(f"The sheet {path} is larger than the limit of {MAX_BYTES >> 20} MB.")
-        worksheets = _worksheets(path) if path.suffix.lower() in (".xlsx", ".xlsm") else {}
-        readings = worksheets.values() or _separations(path)
-        tops = [(list(islice(lines, _HEADER_WITHIN_ROWS)), lines) for lines in readings]
-        ratings = [
-            (likeness(cells), -at, len(cells), -which)
-            for which, (top, _) in enumerate(tops)
-            for at, (_, cells) in enumerate(top)
-        ]
-        if not ratings:
+        is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
+        readings = _worksheets(path) if is_workbook else _separations(path)
+        if not (tables := [table for name, lines in readings.items() if (table := _table(name, lines, likeness))]):
             raise Refusal(f"The sheet {path} is empty.")
-        best, at, _, which = max(ratings)
-        if worksheets and (rivals := {other for rating, *_, other in ratings if rating == best} - {which}):
-            titles = list(worksheets)
+        best = max(tables, key=lambda table: (table.likeness, -table.rows_above, len(table.header[1])))
+        if is_workbook and (rivals := [t.name for t in tables if t is not best and t.likeness == best.likeness]):
             warn(
-                f"Only the worksheet {titles[-which]} of {path.name} is read, not "
-                f"{some([titles[-other] for other in sorted(rivals, reverse=True)])}. To use another, save it alone."
+                f"Only the worksheet {best.name} of {path.name} is read, not {some(rivals)}. "
+                "To use another, save it alone."
             )
-        top, rest = tops[-which]
-        yield (header := top[-at])
-        body = (line for line in chain(top[1 - at :], rest) if line[1] != header[1])
+        yield best.header
+        body = (line for line in best.body if line[1] != best.header[1])
         yield from islice(body, MAX_ROWS)
         if any(body):
             raise Refusal(f"The sheet {path} has more than the limit of {MAX_ROWS:,} rows.")
@@ -62,10 +64,18 @@ def read_cells(
         raise Refusal(f"Cannot read the sheet {path}: {error}.") from None
 
 
-def _separations(path: Path) -> list[Iterator[Line]]:
+def _table(name: str, lines: Iterator[Line], likeness: Callable[[list[str]], int]) -> _Table | None:
+    if not (top := list(islice(lines, _HEADER_WITHIN_ROWS))):
+        return None
+    ratings = [likeness(cells) for _, cells in top]
+    at = ratings.index(max(ratings))
+    return _Table(name, ratings[at], at, top[at], chain(top[at + 1 :], lines))
+
+
+def _separations(path: Path) -> dict[str, Iterator[Line]]:
     data = path.read_bytes()
     texts = {mark: io.TextIOWrapper(io.BytesIO(data), "utf-8-sig") for mark in ",;\t|"}
-    return [_lines(csv.reader(text, delimiter=mark, skipinitialspace=True)) for mark, text in texts.items()]
+    return {mark: _lines(csv.reader(text, delimiter=mark, skipinitialspace=True)) for mark, text in texts.items()}
 
 
 def _worksheets(path: Path) -> dict[str, Iterator[Line]]:

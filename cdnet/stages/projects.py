@@ -46,12 +46,12 @@ def default_projects(objects: Objects, scheme: Scheme, has_patients: bool) -> li
     return projects
 
 
-def home_among(projects: list[Project], *marks: Collection[str]) -> Project:
-    """The project that has the most of the first marks that any has, or else the last.
+def home_among(projects: list[Project], *kinds: Collection[str]) -> Project:
+    """The project that has recorded the most of these names, taking each kind in turn. If none has any, the last.
 
     Were unrelated cohorts to share one, the model of either could replace that of the other.
     """
-    for names in marks:
+    for names in kinds:
         shared = [sum(name in project.sides for name in names) for project in projects]
         if any(shared):
             return projects[shared.index(max(shared))]

@@ -121,7 +121,7 @@ def _projects(run: Run, name: str | None, scheme: Scheme, members: Sequence[_Mem
         projects = [home := Project(run.store.objects, name)]
     else:
         projects = default_projects(run.store.objects, scheme, all(member.slide.patient for member in members))
-        patients, slides = ([member.names[at] for member in members] for at in (0, 1))
+        patients, slides = [member.names[0] for member in members], [member.names[1] for member in members]
         # Unrelated cohorts often reuse ids, so those count only where we do not have the slides to go by.
         has_slides = any(member.slide.path for member in members) or (run.features and run.features.members)
         home = home_among(projects, slides, () if has_slides else patients)
@@ -137,8 +137,10 @@ def _decided(
     members: Sequence[_Member], scheme: Scheme, projects: Sequence[Project], asked: Mapping[str, str]
 ) -> dict[str, str]:
     """The groups whose side the records or the sheet have settled. The first project that has a name speaks for it."""
+    if not (asked or any(project.sides for project in projects)):
+        return {}
     decided: dict[str, tuple[str, str]] = {}
-    for _, _, case, names in members if asked or any(project.sides for project in projects) else ():
+    for _, _, case, names in members:
         holders = {name: project for project in reversed(projects) for name in names if name in project.sides}
         claims = [
             (holder.sides[name], f"project {holder.name} has slide {case.slide_id} (by its {_HOW[name.split('/')[0]]})")
