@@ -82,22 +82,9 @@ def train_and_score(
     settings: MilSettings,
     on_epoch: Callable[[], None] = lambda: None,
 ) -> Outcome:
-    """Trains the classifiers of all the rounds as one batch, and scores every bag."""
-    seeds = 1 if settings.classifier == "mean_pooling" else settings.seeds
-    parts = [(number, held) for number, each in enumerate(rounds) for held in each.validations for _ in range(seeds)]
-    round_of, validates = map(np.array, zip(*parts, strict=True))
-    # Slides that nothing learns from are not even listed, so that they cannot change the order of the others.
-    seen = np.flatnonzero(learnt_by_any(rounds))
-    first_weights = np.random.SeedSequence(settings.seed).generate_state(len(parts)).tolist()
-    members = [
-        Member((rounds[number].learns & ~held)[seen], held[seen], seed)
-        for (number, held), seed in zip(parts, first_weights, strict=True)
-    ]
-    targets = labels[seen, None] == (np.arange(labels.max() + 1) if positive is None else positive)
-    fitted = fit(Subset(bags, seen), targets, members, settings, on_epoch)
-
+    fitted, round_of, validates = _train(bags, labels, positive, rounds, settings, on_epoch)
     ensemble, validated = fitted.ensemble, validates.any(0)
-    held_out, spreads = np.zeros((*validates.shape, targets.shape[1])), np.zeros(len(bags))
+    held_out, spreads = np.zeros((*validates.shape, ensemble.network.outputs)), np.zeros(len(bags))
     for at in np.flatnonzero(validated).tolist():
         _, spreads[at], held_out[validates[:, at], at] = ensemble.score(bags[at], validates[:, at])
 
@@ -121,3 +108,26 @@ def train_and_score(
     for number, each in enumerate(rounds):
         judge(each.tests, round_of == number, calibrate(round_of == number))
     return Outcome(fitted, round_of, overall, probabilities, spreads)
+
+
+def _train(
+    bags: BagList,
+    labels: np.ndarray,
+    positive: int | None,
+    rounds: Sequence[Round],
+    settings: MilSettings,
+    on_epoch: Callable[[], None],
+) -> tuple[Fit, np.ndarray, np.ndarray]:
+    """The classifiers of all the rounds as one batch, each one's round, (K,), and its validation slides, (K, B)."""
+    seeds = 1 if settings.classifier == "mean_pooling" else settings.seeds
+    parts = [(number, held) for number, each in enumerate(rounds) for held in each.validations for _ in range(seeds)]
+    round_of, validates = map(np.array, zip(*parts, strict=True))
+    # Slides that nothing learns from are not even listed, so that they cannot change the order of the others.
+    seen = np.flatnonzero(learnt_by_any(rounds))
+    first_weights = np.random.SeedSequence(settings.seed).generate_state(len(parts)).tolist()
+    members = [
+        Member((rounds[number].learns & ~held)[seen], held[seen], seed)
+        for (number, held), seed in zip(parts, first_weights, strict=True)
+    ]
+    targets = labels[seen, None] == (np.arange(labels.max() + 1) if positive is None else positive)
+    return fit(Subset(bags, seen), targets, members, settings, on_epoch), round_of, validates
