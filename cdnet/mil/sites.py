@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cdnet.cohort.dealing import deal
-from cdnet.cohort.sheet import fold
 from cdnet.cohort.splits import Case
+from cdnet.cohort.text import fold
 from cdnet.config.evaluation import MilSettings
 from cdnet.errors import Refusal
 from cdnet.events import count, some

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BaseModel
 
-from cdnet.cohort.sheet import fold
 from cdnet.cohort.splits import Case
+from cdnet.cohort.text import fold
 from cdnet.config.evaluation import Classifier, MilSettings
 from cdnet.mil.bags import evenly
 from cdnet.mil.calibration import reported_class

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cdnet.cohort.sheet import fold
+from cdnet.cohort.text import fold
 from cdnet.config.settings import flatten
 from cdnet.errors import Refusal
 from cdnet.mil.statistics import paired_difference

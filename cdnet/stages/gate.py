@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cdnet.cohort.sheet import fold
+from cdnet.cohort.text import fold
 from cdnet.events import Event, count, some
 from cdnet.mil.statistics import Estimate, Sample, paired_difference
 from cdnet.stages.collect import collect

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Self
 
-from cdnet.cohort.sheet import fold
+from cdnet.cohort.text import fold
 from cdnet.errors import Refusal
 from cdnet.stages.registry import Registry
 from cdnet.stages.run import Slide

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from cdnet.cohort.matching import short_name
-from cdnet.cohort.sheet import fold
+from cdnet.cohort.text import fold
 from cdnet.errors import Refusal
 from cdnet.events import count, some
 from cdnet.stages.run import Plan, Run, Slide

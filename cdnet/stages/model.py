@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from cdnet.cohort.sheet import fold
 from cdnet.cohort.splits import Case
+from cdnet.cohort.text import fold
 from cdnet.config.encoders import Layout
 from cdnet.config.evaluation import MilSettings
 from cdnet.config.settings import Settings

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from cdnet.cohort.joining import unfit_for_patient
 from cdnet.cohort.matching import short_name
-from cdnet.cohort.sheet import fold
 from cdnet.cohort.tcga import barcode
+from cdnet.cohort.text import fold
 from cdnet.errors import Refusal
 from cdnet.events import count, some
 from cdnet.mil.calibration import reported_class

@@ -5,7 +5,7 @@ import time
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from cdnet.cohort.sheet import fold
+from cdnet.cohort.text import fold
 from cdnet.errors import Refusal
 from cdnet.events import some
 from cdnet.mil.statistics import Estimate
