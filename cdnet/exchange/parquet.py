@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from cdnet.errors import Refusal
 from cdnet.exchange.slide import Places
-from cdnet.mil.bags import by_slide, slide_column
+from cdnet.mil.parquet_bags import by_slide, slide_column
 
 
 def places(path: Path) -> dict[str, Places]:

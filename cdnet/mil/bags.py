@@ -9,16 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from cdnet.errors import Refusal
 from cdnet.slides.discover import MAX_SLIDES
 
 MAX_INSTANCES = 16_000_000
-_SLIDE_COLUMNS = ("slide_id", "slide", "bag")
-_ROWS_A_READ = 8192
 
 
 Reader = Callable[[str], Iterator[tuple[str, np.ndarray]]]
@@ -113,42 +108,3 @@ class Bags:
 
     def _seek(self, row: int) -> None:
         self._spool.seek(row * self.width * np.float32().itemsize)
-
-
-def parquet_parts(path: Path) -> Iterator[tuple[str, np.ndarray]]:
-    """The file's feature rows in bounded pieces, each of one slide."""
-    try:
-        with pq.ParquetFile(path) as file:
-            names = {name.casefold(): name for name in file.schema_arrow.names}
-            if not (slide := slide_column(names)) or "features" not in names:
-                raise Refusal(f"{path} needs the columns slide_id and features; it has: {', '.join(names.values())}.")
-            for batch in file.iter_batches(_ROWS_A_READ, columns=[slide, names["features"]]):
-                if batch[slide].null_count:
-                    raise Refusal(f"{path} has rows with no {slide}.")
-                yield from by_slide(batch[slide], _matrix(batch[names["features"]], path))
-    except (pa.ArrowException, OSError) as error:
-        raise Refusal(f"Cannot read features from {path}: {error}") from None
-
-
-def slide_column(names: Mapping[str, str]) -> str | None:
-    """Of a file's columns, which are given by their names in lower case."""
-    return next((names[name] for name in _SLIDE_COLUMNS if name in names), None)
-
-
-def by_slide(slide_ids: pa.Array, rows: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-    """Each slide's rows, in their order."""
-    coded = slide_ids.cast(pa.string()).dictionary_encode()
-    codes = coded.indices.to_numpy()
-    places = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
-    return zip(coded.dictionary.to_pylist(), (rows[at] for at in places), strict=True)
-
-
-def _matrix(column: pa.Array, path: Path) -> np.ndarray:
-    try:
-        lengths = pc.list_value_length(column).unique().to_pylist()
-        if len(lengths) == 1 and lengths[0]:
-            values = column.flatten().cast(pa.float32(), safe=False)
-            return values.to_numpy(zero_copy_only=False).reshape(len(column), -1)
-    except pa.ArrowException:
-        pass
-    raise Refusal(f"Every row of {path} needs a list of numbers in `features`, all of one length.")

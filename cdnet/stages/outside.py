@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cdnet.errors import Refusal
-from cdnet.mil.bags import BagInfo, Reader, parquet_parts, survey_bags
+from cdnet.mil.bags import BagInfo, Reader, survey_bags
+from cdnet.mil.parquet_bags import parquet_parts
 from cdnet.store import integrity, tables
 from cdnet.store.uris import join, local_path
 
