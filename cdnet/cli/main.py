@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from cdnet.cli import cohort, doctor, export, freeing, history, predict, study, submit
+from cdnet.cli import attention, cohort, doctor, export, freeing, history, predict, study, submit
 from cdnet.cli.options import (
     ENCODER,
     STORE,
@@ -150,7 +150,7 @@ def settings(preset: Preset = DEFAULT_PRESET, config: Config = None, pairs: Pair
     typer.echo(as_yaml(load_settings(preset, config, pairs or ())))
 
 
-for _module in (cohort, predict, study, export, submit, history, freeing, doctor):
+for _module in (cohort, predict, attention, study, export, submit, history, freeing, doctor):
     app.add_typer(_module.app)
 
 

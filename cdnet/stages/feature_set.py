@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -95,8 +95,7 @@ def open_features(uri: str) -> Features:
 
 
 def _open_set(uri: str) -> Features:
-    def place(name: str) -> str:
-        return join(parent(uri), name)
+    place = partial(join, parent(uri))
 
     @cache
     def fetched() -> dict[str, integrity.Expected]:
