@@ -99,7 +99,7 @@ SYNTAX_ONLY = {"gcloud", "docker", "source", "export", "for", "do", "done"}
 
 def check(words):
     if words[0] not in SYNTAX_ONLY and "=" not in words[0]:
-        CHECKS[words[0]](*words[1:])
+        CHECKS[Path(words[0]).name](*words[1:])
 
 
 @each_page
