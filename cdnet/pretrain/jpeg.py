@@ -18,10 +18,9 @@ def decode(jpeg: bytes) -> np.ndarray:
 
 
 def _decode_on_device(jpegs: list[bytes], device: torch.device) -> Tensor:
-    from torchvision.io import decode_jpeg
+    from torchcodec.decoders import decode_jpeg
 
-    data = [torch.frombuffer(bytearray(jpeg), dtype=torch.uint8) for jpeg in jpegs]
-    return torch.stack(decode_jpeg(data, device=device))
+    return torch.stack(list(decode_jpeg(jpegs, device=device)))
 
 
 class BatchDecoder:
@@ -47,7 +46,7 @@ class BatchDecoder:
             if (error := difference.abs().mean().item()) <= _MEAN_ERROR_ALLOWED:
                 return True
             reason = f"its mean error is {error:.1f} of 255"
-        except (ImportError, RuntimeError) as failure:
+        except (ImportError, OSError, RuntimeError) as failure:
             reason = str(failure)
         warnings.warn(f"Tiles are decoded on the CPU, because the GPU's decoder does not work: {reason}", stacklevel=1)
         return False

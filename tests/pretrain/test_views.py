@@ -123,6 +123,7 @@ def test_drop_path_rises_with_depth_and_keeps_the_mean():
     assert keep.mean(0) == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.filterwarnings("error:Tiles are decoded on the CPU")
 @pytest.mark.parametrize("changes", [{"views": "dino"}, {"encoder": "vit@20x"}, {"encoder": "tnt@5x"}])
 def test_the_gpus_loader_makes_the_cpus_batches(changes, packs):
     recipe = quick(batch_size=3, colour_strength=1, **changes)
