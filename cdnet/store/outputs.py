@@ -22,7 +22,7 @@ from cdnet.store.keys import file_digest
 from cdnet.store.manifests import Manifest
 from cdnet.store.objects import Entry, Objects
 from cdnet.store.read_only import ReadOnlyObjects
-from cdnet.store.uris import absolute, unchecked_paths
+from cdnet.store.uris import absolute, require_text, unchecked_paths
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Store:
 
 
 def open_objects(uri: str) -> Objects:
-    return integrity.objects_at(absolute(uri))
+    return integrity.objects_at(require_text(absolute(uri)))
 
 
 def newest_outputs(objects: Objects, listed: Mapping[str, Entry]) -> dict[str, tuple[Output, int]]:

@@ -25,6 +25,13 @@ def absolute(uri: str) -> str:
     return os.path.abspath(Path(uri).expanduser())  # noqa: PTH100 - a link keeps its own name
 
 
+def require_text(uri: str) -> str:
+    """Tables and records hold only UTF-8, and pyarrow opens no other path."""
+    if re.search("[\udc80-\udcff]", uri):
+        raise Refusal(f"The path {os.fsencode(uri).decode(errors='backslashreplace')} is not UTF-8 text. Rename it.")
+    return uri
+
+
 def join(uri: str, *names: str) -> str:
     """As for paths: `..` goes up, and a name that is absolute starts afresh."""
     for at, part in enumerate(names):
@@ -96,7 +103,7 @@ def local_paths(uris: Sequence[str]) -> list[Path]:
 
 def unchecked_paths(uris: Sequence[str]) -> list[Path]:
     """For a reader that knows the files' digests, and gives each to `integrity.require` before it reads it."""
-    uris = [absolute(uri) for uri in uris]
+    uris = [require_text(absolute(uri)) for uri in uris]
     remote = [uri for uri in uris if is_bucket(uri)]
     fetched = dict(zip(remote, copies.fetch(remote), strict=True)) if remote else {}
     return [fetched.get(uri) or Path(uri) for uri in uris]
