@@ -18,6 +18,8 @@ _WIDTHS = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 1, 7: 1, 8: 2, 9: 4, 10: 8, 11: 4, 1
 """Bytes in one value, by field type."""
 _UNSIGNED = (1, 3, 4, 13, 16, 18)
 _MOST_FIELDS = 4096
+_BEYOND_ANY_FILE = 1 << 61
+"""Two such numbers add up without overflow."""
 
 
 class Tag(IntEnum):
@@ -68,9 +70,7 @@ class Directory:
         if not (field := self.fields.get(tag)) or field.kind not in _UNSIGNED or not field.length:
             raise Malformed
         values = np.frombuffer(self.raw(tag), f"{self.order}u{_WIDTHS[field.kind]}")
-        if values.itemsize == 8 and values.max() >> 62:
-            raise Malformed
-        return values.astype(np.int64)
+        return (np.minimum(values, _BEYOND_ANY_FILE) if values.itemsize == 8 else values).astype(np.int64)
 
     def number(self, tag: Tag, default: int = 0) -> int:
         """The one value of a field, or that which all of a pixel's samples have."""

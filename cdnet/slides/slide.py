@@ -77,6 +77,8 @@ class Slide:
     def is_unscanned(self, level: Level, row: int, column: int) -> bool:
         """Whether a stored tile of no bytes was left out as blank. If a smaller level has tissue there, it was lost."""
         stored, smaller = level.stored, self.levels[min(level.index + 2, len(self.levels) - 1)]
+        if stored and stored.lengths[row, column]:  # It lies past the end of the file.
+            return False
         if not (stored and level.sparse) or smaller is level:
             return level.sparse
         width, height = stored.tile_width * level.downsample, stored.tile_height * level.downsample

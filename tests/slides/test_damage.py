@@ -2,6 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from cdnet.errors import Refusal
@@ -9,7 +10,7 @@ from cdnet.slides.jobs import ReadJob
 from cdnet.slides.readers.base import Damaged
 from cdnet.slides.slide import Slide
 from cdnet.slides.tiles import TILE_SHAPE, TileReader
-from tests.slides.drawing import cells, damage, error, grid, index, read, stream, texture, write_slide
+from tests.slides.drawing import cells, damage, error, glass, grid, index, read, stream, texture, write_slide
 
 PICTURE = texture(3 * 896, 896)
 ON_A_SEAM = [(1, 3)]
@@ -63,6 +64,21 @@ def test_unscanned_areas_of_a_sparse_tiff_are_white(tmp_path, levels):
     for reader in ("auto", "openslide"):
         TileReader(Slide(path), 896, reader).read(896, 0, tile := np.empty(TILE_SHAPE, np.uint8))
         assert (tile[:, 640:] == 255).all() and error(tile[:, :640], PICTURE[:, 896:1536]) < 2
+
+
+@pytest.mark.parametrize("offset", [10**9, 2**64 - 1])
+def test_a_stored_tile_past_the_end_of_a_sparse_file_is_damage_and_costs_no_other(tmp_path, offset):
+    path = tmp_path / "a.tif"
+    with tifffile.TiffWriter(path, bigtiff=True) as tiff:
+        for reduced, picture in enumerate((PICTURE, glass(672, 224))):
+            tiff.write(picture, tile=(256, 256), compression="jpeg", subfiletype=reduced)
+    with tifffile.TiffFile(damage(path, RIGHT_SIDE, "empty"), mode="r+b") as tiff:
+        tiff.pages[0].tags["TileOffsets"].overwrite([offset, *tiff.pages[0].dataoffsets[1:]])
+    tiles, tile = TileReader(Slide(str(path)), 896), np.empty(TILE_SHAPE, np.uint8)
+    with pytest.raises(Damaged):
+        tiles.read(0, 0, tile)
+    tiles.read(512, 0, tile)
+    assert error(tile, PICTURE[:, 512:1408]) < 2
 
 
 def test_a_slide_that_is_mostly_damage_fails(tmp_path):
