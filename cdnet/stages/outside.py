@@ -11,7 +11,7 @@ from cdnet.errors import Refusal
 from cdnet.mil.bags import BagInfo, Reader, survey_bags
 from cdnet.mil.parquet_bags import parquet_parts
 from cdnet.store import integrity, tables
-from cdnet.store.uris import join, local_path
+from cdnet.store.uris import join, local_path, require_text
 
 _PARQUET, _HDF5, _TENSOR = (".parquet", ".pq"), (".h5", ".hdf5"), (".pt",)
 
@@ -61,13 +61,14 @@ def parquet_reader(path_of: Callable[[str], Path]) -> Reader:
 
 
 def _files(root: Path) -> list[Path]:
-    """Hidden folders hold drafts and the like."""
+    """Those that may hold features. Hidden folders hold drafts and the like."""
     if root.is_file():
         return [root]
     found = []
     for folder, children, names in os.walk(root):
         children[:] = [name for name in children if not name.startswith(".")]
-        found += [Path(folder, name) for name in names if not name.startswith(".")]
+        wanted = (name for name in names if name[0] != "." and name.lower().endswith(_PARQUET + _HDF5 + _TENSOR))
+        found += [Path(require_text(f"{folder}/{name}")) for name in wanted]
     return sorted(found)
 
 

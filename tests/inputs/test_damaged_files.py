@@ -1,6 +1,7 @@
 """Any damage to a file that users bring gives a refusal, or a result: no other error, hang or huge allocation."""
 
 import json
+import os
 import random
 
 import h5py
@@ -97,6 +98,12 @@ def test_rows_that_a_killed_writer_left_out_are_not_read_as_zeros(tmp_path, shap
         for row in range(written):
             features[row] = 1
     with pytest.raises(Refusal, match=r"a\.h5: its features were not written to their end"):
+        imported(tmp_path)
+
+
+def test_a_file_whose_name_is_not_utf8_is_refused(tmp_path):
+    write_h5(tmp_path / os.fsdecode("é.h5".encode("latin-1")), features=FEATURES)
+    with pytest.raises(Refusal, match=r"\\xe9\.h5 is not UTF-8"):
         imported(tmp_path)
 
 
