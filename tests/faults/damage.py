@@ -1,0 +1,34 @@
+"""What may happen to a file. Each takes the file and a random generator."""
+
+import os
+
+
+def delete(file, _):
+    file.unlink()
+
+
+def empty(file, _):
+    file.write_bytes(b"")
+
+
+def cut(file, rng):
+    os.truncate(file, rng.randrange(1, file.stat().st_size))
+
+
+def flip(file, rng):
+    """In a document, a digit turns into another, so that it still parses."""
+    data = bytearray(file.read_bytes())
+    start = data.find(b'"version": ') + 12
+    digits = [at for at in range(start, len(data)) if data[at] in b"23456789"] if data.startswith(b'{"') else []
+    data[rng.choice(digits or range(len(data)))] ^= 1
+    file.write_bytes(data)
+
+
+def rot(file, rng):
+    """As a failing disk does it: the file's size and time stay."""
+    before = file.stat()
+    flip(file, rng)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+DAMAGE = (delete, empty, cut, flip)

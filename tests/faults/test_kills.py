@@ -1,0 +1,62 @@
+"""SIGKILL, again and again. Each command takes up what the last one left, and the end must be the undisturbed one."""
+
+import json
+import random
+import shutil
+
+import pytest
+
+from tests.faults.lab import COMMANDS, assert_nothing_was_made_twice
+from tests.faults.strikes import COMMITS, WRITES, AtNextWrite, During, kill
+from tests.support import computed
+
+STAGES = {
+    "run": ("prepare", "tile", "survey", "pack", "pretrain", "embed", "collect", "evaluate", "report", "promote"),
+    "predict": ("predict", "heatmaps", "deliver"),
+    "export": ("export",),
+}
+
+
+def again(lab, command, fault):
+    """A prediction that was killed in the instant of moving its files into place says so, and leaves none cut short."""
+    if (ended := getattr(lab, command)(fault)).status == 1:
+        assert "Remove the earlier results" in ended.refusal
+        shutil.rmtree(lab.out)
+        return again(lab, command, fault)
+    return ended
+
+
+@pytest.mark.parametrize("events", [COMMITS, pytest.param(WRITES, marks=pytest.mark.slow)], ids=["commits", "writes"])
+def test_killed_before_each_kind_of_write(new_lab, undisturbed, events, tmp_path):
+    fault = AtNextWrite(new_lab.disk, events, kill, tmp_path / "struck")
+    for command in COMMANDS:
+        while (ended := again(new_lab, command, fault)).killed:
+            pass
+        assert not ended.status, ended.stderr
+    struck = {point.split()[1].split("/")[1] for point in fault.struck() if " store/" in point}
+    assert struck >= {folder.name for folder in new_lab.store.iterdir()} - {"scratch"}
+    assert new_lab.outcome() == undisturbed.outcome
+    assert_nothing_was_made_twice(new_lab, undisturbed)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
+def test_each_stage_killed_at_a_random_moment(new_lab, undisturbed, seed):
+    receipts = undisturbed.saved.glob(f"disk/store/runs/{undisturbed.results['run']['run']}/*-0.json")
+    seconds, rng = {file.name[:-7]: json.loads(file.read_text())["seconds"] for file in receipts}, random.Random(seed)
+    for command, stages in STAGES.items():
+        for stage in stages:
+            fault = During(f"cdnet.stages.{stage}.{stage}", rng.random() * seconds.get(stage, 0.03))
+            assert again(new_lab, command, fault).killed, stage
+        assert again(new_lab, command, None).result
+    assert new_lab.outcome() == undisturbed.outcome
+    assert_nothing_was_made_twice(new_lab, undisturbed)
+
+
+def test_gc_killed_before_each_kind_of_removal(lab, undisturbed, tmp_path):
+    fault = AtNextWrite(lab.disk, ("os.remove",), kill, tmp_path / "struck")
+    while lab.gc(fault).killed:
+        assert not any(computed(lab.run().result).values())
+    assert len(fault.struck()) > 5
+    assert lab.gc().result["kinds"] == {}
+    assert lab.all_commands().keys() == {"predict tile", "predict embed", "predict heatmap"}
+    assert lab.outcome() == undisturbed.outcome
