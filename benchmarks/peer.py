@@ -47,7 +47,7 @@ from cdnet.stages.prepare import Request, prepare
 Tuning = dict[str, Any]
 
 ENCODERS = {"light": "mobilenetv3_small_100.lamb_in1k", "usual": "vit_small_patch16_224.dino"}
-TILES = {("light", "20x"): 96, ("light", "5x"): 128, ("usual", "20x"): 8, ("usual", "5x"): 64}
+TILES = {("light", "20x"): 96, ("light", "5x"): 288, ("usual", "20x"): 8, ("usual", "5x"): 64}
 """Of 448 µm in a trial: some seconds of work for two cores."""
 WHOLE = [("light", "20x"), ("light", "5x"), ("usual", "5x")]
 CORES = usable_cores()

@@ -48,6 +48,8 @@ class Lanes:
     """
 
     def __init__(self) -> None:
+        # Freeing this teaches glibc to keep smaller blocks, and spares each batch fresh pages (M_MMAP_THRESHOLD).
+        torch.empty(31 << 20, dtype=torch.uint8)
         self._threads = torch.get_num_threads()
         cores = min(self._threads, usable_cores())
         self.count = math.ceil(cores / (each := math.ceil(cores / _MOST_LANES)))

@@ -53,7 +53,10 @@ def embed_patches(image: Tensor, filters: Tensor, bias: Tensor | None, gain: Ten
     assert bias is not None
     weight, bias = filters * gain, bias + (filters * shift).sum((1, 2, 3))
     if image.is_cpu and not torch.compiler.is_compiling():
-        return F.conv2d(image.to(weight.dtype), weight, bias, PATCH_PX).permute(0, 2, 3, 1)
+        # The floats of several tiles would be fresh pages each time, which cost more than the convolution.
+        parts = image.split(1) if image.dtype == torch.uint8 and not torch.is_grad_enabled() else [image]
+        cells = [F.conv2d(part.to(weight.dtype), weight, bias, PATCH_PX) for part in parts]
+        return torch.cat(cells).permute(0, 2, 3, 1)
     # A matrix product: cuDNN is slow at three input channels.
     patches = image.unflatten(2, (-1, PATCH_PX)).unflatten(4, (-1, PATCH_PX)).permute(0, 2, 4, 1, 3, 5)
     return F.linear(patches.flatten(3).to(weight.dtype), weight.flatten(1), bias)
