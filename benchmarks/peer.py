@@ -10,7 +10,8 @@ on the clock.) A small slide is repeated, and a large one cut, to the same amoun
 batches and threads are tuned for each encoder and scale; cdnet runs with its defaults.
 
 The second table, of the slides after --whole, times each as a new process with nothing cached but the downloaded
-weights: start-up and each one's own search for tissue are included, so their patches differ.
+weights: start-up and each one's own search for tissue are included, so their patches differ. slide2vec gets the
+better of two runs, with one process and with one a core to find tissue.
 """
 
 import argparse
@@ -228,12 +229,15 @@ def whole_commands(args: argparse.Namespace, tunings: dict[Case, Tuning], home: 
     print("\n| Encoder | Scale | slide2vec, patches | slide2vec, s | cdnet, patches | cdnet, s | Ratio in patches/s |")
     print("|---|---|--:|--:|--:|--:|--:|")
     slides = [slide.path for slide in find_slides(args.whole)]
-    for case in (case for case in tunings if ON_GPU or (case.encoder, case.scale) in WHOLE):
-        start = time.perf_counter()
+
+    def time_peer(case: Case, tilers: int) -> tuple[float, int]:
+        start, options = time.perf_counter(), {"tuning": tunings[case], "tilers": tilers, **case.theirs}
         with running_peer(args.python, home) as peer:
-            out = tempfile.mkdtemp(dir=home)
-            theirs = peer.ask("whole", slides=slides, out=out, **case.theirs, tuning=tunings[case])["patches"]
-        slow = time.perf_counter() - start
+            patches = peer.ask("whole", slides=slides, out=tempfile.mkdtemp(dir=home), **options)["patches"]
+        return time.perf_counter() - start, patches
+
+    for case in (case for case in tunings if ON_GPU or (case.encoder, case.scale) in WHOLE):
+        slow, theirs = min(time_peer(case, tilers) for tilers in {1, CORES})
         for name in case.ours:
             command = [sys.executable, "-m", "cdnet", "embed", "--json", "--encoder", name]
             command += ["--store", tempfile.mkdtemp(dir=home), *(f"--slides={slide}" for slide in slides)]
@@ -259,6 +263,7 @@ def main() -> None:
     for encoder in args.encoders:
         huggingface_hub.hf_hub_download(f"timm/{ENCODERS[encoder]}", "model.safetensors")
     os.environ["HF_HUB_OFFLINE"] = "1"  # for the processes that are timed
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or an environment without bytecode would compile at each start
     print_hardware()
     with tempfile.TemporaryDirectory() as folder:
         with running_peer(args.python, home := Path(folder)) as peer:

@@ -36,7 +36,7 @@ def model(name: str) -> slide2vec.Model:
     return slide2vec.Model.from_preset(name)
 
 
-def pipeline(out: str, encoder: str, mpp: float, tuning: dict[str, Any]) -> slide2vec.Pipeline:
+def pipeline(out: str, encoder: str, mpp: float, tuning: dict[str, Any], tilers: int = 1) -> slide2vec.Pipeline:
     torch.set_num_threads(tuning["model_threads"])
     backend, workers = tuning["reader"]
     batch_size, supertiles = tuning["batches"]
@@ -51,7 +51,11 @@ def pipeline(out: str, encoder: str, mpp: float, tuning: dict[str, Any]) -> slid
         adaptive_batching=supertiles == "whole",
     )
     execution = slide2vec.ExecutionOptions(
-        output_dir=Path(out), batch_size=batch_size, num_workers_per_gpu=workers, precision=PRECISION
+        output_dir=Path(out),
+        batch_size=batch_size,
+        num_workers_per_gpu=workers,
+        num_preprocessing_workers=tilers,
+        precision=PRECISION,
     )
     return slide2vec.Pipeline(model(encoder), preprocessing, execution=execution)
 
@@ -66,8 +70,7 @@ def place(slides: list[str], xy: list[list[int]], size: float, **options: Any) -
     chosen, out = pipeline(**options), Path(options["out"])
     unfiltered = hs2p.FilterConfig(ref_tile_size=PATCH_PX, a_t=0, a_h=0)
     quick = replace(chosen.preprocessing, preview=hs2p.PreviewConfig(), filter=unfiltered)
-    alone = replace(chosen.execution, num_preprocessing_workers=1)
-    slide2vec.Pipeline(chosen.model, quick, execution=alone).run(slides, tiling_only=True)
+    slide2vec.Pipeline(chosen.model, quick, execution=chosen.execution).run(slides, tiling_only=True)
     for about in out.glob("tiles/*.meta.json"):
         found = hs2p.load_tiling_result(about.with_name(about.name.replace(".meta.json", ".npz")), about)
         # On its own grid, whose step may differ a little: only there does it read neighbours as one block.
