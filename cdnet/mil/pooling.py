@@ -43,7 +43,8 @@ class MeanPooling(Network):
         with threadpool_limits(1), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The number of unique classes")  # it suspects a regression's targets
             for penalty in PENALTIES:
-                regression.set_params(C=1 / penalty).fit(trained, labels[trains])
+                # As weights, since scikit-learn calls the penalty `C` up to 1.9 and `alpha` after.
+                regression.fit(trained, labels[trains], np.full(len(trained), 1 / penalty))
                 row = np.vstack([regression.coef_.T, regression.intercept_])
                 rows.append(row * [-0.5, 0.5] if self.outputs == 2 else row)
                 likelihoods = regression.predict_proba(held)[np.arange(len(held)), labels[validates]]
