@@ -7,7 +7,6 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from itertools import islice
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 import torch
 from numpy.lib.recfunctions import structured_to_unstructured
@@ -77,7 +76,7 @@ class CpuMaker(_Maker):
         if self.settings.grid > 1:
             top, left = (INSTANCE_PX * place for place in divmod(instance, CONTEXT_FACTOR))
             return [tile[top : top + INSTANCE_PX, left : left + INSTANCE_PX]]
-        context = cv2.resize(tile, (INSTANCE_PX, INSTANCE_PX), interpolation=cv2.INTER_AREA)
+        context = views_cpu.context_of(tile)
         return [context, tile] if self.with_detail else [context]
 
 

@@ -11,6 +11,10 @@ _LEVELS = np.arange(256)
 _SOLARISED = np.where(_LEVELS < 128, _LEVELS, 255 - _LEVELS).astype(np.uint8)
 
 
+def context_of(tile: np.ndarray) -> np.ndarray:
+    return cv2.resize(tile, None, fx=1 / CONTEXT_FACTOR, fy=1 / CONTEXT_FACTOR, interpolation=cv2.INTER_AREA)
+
+
 def render(images: list[np.ndarray], choices: np.void, recipe: Recipe) -> list[np.ndarray]:
     """One view of the 224 px image and, if a second image is given, of its detail. All are (H, W, 3)."""
     views = [_crop(image, choices, recipe, scale) for image, scale in zip(images, (1, CONTEXT_FACTOR), strict=False)]

@@ -18,6 +18,10 @@ def kill():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def kill_in(seconds):
+    threading.Timer(seconds, kill).start()
+
+
 @dataclass
 class Fill:
     folder: Path
@@ -77,7 +81,7 @@ class During:
 
         def watch(frame, event, _):
             if frame.f_code.co_name == name and frame.f_globals["__name__"] == module:
-                threading.Timer(self.seconds, kill).start()
+                kill_in(self.seconds)
                 frame.f_trace_lines = False
                 return lambda _, event, __: event == "return" and kill()
             return None

@@ -3,12 +3,14 @@
 import json
 import random
 import shutil
+from functools import partial
+from pathlib import Path
 
 import pytest
 
 from tests.faults.lab import COMMANDS, assert_nothing_was_made_twice
-from tests.faults.strikes import COMMITS, WRITES, AtNextWrite, During, kill
-from tests.support import computed
+from tests.faults.strikes import COMMITS, WRITES, AtNextWrite, During, kill, kill_in
+from tests.support import computed, rows
 
 STAGES = {
     "run": ("prepare", "tile", "survey", "pack", "pretrain", "embed", "collect", "evaluate", "report", "promote"),
@@ -50,6 +52,27 @@ def test_each_stage_killed_at_a_random_moment(new_lab, undisturbed, seed):
         assert again(new_lab, command, None).result
     assert new_lab.outcome() == undisturbed.outcome
     assert_nothing_was_made_twice(new_lab, undisturbed)
+
+
+def test_pretraining_killed_at_random_moments_ends_with_the_undisturbed_weights(lab, tmp_path):
+    def pretrain(fault=None):
+        return lab.cdnet("pretrain", "--slides", lab.slides, "--labels", lab.sheet, *lab.options, fault=fault)
+
+    def trained(result):
+        encoder = Path(result["encoder"])
+        return (encoder / "encoder.safetensors").read_bytes(), [row["loss"] for row in rows(encoder / "health.parquet")]
+
+    lab.pairs, rng = ("pretrain.max_steps=40", "pretrain.drop_path=0.3"), random.Random(0)
+    calm = trained(pretrain().result)
+    shutil.rmtree(lab.store / "encoder")
+    for step in (3, 15, 27):
+        soon = partial(kill_in, rng.uniform(0, 0.05))
+        fault = AtNextWrite(lab.store, COMMITS, soon, tmp_path / str(step), f"{step:09}.safetensors")
+        assert pretrain(fault).killed
+    result = pretrain().result
+    assert result["work"]["pretrain"]["resumed_from_step"] >= 26
+    assert trained(result) == calm
+    assert not list(lab.store.glob("checkpoints/*"))
 
 
 def test_gc_killed_before_each_kind_of_removal(lab, undisturbed, tmp_path):

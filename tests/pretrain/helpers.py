@@ -1,8 +1,13 @@
+import functools
+from contextlib import contextmanager
+
 import numpy as np
 import pyarrow.parquet as pq
+import pytest
 import torch
 
 from cdnet.models.encoder import load_encoder
+from cdnet.pretrain import loader, views_cpu
 from cdnet.pretrain.launch import pretrain
 from cdnet.pretrain.packs import PackWriter
 from tests.models.helpers import tiny
@@ -22,6 +27,22 @@ def quick(**changes):
 def run(packs, settings, folder, on_progress=lambda progress: None):
     (folder / "out").mkdir(parents=True, exist_ok=True)
     return pretrain(packs, settings, checkpoints=folder / "checkpoints", out=folder / "out", on_progress=on_progress)
+
+
+@contextmanager
+def decoding_once():
+    """For many epochs on few tiles, which would spend most of their time on the same pixels."""
+    contexts, context_of = {}, views_cpu.context_of
+
+    def remembered(tile):
+        if id(tile) not in contexts:
+            contexts[id(tile)] = context_of(tile)
+        return contexts[id(tile)]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loader, "decode", functools.cache(loader.decode))
+        patch.setattr(views_cpu, "context_of", remembered)
+        yield
 
 
 def weights(folder):

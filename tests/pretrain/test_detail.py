@@ -10,7 +10,7 @@ from sklearn.preprocessing import scale
 from cdnet.models.encoder import load_encoder
 from cdnet.models.network import shrink
 from tests.models.helpers import textured, tiny
-from tests.pretrain.helpers import run, write_pack
+from tests.pretrain.helpers import decoding_once, run, write_pack
 
 Y, X = np.indices((896, 896))
 DIFFERENCES = {
@@ -30,7 +30,8 @@ def marked(tiles, patterns):
 def encoder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("detail")
     tiles = marked(textured(18), [pattern for pair in DIFFERENCES.values() for pattern in pair])
-    run([write_pack(folder / "pack", tiles)], tiny(), folder)
+    with decoding_once():
+        run([write_pack(folder / "pack", tiles)], tiny(), folder)
     return load_encoder(folder / "out")
 
 

@@ -123,19 +123,6 @@ def test_two_nodes_under_kubeflows_variables_continue_a_run_of_one_process(packs
     assert_same_training(tmp_path, tmp_path / "one")
 
 
-def test_one_process_killed_at_random_moments_ends_with_the_undisturbed_weights(packs, tmp_path):
-    settings, rng = quick(max_steps=80, checkpoint_seconds=0), random.Random(0)
-    job = write_job(packs, settings, tmp_path)
-    for _ in range(3):
-        with started("-c", SCRIPT, job) as process:
-            after_some_steps(tmp_path, process, rng)
-    assert run(packs, settings, tmp_path).resumed_from_step >= 6
-    run(packs, quick(max_steps=80), tmp_path / "calm")
-    assert torch.equal(weights(tmp_path), weights(tmp_path / "calm"))
-    assert health(tmp_path)["loss"] == health(tmp_path / "calm")["loss"]
-    assert len(list((tmp_path / "checkpoints").iterdir())) == 2
-
-
 def test_two_ranks_survive_every_kind_of_ending(packs, tmp_path):
     settings, rng = quick(max_steps=120, checkpoint_seconds=0, processes=2), random.Random(1)
     script, job = tmp_path / "script.py", write_job(packs, settings, tmp_path)

@@ -1,6 +1,5 @@
 """DINO learns on real tissue: held-out pictures, seen through colour changes, against the untrained network."""
 
-import functools
 from contextlib import closing
 
 import numpy as np
@@ -18,7 +17,7 @@ from cdnet.pretrain.ranks import Ranks
 from cdnet.pretrain.sampling import samples
 from cdnet.pretrain.schedule import plan_schedule
 from tests.models.helpers import tiny
-from tests.pretrain.helpers import run, write_pack
+from tests.pretrain.helpers import decoding_once, run, write_pack
 
 CPU, HELD_OUT = torch.device("cpu"), 370
 
@@ -63,11 +62,11 @@ def scores(network, views, labels):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
-def test_dino_beats_the_untrained_network(seed, lung, tmp_path, monkeypatch):
+def test_dino_beats_the_untrained_network(seed, lung, tmp_path):
     packs, held_out = lung
-    monkeypatch.setattr("cdnet.pretrain.loader.decode", functools.cache(jpeg.decode))
     settings = recipe(seed=seed)
-    run(packs, settings, tmp_path)
+    with decoding_once():
+        run(packs, settings, tmp_path)
     start = build_objective(plan_schedule(len(Packs(packs)), settings), Ranks(CPU)).product
     trained = load_encoder(tmp_path / "out").networks[0]
     before, after = (np.mean([scores(network, *draw) for draw in held_out], 0) for network in (start, trained))

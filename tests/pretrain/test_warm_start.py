@@ -11,8 +11,11 @@ from cdnet.models.encoder import Encoder, load_encoder
 from cdnet.pretrain.loop import build_objective
 from cdnet.pretrain.ranks import Ranks
 from cdnet.pretrain.schedule import plan_schedule
+from cdnet.stages import flows
+from cdnet.stages.prepare import Request, prepare
 from tests.models.helpers import publish, relative_error, roughen, textured
 from tests.pretrain.helpers import quick, run, weights
+from tests.slides.drawing import glass, paint, write_slide
 
 MEAN, STD = (0.4, 0.5, 0.6), (0.2, 0.3, 0.4)
 
@@ -51,6 +54,15 @@ def test_a_vit_that_does_not_fit_is_refused(changes, cause, tmp_path):
     publish_vit(tmp_path, **changes)
     with pytest.raises(Refusal, match=f"{cause}.*width 96, 3 heads, 2 blocks"):
         at_step_0(quick(warm_start=str(tmp_path)))
+
+
+def test_it_is_refused_before_any_slide_is_packed(tmp_path):
+    publish_vit(tmp_path / "vit", depth=1)
+    slide = write_slide(tmp_path / "a.svs", paint(glass(2688, 896), 0, 0, 1792, 896))
+    settings = load_settings("tiny", pairs=[f"pretrain.warm_start={tmp_path / 'vit'}", "pretrain.batch_size=2"])
+    with pytest.raises(Refusal, match="warm_start cannot use"):
+        flows.execute(prepare(Request("pretrain", str(tmp_path / "store"), settings, [slide]), lambda _: None))
+    assert not (tmp_path / "store/pack").exists()
 
 
 def test_other_architectures_refuse_it_and_other_runs_keys_do_not_hold_it():

@@ -1,16 +1,20 @@
+import itertools
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from cdnet.errors import Refusal
-from cdnet.store import fingerprints, tables
+from cdnet.errors import Corrupt, Refusal
+from cdnet.store import fingerprints, manifests, tables
 from cdnet.store.keys import digest
 from cdnet.store.outputs import Manifest, Store
 from cdnet.store.project import Journal
+from cdnet.store.uris import local_path
 
 
 @pytest.fixture(params=["folder", "bucket"])
@@ -112,3 +116,56 @@ def test_a_listing_holds_what_is_named_and_not_its_neighbours(store):
 def test_digests_ignore_key_order_only():
     assert digest({"a": 1, "b": 2}) == digest({"b": 2, "a": 1}) != digest({"a": 2, "b": 1})
     assert digest("ab", "c") != digest("a", "bc")
+
+
+@pytest.fixture
+def output(store):
+    return store.ensure("stage", "a" * 32, lambda folder: {"n": (folder / "file").write_text("first")})[0]
+
+
+def test_an_output_with_other_bytes_is_refused_by_any_route_and_counts_again_once_restored(store, output):
+    name = f"{output.folder}/file"
+    replace(store, name, b"fiRst")
+    for read in (lambda: output.path("file"), lambda: local_path(output.uri("file")), lambda: local_path(output.uri())):
+        with pytest.raises(Corrupt, match=output.uri("file")):
+            read()
+    with pytest.warns(UserWarning, match="is damaged"):
+        assert store.find("stage", "a" * 32) is None
+    replace(store, name, b"first")
+    assert store.find("stage", "a" * 32) == output
+    assert store.objects.listing(output.folder).keys() == {name}
+
+
+@pytest.mark.parametrize("store", ["folder"], indirect=True)
+def test_a_lookup_hashes_nothing_but_a_copied_file_and_that_once(store, output, monkeypatch):
+    hashed = []
+    monkeypatch.setattr(manifests, "has_digest", lambda path, _: not hashed.append(path))
+    assert store.find("stage", "a" * 32) and not hashed
+    os.utime(store.objects.uri(f"{output.prefix}/manifest-0.json"), (0, 0))
+    assert store.find("stage", "a" * 32) and store.find("stage", "a" * 32)
+    assert hashed == [Path(output.uri("file"))]
+
+
+def test_no_flipped_bit_gives_another_record():
+    record = Manifest(attempt="a1", sizes={"é": 12}, digests={}, facts={"auc": 0.25, "ok": [True, None]})
+    for at, bit in itertools.product(range(len(record.dump())), range(8)):
+        data = bytearray(record.dump())
+        data[at] ^= 1 << bit
+        with suppress(Refusal):
+            assert Manifest.parse(bytes(data), "file") == record
+    assert Manifest.parse(json.dumps(json.loads(record.dump()), indent=2, sort_keys=True).encode(), "file") == record
+
+
+def test_a_journal_with_a_gap_is_refused(store):
+    journal = Journal(store.objects, "p", "log")
+    for _ in range(3):
+        assert journal.append(Manifest(attempt="a", sizes={}, digests={}, facts={})) and list(journal.unread())
+    store.objects.delete([name for name in store.objects.listing("projects") if "000001" in name])
+    with pytest.raises(Corrupt, match=r"000001\.json is missing"):
+        list(Journal(store.objects, "p", "log").unread())
+
+
+def test_a_path_that_is_not_utf8_is_refused(tmp_path):
+    for use in (Store, local_path):
+        with pytest.raises(Refusal, match="not UTF-8"):
+            use(str(tmp_path / os.fsdecode(b"caf\xe9")))
