@@ -1,9 +1,12 @@
 """Runs a Kubeflow pipeline on this machine with `kfp.local`, turning its tasks' logs back into events."""
 
 import builtins
+import errno
 import io
+import os
 import re
 import shlex
+import shutil
 import sys
 import tempfile
 import warnings
@@ -20,8 +23,10 @@ from cdnet.errors import Refusal, TooManyFailures
 from cdnet.events import Event, Listener
 from cdnet.pipelines.tcga_lung import tcga_lung
 from cdnet.stages.run import Run
+from cdnet.store.scratch import filling_scratch
 
 _LINES_KEPT = 40
+_FULL_BYTES = 1 << 16
 _COLOUR = re.compile(r"\x1b\[\d+m")
 
 
@@ -51,11 +56,18 @@ def run_locally(run: Run) -> None:
 def run_pipeline(call: Callable[[], object], listener: Listener) -> None:
     """`call` calls a pipeline that was built for `placement.LOCAL`. A task's refusal is raised here."""
     log = _Log(listener)
-    with tempfile.TemporaryDirectory(prefix="cdnet-kfp-") as root, _session(Path(root)), redirect_stdout(log):
+    with (
+        filling_scratch(),
+        tempfile.TemporaryDirectory(prefix="cdnet-kfp-") as root,
+        _session(Path(root)),
+        redirect_stdout(log),
+    ):
         try:
             call()
         except RuntimeError:
             ending = "\n".join(log.lines)
+            if not log.refusal and shutil.disk_usage(root).free < _FULL_BYTES:  # kfp could not write its own files
+                raise OSError(os.strerror(errno.ENOSPC)) from None
             raise log.refusal or Refusal(
                 f"A task of the pipeline crashed or was killed. Its log ends:\n{ending}"
             ) from None
