@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
-from cdnet.stages.assessment import Assessment
+from cdnet.stages.evaluation.assessment import Assessment
 
 SETS = ("tcga", "shuffled", "musk1", "musk2", "elephant")
 

@@ -32,9 +32,9 @@ from cdnet.models.description import describe_trained
 from cdnet.models.encoder import Encoder, save_encoder
 from cdnet.models.network import INSTANCE_PX
 from cdnet.pretrain import jpeg
-from cdnet.stages import flows
-from cdnet.stages.evaluate import evaluate
-from cdnet.stages.prepare import Request, prepare
+from cdnet.stages.evaluation.evaluate import evaluate
+from cdnet.stages.planning.prepare import Request, prepare
+from cdnet.stages.runs import flows
 
 TRAINED = ("cdnet-regions", "cdnet", "vit@5x", "vit@20x")
 UNTRAINED = ("cdnet-regions", "cdnet")

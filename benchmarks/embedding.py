@@ -28,11 +28,11 @@ from cdnet.models.encoder import Encoder, save_encoder
 from cdnet.models.gpu import autocast
 from cdnet.parallel import usable_cores
 from cdnet.slides.discover import find_slides
-from cdnet.stages import tile
-from cdnet.stages.embed import embed
-from cdnet.stages.prepare import Request, prepare
-from cdnet.stages.pretrain import pretrain
-from cdnet.stages.run import Run
+from cdnet.stages.embedding.embed import embed
+from cdnet.stages.planning.prepare import Request, prepare
+from cdnet.stages.pretraining.pretrain import pretrain
+from cdnet.stages.runs.run import Run
+from cdnet.stages.tiling import tile
 
 
 class Tiles(Dataset):

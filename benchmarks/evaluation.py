@@ -20,8 +20,8 @@ from cdnet.config.pretrain import PretrainSettings
 from cdnet.config.tiling import TilingSettings
 from cdnet.models.description import describe_trained
 from cdnet.models.encoder import Encoder
-from cdnet.stages.encoders import Stored
-from cdnet.stages.feature_set import FILE, FeatureSet, Member
+from cdnet.stages.embedding.encoders import Stored
+from cdnet.stages.embedding.feature_set import FILE, FeatureSet, Member
 from cdnet.store import tables
 from cdnet.store.keys import digest, file_digest
 

@@ -42,8 +42,8 @@ import cdnet
 from cdnet.config.settings import load_settings
 from cdnet.parallel import usable_cores
 from cdnet.slides.discover import find_slides
-from cdnet.stages import tile
-from cdnet.stages.prepare import Request, prepare
+from cdnet.stages.planning.prepare import Request, prepare
+from cdnet.stages.tiling import tile
 
 Tuning = dict[str, Any]
 

@@ -23,7 +23,7 @@ from cdnet.pretrain import jpeg
 from cdnet.pretrain.loop import build_objective
 from cdnet.pretrain.ranks import Ranks
 from cdnet.pretrain.schedule import plan_schedule
-from cdnet.stages.feature_set import open_features
+from cdnet.stages.embedding.feature_set import open_features
 from cdnet.store.uris import local_path
 
 COHORT, STEPS, PICTURES, NEIGHBOURS = "a", 155, 370, 15

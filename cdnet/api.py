@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from cdnet.mil.statistics import Estimate
-    from cdnet.stages.run import Goal
+    from cdnet.stages.runs.run import Goal
 
 Uri = str | os.PathLike[str]
 Sources = Uri | Iterable[Uri]
@@ -138,8 +138,8 @@ def predict(
 
 def read_features(feature_set: Uri, slide_id: str) -> Bag:
     """One slide's tiles and their features."""
-    from cdnet.stages.feature_set import open_features
-    from cdnet.stages.maps import placed_bag
+    from cdnet.stages.embedding.feature_set import open_features
+    from cdnet.stages.prediction.maps import placed_bag
 
     features = open_features(os.fspath(feature_set))
     if slide_id not in features.members:
@@ -166,7 +166,7 @@ def _carry_out(goal: Goal, options: Options, **inputs: Any) -> Result:
     from cdnet.cli.terminal import Terminal
     from cdnet.config import DEFAULT_PRESET
     from cdnet.config.settings import flatten, load_settings
-    from cdnet.stages.prepare import Request, prepare
+    from cdnet.stages.planning.prepare import Request, prepare
 
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"{goal}() got an unexpected keyword argument {min(unknown)!r}")

@@ -15,8 +15,8 @@ def new_slides(
     from cdnet.components import task
     from cdnet.components.request import request_from
     from cdnet.config import DEFAULT_PRESET
-    from cdnet.stages.prepare import prepare
-    from cdnet.stages.registry import model_in_use
+    from cdnet.stages.planning.prepare import prepare
+    from cdnet.stages.promotion.registry import model_in_use
 
     with task.reporting():
         request = request_from(slides, labels, store, project, DEFAULT_PRESET, settings, "", shards, gpus, "predict")
@@ -31,7 +31,7 @@ def classify(plan: str, metrics: dsl.Output[dsl.Metrics], sheet: dsl.Output[dsl.
 
     from cdnet.components.artifacts import show_metrics
     from cdnet.components.task import running
-    from cdnet.stages.flows import AFTER_EMBEDDING
+    from cdnet.stages.runs.flows import AFTER_EMBEDDING
     from cdnet.store.uris import local_path
 
     with running(plan) as run:

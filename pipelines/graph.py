@@ -19,5 +19,5 @@ def to_encoder(cluster: Cluster, plan: str, *after: dsl.PipelineTask) -> dsl.Pip
 
 
 def to_features(cluster: Cluster, plan: str, *after: dsl.PipelineTask) -> dsl.PipelineTask:
-    """The same, and embeds the slides. The task that follows calls `stages.collect`."""
+    """The same, and embeds the slides. The task that follows calls the collect step."""
     return cluster.fan_out(steps.embed, to_encoder(cluster, plan, *after), gpu=True)

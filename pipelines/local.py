@@ -22,7 +22,7 @@ from cdnet.components.task import encode
 from cdnet.errors import Refusal, TooManyFailures
 from cdnet.events import Event, Listener
 from cdnet.pipelines.tcga_lung import tcga_lung
-from cdnet.stages.run import Run
+from cdnet.stages.runs.run import Run
 from cdnet.store.scratch import filling_scratch
 
 _LINES_KEPT = 40

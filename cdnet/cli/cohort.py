@@ -28,7 +28,7 @@ def cohort(
 ) -> None:
     """Check the sheets and show the split, without reading or fetching a slide."""
     from cdnet.cli import session
-    from cdnet.stages.cohort_check import check_cohort
+    from cdnet.stages.planning.cohort_check import check_cohort
 
     with session.talking() as terminal:
         result = check_cohort(request_of("run", context), terminal)

@@ -31,7 +31,7 @@ def export(
     """Write features as CLAM, TRIDENT or STAMP lays them out."""
     from cdnet.cli import session
     from cdnet.events import count
-    from cdnet.stages.export import export
+    from cdnet.stages.embedding.export import export
 
     with session.talking() as terminal:
         result = export(request_of("evaluate", context), format_, out, overwrite, terminal)

@@ -23,7 +23,7 @@ def gc(
     """Show what the store holds that no kept model and no live or recent run needs."""
     from rich.filesize import decimal
 
-    from cdnet.stages.freeing import KINDS, find_garbage
+    from cdnet.stages.runs.freeing import KINDS, find_garbage
     from cdnet.store.outputs import open_objects
 
     if not days >= 0:

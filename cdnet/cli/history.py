@@ -14,7 +14,7 @@ from cdnet.errors import Refusal
 from cdnet.events import count, duration, some
 
 if TYPE_CHECKING:
-    from cdnet.stages.registry import Registry
+    from cdnet.stages.promotion.registry import Registry
     from cdnet.store.objects import Objects
 
 app = typer.Typer()
@@ -33,7 +33,7 @@ def runs(
     as_json: Json = False,
 ) -> None:
     """List the store's runs, show one, or compare two. RUN is an id, or the start or end of one."""
-    from cdnet.stages import history
+    from cdnet.stages.runs import history
     from cdnet.store.outputs import open_objects
 
     objects = open_objects(store)
@@ -47,7 +47,7 @@ def runs(
             shown = history.summary(history.find_run(objects, name))
             _print(shown, as_json, [*_runs([shown]), "", *_details(shown)])
         case ["compare", first, second]:
-            from cdnet.stages.differences import compare
+            from cdnet.stages.runs.differences import compare
 
             compared = compare(history.find_run(objects, first), history.find_run(objects, second))
             _print(compared, as_json, [*_runs(compared["runs"]), "", *_differences(compared)])
@@ -65,7 +65,7 @@ def models(
     as_json: Json = False,
 ) -> None:
     """List models, put a run's model in use past the gate, or go back to the one before."""
-    from cdnet.stages.registry import registries, the_registry
+    from cdnet.stages.promotion.registry import registries, the_registry
     from cdnet.store.outputs import open_objects
 
     objects = open_objects(store)
@@ -75,7 +75,7 @@ def models(
         case ["promote", name]:
             found = [_promote(objects, name, project)]
         case ["rollback"]:
-            from cdnet.stages.promote import roll_back
+            from cdnet.stages.promotion.promote import roll_back
 
             found = [the_registry(store, project)]
             roll_back(*found)
@@ -88,8 +88,8 @@ def models(
 
 def _promote(objects: "Objects", name: str, project: str | None) -> "Registry":
     from cdnet.cli.terminal import Terminal
-    from cdnet.stages.history import find_run
-    from cdnet.stages.promote import promote_by_hand
+    from cdnet.stages.promotion.promote import promote_by_hand
+    from cdnet.stages.runs.history import find_run
 
     run = find_run(objects, name)
     if project not in (None, run.plan.project):
@@ -130,7 +130,7 @@ def _runs(listed: Sequence[dict[str, Any]]) -> Iterator[str]:
 
 
 def _details(run: dict[str, Any]) -> Iterator[str]:
-    from cdnet.stages.history import PLACES
+    from cdnet.stages.runs.history import PLACES
 
     for step, seconds in run["seconds"].items():
         work = ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in run["work"].get(step, {}).items() if n)

@@ -10,8 +10,8 @@ from typer import Option
 from cdnet.errors import Refusal
 
 if TYPE_CHECKING:
-    from cdnet.stages.prepare import Request
-    from cdnet.stages.run import Goal
+    from cdnet.stages.planning.prepare import Request
+    from cdnet.stages.runs.run import Goal
 
 STORE = "./cdnet-store"
 ENCODER = "A stored encoder's folder, a published model such as resnet18@20x, or two joined by +."
@@ -46,7 +46,7 @@ def carry_out(goal: "Goal", context: typer.Context, encoders: Sequence[str] = ()
 
 def request_of(goal: "Goal", context: typer.Context, encoders: Sequence[str] = (), **given: Any) -> "Request":
     from cdnet.config.settings import load_settings
-    from cdnet.stages.prepare import Request
+    from cdnet.stages.planning.prepare import Request
 
     options = context.params | given
     config = Path(options["config"]) if options["config"] else None

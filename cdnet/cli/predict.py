@@ -34,7 +34,7 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Classify new slides with a stored model, flag those that it should not be trusted on, and draw heat maps."""
-    from cdnet.stages.registry import model_in_use
+    from cdnet.stages.promotion.registry import model_in_use
     from cdnet.store.uris import absolute
 
     if bool(slides) == (features is not None):

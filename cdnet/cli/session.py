@@ -12,10 +12,10 @@ from cdnet.cli.terminal import Terminal, printable
 from cdnet.errors import TooManyFailures
 from cdnet.events import count
 from cdnet.mil.statistics import Estimate
-from cdnet.stages import flows
-from cdnet.stages.prepare import Request, prepare
-from cdnet.stages.run import Run
-from cdnet.stages.survey import dry_run
+from cdnet.stages.planning.prepare import Request, prepare
+from cdnet.stages.runs import flows
+from cdnet.stages.runs.run import Run
+from cdnet.stages.tiling.survey import dry_run
 
 _FIGURES = (
     ("metrics", "auc", "AUC", ""),

@@ -8,14 +8,12 @@ from pathlib import Path
 from cdnet.cohort.cells import Line, read_cells
 from cdnet.cohort.columns import Names
 from cdnet.cohort.gdc import is_manifest
-from cdnet.cohort.text import SIDES, fold, plain, side_in_name, side_named
+from cdnet.cohort.text import SIDES, plain, side_in_name, side_named
 from cdnet.cohort.values import values_of
 from cdnet.config.cohort import CohortSettings
 from cdnet.errors import Refusal
 from cdnet.events import some
 from cdnet.slides.discover import EXTENSIONS
-
-__all__ = ["Row", "Sheet", "fold", "read_sheet"]
 
 _GDC_PATIENT = ("casesubmitterid", "casessubmitterid", "bcrpatientbarcode")
 

@@ -22,15 +22,15 @@ from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
 from cdnet.pipelines.placement import Cluster
 from cdnet.pipelines.tcga_lung import build
-from cdnet.stages import heartbeat
 from cdnet.stages.demo import draw_cohort
 from cdnet.stages.doctor import access
-from cdnet.stages.lineage import Lineage
-from cdnet.stages.pack import pack
-from cdnet.stages.prepare import Request, prepare
-from cdnet.stages.pretrain import pretrain
-from cdnet.stages.tile import tile
-from cdnet.stages.training import Training
+from cdnet.stages.planning.prepare import Request, prepare
+from cdnet.stages.pretraining import heartbeat
+from cdnet.stages.pretraining.lineage import Lineage
+from cdnet.stages.pretraining.pack import pack
+from cdnet.stages.pretraining.pretrain import pretrain
+from cdnet.stages.pretraining.training import Training
+from cdnet.stages.tiling.tile import tile
 from tests.cluster.control_plane import CORE, MANIFESTS, NAMESPACE, control_plane
 from tests.cluster.controller import controlling
 from tests.servers import wait_for
@@ -269,7 +269,7 @@ def test_a_retry_adopts_the_job_of_a_killed_task_and_sigterm_deletes_it(plane, b
 def test_the_nodes_of_a_job_that_no_task_waits_for_stop(packed):
     """This node waits for a second that never comes."""
     quick = "heartbeat.BEAT_SECONDS, heartbeat.PATIENCE_SECONDS, node.GRACE_SECONDS = 0.1, 1, 0.1"
-    code = f"import sys; from cdnet.stages import heartbeat, node; {quick}; node.main(sys.argv[1])"
+    code = f"import sys; from cdnet.stages.pretraining import heartbeat, node; {quick}; node.main(sys.argv[1])"
     given = {"NNODES": 2, "NODE_RANK": 0, "NPROC_PER_NODE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
     options = {"env": os.environ | {f"PET_{name}": str(value) for name, value in given.items()}}
     command = [sys.executable, "-c", code, encode(packed()[0].uri)]

@@ -18,10 +18,10 @@ from typer.testing import CliRunner
 from cdnet.cli.main import app
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
-from cdnet.stages import flows
-from cdnet.stages.export import slides_of
-from cdnet.stages.feature_set import open_features
-from cdnet.stages.prepare import Request, prepare
+from cdnet.stages.embedding.export import slides_of
+from cdnet.stages.embedding.feature_set import open_features
+from cdnet.stages.planning.prepare import Request, prepare
+from cdnet.stages.runs import flows
 from cdnet.store import tables
 from tests.support import rows, write_bags, write_sheet
 

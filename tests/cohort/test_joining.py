@@ -14,11 +14,11 @@ from cdnet.cohort.gdc import read_manifest
 from cdnet.cohort.splits import Case
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
-from cdnet.stages import flows
-from cdnet.stages.cohort_check import check_cohort
-from cdnet.stages.lineage import Lineage, refuse_overlap
-from cdnet.stages.prepare import Request, prepare
-from cdnet.stages.run import Run
+from cdnet.stages.planning.cohort_check import check_cohort
+from cdnet.stages.planning.prepare import Request, prepare
+from cdnet.stages.pretraining.lineage import Lineage, refuse_overlap
+from cdnet.stages.runs import flows
+from cdnet.stages.runs.run import Run
 from tests.support import by_slide, write_bags, write_sheet
 
 MANIFEST = ("id", "filename", "md5", "size", "state")

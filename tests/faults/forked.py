@@ -72,8 +72,12 @@ def _command(arguments, environment, logs, fault):
 
 def run_here(run):
     """The pipeline's steps without a process for each."""
-    from cdnet.stages import collect, embed, evaluate, pack, pretrain, promote, report, survey, tile
-    from cdnet.stages.watch import watched
+    from cdnet.stages.embedding import collect, embed
+    from cdnet.stages.evaluation import evaluate, report
+    from cdnet.stages.pretraining import pack, pretrain
+    from cdnet.stages.promotion import promote
+    from cdnet.stages.runs.watch import watched
+    from cdnet.stages.tiling import survey, tile
 
     with watched(run):
         for stage in (tile, survey, pack, pretrain, embed, collect, evaluate, report, promote):

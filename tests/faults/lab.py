@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from cdnet.stages.registry import model_in_use
+from cdnet.stages.promotion.registry import model_in_use
 from tests.faults import forked
 from tests.slides.drawing import glass, texture, write_slide
 from tests.support import computed, rows, write_sheet

@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from cdnet.config.settings import Settings, flatten, load_settings
-from cdnet.stages import flows
-from cdnet.stages.prepare import Request, prepare
+from cdnet.stages.planning.prepare import Request, prepare
+from cdnet.stages.runs import flows
 from cdnet.store.outputs import Store
 from tests.faults.forked import run_here
 from tests.faults.lab import PAIRS

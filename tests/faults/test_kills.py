@@ -13,9 +13,10 @@ from tests.faults.strikes import COMMITS, WRITES, AtNextWrite, During, kill, kil
 from tests.support import computed, rows
 
 STAGES = {
-    "run": ("prepare", "tile", "survey", "pack", "pretrain", "embed", "collect", "evaluate", "report", "promote"),
-    "predict": ("predict", "heatmaps", "deliver"),
-    "export": ("export",),
+    "run": "planning.prepare tiling.tile tiling.survey pretraining.pack pretraining.pretrain embedding.embed "
+    "embedding.collect evaluation.evaluate evaluation.report promotion.promote",
+    "predict": "prediction.predict prediction.heatmaps prediction.deliver",
+    "export": "embedding.export",
 }
 
 
@@ -46,8 +47,9 @@ def test_each_stage_killed_at_a_random_moment(new_lab, undisturbed, seed):
     receipts = undisturbed.saved.glob(f"disk/store/runs/{undisturbed.results['run']['run']}/*-0.json")
     seconds, rng = {file.name[:-7]: json.loads(file.read_text())["seconds"] for file in receipts}, random.Random(seed)
     for command, stages in STAGES.items():
-        for stage in stages:
-            fault = During(f"cdnet.stages.{stage}.{stage}", rng.random() * seconds.get(stage, 0.03))
+        for module in stages.split():
+            stage = module.partition(".")[2]
+            fault = During(f"cdnet.stages.{module}.{stage}", rng.random() * seconds.get(stage, 0.03))
             assert again(new_lab, command, fault).killed, stage
         assert again(new_lab, command, None).result
     assert new_lab.outcome() == undisturbed.outcome

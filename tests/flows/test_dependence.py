@@ -4,10 +4,10 @@ import torch
 from cdnet.config.settings import load_settings
 from cdnet.models.dependence import detail_shares
 from cdnet.models.encoder import save_encoder
-from cdnet.stages import flows
-from cdnet.stages.dependence import measure_dependence
-from cdnet.stages.encoders import Stored
-from cdnet.stages.prepare import Request, prepare
+from cdnet.stages.embedding.dependence import measure_dependence
+from cdnet.stages.embedding.encoders import Stored
+from cdnet.stages.planning.prepare import Request, prepare
+from cdnet.stages.runs import flows
 from tests.models.helpers import textured, untrained
 
 
@@ -35,6 +35,6 @@ def test_it_is_measured_once_and_serves_a_run_that_has_only_features(drawn, tmp_
     assert (found.tiles, found.slides) == (24, 6)
     assert measure_dependence(run, Stored.at(str(tmp_path / "vit@5x"))) is None
 
-    monkeypatch.setattr("cdnet.stages.dependence._measure", lambda *_: pytest.fail("measured again"))
+    monkeypatch.setattr("cdnet.stages.embedding.dependence._measure", lambda *_: pytest.fail("measured again"))
     request = Request("evaluate", *common, labels=str(drawn / "labels.csv"), features=run.result()["feature_set"])
     assert measure_dependence(run, encoder) == measure_dependence(prepare(request, lambda _: None), encoder) == found

@@ -10,8 +10,8 @@ import torch
 
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
-from cdnet.stages import devices
-from cdnet.stages.run import Plan, Run
+from cdnet.stages.runs.run import Plan, Run
+from cdnet.stages.tiling import devices
 
 
 def work(run, jobs, device):

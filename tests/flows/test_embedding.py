@@ -6,7 +6,7 @@ import torch
 
 import cdnet
 from cdnet.models.encoder import Encoder
-from cdnet.stages import encoders
+from cdnet.stages.embedding import encoders
 from tests.models.helpers import publish
 from tests.slides.drawing import PURPLE, glass, paint, write_slide
 

@@ -11,10 +11,10 @@ from sklearn.metrics import roc_auc_score
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
 from cdnet.mil.ensemble import Ensemble
-from cdnet.stages import flows
-from cdnet.stages.assessment import Assessment
-from cdnet.stages.model import ModelCard
-from cdnet.stages.prepare import Request, prepare
+from cdnet.stages.evaluation.assessment import Assessment
+from cdnet.stages.evaluation.model import ModelCard
+from cdnet.stages.planning.prepare import Request, prepare
+from cdnet.stages.runs import flows
 from tests.support import by_slide, computed, rows, write_bags, write_sheet
 
 HEADER = ("slide_id", "patient_id", "label")

@@ -23,10 +23,10 @@ from cdnet.events import Event
 from cdnet.pipelines import command
 from cdnet.pipelines.placement import Cluster
 from cdnet.pipelines.tcga_lung import build
-from cdnet.stages.prepare import Request, prepare
-from cdnet.stages.shards import busy, deal
-from cdnet.stages.survey import survey
-from cdnet.stages.tile import tile
+from cdnet.stages.planning.prepare import Request, prepare
+from cdnet.stages.runs.shards import busy, deal
+from cdnet.stages.tiling.survey import survey
+from cdnet.stages.tiling.tile import tile
 from tests.support import QUICK
 
 PIPELINE = Path(__file__).parents[2] / "pipelines/tcga_lung.py"

@@ -14,10 +14,11 @@ from playwright.sync_api import sync_playwright
 from cdnet.cohort.splits import Case
 from cdnet.config.settings import load_settings
 from cdnet.mil.projection import project
-from cdnet.stages import cautions, flows
-from cdnet.stages.lineage import Lineage
-from cdnet.stages.prepare import Request, prepare
-from cdnet.stages.run import Slide
+from cdnet.stages.evaluation import cautions
+from cdnet.stages.planning.prepare import Request, prepare
+from cdnet.stages.pretraining.lineage import Lineage
+from cdnet.stages.runs import flows
+from cdnet.stages.runs.run import Slide
 from tests.support import write_bags, write_sheet
 
 CLASSES = ("<script>document.title='x'</script>", "$a_{$", "é & ü")

@@ -17,9 +17,10 @@ import torch
 import cdnet as package
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
-from cdnet.stages import devices, flows
 from cdnet.stages.demo import CLASSES, draw_tissue
-from cdnet.stages.prepare import Request, prepare
+from cdnet.stages.planning.prepare import Request, prepare
+from cdnet.stages.runs import flows
+from cdnet.stages.tiling import devices
 from cdnet.store import fingerprints
 from cdnet.store.in_folder import FolderObjects
 from tests.support import QUICK, attempt, by_slide, cdnet, command, computed, read_sheet, refused, rows, write_sheet

@@ -20,10 +20,10 @@ from cdnet.pipelines.local import run_pipeline
 from cdnet.pipelines.placement import Cluster
 from cdnet.pipelines.study import build, study
 from cdnet.report.study import as_markdown
-from cdnet.stages.export import slides_of
-from cdnet.stages.feature_set import open_features
-from cdnet.stages.history import find_run, live_runs
-from cdnet.stages.lineage import Lineage
+from cdnet.stages.embedding.export import slides_of
+from cdnet.stages.embedding.feature_set import open_features
+from cdnet.stages.pretraining.lineage import Lineage
+from cdnet.stages.runs.history import find_run, live_runs
 from cdnet.stages.study import comparison
 from cdnet.stages.study.design import Study
 from cdnet.store.outputs import Store

@@ -1,7 +1,7 @@
 from cdnet.config.settings import load_settings
-from cdnet.stages import flows
-from cdnet.stages.lineage import Lineage
-from cdnet.stages.prepare import Request, prepare
+from cdnet.stages.planning.prepare import Request, prepare
+from cdnet.stages.pretraining.lineage import Lineage
+from cdnet.stages.runs import flows
 from tests.pretrain.test_warm_start import publish_vit
 
 

@@ -15,8 +15,8 @@ from cdnet.errors import Refusal
 from cdnet.mil import bags
 from cdnet.slides import discover
 from cdnet.slides.slide import MAX_SIDE
-from cdnet.stages import cohort_check
-from cdnet.stages.prepare import Request, prepare
+from cdnet.stages.planning import cohort_check
+from cdnet.stages.planning.prepare import Request, prepare
 from tests.cohort.test_exchange import write_h5
 from tests.slides.drawing import index, read, texture
 from tests.support import write_bags, write_sheet

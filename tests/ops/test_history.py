@@ -4,8 +4,8 @@ import time
 import pytest
 
 from cdnet.errors import Refusal
-from cdnet.stages import history
-from cdnet.stages.watch import watched
+from cdnet.stages.runs import history
+from cdnet.stages.runs.watch import watched
 from tests.ops.commands import refusal, result, said
 from tests.ops.lab import FIRST
 

@@ -12,7 +12,7 @@ import yaml
 
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
-from cdnet.stages import watch
+from cdnet.stages.runs import watch
 from cdnet.stages.study.design import Design, Study
 from tests.ops.commands import result
 from tests.ops.lab import Lab
@@ -81,7 +81,7 @@ def test_a_long_step_reports_as_it_goes_and_a_failure_keeps_the_last_success(lab
     lab.run(setting)
     success = re.search(r"^cdnet_last_success.*", pushed(gateway), re.MULTILINE)[0]
     monkeypatch.setattr(watch, "_PUSH_SECONDS", 1e-9)
-    monkeypatch.setattr("cdnet.stages.run._PROGRESS_SECONDS", 0)
+    monkeypatch.setattr("cdnet.stages.runs.run._PROGRESS_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt), watch.watched(run := lab.prepare(setting)):
         run.progress("pretrain", 0, 100)
         run.progress("pretrain", 25, 100, loss=3.5, tiles_per_second=80)

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from cdnet.stages import gate, history
-from cdnet.stages.promote import promote
-from cdnet.stages.registry import Registry, kept_models, model_in_use
+from cdnet.stages.promotion import gate
+from cdnet.stages.promotion.promote import promote
+from cdnet.stages.promotion.registry import Registry, kept_models, model_in_use
+from cdnet.stages.runs import history
 from cdnet.store.outputs import open_objects
 from tests.ops.commands import refusal, result, said
 from tests.ops.lab import ALL, FIRST, judged, sheet_rows

@@ -6,10 +6,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from cdnet.pipelines.local import run_pipeline
 from cdnet.pipelines.tcga_lung import tcga_lung
-from cdnet.stages.model import ModelCard
-from cdnet.stages.prepare import prepare
-from cdnet.stages.registry import model_in_use
-from cdnet.stages.run import Slide
+from cdnet.stages.evaluation.model import ModelCard
+from cdnet.stages.planning.prepare import prepare
+from cdnet.stages.promotion.registry import model_in_use
+from cdnet.stages.runs.run import Slide
 from cdnet.store.uris import local_path
 from tests.ops.commands import result
 from tests.ops.kubeflow_api import IMAGE, request_of

@@ -11,7 +11,7 @@ from PIL import Image
 
 import cdnet
 from cdnet.mil.dsmil import Dsmil
-from cdnet.stages import run_features
+from cdnet.stages.embedding import run_features
 from tests.prediction.planting import CLASSES, command, picture, read_csv
 from tests.slides.drawing import glass, write_slide
 from tests.support import write_bags, write_sheet

@@ -11,8 +11,8 @@ from cdnet.models.encoder import Encoder, load_encoder
 from cdnet.pretrain.loop import build_objective
 from cdnet.pretrain.ranks import Ranks
 from cdnet.pretrain.schedule import plan_schedule
-from cdnet.stages import flows
-from cdnet.stages.prepare import Request, prepare
+from cdnet.stages.planning.prepare import Request, prepare
+from cdnet.stages.runs import flows
 from tests.models.helpers import publish, relative_error, roughen, textured
 from tests.pretrain.helpers import quick, run, weights
 from tests.slides.drawing import glass, paint, write_slide

@@ -20,7 +20,7 @@ from cdnet.slides.readers.reduced import ReducedReader
 from cdnet.slides.slide import Slide
 from cdnet.slides.tiff import stored_levels
 from cdnet.slides.tiles import TILE_SHAPE, TileReader, current_reader
-from cdnet.stages import ranged
+from cdnet.stages.tiling import ranged
 from tests.slides.drawing import index, texture, write_slide
 
 KINDS = {"jpeg": {}, "jpeg-rgb": {"aperio": False}, "33005": {}, "33003": {}}

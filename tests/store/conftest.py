@@ -1,8 +1,8 @@
 import pytest
 
 from cdnet.config.settings import load_settings
-from cdnet.stages import flows
-from cdnet.stages.prepare import Request, prepare
+from cdnet.stages.planning.prepare import Request, prepare
+from cdnet.stages.runs import flows
 
 
 @pytest.fixture(scope="session")

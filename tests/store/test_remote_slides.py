@@ -11,10 +11,11 @@ import tifffile
 
 from cdnet.config.storage import StorageSettings
 from cdnet.errors import Refusal
-from cdnet.stages import inventory, ranged, tile
-from cdnet.stages.forecast import forecast
-from cdnet.stages.slide_cache import CHANGED, SlideCache, size_of
-from cdnet.stages.sources import TCGA_BUCKET, local_slide
+from cdnet.stages.planning import inventory
+from cdnet.stages.planning.sources import TCGA_BUCKET, local_slide
+from cdnet.stages.runs.forecast import forecast
+from cdnet.stages.tiling import ranged, tile
+from cdnet.stages.tiling.slide_cache import CHANGED, SlideCache, size_of
 from cdnet.store import bucket, downloads, partial
 from cdnet.store.scratch import scratch_folder
 from cdnet.store.uris import local_path

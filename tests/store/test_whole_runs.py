@@ -11,15 +11,18 @@ from typer.testing import CliRunner
 
 from cdnet.cli.main import app
 from cdnet.errors import Refusal
-from cdnet.stages import freeing, history, pack, registry, tile
-from cdnet.stages.collect import collect
 from cdnet.stages.demo import draw_cohort
-from cdnet.stages.embed import embed
-from cdnet.stages.evaluate import evaluate
-from cdnet.stages.pretrain import pretrain
-from cdnet.stages.promote import promote
-from cdnet.stages.report import report
-from cdnet.stages.survey import survey
+from cdnet.stages.embedding.collect import collect
+from cdnet.stages.embedding.embed import embed
+from cdnet.stages.evaluation.evaluate import evaluate
+from cdnet.stages.evaluation.report import report
+from cdnet.stages.pretraining import pack
+from cdnet.stages.pretraining.pretrain import pretrain
+from cdnet.stages.promotion import registry
+from cdnet.stages.promotion.promote import promote
+from cdnet.stages.runs import freeing, history
+from cdnet.stages.tiling import tile
+from cdnet.stages.tiling.survey import survey
 from cdnet.store.outputs import Store
 from cdnet.store.uris import is_file, join, local_path
 from tests.buckets import FAULTS

@@ -7,9 +7,10 @@ from cdnet.cluster import trainjob
 from cdnet.config.settings import Settings
 from cdnet.errors import Refusal
 from cdnet.events import count
-from cdnet.stages import inventory, tile
-from cdnet.stages.prepare import Request, new_plan
-from cdnet.stages.run import Run
+from cdnet.stages.planning import inventory
+from cdnet.stages.planning.prepare import Request, new_plan
+from cdnet.stages.runs.run import Run
+from cdnet.stages.tiling import tile
 from cdnet.store.outputs import open_objects
 
 _SLIDES_TRIED = 3

@@ -11,11 +11,11 @@ from cdnet.events import count, some
 from cdnet.mil.statistics import Estimate, Sample
 from cdnet.report import study as page
 from cdnet.report.sheets import write_csv
-from cdnet.stages import scoring
-from cdnet.stages.cautions import FEW_PATIENTS, about_pretraining
-from cdnet.stages.lineage import Lineage
-from cdnet.stages.model import ModelCard
-from cdnet.stages.run import Receipt
+from cdnet.stages.evaluation import scoring
+from cdnet.stages.evaluation.cautions import FEW_PATIENTS, about_pretraining
+from cdnet.stages.evaluation.model import ModelCard
+from cdnet.stages.pretraining.lineage import Lineage
+from cdnet.stages.runs.run import Receipt
 from cdnet.stages.study.design import Study
 from cdnet.store import tables
 from cdnet.store.keys import digest

@@ -7,9 +7,9 @@ from cdnet.config.pretrain import TRAINED
 from cdnet.config.settings import Settings
 from cdnet.errors import Refusal
 from cdnet.events import Listener
-from cdnet.stages import encoders
-from cdnet.stages.prepare import Request, prepare
-from cdnet.stages.run import Goal, Run
+from cdnet.stages.embedding import encoders
+from cdnet.stages.planning.prepare import Request, prepare
+from cdnet.stages.runs.run import Goal, Run
 from cdnet.store.records import Record
 from cdnet.store.uris import absolute, is_folder
 

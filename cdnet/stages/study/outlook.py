@@ -6,11 +6,13 @@ from typing import Any
 
 from cdnet.cohort.splits import check_split
 from cdnet.events import Event, count, duration
-from cdnet.stages import encoders, ledger, pack, tile
-from cdnet.stages.forecast import forecast
-from cdnet.stages.run import Run, tally
+from cdnet.stages.embedding import encoders
+from cdnet.stages.pretraining import pack
+from cdnet.stages.runs.forecast import forecast
+from cdnet.stages.runs.run import Run, tally
 from cdnet.stages.study.design import Study
-from cdnet.stages.tile import Tiled
+from cdnet.stages.tiling import ledger, tile
+from cdnet.stages.tiling.tile import Tiled
 
 
 def dry_run(study: Study) -> dict[str, Any]:

@@ -2,17 +2,20 @@
 
 from dataclasses import replace
 
-from cdnet.stages import encoders, flows, ledger, pack, tile
-from cdnet.stages.collect import collect
-from cdnet.stages.dependence import record_dependence
-from cdnet.stages.evaluate import is_stored
-from cdnet.stages.pretrain import pretrain
-from cdnet.stages.run import Receipt, Run
-from cdnet.stages.shards import busy
+from cdnet.stages.embedding import encoders
+from cdnet.stages.embedding.collect import collect
+from cdnet.stages.embedding.dependence import record_dependence
+from cdnet.stages.evaluation.evaluate import is_stored
+from cdnet.stages.pretraining import pack
+from cdnet.stages.pretraining.pretrain import pretrain
+from cdnet.stages.runs import flows
+from cdnet.stages.runs.run import Receipt, Run
+from cdnet.stages.runs.shards import busy
+from cdnet.stages.runs.watch import watched
 from cdnet.stages.study.design import Study
 from cdnet.stages.study.outlook import look_ahead
-from cdnet.stages.survey import survey
-from cdnet.stages.watch import watched
+from cdnet.stages.tiling import ledger, tile
+from cdnet.stages.tiling.survey import survey
 
 Shards = list[tuple[str, int]]
 """Each a plan's URI and a shard's number."""

@@ -1,0 +1,1 @@
+"""Encoders, and the features that they make or that come from elsewhere."""

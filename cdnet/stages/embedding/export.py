@@ -1,0 +1,110 @@
+"""Writing features in another tool's layout."""
+
+import filecmp
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from cdnet.config.encoders import DESCRIPTION_FILE
+from cdnet.errors import Refusal
+from cdnet.events import Listener, count, some
+from cdnet.exchange import layouts, parquet
+from cdnet.exchange.slide import Places, SlideFeatures
+from cdnet.mil.bags import BagInfo, Bags
+from cdnet.report.sheets import write_csv
+from cdnet.stages.embedding.encoders import described
+from cdnet.stages.embedding.feature_set import Features, open_features
+from cdnet.stages.embedding.outside import is_peers
+from cdnet.stages.planning import split
+from cdnet.stages.planning.prepare import Request, new_plan
+from cdnet.stages.planning.sheets import read_sheets, rows_of
+from cdnet.stages.runs.run import Run, tally
+from cdnet.store.scratch import draft_folder
+from cdnet.store.uris import is_bucket, is_file, join, local_path
+
+_LONGEST_ID_BYTES = 255 - len("_patches.h5")
+
+
+def export(request: Request, format_: str, out: str, overwrite: bool, listener: Listener) -> dict[str, Any]:
+    """All is written aside first, so a refusal or an interruption leaves `out` as it was."""
+    if not (layout := layouts.LAYOUTS.get(format_.lower())):
+        raise Refusal(f"There is no format {format_!r}. Choose one of: {', '.join(sorted(layouts.LAYOUTS))}.")
+    if not out or is_bucket(out) or (folder := local_path(out)).is_file():
+        raise Refusal(f"--out must be a folder on this machine, not {out!r}.")
+    run, source = Run(new_plan(request), listener), open_features(str(request.features))
+    _refuse_unsafe_ids(source.bags)
+    source.tell_empty(run.warn)
+    sheets = read_sheets(request.sheets, run.settings.cohort, need_labels=False) if request.sheets else None
+    rows = rows_of(run, source.bags, sheets, splits=False)
+    scales = {name: (name in rows and rows[name].mpp) or run.settings.tiling.mpp for name in source.bags}
+    source.refuse_other_scale(scales)
+    cases = [case for name, row in rows.items() if (case := split.case_of(name, row))]
+    if sheets and not cases:
+        column = run.settings.cohort.label_column
+        run.warn(f"No label table is written, since no slide has a label in a column {column!r} (cohort.label_column).")
+    tables = layout.tables(sorted(cases, key=lambda case: case.patient)) if cases else {}
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with draft_folder(folder) as draft:
+        for done, slide in enumerate(slides_of(source, scales, draft), 1):
+            layout.write(draft, slide)
+            run.progress("export", done, len(source.bags))
+        for name, columns in tables.items():
+            write_csv(pa.table(columns), draft / name)
+        written, kept = _move(draft, folder, overwrite)
+    work = {"export": tally(written, kept)}
+    return {"out": str(folder), "format": format_.lower(), "n_slides": len(source.bags), "work": work}
+
+
+def slides_of(source: Features, scales: Mapping[str, float | None], scratch: Path) -> Iterator[SlideFeatures]:
+    """Each slide's features with their places, one slide in memory at a time."""
+    encoder, by_file = _encoder_name(source), defaultdict[str, dict[str, BagInfo]](dict)
+    for name, bag in source.bags.items():
+        by_file[bag.file][name] = bag
+    width = None
+    for file, wanted in by_file.items():
+        bags, path = Bags(wanted, scratch), source.path_of(file)
+        located = None if is_peers(path) else parquet.places(path)
+        for at, name in enumerate(wanted):
+            if (width := width or bags.width) != bags.width:
+                raise Refusal(f"Slide {name} has {bags.width} features a row; others have {width}.")
+            mpp = source.members[name].mpp if source.members else scales.get(name)
+            places = layouts.places(path, mpp) if located is None else replace(located.get(name, Places()), mpp=mpp)
+            places.check(wanted[name].rows, file)
+            yield SlideFeatures(name, bags[at], places, encoder, source.maker)
+
+
+def _encoder_name(source: Features) -> str:
+    name = source.encoder_name or "features"
+    if source.encoder and is_file(join(source.encoder.uri, DESCRIPTION_FILE)):
+        name = "+".join(part["name"] for part in described(source.encoder.uri))
+    return re.sub(r"[^\w-]+", "_", name, flags=re.ASCII).strip("_")[-100:] or "features"
+
+
+def _refuse_unsafe_ids(slide_ids: Mapping[str, object]) -> None:
+    for name in slide_ids:
+        if not re.fullmatch(r"[^./\\\0][^/\\\0]*", name) or len(name.encode(errors="replace")) > _LONGEST_ID_BYTES:
+            raise Refusal(
+                f"The slide id {name!r} cannot be a file's name: it must have no slash, not start with a dot, "
+                f"and fit in {_LONGEST_ID_BYTES} bytes. Rename it in the features."
+            )
+
+
+def _move(draft: Path, folder: Path, overwrite: bool) -> tuple[int, int]:
+    """How many files were written, and how many were there already."""
+    moves = {file: folder / file.relative_to(draft) for file in sorted(draft.rglob("*")) if file.is_file()}
+    new = {file: to for file, to in moves.items() if not (to.is_file() and filecmp.cmp(file, to, shallow=False))}
+    if not overwrite and (taken := [str(to) for to in new.values() if to.exists() or to.is_symlink()]):
+        raise Refusal(
+            f"The export would replace {count(len(taken), 'file')} with other contents: {some(taken, 3)}. "
+            "Nothing was written. Name another --out, or add --overwrite."
+        )
+    for file, to in new.items():
+        to.parent.mkdir(parents=True, exist_ok=True)
+        file.replace(to)
+    return len(new), len(moves) - len(new)

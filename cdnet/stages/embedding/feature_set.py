@@ -1,0 +1,121 @@
+"""What `--features` may name: a feature set, or files made elsewhere."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from cdnet.config.tiling import TilingSettings
+from cdnet.errors import Refusal
+from cdnet.events import count, some
+from cdnet.mil.bags import BagInfo
+from cdnet.stages.embedding.encoders import Stored
+from cdnet.stages.embedding.outside import open_outside, parquet_reader
+from cdnet.stages.pretraining.lineage import Lineage
+from cdnet.stages.runs.run import Run
+from cdnet.store import integrity
+from cdnet.store.records import Record
+from cdnet.store.uris import absolute, is_file, join, local_path, parent, unchecked_paths
+
+FILE = "feature_set.json"
+
+
+class Member(BaseModel):
+    slide_id: str
+    slide: str
+    """The digest of the slide's files."""
+    mpp: float
+    file: str
+    rows: int
+    content: str
+    in_regions: bool | None = None
+    """Whether only the regions of `cohort.regions` were tiled. None in a set that does not say."""
+
+
+class FeatureSet(Record):
+    """Places in the same store are relative to this file, so that the store can be moved."""
+
+    FORMAT = "feature set"
+    encoder: Stored
+    tiling: TilingSettings
+    slides: str
+    members: list[Member]
+
+
+@dataclass(frozen=True)
+class Features:
+    bags: dict[str, BagInfo]
+    encoder: Stored | None = None
+    tiling: TilingSettings | None = None
+    slides_table: str | None = None
+    members: dict[str, Member] = field(default_factory=dict)
+    maker: str | None = None
+    """The digest of the encoder, which our own files carry even outside a set."""
+    path_of: Callable[[str], Path] = local_path
+    """Where a bag's file can be read."""
+    encoder_name: str | None = None
+    """What another tool's files call their encoder."""
+    empty: list[str] = field(default_factory=list)
+
+    def tell_empty(self, warn: Callable[[str], None]) -> None:
+        if self.empty:
+            warn(f"{count(len(self.empty), 'slide')} with no tiles in the features, left out: {some(self.empty, 1000)}")
+
+    def slide_content(self, slide_id: str) -> str:
+        return self.members[slide_id].slide if self.members else self.bags[slide_id].content
+
+    def in_regions(self, slide_id: str) -> bool | None:
+        return self.members[slide_id].in_regions if self.members else None
+
+    def lineage(self, run: Run) -> Lineage:
+        return Lineage.of_encoder(run, self.encoder.uri if self.encoder else None, self.maker)
+
+    def refuse_other_scale(self, asked: Mapping[str, float | None]) -> None:
+        for slide_id, member in self.members.items():
+            if (mpp := asked.get(slide_id)) and not math.isclose(mpp, member.mpp, rel_tol=0.01):
+                raise Refusal(
+                    f"The features of slide {slide_id} were made at {member.mpp:g} µm per pixel, but the sheet or "
+                    f"tiling.mpp says {mpp:g}. Embed again with the same --labels and settings."
+                )
+
+
+def open_features(uri: str) -> Features:
+    uri = absolute(uri)
+    if uri.lower().endswith(".json"):
+        return _open_set(uri)
+    if is_file(join(uri, FILE)):
+        return _open_set(join(uri, FILE))
+    found = open_outside(uri)
+    return Features(
+        found.bags, maker=found.maker, path_of=found.paths.__getitem__, encoder_name=found.encoder, empty=found.empty
+    )
+
+
+def _open_set(uri: str) -> Features:
+    place = partial(join, parent(uri))
+
+    @cache
+    def fetched() -> dict[str, integrity.Expected]:
+        """All side by side, and only when one is read."""
+        files = [place(member.file) for member in listed.members]
+        found = zip(files, unchecked_paths(files), listed.members, strict=True)
+        return {file: integrity.Expected(file, path, member.content) for file, path, member in found}
+
+    def path_of(file: str) -> Path:
+        integrity.require([expected := fetched()[file]])
+        return expected.path
+
+    read = parquet_reader(path_of)
+    listed = FeatureSet.load(local_path(uri))
+    return Features(
+        bags={m.slide_id: BagInfo(place(m.file), m.rows, m.content, read) for m in listed.members},
+        encoder=Stored(place(listed.encoder.uri), listed.encoder.content),
+        tiling=listed.tiling,
+        slides_table=place(listed.slides),
+        members={member.slide_id: member for member in listed.members},
+        maker=listed.encoder.content,
+        path_of=path_of,
+    )

@@ -1,0 +1,1 @@
+"""Training and testing the slide classifier, and the model and report that result."""

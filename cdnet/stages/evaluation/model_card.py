@@ -1,0 +1,85 @@
+"""What a model's folder holds for those who use it: a reference of its training slides, and its card."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cdnet.cohort.splits import Case
+from cdnet.config.evaluation import TITLES
+from cdnet.config.prediction import PredictionSettings
+from cdnet.geometry import TILE_MPP, TILE_UM
+from cdnet.mil.bags import Bags, Subset
+from cdnet.mil.reference import Reference
+from cdnet.mil.statistics import Estimate
+from cdnet.mil.trust import Checks
+from cdnet.stages.evaluation.cautions import about_pretraining
+from cdnet.stages.evaluation.model import REFERENCE, ModelCard
+from cdnet.stages.pretraining.lineage import Lineage
+from cdnet.stages.runs.run import Plan, Slide
+
+VERSION = 5
+FILE = "MODEL_CARD.md"
+_RESULTS = {
+    "metrics": "Test slides",
+    "patient_metrics": "Test patients",
+    "site_held_out": "The same method, on sites that it was not trained on",
+    "floor": "For comparison: a plain mean of the tiles",
+    "site_alone": "For comparison: the site alone",
+}
+
+
+def complete(folder: Path, plan: Plan, slides: Sequence[Slide], bags: Bags, results: Mapping[str, Any]) -> None:
+    """For a folder that has the rest of the model. `bags[i]` is that of `slides[i]`, and all are labelled."""
+    from cdnet.report.card import render
+
+    assert plan.scheme
+    card, cases = ModelCard.at(str(folder)), [slide.case for slide in slides if slide.case]
+    learnt = {at: case for at, case in enumerate(cases) if case.side != "test"}
+    tested = {at: case for at, case in enumerate(cases) if case.side in plan.scheme.tested}
+    reference = Reference.fit(Subset(bags, np.array([*learnt])), [case.patient for case in learnt.values()])
+    reference.save(folder / REFERENCE)
+    if card.encoder:
+        from cdnet.models.encoder import write_timm_config
+
+        write_timm_config(folder)
+
+    checks = Checks.of(reference, card.rows_per_tile(str(folder)), card.within_regions, PredictionSettings())
+    # No slide or patient is named: the card travels with the model.
+    cautions = about_pretraining(Lineage.at(str(folder)), [slides[at] for at in tested])
+    if not all(slide.patient for slide in slides):
+        cautions.append("The sheet named no patients. If one has several slides, the test results are too good.")
+    text = render(
+        classes=card.classes,
+        encoder=card.encoder,
+        results={
+            title: [Estimate(**results[key][name]) for name in ("auc", "accuracy")]
+            for key, title in _RESULTS.items()
+            if key in results
+        },
+        split=plan.scheme,
+        folds=plan.scheme.outer_folds,
+        cohort={name: [*_numbers(learnt, name), *_numbers(tested, name)] for name in card.classes},
+        sites=len({case.site for case in cases if case.site}),
+        method=dict(_method(card, folder)),
+        checks=checks,
+        tiles=reference.rows[[0, -1]] // checks.rows_per_tile,
+        cautions=[*cautions, *checks.omissions(card.members)],
+    )
+    (folder / FILE).write_text(text, encoding="utf-8")
+
+
+def _numbers(cases: Mapping[int, Case], label: str) -> tuple[int, int]:
+    patients = [case.patient for case in cases.values() if case.label == label]
+    return len(set(patients)), len(patients)
+
+
+def _method(card: ModelCard, folder: Path) -> Iterator[tuple[str, str]]:
+    if card.tiling:
+        yield "Tiles", f"{TILE_UM:g} µm at {TILE_MPP} µm per pixel, with at least {card.tiling.min_tissue:.0%} tissue"
+    for part in card.encoder_parts(str(folder)):
+        size = part["recipe"].get("size")
+        yield "Encoder", f"{part['name']}, {f'{size}, pre-trained without labels' if size else 'published weights'}"
+    yield "Classifier", f"{TITLES[card.mil.classifier]}, an ensemble of {card.members}"
+    yield "Calibration", f"Temperature {1 / card.calibration.scale:.2f}, fitted on validation slides"

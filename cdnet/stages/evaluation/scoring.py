@@ -1,0 +1,78 @@
+"""The tables of predictions and their metrics, which evaluation and prediction share."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from cdnet.cohort.text import fold
+from cdnet.mil.statistics import Estimate, Sample
+from cdnet.stages.runs.run import Slide
+from cdnet.store import tables
+
+PREDICTIONS, PATIENTS = "predictions.parquet", "patients.parquet"
+
+
+def slide_table(
+    slides: Sequence[Slide],
+    splits: Sequence[str],
+    classes: Sequence[str],
+    probabilities: np.ndarray,
+    attention_spread: np.ndarray,
+) -> pa.Table:
+    cases = [slide.case for slide in slides]
+    columns = {
+        "slide_id": [slide.slide_id for slide in slides],
+        "patient_id": [slide.case.patient if slide.case else slide.patient for slide in slides],
+        "split": splits,
+        "label": [case and case.label for case in cases],
+        "predicted": [classes[at] for at in probabilities.argmax(1)],
+        **{f"p_{name}": probabilities[:, at] for at, name in enumerate(classes)},
+        "fold": [int(case.side[4:]) if case and case.side.startswith("fold") else None for case in cases],
+        "attention_spread": attention_spread,
+    }
+    return pa.table(columns, schema=tables.predictions(classes))
+
+
+def patient_table(slides: pa.Table, classes: Sequence[str]) -> pa.Table:
+    """The mean probabilities of each patient's slides within a split. A slide with no patient stands for one.
+
+    A patient whose slides differ in label has none.
+    """
+    members = defaultdict(list)
+    for row in slides.to_pylist():
+        members[row["patient_id"] or row["slide_id"], row["split"]].append(row)
+    patients = []
+    for (patient, split), rows in sorted(members.items()):
+        scores = {f"p_{name}": float(np.mean([row[f"p_{name}"] for row in rows])) for name in classes}
+        label, *others = {row["label"] for row in rows}
+        verdict = {"label": None if others else label, "predicted": classes[int(np.argmax([*scores.values()]))]}
+        patients.append({"patient_id": patient, "split": split, **verdict, **scores, "n_slides": len(rows)})
+    return pa.Table.from_pylist(patients, tables.patients(classes))
+
+
+def tested(table: pa.Table, classes: Sequence[str]) -> Sample | None:
+    """The labelled `test` rows of a table of slides or of patients, if there are any."""
+    if not (rows := [row for row in table.to_pylist() if row["split"] == "test" and row["label"]]):
+        return None
+    labels = np.array([classes.index(row["label"]) for row in rows])
+    probabilities = np.array([[row[f"p_{name}"] for name in classes] for row in rows])
+    return Sample(labels, probabilities, [row["patient_id"] for row in rows])
+
+
+def probabilities_of(row: dict[str, Any]) -> list[float]:
+    """In the order of the classes' folded names, which two models share however their sheets spell them."""
+    return [value for _, value in sorted((fold(column[2:]), row[column]) for column in row if column.startswith("p_"))]
+
+
+def metrics(table: pa.Table, classes: Sequence[str], positive: int) -> dict[str, Any] | None:
+    """Of the `test` rows, if there are any, as a result holds them."""
+    sample = tested(table, classes)
+    return as_result(sample.metrics(positive)) if sample else None
+
+
+def as_result(estimates: Mapping[str, Estimate]) -> dict[str, Any]:
+    return {name: asdict(estimate) for name, estimate in estimates.items()}

@@ -1,0 +1,1 @@
+"""From slides, sheets and a project to a run's plan."""

@@ -1,0 +1,61 @@
+"""The cohort and split that a run would have, from the sheets and the slides' names alone."""
+
+import gc
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cdnet.cohort.matching import slides_named
+from cdnet.errors import Refusal
+from cdnet.events import Listener
+from cdnet.slides.discover import MAX_SLIDES
+from cdnet.stages.planning import inventory, split
+from cdnet.stages.planning.prepare import Request, describe, new_plan
+from cdnet.stages.planning.sheets import read_sheets, rows_of
+from cdnet.stages.runs.run import Run, Slide
+
+
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """A cohort is millions of objects with no cycles, and searching them for some takes a third of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_without_collector()
+def check_cohort(request: Request, listener: Listener) -> dict[str, Any]:
+    """No slide is read or fetched, and nothing is stored."""
+    run = Run(plan := new_plan(request), listener)
+    sheets = read_sheets(request.sheets, plan.settings.cohort, need_labels=True)
+    if request.slides:
+        slide_ids = [file.slide_id for file in inventory.find(request.slides, request.settings.storage)]
+    elif not (slide_ids := slides_named(sheets.rows)):
+        raise Refusal("The sheets name patients and no slides. Add --slides, or a manifest or a sheet of slides.")
+    if len(slide_ids) > MAX_SLIDES:
+        raise Refusal(f"The sheets name {len(slide_ids):,} slides, above the limit of {MAX_SLIDES:,}.")
+    rows = rows_of(run, slide_ids, sheets, splits=True)
+    given = split.sheet_split(run, rows)
+    plan.slides = [Slide(slide_id=name, content=f"unread {name}") for name in slide_ids]
+    describe(run, rows, splits=True)
+    split.split_cohort(run, given, request.project, lambda: None, record=False)
+
+    cases = [slide.case for slide in plan.slides if slide.case]
+    sides = ["val" if case.validates else case.side for case in cases]
+    counts: dict[str, Counter[str]] = {}
+    for side, label in sorted(zip(sides, (case.label for case in cases), strict=True)):
+        counts.setdefault(side, Counter())[label] += 1
+    return {
+        "project": plan.project,
+        "split": str(plan.scheme),
+        "counts": counts,
+        "crossing_patients": given.crossing if given else {},
+        "cohort": [
+            {"slide_id": c.slide_id, "patient_id": c.patient, "site": c.site, "label": c.label, "split": side}
+            for c, side in zip(cases, sides, strict=True)
+        ],
+        "warnings": plan.warnings,
+    }

@@ -1,0 +1,48 @@
+"""The sheets that a request names, read from wherever they lie and joined to the slides."""
+
+from collections.abc import Collection, Sequence
+
+from cdnet.cohort.combining import Combined, combine
+from cdnet.cohort.joining import join
+from cdnet.cohort.sheet import Row, Sheet, read_sheet
+from cdnet.config.cohort import CohortSettings
+from cdnet.errors import Refusal
+from cdnet.events import count, some
+from cdnet.stages.runs.run import Run
+from cdnet.store.uris import absolute, local_file
+
+
+def read_sheets(uris: Sequence[str], settings: CohortSettings, need_labels: bool) -> Combined:
+    return combine([_read(uri, settings) for uri in dict.fromkeys(map(absolute, uris))], settings, need_labels)
+
+
+def rows_of(run: Run, slide_ids: Collection[str], sheets: Combined | None, splits: bool) -> dict[str, Row]:
+    """Each slide's row. The user is told of all that did not join."""
+    if sheets is None:
+        return {}
+    for note in sheets.notes:
+        run.note(note)
+    deals_unasked = splits and not (run.settings.split.by or run.settings.split.outer_folds)
+    for text in (*sheets.warnings, *(sheets.unused_splits if deals_unasked else ())):
+        caution(run, text)
+    joined = join(slide_ids, sheets, run.settings.cohort.keep_frozen)
+    if joined.repeats:
+        run.note(f"{count(len(joined.repeats), 'slide')} in several rows that agree: {some(joined.repeats)}")
+    for problem in joined.problems(splits):
+        caution(run, problem)
+    run.plan.absent_patients = {row.slide: row.patient for row in joined.rows_without_slide if row.patient}
+    return joined.rows
+
+
+def caution(run: Run, text: str, first: bool = False) -> None:
+    """Warns now, and again in the report. What makes its figures too good goes `first`."""
+    run.plan.warnings.insert(0 if first else len(run.plan.warnings), text)
+    run.warn(text)
+
+
+def _read(uri: str, settings: CohortSettings) -> Sheet:
+    path = local_file(uri)
+    try:
+        return read_sheet(path, settings, uri)
+    except Refusal as refusal:
+        raise Refusal(str(refusal).replace(str(path), uri)) from None

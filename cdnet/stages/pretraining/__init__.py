@@ -1,0 +1,1 @@
+"""Packs, and training an encoder on them, on one machine or as a TrainJob."""

@@ -1,0 +1,63 @@
+"""Pre-training as a TrainJob, from the side of the task that launches it. `node` is the other side."""
+
+import time
+from urllib.parse import quote
+
+from pydantic import ValidationError
+
+from cdnet.cluster import trainjob
+from cdnet.cluster.launcher import JobFailed, Launcher, out_of_time
+from cdnet.errors import Refusal
+from cdnet.pretrain.job import Event
+from cdnet.stages.pretraining import heartbeat, pack
+from cdnet.stages.pretraining.training import Training
+from cdnet.stages.runs.run import Receipt, Run
+from cdnet.store.keys import digest
+from cdnet.store.outputs import Output
+from cdnet.store.uris import is_bucket
+
+_FUTILE_ATTEMPTS = 3
+
+
+def train(training: Training, layout: trainjob.Layout, owner: trainjob.Pod) -> Output:
+    """Starts another job after each that fails, for as long as they get to new checkpoints."""
+    run, futile = training.run, 0
+    name = f"cdnet-pretrain-{digest(run.uri)[:12]}"
+    # Kubernetes expands $(NAME) in a command.
+    command = ["python3", "-m", "cdnet.stages.pretraining.node", quote(run.uri)]
+    fetched = sum(output.manifest.sizes[pack.FILE] for output in training.packs) if is_bucket(run.plan.store) else 0
+    deadline = _first_start(run) + 3600 * layout.max_hours
+
+    def on_line(node: str, line: str) -> None:
+        try:
+            event = Event.model_validate_json(line)
+        except ValidationError:
+            return run.note(f"{node}: {line}")
+        return event.deliver(training.tell, run.warn)
+
+    with heartbeat.beating(run):
+        while (seconds := deadline - time.time()) > 0:
+            before = run.store.objects.children(training.checkpoints)
+            job = trainjob.manifest(name, layout, command, seconds, fetched, run.settings.pretrain.processes)
+            try:
+                Launcher(owner, job, run.note, on_line).run()
+                reason = "It completed, yet stored no encoder."
+            except JobFailed as failure:
+                reason = str(failure)
+            if output := training.encoder():
+                return output
+            futile = futile + 1 if _newest(run.store.objects.children(training.checkpoints)) == _newest(before) else 0
+            if futile == _FUTILE_ATTEMPTS:
+                raise Refusal(f"The TrainJob failed {futile} times without reaching a new checkpoint. {reason}")
+            run.warn(f"The TrainJob failed, and starts again from its checkpoint. {reason}")
+    raise out_of_time()
+
+
+def _first_start(run: Run) -> float:
+    """A retried task gets what is left of the time limit, not a new one."""
+    run.record("trainjob", Receipt(results={"started": time.time()}))
+    return run.receipts("trainjob")[0].results["started"]
+
+
+def _newest(checkpoints: list[str]) -> str:
+    return max((name for name in checkpoints if not name.endswith(".partial")), default="")

@@ -1,0 +1,91 @@
+"""Training an encoder on a run's packs, in the same way on one machine and on a TrainJob's first node."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol, cast
+
+from cdnet.config.pretrain import PretrainSettings
+from cdnet.errors import Refusal
+from cdnet.pretrain.job import Outcome, Progress
+from cdnet.pretrain.schedule import plan_schedule
+from cdnet.stages.pretraining import pack
+from cdnet.stages.pretraining.lineage import Lineage
+from cdnet.stages.runs.run import Run
+from cdnet.stages.tiling import tile
+from cdnet.store.outputs import Output
+from cdnet.store.uris import local_paths
+
+OnProgress = Callable[[Progress], None]
+
+
+class Train(Protocol):
+    def __call__(
+        self, packs: list[Path], settings: PretrainSettings, *, checkpoints: Path, out: Path, on_progress: OnProgress
+    ) -> Outcome: ...
+
+
+def refuse_unfit_warm_start(run: Run) -> None:
+    """Before the packing, which may take hours."""
+    settings = run.settings.pretrain
+    if settings.warm_start and pack.pending(run, run.plan.slides):
+        from cdnet.models.description import describe_trained
+        from cdnet.models.vit import ViT
+        from cdnet.models.warm_start import start_from
+
+        start_from(cast(ViT, describe_trained(settings).build()), settings.warm_start)
+
+
+@dataclass
+class Training:
+    run: Run
+    _told: int = 0
+
+    @cached_property
+    def members(self) -> list[tile.Tiled]:
+        return pack.members(tile.usable(self.run, self.run.plan.slides, "pack"))
+
+    @cached_property
+    def key(self) -> str:
+        return pack.encoder_key(self.run, self.members)
+
+    @property
+    def checkpoints(self) -> str:
+        return f"checkpoints/{self.key}"
+
+    @cached_property
+    def packs(self) -> list[Output]:
+        found = self.run.store.find_all("pack", [pack.key(self.run, member) for member in self.members])
+        if not all(found):
+            raise Refusal("Packs were removed from the store during the run. Run again to make them anew.")
+        return [output for output in found if output]
+
+    @cached_property
+    def local_packs(self) -> list[Path]:
+        return local_paths([output.uri(pack.FILE) for output in self.packs])
+
+    def encoder(self) -> Output | None:
+        return self.run.store.find("encoder", self.key)
+
+    def store_encoder(self, train: Train, on_progress: OnProgress) -> Output:
+        settings, store = self.run.settings.pretrain, self.run.store
+        lineage = Lineage.of(member.slide for member in self.members)
+        lineage.complete = not settings.warm_start
+        lineage.caveat = plan_schedule(sum(output.facts["n_tiles"] for output in self.packs), settings).warning
+        packs = self.local_packs
+        with store.attempt("encoder", self.key) as attempt:
+            with store.objects.synced(self.checkpoints) as folder:
+                outcome = train(packs, settings, checkpoints=folder, out=attempt.folder, on_progress=on_progress)
+            lineage.save(attempt.folder)
+            return attempt.commit(steps=outcome.steps, resumed_from_step=outcome.resumed_from_step)
+
+    def tell(self, progress: Progress) -> None:
+        if progress.resumed_from_step != self._told:
+            self.run.note(f"Pre-training resumes from its checkpoint at step {progress.resumed_from_step:,}.")
+            self._told = progress.resumed_from_step
+        text, figures = "", dict[str, Any]()
+        if progress.loss is not None:
+            text = f"loss {progress.loss:.3f}, {progress.tiles_per_second:,.0f} tiles/s"
+            figures = {"loss": progress.loss, "tiles_per_second": progress.tiles_per_second}
+        self.run.progress("pretrain", progress.step, progress.steps, text, **figures)

@@ -1,0 +1,1 @@
+"""Which of a project's models is in use."""

@@ -1,0 +1,57 @@
+"""Which outputs some runs need: those that their records name, and those that an unfinished one would look for."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+
+from cdnet.errors import Refusal
+from cdnet.stages.embedding import embed, encoders
+from cdnet.stages.embedding.encoders import Stored
+from cdnet.stages.embedding.feature_set import FILE as FEATURE_SET
+from cdnet.stages.evaluation.model import ModelCard
+from cdnet.stages.pretraining import pack
+from cdnet.stages.runs.run import Run
+from cdnet.stages.tiling import ledger, tile
+from cdnet.store import tables
+from cdnet.store.bucket import each
+from cdnet.store.objects import Objects
+from cdnet.store.outputs import Output
+from cdnet.store.uris import unchecked_paths
+
+# Not tied to the store's URI, since the store may have been moved.
+_ATTEMPT = re.compile(r"\w+/[0-9a-f]{32}/[0-9a-f]{12}\b")
+
+
+def named(objects: Objects, run_ids: Iterable[str], uris: Iterable[str]) -> set[str]:
+    """As STAGE/KEY/ATTEMPT: these places, all in the runs' plans and receipts, and all that those list in turn."""
+
+    def in_documents(folder: str) -> list[str]:
+        return _ATTEMPT.findall(b" ".join(objects.read_under(folder).values()).decode(errors="replace"))
+
+    found = {name for uri in uris for name in _ATTEMPT.findall(uri)}
+    found.update(*each(in_documents, [f"runs/{run_id}" for run_id in run_ids]))
+    found.update(*each(in_documents, [f"{name}/{FEATURE_SET}" for name in found if name.startswith("feature_set/")]))
+    for path in unchecked_paths([objects.uri(f"{name}/{ledger.FILE}") for name in found if name.startswith("slides/")]):
+        with suppress(Refusal):  # a table that is lost or damaged leads nobody to its previews
+            found.update(_ATTEMPT.findall(" ".join(tables.read_table(path)["preview"].drop_null().to_pylist())))
+    return found
+
+
+def sought(run: Run, outputs: Mapping[str, Output], models: Sequence[str]) -> set[str]:
+    """As STAGE/KEY, for each of its slides: the index, the pack, and the features of any encoder that it could use."""
+    indices = {f"tile/{tile.key(run, slide)}": slide for slide in run.plan.slides}
+    tiled = [tile.Tiled(slide, outputs[name].facts) for name, slide in indices.items() if name in outputs]
+    found = set(indices)
+    if run.plan.trains_encoder and not run.receipts("pretrain"):
+        found |= {f"pack/{pack.key(run, member)}" for member in pack.members(tiled)}
+    if run.plan.goal not in ("tile", "pretrain"):
+        known = [Stored.of(output) for name, output in outputs.items() if name.startswith("encoder/")]
+        for name in run.plan.encoders:
+            with suppress(Refusal):  # one that is gone cannot be used
+                known += filter(None, [encoders.find(run, name)])
+        for uri in models:
+            with suppress(Refusal):
+                known.append(Stored(uri, str(ModelCard.at(uri).encoder)))
+        known += embed.encoders_of(run) if run.receipts("pretrain") else []
+        found |= {f"embed/{embed.key(slide, encoder)}" for encoder in set(known) for slide in tiled}
+    return found

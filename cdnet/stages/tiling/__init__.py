@@ -1,0 +1,1 @@
+"""Indexing slides' tiles, and reading their pixels for later steps."""
