@@ -92,7 +92,7 @@ def _parts(name: str) -> list[str]:
     """A `+` joins two encoders, or is in a folder's name: after a folder, unless another encoder plainly follows."""
     parts: list[str] = []
     for text in map(str.strip, name.split("+")):
-        is_encoder = text.startswith(_PLACE_MARKS) or re.fullmatch(r"[^/]*@[\d.]+x?", text)
+        is_encoder = text.startswith(_PLACE_MARKS) or re.fullmatch(r"[^/]*@[\d.]+x?(-pyramid)?", text)
         if parts and parts[-1].startswith(_PLACE_MARKS) and not is_encoder:
             parts[-1] += f"+{text}"
         else:

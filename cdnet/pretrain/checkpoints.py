@@ -58,10 +58,10 @@ def _checksum(tensors: dict[str, Tensor]) -> str:
 
 
 def _read(path: Path) -> bytes:
+    data = path.read_bytes()  # first, because safetensors calls every file that it cannot open "not found"
     with safetensors.safe_open(path, "pt") as file:
         about = file.metadata() or {}
     check_version(path, int(about["version"]), VERSION)
-    data = path.read_bytes()
     if "crc32" in about and about["crc32"] != _checksum(safetensors.torch.load(data)):  # 0.2.0 wrote none
         raise ValueError("it fails its checksum")
     return data

@@ -60,5 +60,5 @@ def _committed(objects: Objects, places: list[tuple[re.Match[str], Path]]) -> It
     for place, path in places:
         for name, digest in digests.get(place["attempt"], {}).items():
             uri = f"{place['store']}/{place['attempt']}/{name}"
-            if f"{uri}/".startswith(f"{place[0]}/"):
+            if f"{uri}/".startswith(f"{place[0]}/") and not name.endswith(".md"):  # people add notes to a model's card
                 yield Expected(uri, path / uri.removeprefix(place[0]).lstrip("/"), digest)

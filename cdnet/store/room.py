@@ -2,12 +2,15 @@
 
 import errno
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cdnet.errors import Refusal, Unwritable
 
 _FULL = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
+_SHARED_MEMORY = re.compile(r"shared memory|</torch_")
+"""In torch's errors, when it is /dev/shm that is full."""
 
 
 @contextmanager
@@ -18,6 +21,7 @@ def writing(place: object, advice: str = "Free some space") -> Iterator[None]:
         raise
     except Exception as error:
         # By its text, because safetensors and HDF5 raise errors of their own.
-        if cause := next((words for words in _FULL if words in str(error)), None):
+        cause = next((words for words in _FULL if words in str(error)), None)
+        if cause and not _SHARED_MEMORY.search(str(error)):
             raise Unwritable(f"Cannot write to {place}: {cause}. {advice}, and run again to resume.") from error
         raise

@@ -45,14 +45,13 @@ def main(plan: str) -> int:
 
 def _train(training: Training) -> None:
     print(f"Opening {count(len(training.packs), 'pack')}.", flush=True)
-    packs = training.local_packs
+    _ = training.local_packs  # fetched while a signal still ends this process at once
     with catching_sigterm():  # so that none cuts the last checkpoint's upload short
         if os.environ["PET_NODE_RANK"] == "0":
             training.store_encoder(launch.pretrain_as_node, _say_progress)
         else:
             with tempfile.TemporaryDirectory() as unused:
-                settings, folder = training.run.settings.pretrain, Path(unused)
-                launch.pretrain_as_node(packs, settings, checkpoints=folder, out=folder, on_progress=_say_progress)
+                training.train(launch.pretrain_as_node, Path(unused), Path(unused), _say_progress)
 
 
 def _stop_when_abandoned(run: Run) -> None:

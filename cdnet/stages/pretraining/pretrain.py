@@ -5,12 +5,14 @@ from dataclasses import asdict
 from typing import Any
 
 from cdnet.cluster import trainjob
+from cdnet.errors import Refusal
+from cdnet.events import some
 from cdnet.pretrain import launch
 from cdnet.stages.embedding import encoders
 from cdnet.stages.pretraining.lineage import Lineage
 from cdnet.stages.pretraining.training import Training
 from cdnet.stages.runs.run import Receipt, Run, tally
-from cdnet.stages.tiling import ledger
+from cdnet.stages.tiling import ledger, tile
 from cdnet.store.outputs import Output
 
 
@@ -26,12 +28,21 @@ def pretrain(run: Run) -> None:
         ledger.list_problems(run, failures)
         run.record("packed", Receipt(results=ledger.write_ledger(run)))
         ledger.refuse_if_too_many_failed(run)
+    _refuse_lost_indices(run)
     training = Training(run)
     computed = not (found := training.encoder())
     output = found or _train(training)
     run.store.objects.remove(training.checkpoints)
     work = tally(int(computed), int(not computed), resumed_from_step=computed * output.facts["resumed_from_step"])
     run.record("pretrain", Receipt(work=work, results=_results(run, [encoders.Stored.of(output)])))
+
+
+def _refuse_lost_indices(run: Run) -> None:
+    """Or the encoder would be trained without those slides, and again by the next run."""
+    failed = run.failures("tile")
+    expected = [slide for slide in run.plan.slides if slide.wanted and slide.pretrains and slide.slide_id not in failed]
+    if lost := [slide.slide_id for slide in tile.pending(run, expected)]:
+        raise Refusal(f"The tile indices of {some(lost)} were lost or damaged during the run. Run again to make them.")
 
 
 def _results(run: Run, stored: Sequence[encoders.Stored]) -> dict[str, Any]:

@@ -14,8 +14,9 @@ from cdnet.stages.pretraining import pack
 from cdnet.stages.pretraining.lineage import Lineage
 from cdnet.stages.runs.run import Run
 from cdnet.stages.tiling import tile
+from cdnet.store import integrity
 from cdnet.store.outputs import Output
-from cdnet.store.uris import local_paths
+from cdnet.store.uris import unchecked_paths
 
 OnProgress = Callable[[Progress], None]
 
@@ -63,7 +64,19 @@ class Training:
 
     @cached_property
     def local_packs(self) -> list[Path]:
-        return local_paths([output.uri(pack.FILE) for output in self.packs])
+        """Hashing them would keep the GPUs waiting, and each tile is checked as it is read."""
+        return unchecked_paths([output.uri(pack.FILE) for output in self.packs])
+
+    def train(self, train: Train, checkpoints: Path, out: Path, on_progress: OnProgress) -> Outcome:
+        """A pack that training finds damaged is marked, so that the next run makes it again."""
+        packs, settings = self.local_packs, self.run.settings.pretrain
+        try:
+            return train(packs, settings, checkpoints=checkpoints, out=out, on_progress=on_progress)
+        except Refusal as refusal:
+            for output, path in zip(self.packs, packs, strict=True):
+                if str(path) in str(refusal):
+                    integrity.check([(output.uri(pack.FILE), path)])
+            raise
 
     def encoder(self) -> Output | None:
         return self.run.store.find("encoder", self.key)
@@ -73,10 +86,9 @@ class Training:
         lineage = Lineage.of(member.slide for member in self.members)
         lineage.complete = not settings.warm_start
         lineage.caveat = plan_schedule(sum(output.facts["n_tiles"] for output in self.packs), settings).warning
-        packs = self.local_packs
         with store.attempt("encoder", self.key) as attempt:
             with store.objects.synced(self.checkpoints) as folder:
-                outcome = train(packs, settings, checkpoints=folder, out=attempt.folder, on_progress=on_progress)
+                outcome = self.train(train, folder, attempt.folder, on_progress)
             lineage.save(attempt.folder)
             return attempt.commit(steps=outcome.steps, resumed_from_step=outcome.resumed_from_step)
 
