@@ -4,10 +4,10 @@
 
 PEER_PYTHON is the interpreter of an environment that holds slide2vec and cuCIM. Both sides use a GPU if there is one.
 
-The first table has the same patches on both sides. The tissue has been found and the model loaded before the clock
-starts; starting the workers, reading and writing are timed. (On a GPU, cdnet also starts a process and loads its model
-on the clock.) A small slide is repeated, and a large one cut, to the same amount of work. slide2vec's reader, workers,
-batches and threads are tuned for each encoder and scale; cdnet runs with its defaults.
+In the first table, both sides embed as many patches, of the same area. The tissue has been found and the model loaded
+before the clock starts; starting the workers, reading and writing are timed. (On a GPU, cdnet also starts a process and
+loads its model on the clock.) A small slide is repeated, and a large one cut, to the same amount of work. slide2vec's
+reader, workers, batches and threads are tuned for each slide, encoder and scale; cdnet runs with its defaults.
 
 The second table, of the slides after --whole, times each as a new process with nothing cached but the downloaded
 weights: start-up and each one's own search for tissue are included, so their patches differ. slide2vec gets the
@@ -188,7 +188,8 @@ def agreement(ours: Trial, theirs: Trial, side: float) -> str:
     distance, nearest = KDTree(theirs.xy).query(ours.xy)
     same = distance <= SAME_PLACE * side
     a, b = (found / np.linalg.norm(found, axis=1, keepdims=True) for found in (ours.features, theirs.features[nearest]))
-    return f"{(a * b).sum(1)[same].mean():.3f} ({(a * np.roll(b, len(b) // 2, 0)).sum(1).mean():.2f})"
+    own, others = (a * b).sum(1)[same].mean(), (a * np.roll(b, len(b) // 2, 0)).sum(1).mean()
+    return f"{own:.3f} ({others:.2f})" + ("" if same.all() else f", on {same.mean():.0%}")
 
 
 def compare(work: Work, case: Case, embed_theirs: Callable[[], Trial], rounds: int) -> None:
@@ -203,7 +204,7 @@ def compare(work: Work, case: Case, embed_theirs: Callable[[], Trial], rounds: i
 
 
 def same_patches(args: argparse.Namespace, peer: Peer, home: Path) -> dict[Case, Tuning]:
-    """Prints the table, and returns slide2vec's best settings."""
+    """Prints the table, and returns slide2vec's best settings on the first slide."""
     print(
         "\n| Encoder | Scale | Slides | Patches | slide2vec, a second | cdnet, a second | Ratio | Cosine (of others) |"
     )
@@ -217,16 +218,16 @@ def same_patches(args: argparse.Namespace, peer: Peer, home: Path) -> dict[Case,
             for name in case.ours:
                 embed(warm_up, name)
         for tiled in slides:
-            if args.tune_each or case not in tunings:
-                with cut_or_repeat(tiled, math.ceil(tiles / 2), home) as half:
-                    tunings[case] = tune(peer.prepare(half, case))
+            with cut_or_repeat(tiled, math.ceil(tiles / 2), home) as half:
+                tuning = tune(peer.prepare(half, case))
+            tunings.setdefault(case, tuning)
             with cut_or_repeat(tiled, tiles, home) as work:
-                compare(work, case, partial(peer.prepare(work, case), tunings[case]), args.rounds)
+                compare(work, case, partial(peer.prepare(work, case), tuning), args.rounds)
     return tunings
 
 
 def whole_commands(args: argparse.Namespace, tunings: dict[Case, Tuning], home: Path) -> None:
-    print("\n| Encoder | Scale | slide2vec, patches | slide2vec, s | cdnet, patches | cdnet, s | Ratio in patches/s |")
+    print("\n| Encoder | Scale | slide2vec, patches | slide2vec, s | cdnet, patches | cdnet, s | Ratio in seconds |")
     print("|---|---|--:|--:|--:|--:|--:|")
     slides = [slide.path for slide in find_slides(args.whole)]
 
@@ -245,7 +246,7 @@ def whole_commands(args: argparse.Namespace, tunings: dict[Case, Tuning], home: 
             output = subprocess.run(command, capture_output=True, check=True).stdout
             fast = time.perf_counter() - start
             ours = sum(pq.read_metadata(file).num_rows for file in json.loads(output)["features"])
-            cells = f"{theirs:,} | {slow:.1f} | {ours:,} | {fast:.1f} | {ours / fast / (theirs / slow):.2f}"
+            cells = f"{theirs:,} | {slow:.1f} | {ours:,} | {fast:.1f} | {slow / fast:.2f}"
             print(f"| {case.encoder} | {name.partition('@')[2]} | {cells} |", flush=True)
 
 
@@ -257,8 +258,7 @@ def main() -> None:
     parser.add_argument("--encoders", nargs="+", default=[*ENCODERS], choices=[*ENCODERS])
     parser.add_argument("--scales", nargs="+", default=["20x", "5x"], choices=["20x", "5x"])
     parser.add_argument("--amount", type=float, default=100 if ON_GPU else CORES / 2, help="of work in a trial")
-    parser.add_argument("--rounds", type=int, default=1, help="in which the sides take turns; each one's best counts")
-    parser.add_argument("--tune-each", action="store_true", help="tune slide2vec on every slide, and not on the first")
+    parser.add_argument("--rounds", type=int, default=2, help="in which the sides take turns; each one's best counts")
     args = parser.parse_args()
     for encoder in args.encoders:
         huggingface_hub.hf_hub_download(f"timm/{ENCODERS[encoder]}", "model.safetensors")
@@ -273,7 +273,9 @@ def main() -> None:
             whole_commands(args, tunings, home)
     print()
     for case, tuning in tunings.items():
-        print(f"{case.encoder} is {ENCODERS[case.encoder]}. At {case.scale}, slide2vec was fastest with {tuning}")
+        print(
+            f"{ENCODERS[case.encoder]} at {case.scale}: on the first slide, slide2vec was fastest with {tuning}"
+        )
 
 
 if __name__ == "__main__":
