@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from cdnet.allocator import keep_freed_memory
 from cdnet.config.evaluation import MilSettings
 from cdnet.graphs import capture
 from cdnet.mil.ensemble import Ensemble
@@ -34,9 +35,8 @@ class Stepper:
         self._ensemble, self._decay = ensemble, settings.weight_decay
         self._penalised = self._network.size if settings.decay_attention else self._network.size_without_attention
         self._state = [weights, torch.zeros_like(weights), torch.zeros_like(weights), weights.new_zeros(len(weights))]
-        # Memory that goes back to the system after each step costs more in page faults than the step's products. So
-        # these are kept, and a block is freed that teaches glibc to keep smaller ones (mallopt(3), M_MMAP_THRESHOLD).
-        torch.empty(31 << 20, dtype=torch.uint8)
+        # Memory that goes back to the system after each step costs more in page faults than the step's products.
+        keep_freed_memory()
         self._gathered, self._gradients = torch.empty_like(weights), torch.empty_like(weights)
         self._known: dict[MemberIndices, _Team] = {}
 

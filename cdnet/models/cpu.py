@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from cdnet.allocator import keep_freed_memory
 from cdnet.parallel import usable_cores
 
 _ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -48,8 +49,7 @@ class Lanes:
     """
 
     def __init__(self) -> None:
-        # Freeing this teaches glibc to keep smaller blocks, and spares each batch fresh pages (M_MMAP_THRESHOLD).
-        torch.empty(31 << 20, dtype=torch.uint8)
+        keep_freed_memory()
         self._threads = torch.get_num_threads()
         cores = min(self._threads, usable_cores())
         self.count = math.ceil(cores / (each := math.ceil(cores / _MOST_LANES)))

@@ -87,6 +87,7 @@ class Slide:
         try:
             pixels = np.asarray(self.handle.read_region(corner, smaller.index, middle))
         except openslide.OpenSlideError:
+            self.handle = _open(self.path)  # One failed read leaves a handle in error for good.
             return False
         return bool(np.mean(np.ptp(pixels[..., :3], axis=2) > _TINTED) < 0.25)
 

@@ -1,10 +1,12 @@
 """Where the stored tiles of a TIFF slide lie in its file."""
 
+import errno
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from cdnet.errors import Refusal
 from cdnet.slides.directories import Directory, Malformed, Tag, directories
 
 JPEG, JPEG2000_YCBCR, JPEG2000_RGB = 7, 33003, 33005
@@ -54,7 +56,11 @@ def stored_levels(path: str) -> list[StoredTiles]:
     try:
         with Path(path).open("rb") as file:
             return _levels(directories(file))
-    except (Malformed, OSError):
+    except OSError as error:
+        if error.errno in (errno.EIO, errno.ESTALE):  # or a passing fault would change the reader, and so the pixels
+            raise Refusal(f"unreadable: {error.strerror}.") from error
+        return []
+    except Malformed:
         return []
 
 

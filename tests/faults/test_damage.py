@@ -108,6 +108,14 @@ def test_a_damaged_encoder_is_not_the_one_that_a_project_keeps(lab, undisturbed)
     assert lab.outcome() == undisturbed.outcome
 
 
+def test_notes_in_a_models_card_do_not_stop_it(lab):
+    with Path(lab.results["run"]["model"], "MODEL_CARD.md").open("a") as card:
+        card.write("Checked on our own slides.")
+    for folder in (lab.out, attempt_of(lab, "predict"), lab.store / "embed"):
+        shutil.rmtree(folder)
+    assert computed(lab.predict().result)["embed"] == 1
+
+
 def test_a_copied_model_with_a_flipped_bit_is_refused(lab, tmp_path):
     for name in ("classifier.safetensors", "encoder.safetensors", "model.json"):
         model = shutil.copytree(lab.results["run"]["model"], tmp_path / name)

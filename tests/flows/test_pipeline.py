@@ -24,6 +24,8 @@ from cdnet.pipelines import command
 from cdnet.pipelines.placement import Cluster
 from cdnet.pipelines.tcga_lung import build
 from cdnet.stages.planning.prepare import Request, prepare
+from cdnet.stages.pretraining.pretrain import pretrain
+from cdnet.stages.runs.run import Receipt, Run
 from cdnet.stages.runs.shards import busy, deal
 from cdnet.stages.tiling.survey import survey
 from cdnet.stages.tiling.tile import tile
@@ -190,6 +192,15 @@ def test_a_slide_replaced_during_the_run_is_not_stored_under_its_old_content(own
     (own / "slides/D02-1.svs").write_bytes((own / "slides/D01-1.svs").read_bytes())
     tile(run)
     assert run.failures("tile") == {"D02-1": "the file changed during the run"}
+
+
+def test_an_index_lost_during_the_run_stops_it_before_pretraining(drawn, tmp_path):
+    run = prepare(Request("pretrain", str(tmp_path), load_settings("tiny"), [str(drawn / "slides")]), lambda _: None)
+    tile(run)
+    run.record("pack", Receipt())
+    min(tmp_path.glob("tile/*/*/tiles.parquet")).unlink()
+    with pytest.raises(Refusal, match=r"tile indices of D\d\d-\d were lost"):
+        pretrain(Run.open(run.uri, lambda _: None))
 
 
 def test_an_interpreter_whose_path_has_a_space(drawn, tmp_path):

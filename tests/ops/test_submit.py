@@ -94,6 +94,7 @@ def test_following_gives_the_runs_exit_status(api, compiled, monkeypatch):
         (("--encoder", "./encoder"), "cannot reach --encoder"),
         (("--encoder", "gs://b/a+b/encoder+./mine"), "cannot reach --encoder ./mine"),
         (("--encoder", "gs://b/a+b+resnet18@7x"), "@20x"),
+        (("--encoder", "gs://b/a+b+resnet18@7x-pyramid"), "@20x"),
         (("--encoder", "vit@5x"), "no published weights"),
         (("--set", "storage.gdc_folder=/mnt/gdc"), "cannot reach storage.gdc_folder"),
         (("--set", "predict.out=results"), "cannot reach predict.out"),

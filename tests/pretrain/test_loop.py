@@ -97,6 +97,17 @@ def test_checkpoints_are_pruned_and_a_damaged_one_is_passed_over(packs, tmp_path
     assert torch.equal(weights(tmp_path), wanted)
 
 
+def test_a_checkpoint_that_cannot_be_opened_stops_the_run_and_is_kept(packs, tmp_path):
+    settings = quick(checkpoint_seconds=0, max_steps=2)
+    run(packs, settings, tmp_path)
+    newest = max((tmp_path / "checkpoints").iterdir())
+    newest.unlink()
+    newest.symlink_to(newest)
+    with pytest.raises(OSError, match="symbolic links"):
+        run(packs, settings, tmp_path)
+    assert saved_steps(tmp_path) == [1, 2]
+
+
 def test_other_settings_or_tiles_never_adopt_a_checkpoint(packs, tmp_path):
     run(packs, quick(checkpoint_seconds=0, max_steps=2), tmp_path)
     assert run(packs, quick(max_steps=2, seed=1), tmp_path).resumed_from_step == 0

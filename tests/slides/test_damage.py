@@ -1,3 +1,5 @@
+import errno
+import os
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +10,8 @@ from PIL import Image
 from cdnet.errors import Refusal
 from cdnet.slides.jobs import ReadJob
 from cdnet.slides.readers.base import Damaged
-from cdnet.slides.slide import Slide
+from cdnet.slides.readers.plain import OpenSlideReader
+from cdnet.slides.slide import Box, Slide
 from cdnet.slides.tiles import TILE_SHAPE, TileReader
 from tests.slides.drawing import cells, damage, error, glass, grid, index, read, stream, texture, write_slide
 
@@ -116,3 +119,20 @@ def test_files_that_are_no_slides_are_unreadable(tmp_path):
     for name, cause in causes.items():
         found = index(tmp_path / name)
         assert found.status == "failed" and found.reason.startswith("unreadable") and cause in found.reason, name
+
+
+def test_a_failing_disk_is_not_taken_for_damage_nor_for_another_format(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    path = damage(write_slide(tmp_path / "a.svs", PICTURE, codec="deflate"), ON_A_SEAM, "noise")
+    with Slide(path) as slide:
+        reader, box = OpenSlideReader(slide, slide.levels[0], 1), Box(0, 0, 896, 896)
+        with pytest.raises(Damaged):
+            reader.read(box)
+        monkeypatch.setattr(os, "pread", fail)
+        with pytest.raises(OSError, match="Input/output"):
+            reader.read(box)
+    monkeypatch.setattr("cdnet.slides.tiff.directories", fail)
+    with pytest.raises(Refusal, match="unreadable: Input/output error"):
+        Slide(path)

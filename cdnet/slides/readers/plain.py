@@ -1,6 +1,8 @@
 """OpenSlide: reads every format, and is the twin that the faster readers are compared with."""
 
+import errno
 import threading
+from itertools import product
 
 import cv2
 import numpy as np
@@ -31,9 +33,19 @@ class OpenSlideReader(FullSizeReader):
                 return self._read(fresh, box)
             except openslide.OpenSlideError as error:
                 fresh = openslide.OpenSlide(self.slide.path)
+                self._raise_if_the_disk_fails(box, error)
                 raise Damaged(str(error)) from error
             finally:
                 self.slide.handle = fresh
+
+    def _raise_if_the_disk_fails(self, box: Box, error: Exception) -> None:
+        """Damage is stored with a slide's features, and a disk's fault may pass."""
+        if "I/O error" in str(error):
+            raise OSError(errno.EIO, str(error)) from error
+        if stored := self.level.stored:  # libtiff hides the cause
+            rows, columns = stored.touched(*box)
+            for place in product(range(rows.start, rows.stop), range(columns.start, columns.stop)):
+                self.slide.stored_bytes(stored, *place)
 
     def _read(self, handle: openslide.OpenSlide, box: Box) -> np.ndarray:
         # OpenSlide divides the corner by its own downsample, not by the whole number that the level stands for.

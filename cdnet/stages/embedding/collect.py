@@ -24,7 +24,10 @@ def collect(run: Run) -> None:
     usable = tile.usable(run, run.plan.slides, "pack", "embed")
     sets = {encoder: _features(run, usable, encoder) for encoder in embed.encoders_of(run)}
     first = next(iter(sets.values()))
-    damaged = {found.slide.slide_id: output.facts["n_damaged"] for found, output in zip(usable, first, strict=True)}
+    damaged = {  # encoders that read different levels may lose different tiles
+        found.slide.slide_id: max(output.facts["n_damaged"] for output in outputs)
+        for found, *outputs in zip(usable, *sets.values(), strict=True)
+    }
     ledger.list_problems(run, {name: f"{n:,} of its tiles" for name, n in damaged.items() if n}, "lost to damage")
 
     results = ledger.write_ledger(run, damaged)
