@@ -273,9 +273,7 @@ def main() -> None:
             whole_commands(args, tunings, home)
     print()
     for case, tuning in tunings.items():
-        print(
-            f"{ENCODERS[case.encoder]} at {case.scale}: on the first slide, slide2vec was fastest with {tuning}"
-        )
+        print(f"{ENCODERS[case.encoder]} at {case.scale}: on the first slide, slide2vec was fastest with {tuning}")
 
 
 if __name__ == "__main__":
