@@ -29,7 +29,8 @@ from cdnet.config.settings import Settings, load_settings
 from cdnet.errors import Refusal
 from cdnet.geometry import CONTEXT_FACTOR, TILE_MPP, TILE_PX
 from cdnet.models.description import describe_trained
-from cdnet.models.encoder import Encoder, save_encoder
+from cdnet.models.encoder import Encoder
+from cdnet.models.folder import save_encoder
 from cdnet.models.network import INSTANCE_PX
 from cdnet.pretrain import jpeg
 from cdnet.stages.evaluation.evaluate import evaluate

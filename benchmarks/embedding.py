@@ -24,7 +24,8 @@ from torch.utils.data import DataLoader, Dataset
 from cdnet.config.settings import load_settings
 from cdnet.geometry import TILE_PX
 from cdnet.models.description import describe_trained
-from cdnet.models.encoder import Encoder, save_encoder
+from cdnet.models.encoder import Encoder
+from cdnet.models.folder import save_encoder
 from cdnet.models.gpu import autocast
 from cdnet.parallel import usable_cores
 from cdnet.slides.discover import find_slides

@@ -26,9 +26,10 @@ from PIL import Image
 from cdnet.config.tiling import ReadingSettings, TilingSettings
 from cdnet.geometry import TILE_PX
 from cdnet.parallel import usable_cores
+from cdnet.slides.direct import read_tiles
 from cdnet.slides.discover import find_slides
 from cdnet.slides.jobs import IndexJob, ReadJob, SlideEnd
-from cdnet.slides.stream import read_tiles, stream_tiles
+from cdnet.slides.stream import stream_tiles
 from cdnet.slides.tiling import index_slides
 
 BASELINE = "OpenSlide + Pillow"

@@ -18,7 +18,8 @@ from benchmarks import detail
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.geometry import TILE_PX
 from cdnet.models.description import describe_trained
-from cdnet.models.encoder import Encoder, load_encoder, save_encoder
+from cdnet.models.encoder import Encoder
+from cdnet.models.folder import load_encoder, save_encoder
 from cdnet.pretrain import jpeg
 from cdnet.pretrain.loop import build_objective
 from cdnet.pretrain.ranks import Ranks

@@ -35,15 +35,15 @@ __all__ = [
 
 def load_encoder(uri: str | os.PathLike[str]) -> Encoder:
     """The encoder stored at `uri`, an `encoder` or `model` output, on the CPU and in evaluation mode."""
-    from cdnet.models import encoder
+    from cdnet.models.folder import load_encoder
     from cdnet.store.uris import local_path
 
-    return encoder.load_encoder(local_path(os.fspath(uri)))
+    return load_encoder(local_path(os.fspath(uri)))
 
 
 def save_encoder(encoder: Encoder, folder: str | os.PathLike[str]) -> None:
     """Writes a local folder that `load_encoder`, `--encoder` and `timm.create_model` read."""
-    from cdnet.models.encoder import save_encoder
+    from cdnet.models.folder import save_encoder
     from cdnet.store.uris import is_bucket, local_path
 
     if is_bucket(uri := os.fspath(folder)) or any(local_path(uri).glob("*")):
@@ -63,10 +63,10 @@ def read_tiles(path: str | os.PathLike[str], xy: ArrayLike, **options: Any) -> I
 
     The options are `mpp`, which overrides the slide's scale, and `batch_size`.
     """
-    from cdnet.slides import stream
+    from cdnet.slides import direct
 
     if "://" in (path := os.fspath(path)):  # a local slide is spared the store's imports
         from cdnet.stages.planning.sources import local_slide
 
         path = local_slide(path)
-    return stream.read_tiles(Path(path).expanduser(), xy, **options)
+    return direct.read_tiles(Path(path).expanduser(), xy, **options)

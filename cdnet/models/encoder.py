@@ -1,24 +1,18 @@
-"""One interface for every tile encoder, and the folder that stores one."""
+"""One interface for every tile encoder."""
 
-import json
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
-import pydantic
-import safetensors.torch
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from cdnet.config.encoders import DESCRIPTION_FILE, WEIGHTS_FILE, FrozenSpec, Layout, grid_mpp
-from cdnet.config.pretrain import REGIONS
-from cdnet.errors import Refusal, check_version
+from cdnet.config.encoders import FrozenSpec, Layout, grid_mpp
+from cdnet.errors import Refusal
 from cdnet.geometry import TILE_PX
 from cdnet.graphs import FixedBatches
 from cdnet.models import gpu
-from cdnet.models.description import TRANSFORMER_SIZES, VERSION, Description, Part
+from cdnet.models.description import Description, Part
 from cdnet.models.folding import folded
 from cdnet.models.network import INSTANCE_PX, UNIT_MEAN, UNIT_STD, Network, shrink
 from cdnet.models.wrapped import Wrapped
@@ -134,74 +128,3 @@ def frozen_encoder(spec: FrozenSpec) -> Encoder:
 def fuse(a: Encoder, b: Encoder) -> Encoder:
     """Late fusion: an instance of the finer grid is `a`'s feature followed by `b`'s."""
     return Encoder([*a.description.parts, *b.description.parts], [*a.networks, *b.networks])
-
-
-def save_encoder(encoder: Encoder, folder: Path) -> None:
-    # Copies, because safetensors refuses tensors that share memory, as in an encoder fused with itself.
-    weights = {name: value.to("cpu", copy=True).contiguous() for name, value in encoder.state_dict().items()}
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / WEIGHTS_FILE).write_bytes(safetensors.torch.save(weights))
-    (folder / DESCRIPTION_FILE).write_text(encoder.description.model_dump_json(indent=2) + "\n", encoding="utf-8")
-    write_timm_config(folder)
-
-
-def write_timm_config(folder: Path) -> None:
-    """Lets `timm.create_model("local-dir:FOLDER", pretrained=True)` load the encoder that the folder holds."""
-    part, *others = _read_description(folder / DESCRIPTION_FILE).parts
-    shape = part.architecture.model_dump()
-    kind = shape.pop("kind")
-    sizes = [size for size, own in TRANSFORMER_SIZES.items() if kind.startswith("cdnet") and shape == own]
-    config: dict[str, Any] = {"architecture": "cdnet_encoder", "num_classes": 0, "pretrained_cfg": TIMM_INPUT}
-    if sizes and not others:
-        arguments = part.preprocessing.model_dump(include={"mean", "std"})
-        arguments |= {"regions": True} if kind in REGIONS else {}
-        config |= {"architecture": f"cdnet_{sizes[0]}", "model_args": arguments}
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-
-
-def load_encoder(folder: Path) -> Encoder:
-    """The encoder on the CPU in evaluation mode, with every weight from the folder, or a refusal."""
-    parts = _read_description(folder / DESCRIPTION_FILE).parts
-    try:
-        weights = safetensors.torch.load_file(folder / WEIGHTS_FILE)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise Refusal(f"The encoder's weights {folder / WEIGHTS_FILE} cannot be read: {error}") from error
-    if broken := [name for name, value in weights.items() if value.mul(0).sum().isnan()]:  # quicker than isfinite
-        raise Refusal(f"The encoder in {folder} has weights that are not finite, among them {broken[0]}.")
-    try:
-        with torch.random.fork_rng(devices=[]), _Unfilled():
-            encoder = Encoder(parts, [part.build() for part in parts])
-        encoder.load_state_dict(weights)
-    except (RuntimeError, TypeError, ValueError) as error:
-        reason = " ".join(str(error).split())[:400]
-        raise Refusal(
-            f"The weights in {folder} do not fit the network that {DESCRIPTION_FILE} describes: {reason}"
-        ) from error
-    return encoder
-
-
-class _Unfilled(TorchFunctionMode):
-    """Within it, weights are not drawn at random, which takes ten times as long as loading them."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        target = args[0] if args else (kwargs or {}).get("tensor")
-        if isinstance(target, nn.Parameter) and func.__name__ in ("uniform_", "normal_", "kaiming_uniform_", "erfinv_"):
-            return target
-        return func(*args, **(kwargs or {}))
-
-
-def _read_description(path: Path) -> Description:
-    try:
-        found = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise Refusal(f"{path.parent} is not an encoder: {path.name} cannot be read ({error}).") from error
-    version = found.get("version") if isinstance(found, dict) else None
-    if not isinstance(version, int):
-        raise Refusal(f"{path} does not describe an encoder: it has no format version.")
-    check_version(path, version, VERSION)
-    try:
-        return Description.model_validate(found)
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise Refusal(f"{path} does not describe an encoder: {place}: {first['msg']}.") from error

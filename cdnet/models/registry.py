@@ -9,7 +9,8 @@ from cdnet.config.encoders import DESCRIPTION_FILE
 from cdnet.config.pretrain import Size
 from cdnet.models.cdnet import CDNet
 from cdnet.models.description import TRANSFORMER_SIZES
-from cdnet.models.encoder import TIMM_INPUT, Encoder, load_encoder
+from cdnet.models.encoder import TIMM_INPUT, Encoder
+from cdnet.models.folder import load_encoder
 from cdnet.models.regions import RegionalCDNet
 
 # timm looks this name up in the module of each registered model.

@@ -15,7 +15,8 @@ from cdnet.config.pretrain import PretrainSettings
 from cdnet.errors import Refusal
 from cdnet.models import gpu
 from cdnet.models.description import describe_trained
-from cdnet.models.encoder import Encoder, save_encoder
+from cdnet.models.encoder import Encoder
+from cdnet.models.folder import save_encoder
 from cdnet.parallel import usable_cores
 from cdnet.pretrain.checkpoints import Checkpoints, restore
 from cdnet.pretrain.dino import Dino

@@ -14,7 +14,7 @@ _SLOW_IMPORTS = ["torch._dynamo", "matplotlib.backends.backend_svg", "sklearn.li
     for name in (
         *("cli.main", "cli.session", "pipelines.local", "slides.stream", "slides.tiling", "pretrain.loop"),
         *("mil.evaluation", "report.page", "report.card", "report.slide_sheet", "report.qupath"),
-        *("stages.export", "stages.promote", "stages.freeing"),
+        *("stages.embedding.export", "stages.promotion.promote", "stages.runs.freeing", "models.folder"),
     )
 ]
 _FORKS = multiprocessing.get_context("forkserver")

@@ -3,7 +3,7 @@ import torch
 
 from cdnet.config.settings import load_settings
 from cdnet.models.dependence import detail_shares
-from cdnet.models.encoder import save_encoder
+from cdnet.models.folder import save_encoder
 from cdnet.stages.embedding.dependence import measure_dependence
 from cdnet.stages.embedding.encoders import Stored
 from cdnet.stages.planning.prepare import Request, prepare

@@ -12,7 +12,8 @@ from cdnet.config.encoders import parse_frozen
 from cdnet.config.pretrain import TRAINED
 from cdnet.errors import Refusal
 from cdnet.graphs import FixedBatches
-from cdnet.models.encoder import frozen_encoder, fuse, load_encoder, save_encoder
+from cdnet.models.encoder import frozen_encoder, fuse
+from cdnet.models.folder import load_encoder, save_encoder
 from tests.models.helpers import publish, relative_error, textured, untrained
 
 GRIDS = {

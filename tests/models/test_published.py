@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from cdnet.config.encoders import FrozenSpec, parse_frozen
 from cdnet.errors import Refusal
-from cdnet.models.encoder import frozen_encoder, load_encoder, save_encoder
+from cdnet.models.encoder import frozen_encoder
+from cdnet.models.folder import load_encoder, save_encoder
 from tests.models.helpers import publish, relative_error, textured
 
 

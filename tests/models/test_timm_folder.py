@@ -9,7 +9,8 @@ import torch
 
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.models.description import describe_trained
-from cdnet.models.encoder import Encoder, fuse, save_encoder
+from cdnet.models.encoder import Encoder, fuse
+from cdnet.models.folder import save_encoder
 
 TILES = torch.rand(1, 3, 896, 896, generator=torch.Generator().manual_seed(0))
 

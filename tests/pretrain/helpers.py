@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from cdnet.models.encoder import load_encoder
+from cdnet.models.folder import load_encoder
 from cdnet.pretrain import loader, views_cpu
 from cdnet.pretrain.launch import pretrain
 from cdnet.pretrain.packs import PackWriter

@@ -7,7 +7,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score
 from sklearn.preprocessing import scale
 
-from cdnet.models.encoder import load_encoder
+from cdnet.models.folder import load_encoder
 from cdnet.models.network import shrink
 from tests.models.helpers import textured, tiny
 from tests.pretrain.helpers import decoding_once, run, write_pack

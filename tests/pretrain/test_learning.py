@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from cdnet.models.encoder import load_encoder
+from cdnet.models.folder import load_encoder
 from cdnet.pretrain import jpeg
 from cdnet.pretrain.loader import Loader
 from cdnet.pretrain.loop import build_objective

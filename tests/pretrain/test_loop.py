@@ -15,7 +15,7 @@ import torchvision.transforms.v2.functional as TF
 
 from cdnet.config.pretrain import REGIONS, TRAINED, PretrainSettings
 from cdnet.errors import Refusal
-from cdnet.models.encoder import load_encoder
+from cdnet.models.folder import load_encoder
 from cdnet.pretrain.dino import Dino, DinoHead
 from cdnet.pretrain.launch import Outcome, Preempted
 from cdnet.pretrain.loop import build_objective

@@ -7,7 +7,8 @@ from cdnet.config.pretrain import PretrainSettings
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
 from cdnet.models.description import describe_trained
-from cdnet.models.encoder import Encoder, load_encoder
+from cdnet.models.encoder import Encoder
+from cdnet.models.folder import load_encoder
 from cdnet.pretrain.loop import build_objective
 from cdnet.pretrain.ranks import Ranks
 from cdnet.pretrain.schedule import plan_schedule

@@ -13,7 +13,7 @@ import cdnet
 from cdnet.cluster import schedules
 from cdnet.exchange import hdf5
 from cdnet.mil import ensemble, reference
-from cdnet.models import encoder
+from cdnet.models import folder
 from cdnet.pretrain import checkpoints, health, packs
 from cdnet.store import records, tables
 
@@ -22,7 +22,7 @@ OWN_VERSIONS = {
     hdf5: {"export": hdf5.VERSION},
     ensemble: {f"classifier {name}": ensemble.VERSION for name in ensemble.NETWORKS},
     reference: {"reference": reference.VERSION},
-    encoder: {"cdnet-encoder": encoder.VERSION},
+    folder: {"cdnet-encoder": folder.VERSION},
     checkpoints: {"cdnet-checkpoint": checkpoints.VERSION},
     health: {"cdnet-health": health.VERSION},
     packs: {"cdnet-pack": packs.VERSION},

@@ -151,7 +151,8 @@ def test_a_plain_script_with_few_descriptors_gets_through_many_slides(tmp_path):
         from cdnet.config.tiling import ReadingSettings, TilingSettings
         from cdnet.slides.discover import find_slides
         from cdnet.slides.jobs import IndexJob, ReadJob, TileBatch
-        from cdnet.slides.stream import read_tiles, stream_tiles
+        from cdnet.slides.stream import stream_tiles
+        from cdnet.slides.direct import read_tiles
         from cdnet.slides.tiling import index_slides
 
         paths, reading = [slide.path for slide in find_slides([sys.argv[1]])], ReadingSettings(workers=2)

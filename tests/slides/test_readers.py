@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from cdnet.errors import Refusal
-from cdnet.slides import stream as stream_module
+from cdnet.slides import direct
 from cdnet.slides.readers.codestream import Codestream, Irregular, join
 from cdnet.slides.readers.exchange import EXCHANGE_BYTES, Exchange
 from cdnet.slides.readers.jpeg2000 import Jpeg2000
@@ -125,7 +125,7 @@ def test_each_stored_tile_is_decoded_once(tmp_path, monkeypatch):
     path, decoded = write_slide(tmp_path / "a.svs", texture(2700, 2700), 0.499, tile=240), Counter()
     decode = ReducedReader._decode
     monkeypatch.setattr(ReducedReader, "_decode", lambda self, *at: decoded.update([at]) or decode(self, *at))
-    monkeypatch.setattr(stream_module, "usable_cores", lambda: 3)
+    monkeypatch.setattr(direct, "usable_cores", lambda: 3)
     expected = read(path, grid(3, 3, 898))
     assert len(decoded) == decoded.total() == 12 * 12
 
@@ -202,13 +202,13 @@ def test_unlike_or_misaligned_codestreams_are_not_joined():
 
 def test_batches_come_in_order_and_can_be_kept(files):
     xy = [(100, 50), (0, 0), (100, 50), (-20, 900), (8, 4)]
-    batches = list(stream_module.read_tiles(files["jpeg"], xy, batch_size=2))
+    batches = list(direct.read_tiles(files["jpeg"], xy, batch_size=2))
     assert [(tuple(batch.shape), str(batch.dtype)) for batch in batches] == [
         ((count, 3, 896, 896), "torch.uint8") for count in (2, 2, 1)
     ]
     for tile, corner in zip((tile for batch in batches for tile in batch), xy, strict=True):
         assert error(tile.permute(1, 2, 0).numpy(), reference(files["jpeg"], *corner, 1792)) < 1
-    assert list(stream_module.read_tiles(files["jpeg"], [])) == []
+    assert list(direct.read_tiles(files["jpeg"], [])) == []
 
 
 @pytest.mark.parametrize(
@@ -230,10 +230,8 @@ def test_bad_arguments_are_refused(files, xy, options, cause):
 
 def test_a_view_of_a_batch_is_never_overwritten_by_later_batches(shared):
     path, xy = shared / "data/slides/ectopic-pancreas-20x.svs", [(x * 300, 3000) for x in range(24)]
-    copies = [batch[0, :, :8].clone() for batch in stream_module.read_tiles(path, xy, batch_size=1)]
+    copies = [batch[0, :, :8].clone() for batch in direct.read_tiles(path, xy, batch_size=1)]
     views = [
-        batch[0, :, :8].numpy()
-        for at, batch in enumerate(stream_module.read_tiles(path, xy, batch_size=1))
-        if at % 3 == 0
+        batch[0, :, :8].numpy() for at, batch in enumerate(direct.read_tiles(path, xy, batch_size=1)) if at % 3 == 0
     ]
     assert np.array_equal(views, np.stack(copies[::3]))

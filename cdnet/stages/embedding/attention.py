@@ -23,9 +23,9 @@ def draw_attention(
     import torch
 
     from cdnet.models.attention import class_attention
-    from cdnet.models.encoder import load_encoder
+    from cdnet.models.folder import load_encoder
     from cdnet.report.attention import figure
-    from cdnet.slides.stream import read_tiles
+    from cdnet.slides.direct import read_tiles
 
     networks, path = [load_encoder(local_path(uri)) for uri in encoders], str(local_slide(slide))
     corners = np.array(xy) if len(xy) else _full_tiles(slide, path, mpp)

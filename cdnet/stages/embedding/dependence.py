@@ -60,8 +60,8 @@ def _measure(run: Run, encoder: Stored, chosen: Sequence[Tiled]) -> Dependence |
     import torch
 
     from cdnet.models.dependence import detail_shares
-    from cdnet.models.encoder import load_encoder
-    from cdnet.slides.stream import read_tiles
+    from cdnet.models.folder import load_encoder
+    from cdnet.slides.direct import read_tiles
 
     batches = []
     for tiled in chosen:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from cdnet.errors import Refusal
 from cdnet.models.cpu import Lanes
-from cdnet.models.encoder import Encoder, freeze_for_cpu, join_instances, load_encoder
+from cdnet.models.encoder import Encoder, freeze_for_cpu, join_instances
+from cdnet.models.folder import load_encoder
 from cdnet.stages.embedding.encoders import Stored
 from cdnet.store.uris import local_path
 

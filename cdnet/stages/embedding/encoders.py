@@ -84,14 +84,15 @@ def obtain(run: Run, name: str) -> Stored:
     halves = [obtain(run, part) for part in parts(name)] if len(parts(name)) > 1 else []
 
     def write(folder: Path) -> None:
-        from cdnet.models import encoder
+        from cdnet.models.encoder import frozen_encoder, fuse
+        from cdnet.models.folder import load_encoder, save_encoder
 
         if halves:
-            encoder.save_encoder(encoder.fuse(*(encoder.load_encoder(local_path(half.uri)) for half in halves)), folder)
+            save_encoder(fuse(*(load_encoder(local_path(half.uri)) for half in halves)), folder)
             lineage(run, name).save(folder)
         else:
             run.note(f"Fetching {name}.")
-            encoder.save_encoder(encoder.frozen_encoder(parse_frozen(name)), folder)
+            save_encoder(frozen_encoder(parse_frozen(name)), folder)
 
     return Stored.of(run.store.ensure("encoder", _key(name, halves), write)[0])
 

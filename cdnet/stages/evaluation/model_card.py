@@ -41,7 +41,7 @@ def complete(folder: Path, plan: Plan, slides: Sequence[Slide], bags: Bags, resu
     reference = Reference.fit(Subset(bags, np.array([*learnt])), [case.patient for case in learnt.values()])
     reference.save(folder / REFERENCE)
     if card.encoder:
-        from cdnet.models.encoder import write_timm_config
+        from cdnet.models.folder import write_timm_config
 
         write_timm_config(folder)
 
