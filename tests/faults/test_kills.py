@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -75,6 +76,25 @@ def test_pretraining_killed_at_random_moments_ends_with_the_undisturbed_weights(
     assert result["work"]["pretrain"]["resumed_from_step"] >= 26
     assert trained(result) == calm
     assert not list(lab.store.glob("checkpoints/*"))
+
+
+def test_a_study_killed_before_each_kind_of_commit_ends_with_the_undisturbed_table(new_lab, tmp_path):
+    def study(fault=None):
+        encoders = "--encoder=vit@5x", "--encoder=cdnet+vit@5x"
+        given = "--slides", new_lab.slides, "--labels", new_lab.sheet, *encoders, *new_lab.options
+        return new_lab.cdnet("study", *given, fault=fault)
+
+    def outcome(result):
+        made = Counter(file.parts[-3] for file in new_lab.store.glob("*/*/manifest-*.json"))
+        return made, Path(result["table_csv"]).read_text(), [rows(row["predictions"]) for row in result["rows"]]
+
+    calm = outcome(study().result)
+    shutil.rmtree(new_lab.store)
+    fault = AtNextWrite(new_lab.disk, COMMITS, kill, tmp_path / "struck")
+    while (ended := study(fault)).killed:
+        pass
+    assert {point.split("/")[1] for point in fault.struck()} >= calm[0].keys() >= {"encoder", "evaluate", "study"}
+    assert outcome(ended.result) == calm
 
 
 def test_gc_killed_before_each_kind_of_removal(lab, undisturbed, tmp_path):
