@@ -33,15 +33,15 @@ def runs(
     as_json: Json = False,
 ) -> None:
     """List the store's runs, show one, or compare two. RUN is an id, or the start or end of one."""
+    from cdnet.cli.terminal import Terminal
     from cdnet.stages.runs import history
     from cdnet.store.outputs import open_objects
 
     objects = open_objects(store)
     match words or ["list"]:
         case ["list"]:
-            listed = list(
-                islice((run for run in history.summaries(objects) if project in (None, run["project"])), last)
-            )
+            every = history.summaries(objects, Terminal().say)
+            listed = list(islice((run for run in every if project in (None, run["project"])), last))
             _print({"runs": listed}, as_json, _runs(listed) if listed else [f"There are no runs in {objects.uri()}."])
         case ["show", name]:
             shown = history.summary(history.find_run(objects, name))

@@ -176,4 +176,6 @@ def test_the_damaged_records_of_a_past_run_hold_up_no_other(lab, undisturbed):
         cut(file, random.Random(0))
     assert lab.all_commands() == {}
     assert lab.outcome() == undisturbed.outcome
-    assert "is damaged" in lab.cdnet("runs", "--store", lab.store).refusal
+    listing = lab.cdnet("runs", "--store", lab.store).result
+    assert [run["command"] for run in listing["runs"]].count("run") == 1
+    assert f"Run {undisturbed.results['run']['run']} is not listed. The plan " in listing["stderr"]

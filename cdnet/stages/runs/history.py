@@ -3,11 +3,11 @@
 import calendar
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from cdnet.errors import Refusal
+from cdnet.errors import Corrupt, Refusal
 from cdnet.events import some
 from cdnet.stages.runs.run import Plan, Receipt, Run
 from cdnet.store.bucket import each
@@ -95,14 +95,18 @@ def leave_summary(run: Run) -> None:
     run.record("summary", Receipt(results={"store": run.plan.store, "summary": summary(run)}))
 
 
-def summaries(objects: Objects) -> Iterator[dict[str, Any]]:
+def summaries(objects: Objects, warn: Callable[[str], None]) -> Iterator[dict[str, Any]]:
     """Newest first."""
 
     def of(run_id: str) -> dict[str, Any] | None:
         left = Receipt.recall(objects, f"runs/{run_id}/summary-0.json")
         if left and left.results["store"] == absolute(objects.uri()):
             return left.results["summary"]
-        return next(map(summary, runs(objects, [run_id])), None)
+        try:
+            return next(map(summary, runs(objects, [run_id])), None)
+        except Corrupt as error:
+            warn(f"Run {run_id} is not listed. {error}")
+            return None
 
     ids = run_ids(objects)
     for first in range(0, len(ids), _LISTED_AT_ONCE):
