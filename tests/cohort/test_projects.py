@@ -1,5 +1,7 @@
 """Which project a run is in when the user names none."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -60,6 +62,22 @@ def test_each_cohort_has_a_project_that_it_keeps_as_it_changes(lab):
     assert [slide.pretrains for slide in unlabelled.slides] == [slide.pretrains for slide in skin.slides]
     pooled = lab.plan(cohort("lung") + cohort("skin", 30))
     assert held_out(lung) | held_out(skin) <= held_out(pooled)
+
+
+@pytest.mark.parametrize("lung", [10, 20, 60])
+def test_cohorts_that_were_pooled_return_to_their_own_projects(lab, lung):
+    cohorts = cohort("lung", lung), cohort("skin"), cohort("lung", lung) + cohort("skin")
+    homes = [lab.plan(table).project for table in cohorts]
+    assert homes[:2] == [FIRST, SECOND]
+    assert [lab.plan(table).project for table in cohorts] == homes
+
+
+def test_removing_one_project_hides_no_other(lab, tmp_path):
+    *_, last = (lab.plan(cohort(organ)) for organ in ("lung", "skin", "liver"))
+    shutil.rmtree(tmp_path / "store/projects" / FIRST)
+    unlabelled = lab.plan(cohort("liver"), "pretrain", labels=None)
+    assert [slide.pretrains for slide in unlabelled.slides] == [slide.pretrains for slide in last.slides]
+    assert lab.plan(cohort("liver")).project == last.project
 
 
 def test_reused_ids_keep_their_sides_and_share_no_model(lab):

@@ -1,7 +1,8 @@
 """The sides that projects have recorded, and which project a run is in when the user names none."""
 
-from collections.abc import Collection
-from itertools import count
+import re
+from collections.abc import Set
+from itertools import chain, count
 
 from cdnet.cohort.splits import Scheme
 from cdnet.store.objects import Objects
@@ -39,23 +40,30 @@ class Project:
 
 def default_projects(objects: Objects, scheme: Scheme, has_patients: bool) -> list[Project]:
     """One for each cohort that has been split in this way, and last the one that a new cohort would begin."""
-    name, later = _name(scheme, has_patients), count(2)
-    projects = [Project(objects, name)]
-    while projects[-1].scheme:
-        projects.append(Project(objects, f"{name}-cohort-{next(later)}"))
-    return projects
+    first = _name(scheme, has_patients)
+    names = [name for name in objects.children("projects") if re.fullmatch(rf"{re.escape(first)}(-cohort-\d+)?", name)]
+    begun = {name: project for name in names if (project := Project(objects, name)).scheme}
+    free = next(name for name in chain([first], (f"{first}-cohort-{n}" for n in count(2))) if name not in begun)
+    return [*begun.values(), Project(objects, free)]
 
 
-def home_among(projects: list[Project], *kinds: Collection[str]) -> Project:
-    """The project that has recorded the most of these names, taking each kind in turn. If none has any, the last.
+def home_among(projects: list[Project], *kinds: Set[str]) -> Project:
+    """The project that is most like these names, taking each kind in turn. If none has any of them, the last.
 
     Were unrelated cohorts to share one, the model of either could replace that of the other.
     """
-    for names in kinds:
-        shared = [sum(name in project.sides for name in names) for project in projects]
-        if any(shared):
-            return projects[shared.index(max(shared))]
+    for names in filter(None, kinds):
+        likeness = [_likeness(project, names) for project in projects]
+        if any(likeness):
+            return projects[likeness.index(max(likeness))]
     return projects[-1]
+
+
+def _likeness(project: Project, names: Set[str]) -> float:
+    """Jaccard's index, so that a cohort which was once pooled with another returns to its own project."""
+    kind = next(iter(names)).partition("/")[0]
+    recorded = {name for name in project.sides if name.startswith(f"{kind}/")}
+    return len(names & recorded) / len(names | recorded)
 
 
 def _name(scheme: Scheme, has_patients: bool) -> str:

@@ -121,10 +121,10 @@ def _projects(run: Run, name: str | None, scheme: Scheme, members: Sequence[_Mem
         projects = [home := Project(run.store.objects, name)]
     else:
         projects = default_projects(run.store.objects, scheme, all(member.slide.patient for member in members))
-        patients, slides = [member.names[0] for member in members], [member.names[1] for member in members]
+        patients, slides = {member.names[0] for member in members}, {member.names[1] for member in members}
         # Unrelated cohorts often reuse ids, so those count only where we do not have the slides to go by.
         has_slides = any(member.slide.path for member in members) or (run.features and run.features.members)
-        home = home_among(projects, slides, () if has_slides else patients)
+        home = home_among(projects, slides, set() if has_slides else patients)
     if home.scheme not in (None, scheme):
         raise Refusal(
             f"Project {home.name} is split {home.scheme}, and this run asks for a split {scheme}. "
