@@ -150,8 +150,8 @@ def report(
 
 
 @component
-def promote(plan: str) -> list[str]:
-    """Decides on the run's model and ends the run, or lists the plan if the model in use must score slides first."""
+def promote_if_plain(plan: str) -> list[str]:
+    """Does what `promote` does, but lists the plan instead if the model in use must score slides first."""
     from cdnet.components.task import running
     from cdnet.stages.promotion.promote import promote
 
@@ -163,8 +163,8 @@ def promote(plan: str) -> list[str]:
 
 
 @component
-def compare_models(plan: str) -> None:
-    """Puts the run's model in use if it is no worse than the one in use, and ends the run."""
+def promote(plan: str) -> None:
+    """Puts the run's model in use if it passes the gate, and ends the run."""
     from cdnet.components.task import running
     from cdnet.stages.promotion.promote import promote
 

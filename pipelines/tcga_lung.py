@@ -64,7 +64,7 @@ def build(cluster: Cluster) -> Any:
         collect = cluster.place(steps.collect(plan=plan).after(embed))
         evaluate = cluster.fan_out(steps.evaluate, collect, gpu=True)
         report = cluster.place(steps.report(plan=plan).after(evaluate))
-        cluster.fan_out(steps.compare_models, cluster.place(steps.promote(plan=plan).after(report)))
+        cluster.fan_out(steps.promote, cluster.place(steps.promote_if_plain(plan=plan).after(report)))
         return Outputs(*(report.outputs[name] for name in ("Output", "metrics", "page", "charts")))
 
     return pipeline

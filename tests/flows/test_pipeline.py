@@ -58,7 +58,7 @@ def test_the_compiled_pipeline(tmp_path):
     assert "pip install" not in json.dumps(containers)
     gpus = {name: c.get("resources", {}).get("accelerator", {}).get("resourceCount") for name, c in containers.items()}
     assert {name: n for name, n in gpus.items() if n} == {"tile": "1", "embed": "1", "evaluate": "1"}
-    assert [containers[name]["resources"]["cpuRequest"] for name in ("promote", "compare-models")] == [1, 8]
+    assert [containers[name]["resources"]["cpuRequest"] for name in ("promote-if-plain", "promote")] == [1, 8]
     layout = json.loads(containers["pretrain"]["env"][0]["value"])
     assert (layout["image"], layout["nodes"], layout["gpus"], layout["volume"]) == (IMAGE, 2, 4, "slides")
     settings = containers["cohort"]["env"][0]["value"].split()
