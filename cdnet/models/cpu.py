@@ -37,9 +37,14 @@ class FastLinear(TorchFunctionMode):
     """Within it, another library's code gets `linear` for `F.linear`."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and not kwargs and is_fast(args[0]) and min(args[0].ndim, args[1].ndim) > 1:
+        if func is F.linear and not kwargs and is_fast(args[0]) and _suits_onednn(*args):
             return linear(*args)
         return func(*args, **(kwargs or {}))
+
+
+def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    """It does not broadcast a bias, and ignores its strides without an error."""
+    return min(x.ndim, weight.ndim) > 1 and (bias is None or (bias.is_contiguous() and bias.shape == weight.shape[:1]))
 
 
 class Lanes:

@@ -41,6 +41,14 @@ def test_a_folded_network_has_no_norms_and_the_same_features(name):
     assert relative_error(twin(IMAGES), before) < 1e-5 and torch.equal(model(IMAGES), before)
 
 
+@pytest.mark.parametrize("bias", [torch.arange(24.0)[::2], torch.ones(1).expand(12), torch.ones(1), torch.ones(1, 12)])
+def test_another_librarys_linear_layer_may_have_any_bias(bias):
+    x, weight = torch.randn(5, 8), torch.randn(12, 8)
+    with torch.no_grad(), cpu.FastLinear():
+        fast = F.linear(x, weight, bias)
+    assert relative_error(fast, F.linear(x, weight, bias)) < 1e-5
+
+
 class Odd(nn.Module):
     def __init__(self, how):
         super().__init__()
