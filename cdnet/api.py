@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -153,24 +152,18 @@ def _all(sources: Sources | None) -> list[str]:
     return [] if sources is None else [os.fspath(uri) for uri in sources]
 
 
-def _spelt(value: Any) -> str:
-    """A setting's value as `--set` takes it. NumPy's numbers count as Python's."""
-    if isinstance(value, str | os.PathLike):
-        return str(os.fspath(value))
-    return json.dumps(value.tolist() if hasattr(value, "tolist") else value)
-
-
 def _carry_out(goal: Goal, options: Options, **inputs: Any) -> Result:
     from cdnet.cli.options import STORE
     from cdnet.cli.session import execute
     from cdnet.cli.terminal import Terminal
     from cdnet.config import DEFAULT_PRESET
     from cdnet.config.settings import flatten, load_settings
+    from cdnet.config.written import write_pair
     from cdnet.stages.planning.prepare import Request, prepare
 
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"{goal}() got an unexpected keyword argument {min(unknown)!r}")
-    pairs = [f"{key}={_spelt(value)}" for key, value in flatten(options.get("settings", {}))]
+    pairs = [write_pair(key, value) for key, value in flatten(options.get("settings", {}))]
     config = Path(options["config"]) if "config" in options else None
     settings = load_settings(options.get("preset", DEFAULT_PRESET), config, pairs)
     store = os.fspath(options.get("store", STORE))

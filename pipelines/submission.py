@@ -1,6 +1,5 @@
 """From the options of `cdnet submit` and `cdnet schedule` to a compiled pipeline and its parameters."""
 
-import json
 import re
 import shlex
 import tempfile
@@ -16,6 +15,7 @@ from cdnet.config.encoders import parse_frozen
 from cdnet.config.pretrain import TRAINED
 from cdnet.config.settings import Settings, flatten, load_settings
 from cdnet.config.study import choose
+from cdnet.config.written import write_pair
 from cdnet.errors import Refusal
 from cdnet.events import Event, Listener
 from cdnet.pipelines.placement import Cluster
@@ -105,5 +105,4 @@ def _as_pairs(settings: Settings, preset: str, typed: Sequence[str]) -> str:
     usual = dict(flatten(load_settings(preset).model_dump(mode="json")))
     keys = {pair.partition("=")[0].strip().lower() for pair in typed}
     values = flatten(settings.model_dump(mode="json"))
-    own = [(key, value) for key, value in values if key in keys or value != usual[key]]
-    return shlex.join(f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in own)
+    return shlex.join(write_pair(key, value) for key, value in values if key in keys or value != usual[key])

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from cdnet.config.settings import PRESETS, as_yaml, load_settings
+from cdnet.config.written import write_pair
 from cdnet.errors import Refusal
 
 
@@ -44,9 +45,9 @@ def test_bad_settings_are_named(pairs, message):
         load_settings(pairs=pairs)
 
 
-@pytest.mark.parametrize("text", ["[2024] régions #1", "{a}: b", "None", "no", "007", "a'b\"c\\", "🔬 50%"])
+@pytest.mark.parametrize("text", ["[2024] régions #1", "{a}: b", "None", "'a'", "no", "007", "a'b\"c\\", "🔬 50%"])
 def test_any_text_can_be_set_and_is_printed_so_that_it_reads_back(text, tmp_path):
-    settings = load_settings(pairs=[f"cohort.regions={text if text != 'None' else repr(text)}"])
+    settings = load_settings(pairs=[write_pair("cohort.regions", text)])
     (tmp_path / "c.yaml").write_text(as_yaml(settings), "utf-16")  # as PowerShell's > saves it
     assert settings.cohort.regions == text and load_settings(config=tmp_path / "c.yaml") == settings
 

@@ -3,10 +3,12 @@
 Values stay text until their field types them: YAML itself reads a class called "no" as false.
 """
 
+import json
+import os
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import yaml
 
@@ -35,6 +37,14 @@ def read_pair(pair: str, sections: Collection[str]) -> Values:
         return _read_yaml(f"{key}: {text}", pair)
     quoted = re.fullmatch(r"""(["'])(.*)\1""", text)
     return {key.lower(): _value(quoted[2] if quoted else text, bool(quoted))}
+
+
+def write_pair(key: str, value: Any) -> str:
+    """What `read_pair` reads as this value. NumPy's numbers count as Python's."""
+    if not isinstance(value, str | os.PathLike):
+        return f"{key}={json.dumps(value.tolist() if hasattr(value, 'tolist') else value)}"
+    pair = f"{key}={(text := os.fspath(value))}"
+    return pair if text in read_pair(pair, ()).values() else f'{key}="{text}"'
 
 
 def _read_yaml(text: str | IO[bytes], source: str) -> Values:
