@@ -20,7 +20,9 @@ def decode(jpeg: bytes) -> np.ndarray:
 def _decode_on_device(jpegs: list[bytes], device: torch.device) -> Tensor:
     from torchcodec.decoders import decode_jpeg
 
-    return torch.stack(list(decode_jpeg(jpegs, device=device)))
+    # Given bytes, TorchCodec changes the process's warning filters for each, which is not safe beside other threads.
+    data = [torch.frombuffer(bytearray(jpeg), dtype=torch.uint8) for jpeg in jpegs]
+    return torch.stack(list(decode_jpeg(data, device=device)))
 
 
 class BatchDecoder:
