@@ -12,10 +12,11 @@ from cdnet.events import some
 from cdnet.store import bucket, manifests
 from cdnet.store.in_bucket import BucketObjects
 from cdnet.store.in_folder import FolderObjects
+from cdnet.store.manifests import ATTEMPT, KEY
 from cdnet.store.objects import Objects
 
 # The demo's slides and sheet are inputs, which a learner may edit.
-_IN_ATTEMPT = re.compile(r"(?s)(?P<store>.*)/(?!demo/)(?P<attempt>(?P<key>\w+/[0-9a-f]{32})/[0-9a-f]{12})(?:/.*)?")
+_IN_ATTEMPT = re.compile(rf"(?s)(?P<store>.*)/(?!demo/)(?P<attempt>(?P<key>{KEY})/{ATTEMPT})(?:/.*)?")
 
 
 class Expected(NamedTuple):

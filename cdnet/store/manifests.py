@@ -16,6 +16,8 @@ from cdnet.store.keys import file_digest
 from cdnet.store.objects import Entry, Objects
 from cdnet.store.records import Record
 
+KEY, ATTEMPT = r"\w+/[0-9a-f]{32}", r"[0-9a-f]{12}"
+"""Patterns for an output's STAGE/KEY, and for the name of an attempt in it."""
 NAME = re.compile(r"([^/]+/[^/]+)/manifest-(\d+)\.json")
 DOUBT = ".doubted"
 """Left in an attempt's folder by a reader that found a file damaged. Nothing is removed, so it can be restored."""

@@ -10,6 +10,7 @@ from cdnet.errors import Refusal
 from cdnet.stages.promotion import registry
 from cdnet.stages.runs import history, needs
 from cdnet.store.bucket import each
+from cdnet.store.manifests import ATTEMPT, KEY
 from cdnet.store.objects import Entry, Objects
 from cdnet.store.outputs import newest_outputs
 
@@ -32,7 +33,7 @@ _RESULTS = ("encoder", "predict", "report", "study")
 """Small, and someone may have noted where they are. No second training gives the same encoder."""
 _KNOWN_AHEAD = ("tile", "pack", "embed")
 """The stages whose keys follow from a run's plan."""
-_IN_OUTPUT = re.compile(r"(\w+/[0-9a-f]{32})/(?:(manifest-\d+\.json)|([0-9a-f]{12})/.*|\.[0-9a-f]{32})", re.DOTALL)
+_IN_OUTPUT = re.compile(rf"({KEY})/(?:(manifest-\d+\.json)|({ATTEMPT})/.*|\.[0-9a-f]{{32}})", re.DOTALL)
 _CHECKPOINT = re.compile(r"(checkpoints/[0-9a-f]{32})/(?:[0-9a-f]{16}-\d{9}\.(?:safetensors|[0-9a-f]{32}\.partial))?")
 _SKEW_SECONDS, _GRACE_SECONDS = 600, 3600
 

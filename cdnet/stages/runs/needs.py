@@ -14,12 +14,13 @@ from cdnet.stages.runs.run import Run
 from cdnet.stages.tiling import ledger, tile
 from cdnet.store import tables
 from cdnet.store.bucket import each
+from cdnet.store.manifests import ATTEMPT, KEY
 from cdnet.store.objects import Objects
 from cdnet.store.outputs import Output
 from cdnet.store.uris import unchecked_paths
 
 # Not tied to the store's URI, since the store may have been moved.
-_ATTEMPT = re.compile(r"\w+/[0-9a-f]{32}/[0-9a-f]{12}\b")
+_ATTEMPT = re.compile(rf"{KEY}/{ATTEMPT}\b")
 
 
 def named(objects: Objects, run_ids: Iterable[str], uris: Iterable[str]) -> set[str]:
