@@ -121,17 +121,25 @@ def evaluate(features: Uri, labels: Sources, **options: Unpack[Options]) -> Resu
 
 
 def predict(
-    model: Uri,
+    model: Uri | None,
     slides: Sources | None = None,
     *,
     features: Uri | None = None,
     labels: Sources | None = None,
     **options: Unpack[Options],
 ) -> Result:
-    """Classifies `slides`, or their stored `features`. The sheet `labels` may name patients, labels and scales."""
+    """Classifies `slides`, or their stored `features`. The sheet `labels` may name patients, labels and scales.
+
+    With None for `model`, it takes the project's model in use.
+    """
+    from cdnet.cli.options import STORE
+    from cdnet.stages.promotion.registry import model_in_use
+
     if (slides is None) == (features is None):
         raise Refusal("Give either slides or features.")
     source = {"slides": _all(slides)} if features is None else {"features": os.fspath(features)}
+    if model is None:
+        model = model_in_use(os.fspath(options.get("store", STORE)), options.get("project"))
     return _carry_out("predict", options, model=os.fspath(model), labels=_all(labels), **source)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from sklearn.metrics import roc_auc_score
 
+import cdnet
 from cdnet.stages.promotion import gate
 from cdnet.stages.promotion.promote import promote
 from cdnet.stages.promotion.registry import Registry, kept_models, model_in_use
@@ -62,8 +63,9 @@ def test_a_model_with_another_encoder_is_compared_on_its_own_features(lab, first
     assert (second["action"], in_use(lab)) == ("refused", first["model"])
 
     new = {name: row for name, row in by_slide(second["predictions"]).items() if row["split"] == "test"}
-    slides = [part for name in new for part in ("--slides", lab.slides / f"{name}.svs")]
-    old = by_slide(result("predict", "--model", first["model"], *slides, "--store", lab.store)["predictions"])
+    old = by_slide(
+        cdnet.predict(None, [lab.slides / f"{name}.svs" for name in new], store=lab.store).json["predictions"]
+    )
     truth = [row["label"] == "pale" for row in new.values()]
     aucs = [roc_auc_score(truth, [rows[name]["p_pale"] for name in new]) for rows in (new, old)]
     assert second["difference"]["value"] == pytest.approx(aucs[0] - aucs[1])
