@@ -50,3 +50,4 @@ def gc(
     typer.echo(f"{decimal(garbage.kept_bytes)} stay: encoders, results, kept models with their features{recent}.")
     if garbage.live:
         typer.echo(f"So does all that these live runs may need or have written: {some(garbage.live, 5)}")
+        typer.echo("A run that was stopped counts as live for three days, or until you remove its folder under runs/.")

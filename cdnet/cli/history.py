@@ -131,10 +131,10 @@ def _runs(listed: Sequence[dict[str, Any]]) -> Iterator[str]:
 
 def _details(run: dict[str, Any]) -> Iterator[str]:
     from cdnet.stages.runs.history import PLACES
+    from cdnet.stages.runs.run import spell_work
 
     for step, seconds in run["seconds"].items():
-        work = ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in run["work"].get(step, {}).items() if n)
-        yield f"{step:<12} {seconds:>9,.1f} s  {work}".rstrip()
+        yield f"{step:<12} {seconds:>9,.1f} s  {spell_work(run['work'].get(step, {}))}".rstrip()
     facts = {name.capitalize(): run.get(name) for name in ("failure", *PLACES)}
     facts |= {"Gate": run.get("promotion", {}).get("reason"), "Last seen": _when(run["last_sign"])}
     yield from (f"{title:<12} {fact}" for title, fact in facts.items() if fact)

@@ -89,7 +89,9 @@ def summary(result: dict[str, Any]) -> Iterator[str]:
             yield f"{stage:<12} {work['computed']:,} to compute, {work['cached']:,} cached"
     for key, name, title, remark in _FIGURES:
         if result.get(key):
-            yield f"{title:<12} {Estimate(**result[key][name])}{remark}"
+            estimate = Estimate(**result[key][name])
+            why = ": a class has no test slide" if title == "AUC" and estimate.value is None else ""
+            yield f"{title:<12} {estimate}{remark}{why}"
     if "predictions_csv" in result:
         yield from verdicts(result)
         return

@@ -17,6 +17,8 @@ class Record(BaseModel):
 
     FORMAT: ClassVar[str]
     VERSION: ClassVar[int] = 1
+    REMEDY: ClassVar[str] = ""
+    """What to do about a damaged one."""
 
     def dump(self) -> bytes:
         fields = {"format": self.FORMAT, "version": self.VERSION, **self.model_dump(mode="json")}
@@ -33,7 +35,7 @@ class Record(BaseModel):
                 raise ValueError("it has changed since it was written.")
             return cls.model_validate(fields)
         except (ValueError, TypeError) as error:
-            raise Corrupt(f"The {cls.FORMAT} {source} is damaged: {error}") from None
+            raise Corrupt(f"The {cls.FORMAT} {source} is damaged: {error}{cls.REMEDY}") from None
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.faults.damage import DAMAGE, cut, delete, empty, flip, rot
+from tests.faults.lab import contents
 from tests.faults.strikes import AtNextWrite, kill
 from tests.support import computed
 
@@ -101,6 +102,33 @@ def test_rot_is_caught_when_the_file_is_read_and_the_next_run_mends_it(lab, undi
     assert lab.outcome() == undisturbed.outcome
 
 
+def test_one_run_finds_all_the_rotten_features(lab, undisturbed):
+    files = [Path(uri) for uri in lab.results["run"]["features"][:3]]
+    for file in files:
+        rot(file, random.Random(0))
+    shutil.rmtree(attempt_of(lab, "evaluate"))
+    refusal = lab.run().refusal
+    assert all(str(file) in refusal for file in files)
+    assert lab.all_commands()["embed"] == 3
+    assert lab.outcome() == undisturbed.outcome
+
+
+def test_gc_removes_nothing_while_it_cannot_tell_what_a_kept_model_needs(lab):
+    run, before = lab.store / "runs" / lab.results["run"]["run"], contents(lab.store / "embed")
+    (run / "collect-0.json").write_bytes(b"")
+    assert f"{run}/collect-0.json is damaged" in lab.gc().refusal
+    assert contents(lab.store / "embed") == before
+    shutil.rmtree(run)
+    assert "pack" in lab.gc().result["kinds"]
+
+
+def test_a_run_whose_model_was_freed_says_so(lab):
+    run = lab.results["run"]["run"]
+    shutil.rmtree(attempt_of(lab, "evaluate"))
+    for words in (("models", "promote", run), ("runs", "compare", run, run)):
+        assert f"Repeat run {run}" in lab.cdnet(*words, "--store", lab.store).refusal
+
+
 def test_a_damaged_encoder_is_not_the_one_that_a_project_keeps(lab, undisturbed):
     rot(attempt_of(lab, "encoder") / "encoder.safetensors", random.Random(0))
     lab.pairs = ("retrain.encoder=never",)
@@ -161,6 +189,11 @@ def test_a_split_that_is_damaged_twice_is_not_dealt_anew(lab):
     for file in lab.store.glob("projects/*/split/*"):
         flip(file, random.Random(0))
     assert "split/000000.json is missing or damaged, and so is its copy" in lab.run().refusal
+
+
+def test_a_split_that_is_lost_is_not_dealt_anew(lab):
+    shutil.rmtree(next(lab.store.glob("projects/*/split")))
+    assert "has models, but the record of its split is missing" in lab.run().refusal
 
 
 @pytest.mark.parametrize("damage", [delete, flip])

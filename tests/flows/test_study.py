@@ -79,6 +79,13 @@ def test_a_second_study_and_a_plain_run_compute_nothing(done):
         assert set(computed(outlook).values()) == {0}
 
 
+def test_a_study_took_as_long_as_its_members(done):
+    listed = json.loads(invoke("runs", "--store", done[0] / "store", "--json"))["runs"]
+    first = min((run for run in listed if run["command"] == "study"), key=lambda run: run["run"])
+    members = [run["seconds"] for run in listed if run["run"].startswith(f"{first['run']}-")]
+    assert first["seconds"]["evaluate"] == pytest.approx(sum(seconds.get("evaluate", 0) for seconds in members))
+
+
 def test_the_table_holds_what_the_predictions_give(done):
     result, scores = done[2], []
     for row in result["rows"]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from cdnet.config.tiling import TilingSettings
-from cdnet.errors import Refusal
+from cdnet.errors import Corrupt, Refusal
 from cdnet.events import count, some
 from cdnet.mil.bags import BagInfo
 from cdnet.stages.embedding.encoders import Stored
@@ -105,7 +105,11 @@ def _open_set(uri: str) -> Features:
         return {file: integrity.Expected(file, path, member.content) for file, path, member in found}
 
     def path_of(file: str) -> Path:
-        integrity.require([expected := fetched()[file]])
+        try:
+            integrity.require([expected := fetched()[file]])
+        except Corrupt:
+            integrity.require([*fetched().values()])  # or each damaged file would cost a run of its own
+            raise
         return expected.path
 
     read = parquet_reader(path_of)

@@ -23,7 +23,7 @@ def apply_encoder_policy(run: Run) -> None:
     keep = rules.encoder == "never" or changed <= rules.growth * len(learnt)
     limit = "is never" if rules.encoder == "never" else f"is on_growth, by {rules.growth * 100:g}%"
     run.note(
-        f"The encoder is {'kept' if keep else 'trained again'}: it learnt from {count(len(learnt), 'slide')}, "
+        f"The encoder is {'kept' if keep else 'trained again'}: it was given {count(len(learnt), 'slide')}, "
         f"{changed:,} have been added, removed or changed since, and retrain.encoder {limit}."
     )
     if keep:
@@ -38,7 +38,7 @@ def _latest(run: Run) -> tuple[str, set[_Tissue]] | None:
 
     def pretrained(run_id: str) -> bool:  # a receipt is far quicker to read than a plan
         data = run.store.objects.read(name := f"runs/{run_id}/pretrain-0.json")
-        return bool(data and Receipt.parse(data, name).work)
+        return bool(data and Receipt.parse(data, run.store.objects.uri(name)).work)
 
     tested = [slide for slide in run.plan.slides if slide.case and slide.case.side == "test"]
     for past in history.runs(run.store.objects, filter(pretrained, history.run_ids(run.store.objects))):

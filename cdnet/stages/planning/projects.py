@@ -5,6 +5,7 @@ from collections.abc import Set
 from itertools import chain, count
 
 from cdnet.cohort.splits import Scheme
+from cdnet.errors import Corrupt
 from cdnet.store.objects import Objects
 from cdnet.store.project import Journal
 from cdnet.store.records import Record
@@ -28,10 +29,16 @@ class Project:
         self.name, self._journal = name, Journal(objects, name, "split")
         self.scheme: Scheme | None = None
         self.sides: dict[str, str] = {}
+        has_models = any(folder != "split" for folder in objects.children(f"projects/{name}"))
         for found in self._journal.unread():
             entry = Sides.parse(*found)
             self.scheme = entry.scheme
             self.sides |= entry.sides
+        if has_models and not self.scheme:
+            raise Corrupt(
+                f"The project {objects.uri(f'projects/{name}')} has models, but the record of its split is missing. "
+                "Restore it from a backup, or start anew with --project."
+            )
 
     def add(self, scheme: Scheme, sides: dict[str, str]) -> bool:
         """False if another run has added to the project since it was read."""

@@ -34,7 +34,7 @@ class _Candidate:
     @classmethod
     def of(cls, run: Run) -> Self:
         results = run.receipts("evaluate", required=True)[0].results
-        model, predictions = run.here(results["model"]), run.here(results["predictions"])
+        model, predictions = run.here(results["model"]), run.still_here(results["predictions"])
         card = ModelCard.at(model)
         scored = set(tables.read_table(local_path(predictions))["slide_id"].to_pylist())
         slides = [slide for slide in run.plan.slides if slide.slide_id in scored]

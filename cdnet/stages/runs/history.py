@@ -3,16 +3,16 @@
 import calendar
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from cdnet.errors import Corrupt, Refusal
 from cdnet.events import some
-from cdnet.stages.runs.run import Plan, Receipt, Run
+from cdnet.stages.runs.run import STEPS, Plan, Receipt, Run, RunRecord
 from cdnet.store.bucket import each
 from cdnet.store.objects import Objects
-from cdnet.store.records import Record
 from cdnet.store.uris import absolute
 
 _LIVE_SECONDS = 3 * 86_400
@@ -32,7 +32,7 @@ _FAILED = ".failed.json"
 _RUN_ID = re.compile(r"\d{8}T\d{6}Z-[\w-]+")
 
 
-class Sign(Record):
+class Sign(RunRecord):
     """That a task was at work at the time in its name, or why it failed then."""
 
     FORMAT = "sign"
@@ -82,12 +82,23 @@ def summary(run: Run) -> dict[str, Any]:
         "project": run.plan.project,
         **asdict(standing(run)),
         "n_slides": len(run.plan.slides),
-        "seconds": run.seconds(),
+        "seconds": _seconds(run),
     }
     described |= {name: result[name] for name in ("work", "metrics", "promotion") if name in result}
     if promotion := result.get("promotion"):
         promotion["in_use"] = run.here(promotion["in_use"])
     return described | {name: run.here(result[name]) for name in PLACES if name in result}
+
+
+def _seconds(run: Run) -> dict[str, float]:
+    """A study's include those of its members."""
+    seconds, objects = Counter(run.seconds()), run.store.objects
+    if run.plan.goal == "study":
+        for member in runs(
+            objects, (name for name in run_ids(objects)[::-1] if name.startswith(f"{run.plan.run_id}-"))
+        ):
+            seconds.update(member.seconds())
+    return {step: round(seconds[step], 3) for step in STEPS if step in seconds}
 
 
 def leave_summary(run: Run) -> None:
@@ -105,7 +116,7 @@ def summaries(objects: Objects, warn: Callable[[str], None]) -> Iterator[dict[st
         try:
             return next(map(summary, runs(objects, [run_id])), None)
         except Corrupt as error:
-            warn(f"Run {run_id} is not listed. {error}")
+            warn(f"Run {run_id} is not listed. {str(error).removesuffix(RunRecord.REMEDY)}")
             return None
 
     ids = run_ids(objects)

@@ -4,30 +4,35 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from cdnet.errors import Refusal
+from cdnet.errors import Corrupt, Refusal
 from cdnet.stages.embedding import embed, encoders
 from cdnet.stages.embedding.encoders import Stored
 from cdnet.stages.embedding.feature_set import FILE as FEATURE_SET
 from cdnet.stages.evaluation.model import ModelCard
 from cdnet.stages.pretraining import pack
-from cdnet.stages.runs.run import Run
+from cdnet.stages.runs.run import Run, RunRecord
 from cdnet.stages.tiling import ledger, tile
 from cdnet.store import tables
 from cdnet.store.bucket import each
 from cdnet.store.manifests import ATTEMPT, KEY
 from cdnet.store.objects import Objects
 from cdnet.store.outputs import Output
+from cdnet.store.records import is_sound
 from cdnet.store.uris import unchecked_paths
 
 # Not tied to the store's URI, since the store may have been moved.
 _ATTEMPT = re.compile(rf"{KEY}/{ATTEMPT}\b")
+_OF_A_RUN = re.compile(r"runs/[^/]+/(plan|[\w-]+-\d+)\.json")
 
 
 def named(objects: Objects, run_ids: Iterable[str], uris: Iterable[str]) -> set[str]:
     """As STAGE/KEY/ATTEMPT: these places, all in the runs' plans and receipts, and all that those list in turn."""
 
     def in_documents(folder: str) -> list[str]:
-        return _ATTEMPT.findall(b" ".join(objects.read_under(folder).values()).decode(errors="replace"))
+        documents = objects.read_under(folder)
+        if damaged := [name for name, data in documents.items() if _OF_A_RUN.fullmatch(name) and not is_sound(data)]:
+            raise Corrupt(f"{objects.uri(damaged[0])} is damaged, so what its run needs is unknown.{RunRecord.REMEDY}")
+        return _ATTEMPT.findall(b" ".join(documents.values()).decode(errors="replace"))
 
     found = {name for uri in uris for name in _ATTEMPT.findall(uri)}
     found.update(*each(in_documents, [f"runs/{run_id}" for run_id in run_ids]))

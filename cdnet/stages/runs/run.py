@@ -1,6 +1,7 @@
 """A run: its plan, and the receipts through which its tasks, on any machine, tell each other what they did."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -14,7 +15,7 @@ from cdnet.events import Event, Listener
 from cdnet.store.outputs import Output, Store
 from cdnet.store.records import Record
 from cdnet.store.scratch import scratch_folder
-from cdnet.store.uris import local_path
+from cdnet.store.uris import is_file, local_path
 
 if TYPE_CHECKING:
     from cdnet.stages.embedding.feature_set import Features
@@ -61,7 +62,14 @@ class Slide(BaseModel):
     pretrains: bool = False
 
 
-class Plan(Record):
+class RunRecord(Record):
+    REMEDY = (
+        "\nRestore it from a backup, or remove its run's folder. Later runs and `cdnet gc` then no longer keep that "
+        "run's encoder and features."
+    )
+
+
+class Plan(RunRecord):
     """Everything that is decided before the first long step."""
 
     FORMAT = "plan"
@@ -90,7 +98,7 @@ class Plan(Record):
         return self.goal in ("pretrain", "run") and not self.encoders
 
 
-class Receipt(Record):
+class Receipt(RunRecord):
     FORMAT = "receipt"
     work: dict[str, int] = {}
     failures: dict[str, str] = {}
@@ -150,6 +158,12 @@ class Run:
         moved = self.first_store and uri.startswith(f"{self.first_store}/")
         return self.plan.store + uri.removeprefix(str(self.first_store)) if moved else uri
 
+    def still_here(self, uri: str) -> str:
+        """As `here`, for a file that is about to be read."""
+        if not is_file(uri := self.here(uri)):
+            raise Refusal(f"{uri} is gone, perhaps freed by `cdnet gc`. Repeat run {self.plan.run_id} to make it.")
+        return uri
+
     def shard(self, number: int, step: str = "") -> list[Slide]:
         """As they were dealt for the step, or else largest first, so that shards take about as long as each other."""
         if dealt := self.receipts(f"{step}-deal"):
@@ -175,8 +189,7 @@ class Run:
         receipt.seconds, receipt.figures = round(self._began - began, 3), self.figures.pop(step, {})
         self.store.objects.create(self._name(f"{step}-{shard}"), receipt.dump())
         if receipt.work:
-            done = ", ".join(f"{n:,} {what.replace('_', ' ')}" for what, n in receipt.work.items() if n)
-            self.listener(Event("finished", done or "nothing to do", step))
+            self.listener(Event("finished", spell_work(receipt.work) or "nothing to do", step))
 
     def finish(self) -> None:
         self.record("end", Receipt())
@@ -189,7 +202,7 @@ class Run:
         found = []
         for shard, name in enumerate(self._receipt_names(step)):
             if data := self.store.objects.read(name):
-                found.append(Receipt.parse(data, name))
+                found.append(Receipt.parse(data, self.store.objects.uri(name)))
             elif required:
                 raise Refusal(f"Shard {shard} of the {step} step did not finish. Run again to redo what is missing.")
         return found
@@ -201,7 +214,7 @@ class Run:
         contents = self.store.objects.contents({name: listed[name] for name in names if name in listed})
         found: dict[str, list[Receipt]] = {}
         for name in filter(contents.get, names):
-            found.setdefault(names[name], []).append(Receipt.parse(contents[name], name))
+            found.setdefault(names[name], []).append(Receipt.parse(contents[name], self.store.objects.uri(name)))
         return found
 
     def failures(self, *steps: str) -> dict[str, str]:
@@ -230,6 +243,12 @@ class Run:
 
     def _name(self, document: str) -> str:
         return f"runs/{self.plan.run_id}/{document}.json"
+
+
+def spell_work(work: Mapping[str, int]) -> str:
+    return ", ".join(
+        f"resumed from step {n:,}" if what == "resumed_from_step" else f"{n:,} {what}" for what, n in work.items() if n
+    )
 
 
 def tally(computed: int, cached: int, **more: int) -> dict[str, int]:
