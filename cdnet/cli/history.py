@@ -119,7 +119,7 @@ def _runs(listed: Sequence[dict[str, Any]]) -> Iterator[str]:
             run["command"],
             run["state"],
             f"{run['n_slides']:,}",
-            duration(sum(run["seconds"].values())) if run["seconds"] else "",
+            duration(run["total_seconds"]) if run["seconds"] else "",
             _value(run.get("metrics", {}).get("auc")),
             run.get("promotion", {}).get("action", ""),
             run["project"] or "",

@@ -82,8 +82,8 @@ def test_a_second_study_and_a_plain_run_compute_nothing(done):
 def test_a_study_took_as_long_as_its_members(done):
     listed = json.loads(invoke("runs", "--store", done[0] / "store", "--json"))["runs"]
     first = min((run for run in listed if run["command"] == "study"), key=lambda run: run["run"])
-    members = [run["seconds"] for run in listed if run["run"].startswith(f"{first['run']}-")]
-    assert first["seconds"]["evaluate"] == pytest.approx(sum(seconds.get("evaluate", 0) for seconds in members))
+    parts = [sum(run["seconds"].values()) for run in listed if run["run"].startswith(first["run"])]
+    assert first["total_seconds"] == pytest.approx(sum(parts)) and first["total_seconds"] > max(parts)
 
 
 def test_the_table_holds_what_the_predictions_give(done):

@@ -3,14 +3,13 @@
 import calendar
 import re
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from cdnet.errors import Corrupt, Refusal
 from cdnet.events import some
-from cdnet.stages.runs.run import STEPS, Plan, Receipt, Run, RunRecord
+from cdnet.stages.runs.run import Plan, Receipt, Run, RunRecord
 from cdnet.store.bucket import each
 from cdnet.store.objects import Objects
 from cdnet.store.uris import absolute
@@ -75,14 +74,15 @@ def standing(run: Run) -> Standing:
 
 
 def summary(run: Run) -> dict[str, Any]:
-    result = run.result()
+    result, seconds = run.result(), run.seconds()
     described = {
         "run": run.plan.run_id,
         "command": run.plan.goal,
         "project": run.plan.project,
         **asdict(standing(run)),
         "n_slides": len(run.plan.slides),
-        "seconds": _seconds(run),
+        "seconds": seconds,
+        "total_seconds": sum(seconds.values()) + sum(sum(member.seconds().values()) for member in _members(run)),
     }
     described |= {name: result[name] for name in ("work", "metrics", "promotion") if name in result}
     if promotion := result.get("promotion"):
@@ -90,15 +90,9 @@ def summary(run: Run) -> dict[str, Any]:
     return described | {name: run.here(result[name]) for name in PLACES if name in result}
 
 
-def _seconds(run: Run) -> dict[str, float]:
-    """A study's include those of its members."""
-    seconds, objects = Counter(run.seconds()), run.store.objects
-    if run.plan.goal == "study":
-        for member in runs(
-            objects, (name for name in run_ids(objects)[::-1] if name.startswith(f"{run.plan.run_id}-"))
-        ):
-            seconds.update(member.seconds())
-    return {step: round(seconds[step], 3) for step in STEPS if step in seconds}
+def _members(run: Run) -> Iterator[Run]:
+    ids = run_ids(run.store.objects) if run.plan.goal == "study" else []
+    return runs(run.store.objects, (name for name in ids if name.startswith(f"{run.plan.run_id}-")))
 
 
 def leave_summary(run: Run) -> None:
