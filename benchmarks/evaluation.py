@@ -1,4 +1,4 @@
-"""How `cdnet evaluate` and `cdnet predict` grow from 1,000 to 10,000 slides, and what a second run costs.
+"""How `cdnet evaluate`, `predict` and `export` grow from 1,000 to 10,000 slides, and what a second run costs.
 
     python -m benchmarks.evaluation
     python -m benchmarks.evaluation --slides 1000 --classes 3 --keep FOLDER
@@ -81,6 +81,10 @@ def main() -> None:
             for turn in ("", ", again"):
                 model = ("--model", result["model"], "--set=predict.heatmaps=false")
                 timed(f"predict, {slides:,} slides{turn}", "predict", *given, *model)
+            peers = ("--format=trident", "--out", out := tempfile.mkdtemp(dir=root))
+            timed(f"export, {slides:,} slides", "export", *given[:2], *peers)
+            given = ("--features", out, *given[2:4], "--store", tempfile.mkdtemp(dir=root))
+            timed(f"evaluate, {slides:,} exported slides", "evaluate", *given, "--set=mil.epochs=1")
             print(f"| The report is {Path(result['report']).stat().st_size / 1e6:.2f} MB | | | | |")
 
 
