@@ -30,10 +30,8 @@ from cdnet.store.scratch import filling_scratch
 _LINES_KEPT = 40
 _FULL_BYTES = 1 << 16
 _COLOUR = re.compile(r"\x1b\[\d+m")
-_STARTED, _FAILED = (
-    re.compile(r" - INFO - Executing task '"),
-    re.compile(r" - Task '(.+)' finished with status FAILURE"),
-)
+_STARTED = " - INFO - Executing task '"
+_FAILED = re.compile(r" - Task '(.+)' finished with status FAILURE")
 
 
 class _Stopped(BaseException):
@@ -71,7 +69,7 @@ class _Log(io.TextIOBase):
     def _keep(self, line: str) -> None:
         if failed := _FAILED.search(line):
             self.culprit, self.is_stopped = f"The task {failed[1]}", True
-        elif _STARTED.search(line):
+        elif _STARTED in line:
             self.lines.clear()
         elif line.strip():
             self.lines.append(line)

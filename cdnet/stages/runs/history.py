@@ -61,6 +61,10 @@ def is_of_a_study(run_id: str) -> bool:
     return run_id.count("-") > 1
 
 
+def _is_member(run_id: str, study_id: str) -> bool:
+    return run_id.startswith(f"{study_id}-")
+
+
 def standing(run: Run) -> Standing:
     objects = run.store.objects
     signs = objects.children(folder := f"runs/{run.plan.run_id}/signs")
@@ -92,7 +96,7 @@ def summary(run: Run) -> dict[str, Any]:
 
 def _members(run: Run) -> Iterator[Run]:
     ids = run_ids(run.store.objects) if run.plan.goal == "study" else []
-    return runs(run.store.objects, (name for name in ids if name.startswith(f"{run.plan.run_id}-")))
+    return runs(run.store.objects, (name for name in ids if _is_member(name, run.plan.run_id)))
 
 
 def leave_summary(run: Run) -> None:
@@ -136,7 +140,7 @@ def runs(objects: Objects, ids: Iterable[str]) -> Iterator[Run]:
 def find_run(objects: Objects, name: str) -> Run:
     """By its id, or by the start or the end of it."""
     ids = [found for found in run_ids(objects) if name and (found.startswith(name) or found.endswith(name))]
-    ids = [found for found in ids if not any(found.startswith(f"{other}-") for other in ids)]  # a study's members
+    ids = [found for found in ids if not any(_is_member(found, other) for other in ids)]
     ids = [name] if name in ids else ids
     if len(ids) > 1:
         raise Refusal(f"{name} fits several runs: {some(ids)}")
