@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
-from cdnet.stages.evaluation.assessment import Assessment
+from cdnet.artifacts.assessment import Assessment
 
 SETS = ("tcga", "shuffled", "musk1", "musk2", "elephant")
 ONE_HOSPITAL = ("Fox Chase", "Ontario Institute for Cancer Research")

@@ -10,7 +10,7 @@ import simplejpeg
 import tifffile
 
 from cdnet.geometry import TILE_MPP
-from cdnet.stages.demo import CLASSES, draw_tissue
+from cdnet.operations.demo import CLASSES, draw_tissue
 
 _STORED_PX, _SITES = 224, 20
 _LEAST_BYTES = 1 << 20

@@ -27,15 +27,16 @@ from benchmarks.detail_tasks import COHORTS, TASKS, TRAINING_SLIDES, draw_slides
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.config.settings import Settings, load_settings
 from cdnet.errors import Refusal
+from cdnet.executors import local
 from cdnet.geometry import CONTEXT_FACTOR, TILE_MPP, TILE_PX
 from cdnet.models.description import describe_trained
 from cdnet.models.encoder import Encoder
 from cdnet.models.folder import save_encoder
 from cdnet.models.network import INSTANCE_PX
+from cdnet.planning.prepare import prepare
+from cdnet.planning.request import Request
 from cdnet.pretrain import jpeg
-from cdnet.stages.evaluation.evaluate import evaluate
-from cdnet.stages.planning.prepare import Request, prepare
-from cdnet.stages.runs import flows
+from cdnet.stages.evaluate import evaluate
 
 TRAINED = ("cdnet-regions", "cdnet", "vit@5x", "vit@20x")
 UNTRAINED = ("cdnet-regions", "cdnet")
@@ -117,7 +118,7 @@ def execute(request: Request) -> dict[str, Any]:
     if request.goal == "evaluate":
         evaluate(run)  # without its report
     else:
-        flows.execute(run)
+        local.execute(run)
     return run.result()
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks import measure
 from benchmarks.cohorts import write_cohort
-from cdnet.stages.runs.run import Run
+from cdnet.graph.run import Run
 
 SHORT = {"pretrain.max_steps": 4, "mil.epochs": 2}
 OPTIONS = "--preset=tiny", *(f"--set={key}={value}" for key, value in SHORT.items())

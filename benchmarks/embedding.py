@@ -22,18 +22,20 @@ from benchmarks.plain import PlainCDNet
 from benchmarks.rates import best_rates, print_hardware
 from benchmarks.usual_loop import feature_batches
 from cdnet.config.settings import Settings, load_settings
+from cdnet.graph.run import Run
+from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.models.folder import save_encoder
 from cdnet.parallel import usable_cores
+from cdnet.planning.prepare import prepare
+from cdnet.planning.request import Request
 from cdnet.slides.discover import find_slides
 from cdnet.slides.jobs import ReadJob
-from cdnet.stages.embedding.embed import embed
-from cdnet.stages.planning.prepare import Request, prepare
-from cdnet.stages.pretraining.pretrain import pretrain
-from cdnet.stages.runs.run import Run
-from cdnet.stages.tiling import tile
+from cdnet.stages import tile
+from cdnet.stages.embed import embed
+from cdnet.stages.pretrain import pretrain
 
 
-def usual(plain: PlainCDNet, tiled: tile.Tiled, out: Path) -> None:
+def usual(plain: PlainCDNet, tiled: TiledSlide, out: Path) -> None:
     job = ReadJob(tiled.slide.path, tiled.corners(), tiled.facts["size"])
     features = list(feature_batches(plain, job, tiled.n_tiles, usable_cores()))
     np.save(out, torch.cat(features).float().cpu())

@@ -16,19 +16,19 @@ import pyarrow.parquet as pq
 
 import cdnet
 from benchmarks import measure
+from cdnet.artifacts.encoders import StoredEncoder
+from cdnet.artifacts.feature_set import FILE, FeatureSet, SlideEntry
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.config.tiling import TilingSettings
 from cdnet.models.description import describe_trained
 from cdnet.models.encoder import Encoder
-from cdnet.stages.embedding.encoders import Stored
-from cdnet.stages.embedding.feature_set import FILE, FeatureSet, Member
 from cdnet.store import tables
 from cdnet.store.keys import digest, file_digest
 
 WIDTH, TILES, SLIDES_A_SITE = 96, 12, 25
 
 
-def write_cohort(home: Path, slides: int, classes: int, encoder: Stored) -> None:
+def write_cohort(home: Path, slides: int, classes: int, encoder: StoredEncoder) -> None:
     """A feature set and its sheet. Four slides in five start a new patient, and both site and class show a little."""
     rng, members, sheet = np.random.default_rng(0), [], ["slide_id,patient_id,site,label"]
     (home / "bags").mkdir(parents=True)
@@ -41,7 +41,7 @@ def write_cohort(home: Path, slides: int, classes: int, encoder: Stored) -> None
         file = home / f"bags/{name}.parquet"
         pq.write_table(pa.table([*places, pa.FixedSizeListArray.from_arrays(bag.ravel(), WIDTH)], schema=schema), file)
         content = file_digest(file)
-        members.append(Member(slide_id=name, slide=content, mpp=0.5, file=str(file), rows=TILES, content=content))
+        members.append(SlideEntry(slide_id=name, slide=content, mpp=0.5, file=str(file), rows=TILES, content=content))
         sheet.append(f"{name},P{patient:06},H{site},class{label}")
     known = {"status": "ok", "mpp": 0.5, "mpp_source": "metadata", "n_tiles": TILES}
     table = pa.Table.from_pylist([known | {"slide_id": member.slide_id} for member in members], tables.SLIDES)
@@ -74,7 +74,7 @@ def main() -> None:
             cdnet.save_encoder(Encoder([part], [part.build()]), root / "encoder")
         for slides in options.slides:
             if not (home := root / f"{slides}-{options.classes}").exists():
-                write_cohort(home, slides, options.classes, Stored.at(str(root / "encoder")))
+                write_cohort(home, slides, options.classes, StoredEncoder.at(str(root / "encoder")))
             given = ("--features", home, "--labels", home / "labels.csv", "--store", tempfile.mkdtemp(dir=root))
             for turn in ("", ", again"):
                 result = timed(f"evaluate, {slides:,} slides{turn}", "evaluate", *given, "--set=mil.epochs=1")

@@ -40,11 +40,13 @@ from scipy.spatial import KDTree
 
 import cdnet
 from cdnet.config.settings import load_settings
+from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.parallel import usable_cores
+from cdnet.planning.prepare import prepare
+from cdnet.planning.request import Request
 from cdnet.slides.discover import find_slides
 from cdnet.slides.patches import patch_corners
-from cdnet.stages.planning.prepare import Request, prepare
-from cdnet.stages.tiling import tile
+from cdnet.stages import tile
 
 Tuning = dict[str, Any]
 
@@ -94,7 +96,7 @@ class Work:
     folder: Path
     store: Path
     slides: list[str]
-    tiled: tile.Tiled
+    tiled: TiledSlide
 
     @property
     def size(self) -> int:
@@ -156,14 +158,14 @@ def running_peer(python: str, home: Path) -> Iterator[Peer]:
         yield Peer(process, log)
 
 
-def tiles_of(slides: Sequence[str], store: Path, *settings: str) -> list[tile.Tiled]:
+def tiles_of(slides: Sequence[str], store: Path, *settings: str) -> list[TiledSlide]:
     run = prepare(Request("tile", str(store), load_settings(pairs=settings), list(slides)), lambda _: None)
     tile.tile(run)
     return tile.usable(run, run.plan.slides)
 
 
 @contextmanager
-def cut_or_repeat(tiled: tile.Tiled, tiles: int, home: Path) -> Iterator[Work]:
+def cut_or_repeat(tiled: TiledSlide, tiles: int, home: Path) -> Iterator[Work]:
     xy, size, source, store = tiled.corners(), tiled.facts["size"], Path(tiled.slide.path), home / "store"
     copies = math.ceil(tiles / len(xy))
     xy = xy[np.argsort((xy - xy.min(0)).max(1), kind="stable")][: math.ceil(tiles / copies)]  # a square, if it can be

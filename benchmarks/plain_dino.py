@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from benchmarks.encoder import plain_model, tiles_on_device
 from benchmarks.rates import DEVICE, ON_GPU
 from cdnet.config.pretrain import PretrainSettings
+from cdnet.cuda_graphs import GraphRecorder
 from cdnet.geometry import CONTEXT_FACTOR
-from cdnet.graphs import GraphRecorder
 from cdnet.models.gpu import autocast, training_precision
 
 

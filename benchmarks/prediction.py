@@ -19,7 +19,7 @@ import cdnet
 from cdnet.config.pretrain import PretrainSettings, Size
 from cdnet.models.description import describe_trained
 from cdnet.models.encoder import Encoder
-from cdnet.stages.demo import draw_cohort
+from cdnet.operations.demo import draw_cohort
 
 
 def make_model(size: Size, home: Path) -> str:

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import detail
+from cdnet.artifacts.feature_set import open_features
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.geometry import TILE_PX
 from cdnet.models.description import describe_trained
@@ -25,7 +26,6 @@ from cdnet.pretrain import jpeg
 from cdnet.pretrain.loop import build_objective
 from cdnet.pretrain.ranks import Ranks
 from cdnet.pretrain.schedule import plan_schedule
-from cdnet.stages.embedding.feature_set import open_features
 from cdnet.store.uris import local_path
 
 COHORT, STEPS, PICTURES, NEIGHBOURS = "a", 155, 370, 15

@@ -66,7 +66,7 @@ def read_tiles(path: str | os.PathLike[str], xy: ArrayLike, **options: Any) -> I
     from cdnet.slides import direct
 
     if "://" in (path := os.fspath(path)):  # a local slide is spared the store's imports
-        from cdnet.stages.planning.sources import local_slide
+        from cdnet.slide_io.sources import local_slide
 
         path = local_slide(path)
     return direct.read_tiles(Path(path).expanduser(), xy, **options)

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     import numpy as np
     import pyarrow as pa
 
+    from cdnet.graph.plan import Goal
     from cdnet.mil.statistics import Estimate
-    from cdnet.stages.runs.run import Goal
 
 Uri = str | os.PathLike[str]
 Sources = Uri | Iterable[Uri]
@@ -167,8 +167,8 @@ def predict(
 
 def read_features(feature_set: Uri, slide_id: str) -> Bag:
     """One slide's tiles and their features."""
-    from cdnet.stages.embedding.feature_set import open_features
-    from cdnet.stages.prediction.maps import placed_bag
+    from cdnet.artifacts.feature_set import open_features
+    from cdnet.artifacts.maps import placed_bag
 
     features = open_features(os.fspath(feature_set))
     if slide_id not in features.members:
@@ -189,7 +189,8 @@ def _carry_out(goal: Goal, options: Options, **inputs: Any) -> Result:
     from cdnet.config import DEFAULT_PRESET
     from cdnet.config.settings import flatten, load_settings
     from cdnet.config.written import write_pair
-    from cdnet.stages.planning.prepare import Request, prepare
+    from cdnet.planning.prepare import prepare
+    from cdnet.planning.request import Request
 
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"{goal}() got an unexpected keyword argument {min(unknown)!r}")

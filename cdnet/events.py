@@ -1,9 +1,8 @@
 """What a stage tells whoever runs it: a terminal, or the log of a Kubeflow task."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from itertools import islice
 from typing import Literal
 
 MARK = "cdnet-event "
@@ -28,20 +27,3 @@ class Event:
 
 
 Listener = Callable[[Event], None]
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def duration(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.0f} {unit}"
-    return f"{max(2, seconds):.0f} seconds"
-
-
-def some(names: Collection[str], most: int = 20) -> str:
-    """The names, or the first of them and how many more there are."""
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(islice(names, most)) + rest

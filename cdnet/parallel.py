@@ -13,6 +13,9 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
+REQUESTS = 32
+"""The most requests to storage that are under way at once."""
+
 
 def usable_cores() -> int:
     """A pod sees all of its node's cores, so its CPU quota counts too."""
@@ -31,6 +34,15 @@ def thread_pool(count: int) -> Iterator[Executor]:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def map_concurrently(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Calls a function that waits for storage on many items at once, and returns the results in order."""
+    items = list(items)
+    if len(items) < 2:
+        return [function(item) for item in items]
+    with thread_pool(REQUESTS) as pool:
+        return list(pool.map(function, items))
 
 
 def map_ahead(pool: Executor, function: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:

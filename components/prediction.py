@@ -23,7 +23,7 @@ def new_slides(
     from cdnet.components import task
     from cdnet.components.request import request_from
     from cdnet.config import DEFAULT_PRESET
-    from cdnet.stages.planning.prepare import prepare
+    from cdnet.planning.prepare import prepare
 
     with task.reporting():
         request = request_from(slides, labels, store, project, DEFAULT_PRESET, settings, "", shards, gpus, "predict")
@@ -36,9 +36,9 @@ def classify(plan: str, metrics: dsl.Output[dsl.Metrics], sheet: dsl.Output[dsl.
     """Classifies the slides, flags those not to trust, and draws heat maps. Returns the predictions' URI."""
     import shutil
 
-    from cdnet.components.artifacts import show_metrics
+    from cdnet.components.display import show_metrics
     from cdnet.components.task import running
-    from cdnet.stages.runs.flows import AFTER_EMBEDDING
+    from cdnet.executors.local import AFTER_EMBEDDING
     from cdnet.store.uris import local_path
 
     with running(plan) as run:

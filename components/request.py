@@ -6,8 +6,8 @@ import shlex
 from cdnet.components import SETTINGS_VARIABLE
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
-from cdnet.stages.planning.prepare import Request
-from cdnet.stages.runs.run import Goal
+from cdnet.graph.plan import Goal
+from cdnet.planning.request import Request
 
 
 def request_from(

@@ -39,7 +39,7 @@ def cohort(
         return plan
     from cdnet.components import task
     from cdnet.components.request import request_from
-    from cdnet.stages.planning.prepare import prepare
+    from cdnet.planning.prepare import prepare
 
     with task.reporting():
         request = request_from(slides, labels, store, project, preset, settings, encoder, shards, gpus)
@@ -59,7 +59,7 @@ def shard_list(plan: str) -> list[str]:
 def tile(shard: str) -> None:
     """Finds the tissue on a shard of the slides and stores each one's Parquet index."""
     from cdnet.components.task import run_shard
-    from cdnet.stages.tiling.tile import tile
+    from cdnet.stages.tile import tile
 
     run_shard(tile, shard)
 
@@ -68,7 +68,7 @@ def tile(shard: str) -> None:
 def survey(plan: str) -> list[str]:
     """Records how every slide ended, and stops a run that cannot succeed. Lists the shards to pack."""
     from cdnet.components.task import busy_shards, running
-    from cdnet.stages.tiling.survey import survey
+    from cdnet.stages.survey import survey
 
     with running(plan) as run:
         survey(run)
@@ -79,7 +79,7 @@ def survey(plan: str) -> list[str]:
 def pack(shard: str) -> None:
     """Decodes the pre-training tiles of a shard of the slides."""
     from cdnet.components.task import run_shard
-    from cdnet.stages.pretraining.pack import pack
+    from cdnet.stages.pack import pack
 
     run_shard(pack, shard)
 
@@ -88,7 +88,7 @@ def pack(shard: str) -> None:
 def pretrain(plan: str) -> list[str]:
     """Pre-trains the encoder, or fetches the ones that were given. Lists the shards to embed."""
     from cdnet.components.task import busy_shards, running
-    from cdnet.stages.pretraining.pretrain import pretrain
+    from cdnet.stages.pretrain import pretrain
 
     with running(plan) as run:
         pretrain(run)
@@ -99,7 +99,7 @@ def pretrain(plan: str) -> list[str]:
 def embed(shard: str) -> None:
     """Stores the features of a shard of the slides."""
     from cdnet.components.task import run_shard
-    from cdnet.stages.embedding.embed import embed
+    from cdnet.stages.embed import embed
 
     run_shard(embed, shard)
 
@@ -108,8 +108,8 @@ def embed(shard: str) -> None:
 def collect(plan: str) -> list[str]:
     """Joins the shards' features. Lists the plan if its classifier is yet to be trained."""
     from cdnet.components.task import running
-    from cdnet.stages.embedding.collect import collect
-    from cdnet.stages.evaluation.evaluate import evaluate, is_stored
+    from cdnet.stages.collect import collect
+    from cdnet.stages.evaluate import evaluate, is_stored
 
     with running(plan) as run:
         collect(run)
@@ -123,7 +123,7 @@ def collect(plan: str) -> list[str]:
 def evaluate(plan: str) -> None:
     """Trains and tests the slide classifier."""
     from cdnet.components.task import running
-    from cdnet.stages.evaluation.evaluate import evaluate
+    from cdnet.stages.evaluate import evaluate
 
     with running(plan) as run:
         evaluate(run)
@@ -137,15 +137,15 @@ def report(
     page: dsl.Output[dsl.HTML],
 ) -> str:
     """Writes the HTML report, and shows the results in Kubeflow. Returns the model's URI."""
-    from cdnet.components import artifacts
+    from cdnet.components import display
     from cdnet.components.task import running
-    from cdnet.stages.evaluation.report import report
+    from cdnet.stages.report import report
 
     with running(plan) as run:
-        artifacts.show_page(report(run), page)
+        display.show_page(report(run), page)
         result = run.result()
-        artifacts.show_metrics(result, metrics)
-        artifacts.show_charts(result["predictions"], charts, result["positive_class"])
+        display.show_metrics(result, metrics)
+        display.show_charts(result["predictions"], charts, result["positive_class"])
     return result["model"]
 
 
@@ -153,7 +153,7 @@ def report(
 def promote_if_plain(plan: str) -> list[str]:
     """Does what `promote` does, but lists the plan instead if the model in use must score slides first."""
     from cdnet.components.task import running
-    from cdnet.stages.promotion.promote import promote
+    from cdnet.stages.promote import promote
 
     with running(plan) as run:
         if not promote(run, may_score=False):
@@ -166,7 +166,7 @@ def promote_if_plain(plan: str) -> list[str]:
 def promote(plan: str) -> None:
     """Puts the run's model in use if it passes the gate, and ends the run."""
     from cdnet.components.task import running
-    from cdnet.stages.promotion.promote import promote
+    from cdnet.stages.promote import promote
 
     with running(plan) as run:
         promote(run)

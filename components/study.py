@@ -27,7 +27,7 @@ def design(
     from cdnet.components import task
     from cdnet.components.request import request_from
     from cdnet.config.study import choose
-    from cdnet.stages.study.design import Study
+    from cdnet.planning.study import Study
 
     with task.reporting():
         chosen = choose(table.strip(), preset.strip(), [line for line in encoders.splitlines() if line.strip()])
@@ -39,8 +39,8 @@ def design(
 def to_pack(plan: str) -> list[str]:
     """Stops a study that cannot succeed, fetches the published encoders, and lists the shards to pack."""
     from cdnet.components.task import item, running
-    from cdnet.stages.study import steps
-    from cdnet.stages.study.design import Study
+    from cdnet.planning.study import Study
+    from cdnet.stages import study_steps as steps
 
     with running(plan) as run:
         return [item(uri, number) for uri, number in steps.to_pack(Study.of(run))]
@@ -50,8 +50,8 @@ def to_pack(plan: str) -> list[str]:
 def to_pretrain(plan: str) -> list[str]:
     """Lists the encoders that are yet to be trained."""
     from cdnet.components.task import item, running
-    from cdnet.stages.study import steps
-    from cdnet.stages.study.design import Study
+    from cdnet.planning.study import Study
+    from cdnet.stages import study_steps as steps
 
     with running(plan) as run:
         return [item(run.uri, number) for number in steps.to_pretrain(Study.of(run))]
@@ -61,7 +61,7 @@ def to_pretrain(plan: str) -> list[str]:
 def pretrain_one(item: str) -> None:
     """Pre-trains one encoder."""
     from cdnet.components.task import run_shard
-    from cdnet.stages.study import steps
+    from cdnet.stages import study_steps as steps
 
     run_shard(steps.pretrain_one, item)
 
@@ -70,8 +70,8 @@ def pretrain_one(item: str) -> None:
 def to_embed(plan: str) -> list[str]:
     """Joins the fusions, and lists the shards to embed. One read of a slide feeds every encoder."""
     from cdnet.components.task import item, running
-    from cdnet.stages.study import steps
-    from cdnet.stages.study.design import Study
+    from cdnet.planning.study import Study
+    from cdnet.stages import study_steps as steps
 
     with running(plan) as run:
         return [item(uri, number) for uri, number in steps.to_embed(Study.of(run))]
@@ -81,8 +81,8 @@ def to_embed(plan: str) -> list[str]:
 def to_evaluate(plan: str) -> list[str]:
     """Joins the shards' features, and lists the rows whose classifier is yet to be trained."""
     from cdnet.components.task import item, running
-    from cdnet.stages.study import steps
-    from cdnet.stages.study.design import Study
+    from cdnet.planning.study import Study
+    from cdnet.stages import study_steps as steps
 
     with running(plan) as run:
         return [item(run.uri, number) for number in steps.to_evaluate(Study.of(run))]
@@ -92,7 +92,7 @@ def to_evaluate(plan: str) -> list[str]:
 def evaluate_one(item: str) -> None:
     """Trains, tests and reports on one row's classifier."""
     from cdnet.components.task import run_shard
-    from cdnet.stages.study import steps
+    from cdnet.stages import study_steps as steps
 
     run_shard(steps.evaluate_one, item)
 
@@ -103,8 +103,8 @@ def compare(plan: str, table: dsl.Output[dsl.Markdown]) -> None:
     import shutil
 
     from cdnet.components.task import running
-    from cdnet.stages.study.comparison import compare
-    from cdnet.stages.study.design import Study
+    from cdnet.planning.study import Study
+    from cdnet.stages.compare import compare
     from cdnet.store.uris import local_path
 
     with running(plan) as run:

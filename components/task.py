@@ -12,8 +12,8 @@ from urllib.parse import quote, unquote
 
 from cdnet.errors import Refusal, TooManyFailures
 from cdnet.events import Event
-from cdnet.stages.runs.run import Run
-from cdnet.stages.runs.watch import watched
+from cdnet.graph.monitor import watched
+from cdnet.graph.run import Run
 from cdnet.startup import collect_garbage_seldom
 from cdnet.store.copies import with_uris
 
@@ -53,7 +53,7 @@ def item(run_uri: str, number: int) -> str:
 
 
 def busy_shards(run: Run, step: str) -> list[str]:
-    from cdnet.stages.runs.shards import busy
+    from cdnet.graph.shards import busy
 
     return [item(run.uri, number) for number in busy(run, step)]
 

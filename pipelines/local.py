@@ -23,8 +23,8 @@ from kfp.local.config import LocalExecutionConfig
 from cdnet.components.task import encode
 from cdnet.errors import Refusal, TooManyFailures
 from cdnet.events import Event, Listener
+from cdnet.graph.run import Run
 from cdnet.pipelines.tcga_lung import tcga_lung
-from cdnet.stages.runs.run import Run
 from cdnet.store.scratch import filling_scratch
 
 _LINES_KEPT = 40

@@ -104,7 +104,7 @@ class Cluster:
     def place_launcher(self, task: dsl.PipelineTask) -> Any:
         """Places a task that pre-trains. On a cluster it launches a TrainJob, and holds no GPU itself."""
         if self.gpus is not None:
-            layout = trainjob.Layout(self.image, self.nodes, self.gpus, self.volume, self.max_hours)
+            layout = trainjob.JobLayout(self.image, self.nodes, self.gpus, self.volume, self.max_hours)
             task.set_env_variable(trainjob.LAYOUT_VARIABLE, json.dumps(asdict(layout)))
             for name, field in trainjob.POD_VARIABLES.items():
                 kubernetes.use_field_path_as_env(task, name, field)

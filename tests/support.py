@@ -42,7 +42,7 @@ def refused(*args):
 
 
 def model_in_use(store, project=None):
-    from cdnet.stages.promotion.registry import the_registry
+    from cdnet.promotion.registry import the_registry
 
     registry = the_registry(store, project)
     return registry.uri(registry.succession[-1])

@@ -5,7 +5,7 @@ import torch
 
 from cdnet import compute, hardware
 from cdnet.errors import Refusal
-from cdnet.stages.tiling.devices import devices
+from cdnet.slide_io.devices import devices
 from tests.mil.test_classifiers import MilSettings, fit, toy
 from tests.models.helpers import textured
 from tests.pretrain.helpers import quick, run, write_pack

@@ -16,11 +16,10 @@ from benchmarks.rates import plain_precision, release_memory
 from benchmarks.usual_loop import feature_batches, has_shared_memory
 from cdnet import compute
 from cdnet.config.settings import load_settings
+from cdnet.graph.run import Run
 from cdnet.models.folder import save_encoder
 from cdnet.slides.jobs import ReadJob
-from cdnet.stages.embedding import embed
-from cdnet.stages.runs.run import Run
-from cdnet.stages.tiling import tile
+from cdnet.stages import embed, tile
 
 
 def measure_jpeg(context: Context) -> None:

@@ -17,8 +17,8 @@ import tifffile
 
 from benchmarks.aperio import encode_422, encode_rgb_jpeg
 from cdnet.geometry import TILE_MPP, TILE_PX
+from cdnet.operations.demo import CLASSES, draw_tissue
 from cdnet.slides.jobs import ReadJob
-from cdnet.stages.demo import CLASSES, draw_tissue
 
 MPP = 0.2528
 """As on many TCGA slides. It is not exactly 0.25, so tiles have to be resampled."""

@@ -21,7 +21,7 @@ def attention(
     out: Annotated[str, Option(metavar="FILE.jpg", help="Where to write the picture.")] = "attention.jpg",
 ) -> None:
     """Draw the paper's Figure 2: where in a tile each encoder's class token looks."""
-    from cdnet.stages.embedding.attention import draw_attention
+    from cdnet.operations.attention import draw_attention
     from cdnet.store.uris import is_bucket, local_path
 
     if is_bucket(out) or not out.lower().endswith((".jpg", ".jpeg")) or not local_path(out).parent.is_dir():

@@ -28,7 +28,7 @@ def cohort(
 ) -> None:
     """Check the sheets and show the split, without reading or fetching a slide."""
     from cdnet.cli import session
-    from cdnet.stages.planning.cohort_check import check_cohort
+    from cdnet.operations.cohort_check import check_cohort
 
     with session.talking() as terminal:
         result = check_cohort(request_of("run", context), terminal)
@@ -36,7 +36,7 @@ def cohort(
 
 
 def _sides(result: dict[str, Any]) -> Iterator[str]:
-    from cdnet.events import count
+    from cdnet.wording import count
 
     for side, slides in result["counts"].items():
         patients = count(len({row["patient_id"] for row in result["cohort"] if row["split"] == side}), "patient")

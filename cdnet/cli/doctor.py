@@ -33,7 +33,7 @@ def doctor(
     """Check the GPUs, decoders, store, slides and cluster rights before a long run."""
     from cdnet.cli.terminal import printable
     from cdnet.config.settings import load_settings
-    from cdnet.stages.doctor import access, examine, machine
+    from cdnet.operations.doctor import access, examine, machine
 
     if account and not namespace:
         raise Refusal("--account needs --namespace.")

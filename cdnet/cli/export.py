@@ -44,8 +44,8 @@ def export(
 ) -> None:
     """Write features as CLAM, TRIDENT or STAMP lays them out."""
     from cdnet.cli import session
-    from cdnet.events import count
-    from cdnet.stages.embedding.export import export
+    from cdnet.operations.export import export
+    from cdnet.wording import count
 
     with session.talking() as terminal:
         result = export(request_of("evaluate", context), format_, out, overwrite, terminal)

@@ -11,11 +11,11 @@ from typer import Argument, Option
 
 from cdnet.cli.options import STORE, Json, Store, Target
 from cdnet.errors import Refusal
-from cdnet.events import count, duration, some
+from cdnet.wording import count, duration, examples
 
 if TYPE_CHECKING:
-    from cdnet.stages.promotion.registry import Registry
-    from cdnet.store.objects import Objects
+    from cdnet.promotion.registry import Registry
+    from cdnet.store.storage import Storage
 
 app = typer.Typer()
 
@@ -34,22 +34,22 @@ def runs(
 ) -> None:
     """List the store's runs, show one, or compare two. RUN is an id, or the start or end of one."""
     from cdnet.cli.terminal import Terminal
-    from cdnet.stages.runs import history
-    from cdnet.store.outputs import open_objects
+    from cdnet.graph import history
+    from cdnet.store.outputs import open_storage
 
-    objects = open_objects(store)
+    storage = open_storage(store)
     match words or ["list"]:
         case ["list"]:
-            every = history.summaries(objects, Terminal().say)
+            every = history.summaries(storage, Terminal().say)
             listed = list(islice((run for run in every if project in (None, run["project"])), last))
-            _print({"runs": listed}, as_json, _runs(listed) if listed else [f"There are no runs in {objects.uri()}."])
+            _print({"runs": listed}, as_json, _runs(listed) if listed else [f"There are no runs in {storage.uri()}."])
         case ["show", name]:
-            shown = history.summary(history.find_run(objects, name))
+            shown = history.summary(history.find_run(storage, name))
             _print(shown, as_json, [*_runs([shown]), "", *_details(shown)])
         case ["compare", first, second]:
-            from cdnet.stages.runs.differences import compare
+            from cdnet.operations.run_comparison import compare
 
-            compared = compare(history.find_run(objects, first), history.find_run(objects, second))
+            compared = compare(history.find_run(storage, first), history.find_run(storage, second))
             _print(compared, as_json, [*_runs(compared["runs"]), "", *_differences(compared)])
         case _:
             raise Refusal("Say `cdnet runs`, `cdnet runs show RUN` or `cdnet runs compare RUN RUN`.")
@@ -66,17 +66,17 @@ def models(
     as_json: Json = False,
 ) -> None:
     """List models, put a run's model in use past the gate, or go back to the one before."""
-    from cdnet.stages.promotion.registry import registries, the_registry
-    from cdnet.store.outputs import open_objects
+    from cdnet.promotion.registry import registries, the_registry
+    from cdnet.store.outputs import open_storage
 
-    objects = open_objects(store)
+    storage = open_storage(store)
     match words or ["list"]:
         case ["list"]:
-            found = registries(objects, project, target)
+            found = registries(storage, project, target)
         case ["promote", name]:
-            found = [_promote(objects, name, project, target)]
+            found = [_promote(storage, name, project, target)]
         case ["rollback"]:
-            from cdnet.stages.promotion.promote import roll_back
+            from cdnet.stages.promote import roll_back
 
             found = [the_registry(store, project, target)]
             roll_back(*found)
@@ -84,19 +84,19 @@ def models(
             raise Refusal("Say `cdnet models`, `cdnet models promote RUN` or `cdnet models rollback`.")
     projects = [_project(registry) for registry in found]
     lines = [line for described in projects for line in ("", *_decisions(described))][1:]
-    _print({"projects": projects}, as_json, lines or [f"No model is in use in {objects.uri()}. `cdnet run` makes one."])
+    _print({"projects": projects}, as_json, lines or [f"No model is in use in {storage.uri()}. `cdnet run` makes one."])
 
 
-def _promote(objects: "Objects", name: str, project: str | None, target: str | None) -> "Registry":
+def _promote(storage: "Storage", name: str, project: str | None, target: str | None) -> "Registry":
     from cdnet.cli.terminal import Terminal
-    from cdnet.cohort.text import plain
-    from cdnet.stages.promotion.promote import promote_by_hand
-    from cdnet.stages.runs.history import find_run
+    from cdnet.cohort.text import normalize_column
+    from cdnet.graph.history import find_run
+    from cdnet.stages.promote import promote_by_hand
 
-    run = find_run(objects, name)
+    run = find_run(storage, name)
     if project not in (None, run.plan.project):
         raise Refusal(f"Run {run.plan.run_id} is not of project {project}.")
-    if target and plain(target) != plain(run.settings.cohort.label_column):
+    if target and normalize_column(target) != normalize_column(run.settings.cohort.label_column):
         raise Refusal(f"The target of run {run.plan.run_id} is {run.settings.cohort.label_column}, not {target}.")
     run.listener = Terminal()
     return promote_by_hand(run)
@@ -141,11 +141,11 @@ def _runs(listed: Sequence[dict[str, Any]]) -> Iterator[str]:
 
 
 def _details(run: dict[str, Any]) -> Iterator[str]:
-    from cdnet.stages.runs.history import PLACES
-    from cdnet.stages.runs.run import spell_work
+    from cdnet.graph.history import PLACES
+    from cdnet.graph.results import describe_work
 
     for step, seconds in run["seconds"].items():
-        yield f"{step:<12} {seconds:>9,.1f} s  {spell_work(run['work'].get(step, {}))}".rstrip()
+        yield f"{step:<12} {seconds:>9,.1f} s  {describe_work(run['work'].get(step, {}))}".rstrip()
     facts = {name.capitalize(): run.get(name) for name in ("failure", *PLACES)}
     facts |= {"Gate": run.get("promotion", {}).get("reason"), "Last seen": _when(run["last_sign"])}
     yield from (f"{title:<12} {fact}" for title, fact in facts.items() if fact)
@@ -157,7 +157,7 @@ def _differences(compared: dict[str, Any]) -> Iterator[str]:
     yield from (f"{key}: {first} -> {second}" for key, (first, second) in compared["settings"].items())
     for noun, change in (("slide", "added"), ("slide", "removed"), ("label", "changed")):
         if names := compared[f"{noun}s_{change}"]:
-            yield f"{count(len(names), noun)} {change}: {some(names, 5)}"
+            yield f"{count(len(names), noun)} {change}: {examples(names, 5)}"
     if not compared["differences"]:
         yield "They share no test slides with the same labels and classes, so their scores cannot be paired."
         return

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from cdnet.cli import attention, cohort, doctor, export, freeing, history, predict, study, submit
+from cdnet.cli import attention, cohort, doctor, export, garbage, history, predict, study, submit
 from cdnet.cli.options import (
     ENCODER,
     STORE,
@@ -51,7 +51,7 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Draw a small cohort and run the whole pipeline on it."""
-    from cdnet.stages.demo import demo_cohort
+    from cdnet.operations.demo import demo_cohort
 
     typer.echo("The demo's slides are drawn: nuclei in rings or scattered, in the same colours.", err=True)
     folder = demo_cohort(store)
@@ -156,7 +156,7 @@ def settings(preset: Preset = DEFAULT_PRESET, config: Config = None, pairs: Pair
     typer.echo(as_yaml(load_settings(preset, config, pairs or ())))
 
 
-for _module in (cohort, predict, attention, study, export, submit, history, freeing, doctor):
+for _module in (cohort, predict, attention, study, export, submit, history, garbage, doctor):
     app.add_typer(_module.app)
 
 

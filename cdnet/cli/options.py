@@ -10,8 +10,8 @@ from typer import Option
 from cdnet.errors import Refusal
 
 if TYPE_CHECKING:
-    from cdnet.stages.planning.prepare import Request
-    from cdnet.stages.runs.run import Goal
+    from cdnet.graph.plan import Goal
+    from cdnet.planning.request import Request
 
 STORE = "./cdnet-store"
 ENCODER = "A stored encoder's folder, a published model such as resnet18@20x, or two joined by +."
@@ -59,7 +59,7 @@ def carry_out(goal: "Goal", context: typer.Context, encoders: Sequence[str] = ()
 
 def request_of(goal: "Goal", context: typer.Context, encoders: Sequence[str] = (), **given: Any) -> "Request":
     from cdnet.config.settings import load_settings
-    from cdnet.stages.planning.prepare import Request
+    from cdnet.planning.request import Request
 
     options = context.params | given
     config = Path(options["config"]) if options["config"] else None

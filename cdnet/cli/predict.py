@@ -22,7 +22,7 @@ from cdnet.cli.options import (
 )
 from cdnet.config import DEFAULT_PRESET
 from cdnet.errors import Refusal
-from cdnet.events import count
+from cdnet.wording import count
 
 _MOST_LISTED = 20
 

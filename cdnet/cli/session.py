@@ -10,12 +10,13 @@ from typing import Any
 from cdnet.cli.predict import verdicts
 from cdnet.cli.terminal import Terminal, printable
 from cdnet.errors import TooManyFailures
-from cdnet.events import count
+from cdnet.executors import local
+from cdnet.graph.run import Run
 from cdnet.mil.statistics import Estimate
-from cdnet.stages.planning.prepare import Request, prepare
-from cdnet.stages.runs import flows
-from cdnet.stages.runs.run import Run
-from cdnet.stages.tiling.survey import dry_run
+from cdnet.planning.prepare import prepare
+from cdnet.planning.request import Request
+from cdnet.stages.survey import dry_run
+from cdnet.wording import count
 
 _FIGURES = (
     ("metrics", "auc", "AUC", ""),
@@ -61,7 +62,7 @@ def execute(run: Run) -> None:
 
         run_locally(run)
     else:
-        flows.execute(run)
+        local.execute(run)
 
 
 @contextmanager

@@ -34,8 +34,9 @@ def study(
     from cdnet.cli import session
     from cdnet.config.study import choose
     from cdnet.errors import TooManyFailures
-    from cdnet.stages.study import comparison, outlook
-    from cdnet.stages.study.design import Study
+    from cdnet.planning.study import Study
+    from cdnet.stages import compare
+    from cdnet.stages import study_outlook as outlook
 
     chosen = choose(table, preset, encoder or ())
     request = request_of("study", context, chosen.encoders, preset=chosen.preset)
@@ -51,7 +52,7 @@ def study(
                 run_pipeline(lambda: study(plan=encode(started.run.uri)), terminal)
             except TooManyFailures as error:
                 failure = error
-            result = comparison.outcome(started)
+            result = compare.outcome(started)
     session.show(result, as_json, _lines(result) if "rows" in result else session.summary(result))
     if failure:
         raise failure

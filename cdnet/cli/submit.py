@@ -50,7 +50,7 @@ def submit(
 ) -> None:
     """Start a run on Kubeflow."""
     from cdnet.cli.terminal import Terminal
-    from cdnet.cluster.kubeflow import Launch, LostSight
+    from cdnet.cluster.kubeflow import Launch, RunUnreachable
     from cdnet.pipelines.submission import package_of, parameters_of
 
     terminal = Terminal()
@@ -69,7 +69,7 @@ def submit(
     except KeyboardInterrupt:
         terminal.say("No longer following. The run goes on, until it ends or is terminated in Kubeflow.", "yellow")
         raise
-    except LostSight as error:
+    except RunUnreachable as error:
         terminal.say(str(error), "yellow")
         raise typer.Exit(_LOST_SIGHT_STATUS) from None
     finally:

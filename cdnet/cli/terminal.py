@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from cdnet.events import Event, duration
+from cdnet.events import Event
+from cdnet.wording import duration
 
 _LOG_SECONDS = 10
 

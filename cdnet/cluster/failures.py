@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from cdnet.events import Event, count
+from cdnet.events import Event
+from cdnet.wording import count
 
 Get = Callable[..., Iterable[str]]
 """Takes a path on the server and a query, and gives the lines of the answer: none, if the request fails."""

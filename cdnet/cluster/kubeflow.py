@@ -19,7 +19,8 @@ from urllib3.exceptions import HTTPError
 from cdnet.cluster import failures, limits
 from cdnet.cluster.package import Package
 from cdnet.errors import Refusal
-from cdnet.events import Event, Listener, some
+from cdnet.events import Event, Listener
+from cdnet.wording import examples
 
 T = TypeVar("T")
 
@@ -27,7 +28,7 @@ _TIMEOUT_SECONDS, _POLL_SECONDS, _SILENCE_SECONDS = 30, 10, 900
 _ENDS = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 
 
-class LostSight(Refusal):
+class RunUnreachable(Refusal):
     """A run that was being followed may still be going."""
 
 
@@ -127,7 +128,9 @@ class Kubeflow:
             except (ApiException, HTTPError) as error:
                 passing = isinstance(error, HTTPError) or error.status in (0, 408, 429) or error.status >= 500
                 if not passing or time.monotonic() - heard > _SILENCE_SECONDS:
-                    raise LostSight(f"Run {run_id} may still be going, but cannot be followed: {_why(error)}") from None
+                    raise RunUnreachable(
+                        f"Run {run_id} may still be going, but cannot be followed: {_why(error)}"
+                    ) from None
             else:
                 heard = time.monotonic()
                 if run.state in _ENDS:
@@ -264,4 +267,4 @@ def _failed_tasks(run: Any) -> str:
     tasks = (run.run_details and run.run_details.task_details) or []
     failed = sorted({task.display_name for task in tasks if task.state == "FAILED"})
     failed = [name for name in failed if not re.fullmatch(r"executor(\(\d+\))?", name)]  # Argo's steps within a task
-    return f"Failed tasks: {some(failed)}." if failed else ""
+    return f"Failed tasks: {examples(failed)}." if failed else ""

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from cdnet.cluster.api import Api, Object
 from cdnet.cluster.trainjob import Pod
 from cdnet.errors import Refusal
-from cdnet.events import duration
+from cdnet.wording import duration
 
 POLL_SECONDS = 5.0
 START_SECONDS = 3600.0

@@ -8,7 +8,7 @@ import yaml
 
 from cdnet.cluster import limits
 from cdnet.errors import Refusal
-from cdnet.events import some
+from cdnet.wording import examples
 
 _PLACES = ("slides", "labels", "store", "model", "features")
 
@@ -44,7 +44,7 @@ class Package:
     def checked(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
         """The parameters in their declared types. What would fail on the cluster, after its retries, fails here."""
         if unknown := [name for name in parameters if not self.takes(name)]:
-            raise Refusal(f"The pipeline {self.name} has no parameter {unknown[0]}. It has: {some(self._inputs)}.")
+            raise Refusal(f"The pipeline {self.name} has no parameter {unknown[0]}. It has: {examples(self._inputs)}.")
         for name in ("slides", "store") if self.takes("model") else ("slides", "labels", "store"):
             if self.takes(name) and not parameters.get(name, self.default(name)):
                 raise Refusal(f"--{name} is needed.")
@@ -56,7 +56,7 @@ class Package:
 
     def check_reach(self, what: str, place: str) -> None:
         if not f"{place}/".startswith(("gs://", *(f"{mount}/" for mount in self._mounts))):
-            mounted = f"a path under {some(self._mounts)}" if self._mounts else "a path on a --volume"
+            mounted = f"a path under {examples(self._mounts)}" if self._mounts else "a path on a --volume"
             raise Refusal(f"The cluster cannot reach {what} {place}. Give a gs:// URI, or {mounted}.")
 
     def _typed(self, name: str, value: Any) -> Any:

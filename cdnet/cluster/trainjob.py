@@ -32,7 +32,7 @@ POD_VARIABLES = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class JobLayout:
     image: str
     nodes: int
     gpus: int
@@ -51,15 +51,20 @@ class Pod:
     uid: str
 
 
-def from_environment() -> tuple[Layout, Pod] | None:
+def from_environment() -> tuple[JobLayout, Pod] | None:
     """None outside a cluster, where even a compiled pipeline's task has no pod."""
     if not all(name in os.environ for name in (LAYOUT_VARIABLE, *POD_VARIABLES)):
         return None
-    return Layout(**json.loads(os.environ[LAYOUT_VARIABLE])), Pod(*(os.environ[name] for name in POD_VARIABLES))
+    return JobLayout(**json.loads(os.environ[LAYOUT_VARIABLE])), Pod(*(os.environ[name] for name in POD_VARIABLES))
 
 
 def manifest(
-    name: str, layout: Layout, command: Sequence[str], seconds: float, disk_bytes: int = 0, processes: int | None = None
+    name: str,
+    layout: JobLayout,
+    command: Sequence[str],
+    seconds: float,
+    disk_bytes: int = 0,
+    processes: int | None = None,
 ) -> dict[str, Any]:
     """A job that may last `seconds`, and whose nodes each fetch `disk_bytes`."""
     share = max(1, layout.gpus)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from charset_normalizer import from_bytes
 
 from cdnet.errors import Refusal
-from cdnet.events import some
+from cdnet.wording import examples
 
 MAX_BYTES = 512 << 20
 MAX_ROWS = 1_000_000
@@ -56,7 +56,7 @@ def read_cells(
         rivals = [table.name for table in tables if table.likeness == best.likeness > 0]
         if is_workbook and len(rivals) > 1:
             raise Refusal(
-                f"Several worksheets of {path} could be the sheet: {some(rivals)}. Save the one to use as a file of "
+                f"Several worksheets of {path} could be the sheet: {examples(rivals)}. Save the one to use as a file of "
                 "its own. To use several, save each and give it with its own --labels."
             )
         yield best.header

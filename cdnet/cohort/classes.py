@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from cdnet.cohort.text import fold, with_plain_minus
+from cdnet.cohort.text import normalize_name, with_plain_minus
 
 _HEALTHY = {"normal", "benign", "healthy"}
 _NOTHING_FOUND = {"negative", "neg", "absent", "none", "n0", "pn0"}
@@ -58,7 +58,7 @@ def _is_negative(name: str, other: str) -> bool:
 
 def _words(name: str) -> list[str]:
     """A sign at the end counts as a word: `ER-` is `er negative`."""
-    text = with_plain_minus(fold(name))
+    text = with_plain_minus(normalize_name(name))
     text = re.sub(r"-+(ve)?\)?$", " negative", text)
     text = re.sub(r"\++(ve)?\)?$", " positive", text)
     text = re.sub(r"^0[.,]0$", "0", text)

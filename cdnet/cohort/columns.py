@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from cdnet.cohort.hospitals import is_site_table
-from cdnet.cohort.text import plain
+from cdnet.cohort.text import normalize_column
 from cdnet.config.cohort import CohortSettings
 from cdnet.errors import Refusal
 
@@ -48,23 +48,23 @@ def asked_columns(settings: CohortSettings) -> dict[str, str]:
 
 class Names:
     def __init__(self, settings: CohortSettings) -> None:
-        asked = {meaning: (plain(name),) for meaning, name in asked_columns(settings).items()}
+        asked = {meaning: (normalize_column(name),) for meaning, name in asked_columns(settings).items()}
         self._asked = asked
         self._names = {meaning: (*asked.get(meaning, ()), *usual) for meaning, usual in _USUAL.items()}
 
     def likeness(self, cells: list[str]) -> int:
         """How many meanings a row would have as the header."""
-        found = set(map(plain, cells))
+        found = set(map(normalize_column, cells))
         return sum(not found.isdisjoint(names) for names in self._names.values()) + is_site_table(cells)
 
     def columns(self, header: list[str], path: Path) -> dict[str, int]:
-        found, columns = [plain(cell) for cell in header], {}
+        found, columns = [normalize_column(cell) for cell in header], {}
         for meaning, names in self._names.items():
             if name := next((name for name in names if name in found), None):
                 if found.count(name) > 1:
                     raise Refusal(f"The sheet {path} has two columns called {header[found.index(name)]!r}. Rename one.")
                 columns[meaning] = found.index(name)
-        alike = [cell for cell in header if re.search("(patient|subject|case).*(id|key|num)", plain(cell))]
+        alike = [cell for cell in header if re.search("(patient|subject|case).*(id|key|num)", normalize_column(cell))]
         if alike and "patient" not in columns and "label" in columns:
             raise Refusal(
                 f"The column {alike[0]!r} of {path} may name the patients, who must not cross the split. If it does, "
@@ -74,11 +74,11 @@ class Names:
 
     def other_ids(self, header: list[str], columns: dict[str, int]) -> dict[str, int]:
         """The columns that may name the person as well as the patient column does, unless the user chose that one."""
-        if "patient" not in columns or plain(header[columns["patient"]]) in self._asked.get("patient", ()):
+        if "patient" not in columns or normalize_column(header[columns["patient"]]) in self._asked.get("patient", ()):
             return {}
         others = {}
         for at, title in enumerate(header):
-            name = plain(title)
+            name = normalize_column(title)
             is_id = name in _USUAL["patient"] or _PERSON_ID.fullmatch(name)
             # Two people may have one name, and a name must not reach the reports in place of an id.
             if is_id and not name.endswith("name") and at not in columns.values():
@@ -91,5 +91,5 @@ def unknown_ids(header: list[str], known: Collection[int]) -> dict[str, int]:
     return {
         title: at
         for at, title in enumerate(header)
-        if at not in known and (_ANY_ID.fullmatch(plain(title)) or title.endswith("#"))
+        if at not in known and (_ANY_ID.fullmatch(normalize_column(title)) or title.endswith("#"))
     }

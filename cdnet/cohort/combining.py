@@ -14,10 +14,10 @@ from cdnet.cohort.missing import missing_labels
 from cdnet.cohort.people import People, find_people
 from cdnet.cohort.sheet import Row, Sheet
 from cdnet.cohort.tcga import study_in_name
-from cdnet.cohort.text import fold, plain, with_plain_minus
+from cdnet.cohort.text import normalize_column, normalize_name, with_plain_minus
 from cdnet.config.cohort import CohortSettings
 from cdnet.errors import Refusal
-from cdnet.events import count, some
+from cdnet.wording import count, examples
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def combine(sheets: Sequence[Sheet], settings: CohortSettings, need_labels: bool
     _refuse_idle(sheets)
     unused = [] if any(row.split for row in rows) else list(_unused_splits(sheets))
     if missing := missing_labels({row.label for row in rows if row.label}, settings.missing_labels):
-        notes.append(f"These labels are read as missing (see cohort.missing_labels): {some(sorted(missing))}")
+        notes.append(f"These labels are read as missing (see cohort.missing_labels): {examples(sorted(missing))}")
         rows = [replace(row, label=None) if row.label in missing else row for row in rows]
     people = find_people(sheets)
     if need_labels and not (settings.patient_column or settings.patient_pattern):
@@ -82,7 +82,7 @@ def _refuse_idle(sheets: Sequence[Sheet]) -> None:
         others = [other for other in sheets if other is not sheet]
         if others and ("patient" in sheet.columns or any("slide" in other.columns for other in others)):
             raise Refusal(
-                f"The sheet {sheet.name} adds nothing to the others. Its columns are: {some(sheet.header, 250)}. "
+                f"The sheet {sheet.name} adds nothing to the others. Its columns are: {examples(sheet.header, 250)}. "
                 "Name one with --set cohort.label_column=NAME (or patient_column, site_column, split_column). "
                 "If it lists one side of the split, put train, val or test in its file's name."
             )
@@ -102,12 +102,12 @@ def _refuse_missing_columns(sheets: Sequence[Sheet], settings: CohortSettings, l
     for meaning, name in asked_columns(settings).items():
         if meaning == "label" and labelled:
             continue
-        if all(plain(sheet.columns.get(meaning, "")) != plain(name) for sheet in sheets):
+        if all(normalize_column(sheet.columns.get(meaning, "")) != normalize_column(name) for sheet in sheets):
             cells = dict.fromkeys(cell for sheet in sheets for cell in sheet.header)
             named, one = ", ".join(sheet.name for sheet in sheets), len(sheets) == 1
             raise Refusal(
                 f"The sheet{f' {named} has' if one else f's {named} have'} no {name!r} column. "
-                f"The columns are: {some(cells, 250)}. Name another with --set cohort.{meaning}_column=NAME."
+                f"The columns are: {examples(cells, 250)}. Name another with --set cohort.{meaning}_column=NAME."
             )
 
 
@@ -115,7 +115,7 @@ def _spell_alike(rows: list[Row]) -> list[Row]:
     """`LUAD` and `luad`, or `1` and `1.0`, are one value, spelt as most rows spell it."""
 
     def same(text: str) -> str:
-        folded = with_plain_minus(fold(text)).removesuffix(".")
+        folded = with_plain_minus(normalize_name(text)).removesuffix(".")
         return folded[:-2] if folded.endswith((".0", ",0")) and folded[:-2].isdecimal() else folded
 
     for column in ("label", "patient", "site"):

@@ -8,7 +8,7 @@ from cdnet.cohort.missing import is_missing
 from cdnet.cohort.people import People
 from cdnet.cohort.sheet import Row, Sheet
 from cdnet.cohort.tcga import barcode
-from cdnet.cohort.text import fold, plain
+from cdnet.cohort.text import normalize_column, normalize_name
 from cdnet.errors import Refusal
 
 _FEWEST_PEOPLE = 5
@@ -19,13 +19,13 @@ _USUAL_MOST_SLIDES = 12
 
 def refuse_doubtful_ids(sheets: Sequence[Sheet], people: People) -> None:
     _refuse_lost_zeros([row for sheet in sheets for row in sheet.rows], people)
-    titles = {plain(title): title for sheet in sheets for title in sheet.unknown_ids}
+    titles = {normalize_column(title): title for sheet in sheets for title in sheet.unknown_ids}
     for name, title in titles.items():
         cells = [
             (person, value)
             for sheet in sheets
             for own_title, values in sheet.unknown_ids.items()
-            if plain(own_title) == name
+            if normalize_column(own_title) == name
             for row, value in zip(sheet.rows, values, strict=True)
             if (person := _person(row, people)) and not is_missing(value)
         ]
@@ -56,10 +56,10 @@ def _refuse_grouping(title: str, cells: Sequence[tuple[str, str]], people: Peopl
     """`cells` holds each row's person, and its value in the column. People make many small groups."""
     groups, value_of = defaultdict[str, list[str]](list), dict[str, str]()
     for person, value in cells:
-        if fold(person) not in value_of:
-            value_of[fold(person)] = fold(value)
-            groups[fold(value)].append(person)
-        elif value_of[fold(person)] != fold(value):
+        if normalize_name(person) not in value_of:
+            value_of[normalize_name(person)] = normalize_name(value)
+            groups[normalize_name(value)].append(person)
+        elif value_of[normalize_name(person)] != normalize_name(value):
             return  # It is finer than the person, as a block's number is.
     most = _USUAL_MOST_CASES if people.columns else _USUAL_MOST_SLIDES
     if _FEWEST_PEOPLE <= len(groups) < len(value_of) <= most * len(groups):

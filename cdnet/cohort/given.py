@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cdnet.cohort.sheet import Row
 from cdnet.cohort.text import side_named
 from cdnet.errors import Refusal
-from cdnet.events import count, some
+from cdnet.wording import count, examples
 
 _MOST_NAMED = 1000
 
@@ -23,7 +23,7 @@ class GivenSplit:
         tested = sum(self.sides[name] == "test" for slides in self.crossing.values() for name in slides)
         return (
             f"The sheet puts {count(len(self.crossing), 'patient')} on two sides of the split, with {tested:,} of the "
-            f"{count(list(self.sides.values()).count('test'), 'test slide')}: {some(self.crossing, _MOST_NAMED)}."
+            f"{count(list(self.sides.values()).count('test'), 'test slide')}: {examples(self.crossing, _MOST_NAMED)}."
         )
 
     def refuse_crossing(self) -> None:

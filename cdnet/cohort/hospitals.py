@@ -11,7 +11,7 @@ from pathlib import Path
 
 from cdnet.cohort.cells import Line
 from cdnet.cohort.tcga import as_site_code
-from cdnet.cohort.text import fold, plain
+from cdnet.cohort.text import normalize_column, normalize_name
 from cdnet.errors import Refusal
 
 SITE_TABLE_COLUMNS = ("tsscode", "sourcesite")
@@ -24,24 +24,24 @@ _GENERIC_WORDS |= {"health", "care", "healthcare", "system", "systems"}
 
 
 def is_site_table(header: list[str]) -> bool:
-    return set(SITE_TABLE_COLUMNS) <= set(map(plain, header))
+    return set(SITE_TABLE_COLUMNS) <= set(map(normalize_column, header))
 
 
 def read_site_table(header: list[str], lines: Iterable[Line], path: Path) -> dict[str, str]:
     """Each code's hospital. Names that differ only in case or punctuation get one spelling."""
-    titles = [plain(cell) for cell in header]
+    titles = [normalize_column(cell) for cell in header]
     code_at, name_at = (titles.index(title) for title in SITE_TABLE_COLUMNS)
     names: dict[str, str] = {}
     for line, cells in lines:
         if len(cells) <= max(code_at, name_at) or not (cells[code_at] and cells[name_at]):
             continue
         code, name = as_site_code(cells[code_at]), cells[name_at]
-        if plain(names.setdefault(code, name)) != plain(name):
+        if normalize_column(names.setdefault(code, name)) != normalize_column(name):
             raise Refusal(f"Line {line} of {path} gives the code {code} to {name}, but {names[code]} already has it.")
     if not names:
         raise Refusal(f"The table of site codes {path} has a header and no rows.")
-    spelling = {plain(name): name for name in sorted(names.values())}
-    return {code: spelling[plain(name)] for code, name in names.items()}
+    spelling = {normalize_column(name): name for name in sorted(names.values())}
+    return {code: spelling[normalize_column(name)] for code, name in names.items()}
 
 
 def similar_names(names: Collection[str]) -> list[tuple[str, str]]:
@@ -71,4 +71,4 @@ def _letters(word: str) -> str:
 
 
 def _words(name: str) -> list[str]:
-    return [word for word in re.findall(r"[^\W_]+", fold(name)) if word not in _SMALL_WORDS]
+    return [word for word in re.findall(r"[^\W_]+", normalize_name(name)) if word not in _SMALL_WORDS]

@@ -9,9 +9,9 @@ from cdnet.cohort.combining import Combined
 from cdnet.cohort.matching import match, merge, short_name, with_hospitals, with_patients
 from cdnet.cohort.sheet import Row
 from cdnet.cohort.tcga import barcode
-from cdnet.cohort.text import fold
+from cdnet.cohort.text import normalize_name
 from cdnet.errors import Refusal
-from cdnet.events import count, some
+from cdnet.wording import count, examples
 
 _MOST_LISTED = 1000
 
@@ -44,7 +44,7 @@ class Joined:
             (self._normal_as_tumour(), "normal-tissue slide", "with the label of the same patient's tumour"),
         ):
             if names:
-                yield f"{count(len(names), noun)} {problem}: {some(names, _MOST_LISTED)}"
+                yield f"{count(len(names), noun)} {problem}: {examples(names, _MOST_LISTED)}"
 
     def _normal_as_tumour(self) -> list[str]:
         codes = {name: code for name, row in self.rows.items() if row.label and (code := barcode(name))}
@@ -57,7 +57,7 @@ def join(slide_ids: Collection[str], sheets: Combined, keep_frozen: bool = False
     of_patient, used = defaultdict(list), set[str]()
     for row in sheets.rows:
         if row.patient and not row.slide:
-            of_patient[fold(_without_extension(row.patient))].append(row)
+            of_patient[normalize_name(_without_extension(row.patient))].append(row)
 
     joined = Joined(rows_without_slide=found.spare)
     for slide_id in sorted(slide_ids):
@@ -86,13 +86,13 @@ def join(slide_ids: Collection[str], sheets: Combined, keep_frozen: bool = False
     if of_patient and not used:
         raise Refusal(
             f"The sheet {next(iter(of_patient.values()))[0].sheet} has no 'slide_id' column, and its patients "
-            f"({some(joined.patients_without_slide, 5)}) own none of the slides ({some(sorted(slide_ids), 5)}). "
+            f"({examples(joined.patients_without_slide, 5)}) own none of the slides ({examples(sorted(slide_ids), 5)}). "
             "Add the column, or a second sheet with slide_id and patient_id."
         )
     if not joined.rows:
         raise Refusal(
             f"No row of the sheet names any of the slides. The sheet has "
-            f"{some(sorted({row.slide for row in found.spare}), 5)}; the slides are {some(sorted(slide_ids), 5)}."
+            f"{examples(sorted({row.slide for row in found.spare}), 5)}; the slides are {examples(sorted(slide_ids), 5)}."
         )
     for slide_id, row in joined.rows.items() if sheets.people.person_of else ():
         joined.rows[slide_id] = replace(row, patient=row.patient and sheets.people.person(row.patient))
@@ -108,7 +108,7 @@ def _patient_among(slide_id: str, rows: Sequence[Row], known: Mapping[str, objec
         return None
     code = barcode(slide_id)
     names = [row.patient for row in rows if row.patient] or [code.patient if code else slide_id, slide_id]
-    keys = (fold(_without_extension(name)) for name in names)
+    keys = (normalize_name(_without_extension(name)) for name in names)
     return next((key for key in keys if key in known), None)
 
 
@@ -120,7 +120,7 @@ def _without_extension(patient: str) -> str:
 
 def unfit_for_patient(slide_id: str, tissue: str | None, keep_frozen: bool) -> str | None:
     """Why a slide does not stand for its patient's tumour: `normal-tissue` or `frozen`."""
-    code, described = barcode(slide_id), fold(tissue or "")
+    code, described = barcode(slide_id), normalize_name(tissue or "")
     if (code and code.is_normal) or re.search("(?<![a-z])normal", described):
         return "normal-tissue"
     return "frozen" if not keep_frozen and is_frozen(slide_id, tissue) else None
@@ -128,10 +128,10 @@ def unfit_for_patient(slide_id: str, tissue: str | None, keep_frozen: bool) -> s
 
 def is_frozen(slide_id: str, tissue: str | None) -> bool:
     code = barcode(slide_id)
-    return bool(code and code.is_frozen) or "frozen" in fold(tissue or "")
+    return bool(code and code.is_frozen) or "frozen" in normalize_name(tissue or "")
 
 
 def _repeats(slide_id: str, rows: Sequence[Row]) -> Iterator[str]:
     for sheet in dict.fromkeys(row.sheet for row in rows) if len(rows) > 1 else ():
         if len(lines := sorted({row.line for row in rows if row.sheet == sheet})) > 1:
-            yield f"{slide_id} (lines {some(list(map(str, lines)), 5)} of {sheet})"
+            yield f"{slide_id} (lines {examples(list(map(str, lines)), 5)} of {sheet})"

@@ -8,10 +8,10 @@ from typing import Any
 
 from cdnet.cohort.sheet import Row
 from cdnet.cohort.tcga import as_site_code, barcode, is_site_code, site_of_patient
-from cdnet.cohort.text import fold, side_named
+from cdnet.cohort.text import normalize_name, side_named
 from cdnet.errors import Refusal
-from cdnet.events import some
 from cdnet.slides.discover import EXTENSIONS
+from cdnet.wording import examples
 
 _EXTENSIONS = {*EXTENSIONS, ".h5", ".pt", ".parquet"}
 
@@ -38,7 +38,7 @@ def match(slide_ids: Collection[str], rows: Sequence[Row]) -> Match:
     def best_fits(name: str) -> list[str]:
         spellings = name, _file_name(name), (short := short_name(name))
         fits = next(([text] for text in spellings if text in exact), None) or next(
-            filter(None, (index(way).get(way(text)) for way in (fold, _barcode) for text in spellings)), []
+            filter(None, (index(way).get(way(text)) for way in (normalize_name, _barcode) for text in spellings)), []
         )
         return [slide_id for slide_id in fits if not _other_scan(short, slide_id)]
 
@@ -46,7 +46,7 @@ def match(slide_ids: Collection[str], rows: Sequence[Row]) -> Match:
     for row in rows:
         found = [row.slide] if row.slide in exact else best_fits(row.slide)
         if len(found) > 1:
-            raise Refusal(f"{row.slide}, on {row.place}, fits several slides: {some(found)}. Name one.")
+            raise Refusal(f"{row.slide}, on {row.place}, fits several slides: {examples(found)}. Name one.")
         if found:
             matched[found[0]].append(row)
         else:
@@ -76,7 +76,7 @@ def slides_named(rows: Sequence[Row]) -> list[str]:
     """The slides that the rows would name if all existed. A barcode stands for the full name that has it."""
     names = sorted({short_name(row.slide) for row in rows if row.slide})
     full = {_barcode(name) for name in names if "." in name} - {None}
-    return list({fold(name): name for name in names if "." in name or _barcode(name) not in full}.values())
+    return list({normalize_name(name): name for name in names if "." in name or _barcode(name) not in full}.values())
 
 
 def short_name(name: str) -> str:
@@ -127,7 +127,7 @@ def with_hospitals(rows: Mapping[str, Row], hospitals: Mapping[str, str]) -> dic
 
 
 def _meaning(column: str, value: object) -> str:
-    return (column == "split" and side_named(str(value))) or fold(str(value))
+    return (column == "split" and side_named(str(value))) or normalize_name(str(value))
 
 
 def _file_name(name: str) -> str:
@@ -140,4 +140,9 @@ def _barcode(name: str) -> str | None:
 
 def _other_scan(name: str, slide_id: str) -> bool:
     """Two full TCGA names that share a barcode and differ in their UUID are different files."""
-    return "." in name and "." in slide_id and bool(barcode(name)) and not fold(slide_id).startswith(fold(name))
+    return (
+        "." in name
+        and "." in slide_id
+        and bool(barcode(name))
+        and not normalize_name(slide_id).startswith(normalize_name(name))
+    )

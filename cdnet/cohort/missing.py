@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection
 
-from cdnet.cohort.text import fold, with_plain_minus
+from cdnet.cohort.text import normalize_name, with_plain_minus
 from cdnet.errors import Refusal
-from cdnet.events import some
+from cdnet.wording import examples
 
 _PHRASES = re.compile(
     r"na|nan|nat|null|missing|unk|unknown|unavailable|unspecified|untested|nodata|noresult|pending|tbd|qns|"
@@ -21,7 +21,7 @@ _GRADES = {"mild", "moderate", "severe", "minimal", "marked", "weak", "strong", 
 
 
 def is_missing(text: str) -> bool:
-    folded = fold(text)
+    folded = normalize_name(text)
     letters = _PUNCTUATION.sub("", with_plain_minus(folded))
     return not letters or bool(_PHRASES.fullmatch(letters) or _TCGA_REMARK.fullmatch(folded))
 
@@ -29,12 +29,12 @@ def is_missing(text: str) -> bool:
 def missing_labels(labels: Collection[str], stated: str | None) -> set[str]:
     """Those of a column's values that are no class. `stated` is the setting `cohort.missing_labels`."""
     if stated:
-        listed = {fold(text) for text in stated.split(",")}
-        return {label for label in labels if fold(label) in listed}
+        listed = {normalize_name(text) for text in stated.split(",")}
+        return {label for label in labels if normalize_name(label) in listed}
 
     missing = {label for label in labels if is_missing(label)}
-    classes = {fold(label) for label in labels if label not in missing}
-    minuses = {label for label in missing if _MINUS_SCORE.fullmatch(with_plain_minus(fold(label)))}
+    classes = {normalize_name(label) for label in labels if label not in missing}
+    minuses = {label for label in missing if _MINUS_SCORE.fullmatch(with_plain_minus(normalize_name(label)))}
     if minuses and any(map(_PLUS_SCORE.fullmatch, classes)):
         # Beside `+` and `++`, a minus is the negative score, unless the column has another.
         if classes & {"0", "neg", "negative"}:
@@ -43,14 +43,14 @@ def missing_labels(labels: Collection[str], stated: str | None) -> set[str]:
     # `None` may be the lowest grade or Python's empty value, and `ND` "not detected" or "not done".
     if len(classes) > 2 and classes.isdisjoint(_GRADES):
         for label in sorted(labels):
-            if _PUNCTUATION.sub("", fold(label)) in ("none", "nd"):
+            if _PUNCTUATION.sub("", normalize_name(label)) in ("none", "nd"):
                 raise _ambiguous(label, labels)
     return missing
 
 
 def _ambiguous(label: str, labels: Collection[str]) -> Refusal:
     return Refusal(
-        f"The label {label!r} may be a class or a missing value. The labels are: {some(sorted(labels))}. "
+        f"The label {label!r} may be a class or a missing value. The labels are: {examples(sorted(labels))}. "
         f"List all that mean missing, with commas between them, as in --set 'cohort.missing_labels={label},NA'. "
         "Every other label is then a class."
     )

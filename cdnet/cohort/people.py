@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from cdnet.cohort.sheet import Row, Sheet
-from cdnet.cohort.text import fold, plain
+from cdnet.cohort.text import normalize_column, normalize_name
 from cdnet.errors import Refusal
-from cdnet.events import some
+from cdnet.wording import examples
 
 _NAME_THE_COLUMN = "Name the column that identifies the person with --set cohort.patient_column=NAME."
 _YES_OR_NO = {"0", "1", "yes", "no", "y", "n", "true", "false", "case", "control"}
@@ -24,7 +24,7 @@ class People(NamedTuple):
     """By the folded id in a row. Empty unless another column is coarser than the rows' own."""
 
     def person(self, patient: str) -> str:
-        return self.person_of.get(fold(patient), patient)
+        return self.person_of.get(normalize_name(patient), patient)
 
 
 class _Column(NamedTuple):
@@ -42,14 +42,14 @@ def find_people(sheets: Sequence[Sheet]) -> People:
     for title, grouping in groupings.items():
         if all(_contains(grouping, other) for other in groupings.values()):
             return People([title], grouping)
-    raise Refusal(f"The columns {some(groupings)} group the slides into different people. {_NAME_THE_COLUMN}")
+    raise Refusal(f"The columns {examples(groupings)} group the slides into different people. {_NAME_THE_COLUMN}")
 
 
 def _other_id_columns(sheets: Sequence[Sheet]) -> list[_Column]:
     columns: dict[str, _Column] = {}
     for sheet in sheets:
         for title, values in sheet.other_ids.items():
-            column = columns.setdefault(plain(title), _Column(title, []))
+            column = columns.setdefault(normalize_column(title), _Column(title, []))
             column.cells.extend((row, value) for row, value in zip(sheet.rows, values, strict=True) if row.patient)
     return list(columns.values())
 
@@ -59,7 +59,7 @@ def _joins_patients(column: _Column) -> bool:
     patients_of = defaultdict(set)
     for row, value in column.cells:
         if value:
-            patients_of[fold(value)].add(fold(str(row.patient)))
+            patients_of[normalize_name(value)].add(normalize_name(str(row.patient)))
     if len(patients_of) < 2 or patients_of.keys() <= _YES_OR_NO:
         return False
     return any(len(patients) > 1 for patients in patients_of.values())
@@ -71,15 +71,15 @@ def _grouping(column: _Column) -> dict[str, str]:
     person_of: dict[str, str] = {}
     for row, value in column.cells:
         if value:
-            person = spelling.setdefault(fold(value), value)
-            first = person_of.setdefault(fold(str(row.patient)), person)
+            person = spelling.setdefault(normalize_name(value), value)
+            first = person_of.setdefault(normalize_name(str(row.patient)), person)
             if first != person:
                 raise Refusal(
                     f"The column {column.title!r} groups the slides into other people than the patient ids do: "
                     f"{row.patient} has both {first} and {person} ({row.place}). {_NAME_THE_COLUMN}"
                 )
     for row, _ in column.cells:
-        if fold(str(row.patient)) not in person_of:
+        if normalize_name(str(row.patient)) not in person_of:
             raise Refusal(
                 f"The column {column.title!r} shows that some patient ids are one person, but is empty for "
                 f"{row.patient} ({row.place}). Fill it in, or name another with --set cohort.patient_column=NAME."

@@ -9,12 +9,12 @@ from cdnet.cohort.cells import Line, read_cells
 from cdnet.cohort.columns import Names, unknown_ids
 from cdnet.cohort.gdc import is_manifest
 from cdnet.cohort.hospitals import is_site_table, read_site_table
-from cdnet.cohort.text import SIDES, plain, side_in_name, side_named
+from cdnet.cohort.text import SIDES, normalize_column, side_in_name, side_named
 from cdnet.cohort.values import values_of
 from cdnet.config.cohort import CohortSettings
 from cdnet.errors import Refusal
-from cdnet.events import some
 from cdnet.slides.discover import EXTENSIONS
+from cdnet.wording import examples
 
 _OTHER_ID = "other id: "
 _UNKNOWN_ID = "unknown id: "
@@ -74,7 +74,7 @@ def read_sheet(path: Path, settings: CohortSettings, source: str = "") -> Sheet:
     if not columns and side_in_name(path.name):
         return Sheet(path.name, header, {"slide": header[0]}, _listed(top, lines, source), notes)
     if not columns.keys() & {"slide", "patient"}:
-        raise Refusal(f"The sheet {path} has no 'slide_id' column. Its columns are: {some(header, 40)}.")
+        raise Refusal(f"The sheet {path} has no 'slide_id' column. Its columns are: {examples(header, 40)}.")
 
     titles = {meaning: header[at] for meaning, at in columns.items()}
     id_columns = {f"{_OTHER_ID}{title}": at for title, at in names.other_ids(header, columns).items()}
@@ -87,10 +87,13 @@ def read_sheet(path: Path, settings: CohortSettings, source: str = "") -> Sheet:
     if other_ids and not any(values["patient"]):
         titles["patient"] = next(iter(other_ids))
         values["patient"] = other_ids.pop(titles["patient"])
-    is_vague = plain(titles.get("split", "split")) not in ("split", plain(settings.split_column or ""))
+    is_vague = normalize_column(titles.get("split", "split")) not in (
+        "split",
+        normalize_column(settings.split_column or ""),
+    )
     if is_vague and not all(map(side_named, set(values["split"]) - {None})):
         del values["split"], titles["split"]
-    of_patient = "slide" not in columns or plain(titles.get("label", "")).endswith("projectid")
+    of_patient = "slide" not in columns or normalize_column(titles.get("label", "")).endswith("projectid")
     given = (values.get(meaning, repeat(None)) for meaning in ("label", "patient", "site", "split", "mpp", "tissue"))
     rows = list(map(Row, values.get("slide", repeat("")), *given, repeat(of_patient), numbers, repeat(source)))
     if is_manifest(header):

@@ -9,7 +9,7 @@ from cdnet.cohort.doubtful_ids import confirmation
 from cdnet.cohort.matching import short_name
 from cdnet.cohort.sheet import Row
 from cdnet.cohort.tcga import barcode
-from cdnet.cohort.text import fold
+from cdnet.cohort.text import normalize_name
 from cdnet.errors import Refusal
 
 _SAYS_PATIENT = r"(?<![a-z])(?:patient|subject|participant|donor|case)[-_ ]?\d+(?![^-_. ])"
@@ -36,8 +36,8 @@ def stated_pattern(rows: Mapping[str, Row]) -> str | None:
     """A pattern for the patient, if the sheet has no ids of its own and some names plainly share one."""
     beginnings, patients = set(), set()
     for slide_id, row in rows.items():
-        found = re.search(_SAYS_PATIENT, fold(slide_id))
-        if not found or fold(short_name(row.patient or slide_id)) != fold(slide_id):
+        found = re.search(_SAYS_PATIENT, normalize_name(slide_id))
+        if not found or normalize_name(short_name(row.patient or slide_id)) != normalize_name(slide_id):
             return None
         beginnings.add(found.string[: found.start()])
         patients.add(found[0])
@@ -54,7 +54,7 @@ def with_named_patients(rows: Mapping[str, Row], pattern: str) -> dict[str, Row]
         patient = _find(pattern, slide_id)
         if not patient:
             raise Refusal(f"cohort.patient_pattern is {pattern}, which finds no patient in the slide name {slide_id}.")
-        named[slide_id] = replace(row, patient=spelling.setdefault(fold(patient), patient))
+        named[slide_id] = replace(row, patient=spelling.setdefault(normalize_name(patient), patient))
         other = first_slide.setdefault(row.patient, slide_id) if row.patient else slide_id
         if named[other].patient != named[slide_id].patient:
             raise Refusal(

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from cdnet.cohort.dealing import deal
+from cdnet.cohort.stratify import stratify
 from cdnet.cohort.tcga import is_site_code
-from cdnet.cohort.text import fold
+from cdnet.cohort.text import normalize_name
 from cdnet.errors import Refusal
-from cdnet.events import count, some
+from cdnet.wording import count, examples
 
 MAX_CLASSES = 100
 _INHERITED = " These patients keep their sides from an earlier run. For a new split, name a new project with --project."
@@ -64,10 +64,12 @@ class Case:
 def classes_of(cases: Iterable[Case]) -> list[str]:
     classes = sorted({case.label for case in cases})
     if len(classes) < 2:
-        raise Refusal(f"A classifier needs two classes, but the usable slides have only: {some(classes) or 'none'}.")
+        raise Refusal(
+            f"A classifier needs two classes, but the usable slides have only: {examples(classes) or 'none'}."
+        )
     if len(classes) > MAX_CLASSES:
         raise Refusal(
-            f"The labels have {len(classes):,} values ({some(classes, 5)}); the limit is {MAX_CLASSES} classes. "
+            f"The labels have {len(classes):,} values ({examples(classes, 5)}); the limit is {MAX_CLASSES} classes. "
             "Is cohort.label_column the right column?"
         )
     return classes
@@ -76,10 +78,10 @@ def classes_of(cases: Iterable[Case]) -> list[str]:
 def group_of(case: Case, by: str) -> str:
     """The name of what must stay on one side with this slide."""
     if by != "site":
-        return fold(case.patient)
+        return normalize_name(case.patient)
     if not case.site:
         raise Refusal(f"split.by=site needs a site for every slide, and the sheet gives none for {case.slide_id}.")
-    return fold(case.site)
+    return normalize_name(case.site)
 
 
 def assign(cases: Sequence[Case], scheme: Scheme, fixed: Mapping[str, str]) -> dict[str, str]:
@@ -122,7 +124,7 @@ def validation_folds(cases: Sequence[Case], by: str, most: int, seed: int) -> li
     """Sets of slide ids to validate on, such that the other `cases` hold every class."""
     if chosen := {case.slide_id for case in cases if case.validates}:
         if missing := set(classes_of(cases)) - {case.label for case in cases if not case.validates}:
-            raise Refusal(f"The sheet's split has no training slide of class {some(sorted(missing))}.")
+            raise Refusal(f"The sheet's split has no training slide of class {examples(sorted(missing))}.")
         return [chosen]
     classes = set(classes_of(cases))
     for grouping in dict.fromkeys((by, "patient")):  # patients, if there are too few sites
@@ -139,7 +141,7 @@ def validation_folds(cases: Sequence[Case], by: str, most: int, seed: int) -> li
 def _dealt(
     cases: Sequence[Case], by: str, shares: Mapping[str, float], fixed: Mapping[str, str], seed: int
 ) -> dict[str, str]:
-    sides = deal(_groups(cases, by), shares, fixed, seed)
+    sides = stratify(_groups(cases, by), shares, fixed, seed)
     return {case.slide_id: sides[group_of(case, by)] for case in cases}
 
 

@@ -8,14 +8,14 @@ SIDES = {"train": "train", "training": "train", "test": "test", "testing": "test
 )
 
 
-def fold(text: str) -> str:
+def normalize_name(text: str) -> str:
     """What is left of a name when case, spacing and Unicode form are set aside."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
-def plain(name: str) -> str:
+def normalize_column(name: str) -> str:
     """A column's name, folded and without spaces or punctuation."""
-    return re.sub(r"[\W_]+", "", fold(name))
+    return re.sub(r"[\W_]+", "", normalize_name(name))
 
 
 def with_plain_minus(text: str) -> str:
@@ -25,7 +25,7 @@ def with_plain_minus(text: str) -> str:
 
 def side_named(text: str) -> str | None:
     """`train`, `val` or `test`, if that is what a split cell means."""
-    return SIDES.get(fold(text).removesuffix("."))
+    return SIDES.get(normalize_name(text).removesuffix("."))
 
 
 def side_in_name(name: str) -> str | None:

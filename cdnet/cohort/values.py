@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cdnet.cohort.missing import is_missing
-from cdnet.cohort.text import fold
+from cdnet.cohort.text import normalize_name
 from cdnet.errors import Refusal
 
 _FORMULA_ERRORS = {"#DIV/0!", "#REF!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!"}
@@ -51,6 +51,6 @@ def _fault(text: str, meaning: str) -> str | None:
 
 def _number(text: str) -> float:
     try:
-        return float(fold(text).replace(",", "."))
+        return float(normalize_name(text).replace(",", "."))
     except ValueError:
         return math.nan

@@ -41,7 +41,7 @@ class FrozenSpec:
         return f"{self.source.removeprefix('hf-hub:')}@{10 / self.mpp:g}x{_PYRAMID * self.pyramid}"
 
 
-class Layout(NamedTuple):
+class PatchLayout(NamedTuple):
     """How one network divides a tile."""
 
     grid: int

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from cdnet.cohort.text import plain
+from cdnet.cohort.text import normalize_column
 from cdnet.errors import Refusal
 
 _SCALE_TOLERANCE = 0.11
@@ -44,7 +44,7 @@ class Origin:
         if self.maker and other.maker:
             return self.maker != other.maker
         if self.encoder and other.encoder:
-            return plain(self.encoder) != plain(other.encoder)
+            return normalize_column(self.encoder) != normalize_column(other.encoder)
         # What is left is cdnet's encoder beside another tool's, or features that state nothing.
         return bool((self.maker and other.encoder) or (self.encoder and other.maker))
 

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from cdnet.cohort.classes import lesion_free, plainly_positive
-from cdnet.cohort.text import fold
+from cdnet.cohort.text import normalize_name
 from cdnet.config.evaluation import MilSettings
 from cdnet.errors import Refusal
 
@@ -35,7 +35,7 @@ def reported_class(classes: Sequence[str], settings: MilSettings) -> int | None:
     """Of two classes, the one whose sensitivity is reported. None if neither the settings nor the names say which."""
     if not settings.positive_class:
         return plainly_positive(classes)
-    names, wanted = [fold(name) for name in classes], fold(settings.positive_class)
+    names, wanted = [normalize_name(name) for name in classes], normalize_name(settings.positive_class)
     return names.index(wanted) if len(names) == 2 and wanted in names else None
 
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cdnet.cohort.dealing import deal
 from cdnet.cohort.hospitals import ADD_THE_TABLE
 from cdnet.cohort.splits import Case
-from cdnet.cohort.text import fold
+from cdnet.cohort.stratify import stratify
+from cdnet.cohort.text import normalize_name
 from cdnet.config.evaluation import MilSettings
 from cdnet.errors import Refusal
-from cdnet.events import count, some
 from cdnet.mil.rounds import Round, learnt_by_any, new_round, tested_by_any
+from cdnet.wording import count, examples
 
 _FEWEST_MEMBERS = 2
 _LOOKUP_FOLDS = 5
@@ -32,7 +32,7 @@ class SitePlan(NamedTuple):
 
 def sites_of(cases: Sequence[Case]) -> np.ndarray:
     """Empty where a slide's site is unknown."""
-    return np.array([fold(case.site or "") for case in cases])
+    return np.array([normalize_name(case.site or "") for case in cases])
 
 
 def hold_out_sites(cases: Sequence[Case], usual: Sequence[Round], settings: MilSettings) -> SitePlan:
@@ -73,9 +73,7 @@ def hold_out_sites(cases: Sequence[Case], usual: Sequence[Round], settings: MilS
     labels = np.array([case.label for case in cases])
     lonely = [label for label in sorted(set(labels.tolist())) if len(set(sites[learns & (labels == label)])) < 2]
     if lonely:
-        cause = (
-            f"the training slides of class {some(lonely)} come from one site, so site and class cannot be told apart"
-        )
+        cause = f"the training slides of class {examples(lonely)} come from one site, so site and class cannot be told apart"
     else:
         cause = "the other sites leave too few patients of some class to train and validate on"
     return SitePlan([], f"Sites cannot be held out: {cause}.")
@@ -87,7 +85,7 @@ def site_alone(cases: Sequence[Case], labels: np.ndarray, usual: Sequence[Round]
 
     Where the split keeps sites apart it would hide what they give away, so folds of patients stand in for it.
     """
-    sites, patients = sites_of(cases), np.array([fold(case.patient) for case in cases])
+    sites, patients = sites_of(cases), np.array([normalize_name(case.patient) for case in cases])
     known, shares = sites != "", np.full((len(cases), labels.max() + 1), np.nan)
     if len(set(sites[known])) < 2:
         return shares
@@ -115,7 +113,7 @@ def _dealt(cases: Sequence[Case], groups: np.ndarray, folds: int, seed: int) -> 
     patients: dict[str, Counter[str]] = defaultdict(Counter)
     for group, _, label in {(str(g), case.patient, case.label) for g, case in zip(groups, cases, strict=True) if g}:
         patients[group][label] += 1
-    sides = deal(patients, {str(number): 1 / folds for number in range(folds)}, {}, seed)
+    sides = stratify(patients, {str(number): 1 / folds for number in range(folds)}, {}, seed)
     return [np.array([sides.get(group) == str(number) for group in groups]) for number in range(folds)]
 
 
@@ -125,7 +123,7 @@ def _rounds(
     """None at all unless every fold that has test slides can be trained for."""
     # The sheet's own validation slides may all be from the sites that are held out.
     cases, classes = [replace(case, validates=False) for case in cases], {case.label for case in cases}
-    patients, rounds = np.array([fold(case.patient) for case in cases]), []
+    patients, rounds = np.array([normalize_name(case.patient) for case in cases]), []
     for held in (held for held in folds if (held & tested).any()):
         others = learns & ~np.isin(patients, patients[held])  # a patient may have slides from two sites
         if {case.label for case in compress(cases, others)} != classes:

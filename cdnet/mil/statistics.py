@@ -47,7 +47,7 @@ class _Figure(NamedTuple):
     """At each true value of the grid, were each patient one slide."""
 
 
-class Sample:
+class ScoredSample:
     """Labels, (B,), as class numbers, with their probabilities, (B, C). The most probable class is the prediction."""
 
     def __init__(self, labels: np.ndarray, probabilities: np.ndarray, patients: Sequence[str] | np.ndarray) -> None:
@@ -87,7 +87,7 @@ class Sample:
     def headline(self) -> dict[str, Estimate]:
         return self._estimates({"auc": self._mean_auc(), "accuracy": self._accuracy()})
 
-    def minus(self, other: "Sample", metric: Literal["auc", "accuracy"]) -> Estimate:
+    def minus(self, other: "ScoredSample", metric: Literal["auc", "accuracy"]) -> Estimate:
         """The difference from other predictions of the same slides, which each resample takes together."""
         a, b = (each._mean_auc() if metric == "auc" else each._accuracy() for each in (self, other))
         values, resampled = self._resample([a, b])
@@ -185,7 +185,9 @@ def paired_difference(
     metric: Literal["auc", "accuracy"] = "auc",
 ) -> Estimate:
     """a − b on the same slides. `labels`, (B,), are column numbers of the probabilities, (B, C)."""
-    return Sample(labels, probabilities_a, patients).minus(Sample(labels, probabilities_b, patients), metric)
+    return ScoredSample(labels, probabilities_a, patients).minus(
+        ScoredSample(labels, probabilities_b, patients), metric
+    )
 
 
 def roc_curve(scores: np.ndarray, is_positive: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

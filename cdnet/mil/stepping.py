@@ -9,7 +9,7 @@ from torch.optim.adam import adam
 
 from cdnet.allocator import keep_freed_memory
 from cdnet.config.evaluation import MilSettings
-from cdnet.graphs import GraphRecorder
+from cdnet.cuda_graphs import GraphRecorder
 from cdnet.mil.ensemble import Ensemble
 from cdnet.mil.network import Layers, Tiles
 

@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 
 from cdnet.config.prediction import PredictionSettings
-from cdnet.events import count
 from cdnet.mil.reference import FEWEST_PATIENTS, Reference, distance_limit
+from cdnet.wording import count
 
 FLAGS = ("little_tissue", "unfamiliar", "disputed", "whole_slide")
 _OTHER_ORGANS_DISTANCE = 2.0

@@ -47,7 +47,7 @@ def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool
     return min(x.ndim, weight.ndim) > 1 and (bias is None or (bias.is_contiguous() and bias.shape == weight.shape[:1]))
 
 
-class Lanes:
+class WorkerThreads:
     """Threads that each run a whole network on their share of a batch.
 
     PyTorch's own threads meet after every operator, where all wait for one that a decoder has pushed off its core.

@@ -7,7 +7,7 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor, nn
 
-from cdnet.config.encoders import FrozenSpec, Layout, grid_mpp
+from cdnet.config.encoders import FrozenSpec, PatchLayout, grid_mpp
 from cdnet.errors import Refusal
 from cdnet.geometry import TILE_PX
 from cdnet.models.description import Description, Part
@@ -34,7 +34,7 @@ class Encoder(nn.Module):
         self.n_weights = sum(weight.numel() for weight in self.parameters())
         self.grid = max(grid * network.regions for grid, network in zip(self._grids, networks, strict=True))
         """Instances along a tile's side."""
-        self.tile_px = max(Layout.of(part.model_dump()).tile_px for part in parts)
+        self.tile_px = max(PatchLayout.of(part.model_dump()).tile_px for part in parts)
         """The side at which the pipeline reads tiles for it. It takes finer ones too."""
         self.eval()
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cdnet import compute
-from cdnet.graphs import FixedBatches
+from cdnet.cuda_graphs import FixedBatches
 from cdnet.hardware import note_work
 from cdnet.models import gpu
 from cdnet.models.description import Part

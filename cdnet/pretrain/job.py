@@ -39,14 +39,14 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainingOutcome:
     steps: int
     resumed_from_step: int
 
 
-class Event(Section):
+class TrainingEvent(Section):
     progress: Progress | None = None
-    outcome: Outcome | None = None
+    outcome: TrainingOutcome | None = None
     refusal: str | None = None
     warning: str | None = None
     fact: compute.Fact | None = None

@@ -14,10 +14,10 @@ from cdnet.config.pretrain import PretrainSettings
 from cdnet.errors import Refusal
 from cdnet.hardware import count_gpus
 from cdnet.parallel import usable_cores
-from cdnet.pretrain.job import Event, Job, Outcome, Preempted, Progress
+from cdnet.pretrain.job import Job, Preempted, Progress, TrainingEvent, TrainingOutcome
 from cdnet.pretrain.signals import catching_sigterm
 
-__all__ = ["Outcome", "Preempted", "Progress", "RanksFailed", "pretrain", "pretrain_as_node"]
+__all__ = ["Preempted", "Progress", "RanksFailed", "TrainingOutcome", "pretrain", "pretrain_as_node"]
 
 _ATTEMPTS = 3
 _GATHERING_SECONDS = 7200
@@ -35,7 +35,7 @@ def pretrain(
     checkpoints: Path,
     out: Path,
     on_progress: Callable[[Progress], None],
-) -> Outcome:
+) -> TrainingOutcome:
     """Train from the newest checkpoint, then write the encoder and its health record into `out`.
 
     Raises `Refusal` if training diverges or collapses, and `Preempted` (a `SystemExit`) after SIGTERM.
@@ -58,7 +58,7 @@ def pretrain_as_node(
     checkpoints: Path,
     out: Path,
     on_progress: Callable[[Progress], None],
-) -> Outcome:
+) -> TrainingOutcome:
     """The same, as one of the nodes that the `PET_*` variables describe. Only the first uses the two folders.
 
     There is one attempt, since all nodes must start again together. torchrun writes to this process's output.
@@ -72,7 +72,7 @@ def pretrain_as_node(
     raise RanksFailed("The training processes ended before their last step.")
 
 
-def _supervise(job: Job, processes: int, on_progress: Callable[[Progress], None]) -> Outcome:
+def _supervise(job: Job, processes: int, on_progress: Callable[[Progress], None]) -> TrainingOutcome:
     """When a rank is lost, all ranks start again from the checkpoint."""
     options = ["--nnodes=1", f"--nproc-per-node={processes}"]
     options += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -90,8 +90,10 @@ def _supervise(job: Job, processes: int, on_progress: Callable[[Progress], None]
 
 
 def _follow(
-    events: Generator[Event, None, None], on_progress: Callable[[Progress], None], terminated: Callable[[], bool]
-) -> Outcome | None:
+    events: Generator[TrainingEvent, None, None],
+    on_progress: Callable[[Progress], None],
+    terminated: Callable[[], bool],
+) -> TrainingOutcome | None:
     outcome = None
     with closing(events):
         for event in events:
@@ -104,7 +106,7 @@ def _follow(
 
 def _torchrun(
     job: Job, options: list[str], environment: dict[str, str], log: IO[bytes] | None, terminated: Callable[[], bool]
-) -> Generator[Event, None, None]:
+) -> Generator[TrainingEvent, None, None]:
     """Run the workers once and yield their events. They end when this process closes their input, or dies."""
     with tempfile.TemporaryDirectory(prefix="cdnet-pretrain-") as scratch:
         job_file, events_file = Path(scratch, "job.json"), Path(scratch, "events")
@@ -123,7 +125,7 @@ def _torchrun(
                     run.terminate()
                     told_to_stop = True
                 *lines, unread = (unread + events.read()).split(b"\n")
-                yield from map(Event.model_validate_json, lines)
+                yield from map(TrainingEvent.model_validate_json, lines)
 
 
 def _threads(processes: int) -> dict[str, str]:

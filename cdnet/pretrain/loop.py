@@ -22,7 +22,7 @@ from cdnet.parallel import usable_cores
 from cdnet.pretrain.checkpoints import Checkpoints, restore
 from cdnet.pretrain.dino import Dino
 from cdnet.pretrain.health import History, Monitor, write_health
-from cdnet.pretrain.job import HEALTH_FILE, Job, Outcome, Preempted, Progress
+from cdnet.pretrain.job import HEALTH_FILE, Job, Preempted, Progress, TrainingOutcome
 from cdnet.pretrain.loader import Loader
 from cdnet.pretrain.objective import Objective
 from cdnet.pretrain.packs import Packs
@@ -68,7 +68,7 @@ def _tiles_that_fit(settings: PretrainSettings, device: torch.device) -> int:
     return min(128, 2 ** int(math.log2(max(1, spare_gib / gib_a_tile))))
 
 
-def train(job: Job, ranks: Ranks, report: Callable[[Progress], None]) -> Outcome:
+def train(job: Job, ranks: Ranks, report: Callable[[Progress], None]) -> TrainingOutcome:
     """Train from the newest checkpoint to the end. Rank 0 alone reports, checkpoints and writes the encoder."""
     settings, packs, leads = job.settings, Packs(job.packs), ranks.rank == 0
     schedule, parts = plan_schedule(len(packs), settings), micro_batches(settings, ranks)
@@ -105,7 +105,7 @@ def train(job: Job, ranks: Ranks, report: Callable[[Progress], None]) -> Outcome
         tell(schedule.steps)
     if leads:
         _publish(objective, history, job)
-    return Outcome(schedule.steps, first)
+    return TrainingOutcome(schedule.steps, first)
 
 
 def _resume(objective: Objective, checkpoints: Checkpoints) -> tuple[int, History]:

@@ -16,7 +16,7 @@ from typing import Any
 
 from cdnet import compute
 from cdnet.errors import Refusal
-from cdnet.pretrain.job import Event, Job, Outcome, Progress
+from cdnet.pretrain.job import Job, Progress, TrainingEvent, TrainingOutcome
 
 REFUSED = 2
 _STALL_SECONDS = 1800
@@ -35,17 +35,17 @@ def main(arguments: list[str]) -> int:
         threading.Thread(target=_end_with_launcher, daemon=True).start()
         warnings.showwarning = partial(_forward_warning, job)
     try:
-        with compute.recording(lambda fact: _emit(job, Event(fact=fact))) if job.events else nullcontext():
+        with compute.recording(lambda fact: _emit(job, TrainingEvent(fact=fact))) if job.events else nullcontext():
             outcome = _train(job)
         if outcome is not None:
-            _emit(job, Event(outcome=outcome))
+            _emit(job, TrainingEvent(outcome=outcome))
     except Refusal as refusal:
-        _emit(job, Event(refusal=str(refusal)))
+        _emit(job, TrainingEvent(refusal=str(refusal)))
         return REFUSED
     return 0
 
 
-def _train(job: Job) -> Outcome | None:
+def _train(job: Job) -> TrainingOutcome | None:
     """The outcome, on the first rank of each node."""
     import torch  # takes seconds, so it waits until the parent is watched
     import torch.distributed as dist
@@ -64,7 +64,7 @@ def _train(job: Job) -> Outcome | None:
     def report(progress: Progress) -> None:
         if device.type == "cuda":
             _end_unless_called_again()
-        _emit(job, Event(progress=progress))
+        _emit(job, TrainingEvent(progress=progress))
 
     outcome = train(job, Ranks(device, rank, count, on_this_node), report)
     if count > 1:
@@ -77,7 +77,7 @@ def _end_unless_called_again() -> None:
     faulthandler.dump_traceback_later(_STALL_SECONDS, exit=True)
 
 
-def _emit(job: Job, event: Event) -> None:
+def _emit(job: Job, event: TrainingEvent) -> None:
     if job.events is None:
         print(event.as_line(), end="", flush=True)
     else:
@@ -88,7 +88,7 @@ def _emit(job: Job, event: Event) -> None:
 def _forward_warning(job: Job, message: Warning | str, category: object, filename: str, *_: Any, **__: Any) -> None:
     """The launcher keeps the workers' output to itself, but a user must hear of a damaged checkpoint, for one."""
     if category is UserWarning and Path(filename).is_relative_to(Path(__file__).parents[1]):
-        _emit(job, Event(warning=str(message)))
+        _emit(job, TrainingEvent(warning=str(message)))
 
 
 def _end_with_parent(parent: int) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from cdnet.events import count
 from cdnet.mil.statistics import roc_curve
 from cdnet.report import plots
 from cdnet.report.findings import Extras, Findings
 from cdnet.report.tile_map import chance
+from cdnet.wording import count
 
 _MOST_ROWS = 500
 _HEALTH = {

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
-from cdnet.events import count, some
 from cdnet.slides.discover import SlideFile
+from cdnet.wording import count, examples
 
 _TABLES = (".csv", ".tsv", ".xls", ".xlsx", ".parquet", ".h5", ".pt", ".npy")
 _ANNOTATIONS = (".json", ".geojson", ".xml", ".ndpa", ".qpdata", ".qpproj")
@@ -35,6 +35,6 @@ def unread_files(seen: Iterable[str], slides: Iterable[SlideFile]) -> Iterator[s
         kinds = [names for names in kinds if len(names) > 1] + [[names[0] for names in kinds if len(names) == 1]]
     for names in filter(None, kinds):
         yield (
-            f"Skipped {count(len(names), 'file')} of no known slide format: {some(names, _MOST_NAMED)}. "
+            f"Skipped {count(len(names), 'file')} of no known slide format: {examples(names, _MOST_NAMED)}. "
             "Convert any that is a slide to a tiled TIFF, or give it its format's extension."
         )

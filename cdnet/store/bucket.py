@@ -3,20 +3,16 @@
 import base64
 import itertools
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import google_crc32c
 
-from cdnet.parallel import thread_pool
-from cdnet.store.clients import REQUESTS
+from cdnet.parallel import map_concurrently
 from cdnet.store.keys import file_crc32c
 from cdnet.store.service import SCHEME, BucketError, Gone, handle, request, split
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _COPY, _WRITER = "cdnet-copy", "cdnet-writer"
 _MOST_COPIED_BYTES = 3000
@@ -56,14 +52,6 @@ class Blob:
         )
 
 
-def each(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """`map`, for a function that waits for requests."""
-    if len(items := list(items)) < 2:
-        return [function(item) for item in items]
-    with thread_pool(REQUESTS) as pool:
-        return list(pool.map(function, items))
-
-
 def stat(uri: str) -> Blob | None:
     bucket, name = split(uri)
     found = request("read", uri, lambda client: client.bucket(bucket).get_blob(name, retry=None)) if name else None
@@ -75,7 +63,7 @@ def stat(uri: str) -> Blob | None:
 def with_checksums(blobs: Sequence[Blob]) -> list[Blob]:
     """Listed objects, each with its CRC32C."""
     lacking = [blob.uri for blob in blobs if blob.crc32c is None]
-    found = dict(zip(lacking, each(stat, lacking), strict=True))
+    found = dict(zip(lacking, map_concurrently(stat, lacking), strict=True))
     return [found.get(blob.uri) or blob for blob in blobs]
 
 

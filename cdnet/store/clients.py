@@ -5,10 +5,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
-T = TypeVar("T")
+from cdnet.parallel import REQUESTS
 
-REQUESTS = 32
-"""How many are made at once."""
+T = TypeVar("T")
 
 _public_buckets: set[str] = set()
 """Those that refused the caller's credentials, and then answered without them."""

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from cdnet.errors import Refusal
+from cdnet.parallel import map_concurrently
 from cdnet.store import bucket, downloads
 from cdnet.store.bucket import Blob
 from cdnet.store.keys import digest
@@ -23,11 +24,11 @@ def fetch(uris: Sequence[str], contents: Contents | None = None) -> list[Path]:
     `contents` gives the objects to take of each, if not all.
     """
     root = scratch_folder()
-    found = bucket.each(contents or _contents, uris)
+    found = map_concurrently(contents or _contents, uris)
     missing = {path: blob for blobs in found for blob in blobs if not (path := _place(blob, root)).exists()}
     what = uris[0] if len(uris) == 1 else f"{len(uris):,} files such as {uris[0]}"
     require_room(sum(blob.size for blob in missing.values()), what, root)
-    bucket.each(lambda path: _download_once(missing[path], path), missing)
+    map_concurrently(lambda path: _download_once(missing[path], path), missing)
     paths = [_arranged(uri, blobs, root) for uri, blobs in zip(uris, found, strict=True)]
     _origins.update((str(path.parent), uri.rpartition("/")[0]) for path, uri in zip(paths, uris, strict=True))
     return paths

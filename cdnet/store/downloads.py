@@ -8,8 +8,8 @@ from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import Any
 
-from cdnet.store.bucket import Blob, each, with_checksums
-from cdnet.store.clients import REQUESTS
+from cdnet.parallel import REQUESTS, map_concurrently
+from cdnet.store.bucket import Blob, with_checksums
 from cdnet.store.keys import file_crc32c
 from cdnet.store.scratch import filling_scratch
 from cdnet.store.service import handle, request
@@ -46,7 +46,7 @@ def download(blob: Blob, path: Path, cancelled: threading.Event | None = None) -
 
     def fetch() -> None:
         draft.touch()
-        each(fetch_slice, range(0, blob.size, _SLICE_BYTES))
+        map_concurrently(fetch_slice, range(0, blob.size, _SLICE_BYTES))
         if file_crc32c(draft) != blob.crc32c:
             raise ConnectionError("its bytes do not match their checksum")
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from cdnet.errors import Corrupt, Unwritable
 from cdnet.store.keys import digest, file_crc32c
-from cdnet.store.objects import Objects
 from cdnet.store.records import Record
+from cdnet.store.storage import Storage
 
 _WORTH_REMEMBERING_BYTES = 1 << 20
 _CLOCK_TICK_NS = 2 * 10**9
@@ -25,14 +25,14 @@ class Fingerprints:
     """Reads a file only if the store does not remember it by inode, size and times. Asks about all `paths` at once."""
 
     def __init__(
-        self, objects: Objects, paths: Iterable[Path], remember: bool = True, only_twins: bool = False
+        self, storage: Storage, paths: Iterable[Path], remember: bool = True, only_twins: bool = False
     ) -> None:
         """With `only_twins`, a file is read only if another has its size. The others get no checksum."""
-        self._objects, self._remember, stats = objects, remember, []
+        self._objects, self._remember, stats = storage, remember, []
         for path in paths:
             with suppress(OSError):  # `of` raises it
                 stats.append(path.stat())
-        self._known = objects.contents(objects.listing(*map(_name, stats)))
+        self._known = storage.contents(storage.listing(*map(_name, stats)))
         self._spared = {size for size, n in Counter(stat.st_size for stat in stats).items() if only_twins and n == 1}
 
     def of(self, path: Path) -> tuple[int, int | None]:

@@ -10,16 +10,17 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from cdnet.parallel import map_concurrently
 from cdnet.store import bucket, downloads
 from cdnet.store.copies import place_under
 from cdnet.store.keys import digest
-from cdnet.store.objects import Entry, Objects
 from cdnet.store.scratch import scratch_folder
+from cdnet.store.storage import ObjectInfo, Storage
 
 _SYNC_SECONDS = 0.5
 
 
-class BucketObjects(Objects):
+class BucketObjects(Storage):
     def __init__(self, root: str) -> None:
         self.root = root
 
@@ -32,7 +33,7 @@ class BucketObjects(Objects):
     def children(self, folder: str) -> list[str]:
         return [name for name in bucket.children(self.uri(folder)) if not name.startswith(".")]
 
-    def listing(self, *names: str) -> dict[str, Entry]:
+    def listing(self, *names: str) -> dict[str, ObjectInfo]:
         """Names that start alike share a listing, so any number of a stage's keys take sixteen, side by side."""
         alike = defaultdict(list)
         for name in names:
@@ -40,10 +41,10 @@ class BucketObjects(Objects):
             alike[folder, last[:1]].append(name)
         prefixes = [f"{self.root}/{os.path.commonprefix(group)}" for group in alike.values()]  # noqa: RUF071
         wanted, found = set(names), {}
-        for blob in (blob for blobs in bucket.each(bucket.listing, prefixes) for blob in blobs):
+        for blob in (blob for blobs in map_concurrently(bucket.listing, prefixes) for blob in blobs):
             parts = (name := blob.uri.removeprefix(f"{self.root}/")).split("/")
             if any("/".join(parts[:depth]) in wanted for depth in range(len(parts) + 1)):
-                found[name] = Entry(blob.size, blob.modified, blob.data)
+                found[name] = ObjectInfo(blob.size, blob.modified, blob.data)
         return found
 
     def create(self, name: str, data: bytes) -> bool:
@@ -56,7 +57,7 @@ class BucketObjects(Objects):
     def publish(self, prefix: str) -> None:
         folder = self._local(prefix)
         files = [path for path in folder.rglob("*") if path.is_file()]
-        bucket.each(lambda path: bucket.create(self.uri(f"{prefix}/{path.relative_to(folder)}"), path), files)
+        map_concurrently(lambda path: bucket.create(self.uri(f"{prefix}/{path.relative_to(folder)}"), path), files)
         shutil.rmtree(folder)
 
     @contextmanager
@@ -80,7 +81,7 @@ class BucketObjects(Objects):
             shutil.rmtree(mirror.folder)
 
     def delete(self, names: Collection[str]) -> None:
-        bucket.each(bucket.delete, [f"{self.root}/{name}" for name in names])
+        map_concurrently(bucket.delete, [f"{self.root}/{name}" for name in names])
 
     def remove(self, prefix: str) -> None:
         shutil.rmtree(self._local(prefix), ignore_errors=True)
@@ -97,7 +98,7 @@ class _Mirror:
     def __init__(self, uri: str) -> None:
         self._uri, self.folder = uri, scratch_folder() / uuid.uuid4().hex
         self.folder.mkdir()
-        bucket.each(self._pull, [blob for blob in bucket.listing(f"{uri}/") if not blob.uri.endswith("/")])
+        map_concurrently(self._pull, [blob for blob in bucket.listing(f"{uri}/") if not blob.uri.endswith("/")])
         self._stored = self._files()
 
     def push(self) -> None:

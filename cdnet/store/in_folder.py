@@ -10,11 +10,11 @@ from pathlib import Path
 from stat import S_ISDIR
 
 from cdnet.errors import ReadOnly, Refusal, Unwritable
-from cdnet.store.objects import Entry, Objects
 from cdnet.store.room import writing
+from cdnet.store.storage import ObjectInfo, Storage
 
 
-class FolderObjects(Objects):
+class FolderObjects(Storage):
     can_be_edited = True
 
     def __init__(self, root: Path) -> None:
@@ -37,7 +37,7 @@ class FolderObjects(Objects):
         except (FileNotFoundError, NotADirectoryError):
             return []
 
-    def listing(self, *names: str) -> dict[str, Entry]:
+    def listing(self, *names: str) -> dict[str, ObjectInfo]:
         return {found: entry for name in names for found, entry in _walk(f"{self.root}/{name}", name)}
 
     def create(self, name: str, data: bytes) -> bool:
@@ -103,15 +103,15 @@ class FolderObjects(Objects):
         return {name: self.read(name) for name in names}
 
 
-def _walk(path: str, name: str) -> Iterator[tuple[str, Entry]]:
+def _walk(path: str, name: str) -> Iterator[tuple[str, ObjectInfo]]:
     with suppress(FileNotFoundError):  # another process may be removing it
         stat = os.stat(path)  # noqa: PTH116 - `Path` would double the time of a listing
         # A link that someone put among an output's files leads to theirs, which must not go with the output.
         if not S_ISDIR(stat.st_mode) or (name.count("/") > 2 and Path(path).is_symlink()):
-            yield name, Entry(stat.st_size, stat.st_mtime)
+            yield name, ObjectInfo(stat.st_size, stat.st_mtime)
             return
         if not (children := os.listdir(path)):  # noqa: PTH208
-            yield f"{name}/", Entry(0, stat.st_mtime)
+            yield f"{name}/", ObjectInfo(0, stat.st_mtime)
         for child in children:
             yield from _walk(f"{path}/{child}", f"{name}/{child}".removeprefix("/"))
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from cdnet.errors import Corrupt
 from cdnet.store.keys import file_digest
-from cdnet.store.objects import Entry, Objects
 from cdnet.store.records import Record
+from cdnet.store.storage import ObjectInfo, Storage
 
 KEY, ATTEMPT = r"\w+/[0-9a-f]{32}", r"[0-9a-f]{12}"
 """Patterns for an output's STAGE/KEY, and for the name of an attempt in it."""
@@ -31,12 +31,12 @@ class Manifest(Record):
     facts: dict[str, Any]
 
 
-def read_manifests(objects: Objects, listed: Mapping[str, Entry]) -> dict[str, Manifest]:
+def read_manifests(storage: Storage, listed: Mapping[str, ObjectInfo]) -> dict[str, Manifest]:
     """One that is damaged commits nothing."""
     found = {}
-    for name, data in objects.contents(listed).items():
+    for name, data in storage.contents(listed).items():
         with suppress(Corrupt):
-            found[name] = Manifest.parse(data, objects.uri(name))
+            found[name] = Manifest.parse(data, storage.uri(name))
     return found
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from cdnet.parallel import map_concurrently
 from cdnet.store import bucket, downloads
 
 BLOCK_BYTES = 64 << 10
@@ -39,7 +40,7 @@ class PartialFile(io.RawIOBase):
                 raise TooMuch
             missing = enumerate(sorted(wanted - self._held))
             runs = itertools.groupby(missing, lambda pair: (pair[1] - pair[0], pair[0] // _BLOCKS_A_REQUEST))
-            bucket.each(self._fill, [[block for _, block in run] for _, run in runs])
+            map_concurrently(self._fill, [[block for _, block in run] for _, run in runs])
         except Exception as error:
             self._failure = error
             raise

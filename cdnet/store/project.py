@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Iterator
 
 from cdnet.errors import Corrupt, Refusal
-from cdnet.store.objects import Objects
 from cdnet.store.records import Record, is_sound
+from cdnet.store.storage import Storage
 
 _ENTRY = re.compile(r".*/(\d{6})(?:\.copy)?\.json")
 
@@ -17,10 +17,10 @@ class Journal:
     Each is written twice: nothing can make it again, and without a copy the loss of the last one would go unseen.
     """
 
-    def __init__(self, objects: Objects, project: str, name: str) -> None:
+    def __init__(self, storage: Storage, project: str, name: str) -> None:
         if not re.fullmatch(r"\w[\w.-]{0,99}", project):
             raise Refusal(f"A project's name is up to 100 letters, digits, dots and dashes, not {project!r}.")
-        self._objects, self._prefix = objects, f"projects/{project}/{name}"
+        self._objects, self._prefix = storage, f"projects/{project}/{name}"
         self._read = 0
 
     def unread(self) -> Iterator[tuple[bytes, str]]:

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from cdnet.errors import ReadOnly
 from cdnet.store.in_folder import FolderObjects
-from cdnet.store.objects import Entry, Objects
+from cdnet.store.storage import ObjectInfo, Storage
 
 _ASIDE = ("runs/", "scratch")
 
 
-class ReadOnlyObjects(Objects):
+class ReadOnlyObjects(Storage):
     """The run's plan and receipts go to the folder `aside`. To add anything else is refused."""
 
-    def __init__(self, store: Objects, aside: Path) -> None:
+    def __init__(self, store: Storage, aside: Path) -> None:
         self._store, self._aside = store, FolderObjects(aside)
         self.can_be_edited = store.can_be_edited
 
@@ -28,7 +28,7 @@ class ReadOnlyObjects(Objects):
     def children(self, folder: str) -> list[str]:
         return sorted({*self._store.children(folder), *self._aside.children(folder)})
 
-    def listing(self, *names: str) -> dict[str, Entry]:
+    def listing(self, *names: str) -> dict[str, ObjectInfo]:
         return self._store.listing(*names) | self._aside.listing(*(name for name in names if name.startswith(_ASIDE)))
 
     def create(self, name: str, data: bytes) -> bool:
@@ -52,7 +52,7 @@ class ReadOnlyObjects(Objects):
     def remove(self, prefix: str) -> None:
         self._aside.remove(prefix)
 
-    def _writable(self, name: str) -> Objects:
+    def _writable(self, name: str) -> Storage:
         if not name.startswith(_ASIDE):
             raise ReadOnly.store(self._store.uri(), name)
         return self._aside

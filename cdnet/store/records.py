@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 from pydantic import BaseModel
 
 from cdnet.errors import Corrupt, Refusal, check_version
-from cdnet.store.objects import Objects
+from cdnet.store.storage import Storage
 
 
 class Record(BaseModel):
@@ -45,18 +45,18 @@ class Record(BaseModel):
             raise Refusal(f"Cannot read the {cls.FORMAT} {path}: {error.strerror}.") from None
 
     @classmethod
-    def recall(cls, objects: Objects, name: str) -> Self | None:
+    def recall(cls, storage: Storage, name: str) -> Self | None:
         """For a record that can be made again: one that is damaged counts as absent."""
         with suppress(Corrupt):
-            if data := objects.read(name):
-                return cls.parse(data, objects.uri(name))
+            if data := storage.read(name):
+                return cls.parse(data, storage.uri(name))
         return None
 
-    def keep(self, objects: Objects, name: str) -> None:
+    def keep(self, storage: Storage, name: str) -> None:
         """Stores it, unless a sound record has the name."""
-        if not objects.create(name, self.dump()) and self.recall(objects, name) is None:
-            objects.delete([name])
-            objects.create(name, self.dump())
+        if not storage.create(name, self.dump()) and self.recall(storage, name) is None:
+            storage.delete([name])
+            storage.create(name, self.dump())
 
 
 def is_sound(data: bytes) -> bool:

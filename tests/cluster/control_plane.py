@@ -16,7 +16,7 @@ from urllib.parse import parse_qs, urlsplit
 import requests
 from kubeflow_trainer_api import models
 
-from cdnet.cluster.trainjob import GROUP, VERSION, Layout, manifest
+from cdnet.cluster.trainjob import GROUP, VERSION, JobLayout, manifest
 from tests.cluster import admission
 from tests.servers import free_ports, program, serving, wait_for
 
@@ -221,7 +221,7 @@ def _webhook(plane):
         }
         configuration = {"metadata": {"name": "trainer"}, "webhooks": [webhook]}
         plane.call("POST", "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations", configuration)
-        probe = manifest("probe", Layout("image", 1, 1, None, 1), ["true"], seconds=1)
+        probe = manifest("probe", JobLayout("image", 1, 1, None, 1), ["true"], seconds=1)
         probe["spec"]["runtimeRef"]["name"] = "absent"
         wait_for(
             lambda: "denied the request" in plane.request("POST", f"{TRAINER}/trainjobs", probe, dryRun="All").text

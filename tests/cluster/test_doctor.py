@@ -9,9 +9,9 @@ from typer.testing import CliRunner
 
 from cdnet.cli.main import app
 from cdnet.config.settings import load_settings
-from cdnet.stages.demo import draw_cohort
-from cdnet.stages.doctor import access, examine, machine
-from cdnet.store.outputs import open_objects
+from cdnet.operations.demo import draw_cohort
+from cdnet.operations.doctor import access, examine, machine
+from cdnet.store.outputs import open_storage
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def test_every_check_runs_whatever_the_others_find(slides, gcs):
     assert "not 99" in found["gpus"]["text"] and "no Kubernetes cluster" in found["cluster"]["text"]
     assert "JPEG 2000 by" in found["decoders"]["text"]
     assert found["slides"]["text"] == "2 slides, with 8 tiles on the first 2."
-    assert not open_objects(store).children("")
+    assert not open_storage(store).children("")
 
 
 def test_a_bucket_that_cannot_be_written_to(gcs):

@@ -16,21 +16,22 @@ import pytest
 import yaml
 
 import cdnet
+from cdnet.artifacts.lineage import Lineage
 from cdnet.cluster import api, launcher, trainjob
 from cdnet.components.task import encode
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
+from cdnet.operations.demo import draw_cohort
+from cdnet.operations.doctor import access
 from cdnet.pipelines.placement import Cluster
 from cdnet.pipelines.tcga_lung import build
-from cdnet.stages.demo import draw_cohort
-from cdnet.stages.doctor import access
-from cdnet.stages.planning.prepare import Request, prepare
-from cdnet.stages.pretraining import heartbeat
-from cdnet.stages.pretraining.lineage import Lineage
-from cdnet.stages.pretraining.pack import pack
-from cdnet.stages.pretraining.pretrain import pretrain
-from cdnet.stages.pretraining.training import Training
-from cdnet.stages.tiling.tile import tile
+from cdnet.planning.prepare import prepare
+from cdnet.planning.request import Request
+from cdnet.stages.pack import pack
+from cdnet.stages.pretrain import pretrain
+from cdnet.stages.tile import tile
+from cdnet.training_job import heartbeat
+from cdnet.training_job.training import Training
 from tests.cluster.control_plane import CORE, MANIFESTS, NAMESPACE, control_plane
 from tests.cluster.controller import controlling
 from tests.servers import wait_for
@@ -161,7 +162,7 @@ def test_two_nodes_train_from_a_bucket_and_resume_after_losing_a_pod(plane, beco
     assert run.receipts("pretrain")[0].figures["loss"] > 0
     assert all(value.isfinite().all() for value in cdnet.load_encoder(result["encoder"]).parameters())
     assert len(Lineage.at(result["encoder"]).slides) == 2
-    assert not run.store.objects.children(checkpoints)
+    assert not run.store.storage.children(checkpoints)
 
 
 def test_one_node_trains_from_a_volume_and_a_cached_encoder_starts_no_job(plane, become_pod, packed, tmp_path):
@@ -197,7 +198,7 @@ def test_jobs_that_reach_no_new_checkpoint_end_the_task_with_their_reason_and_lo
         job.end("Failed", "FailedJobs")
 
     def crash_after_a_checkpoint(job):
-        run.store.objects.create(f"{Training(run).checkpoints}/run-000000002.safetensors", b"")
+        run.store.storage.create(f"{Training(run).checkpoints}/run-000000002.safetensors", b"")
         crash(job)
 
     with controlling(plane, crash, crash_after_a_checkpoint, crash, crash, crash), pytest.raises(Refusal) as refused:
@@ -302,10 +303,10 @@ def test_a_waiting_task_keeps_its_nodes_going(packed, monkeypatch):
 
     def sleep(_):
         """Ten minutes pass for the node. The task is there for the first hour."""
-        before = run.store.objects.children(folder := f"runs/{run.plan.run_id}/heartbeat")
+        before = run.store.storage.children(folder := f"runs/{run.plan.run_id}/heartbeat")
         now[0] += 600
         if now[0] < 3600:
-            wait_for(lambda: set(run.store.objects.children(folder)) - set(before))
+            wait_for(lambda: set(run.store.storage.children(folder)) - set(before))
         else:
             waiting.close()
 

@@ -1,8 +1,8 @@
 """`cdnet cohort`, without a process of its own."""
 
 from cdnet.config.settings import load_settings
-from cdnet.stages.planning.cohort_check import check_cohort
-from cdnet.stages.planning.prepare import Request
+from cdnet.operations.cohort_check import check_cohort
+from cdnet.planning.request import Request
 from tests.support import write_sheet
 
 

@@ -15,14 +15,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
+from cdnet.artifacts.feature_set import open_features
 from cdnet.cli.main import app
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
 from cdnet.exchange.origin import Origin
-from cdnet.stages.embedding.export import slides_of
-from cdnet.stages.embedding.feature_set import open_features
-from cdnet.stages.planning.prepare import Request, prepare
-from cdnet.stages.runs import flows
+from cdnet.executors import local
+from cdnet.operations.export import slides_of
+from cdnet.planning.prepare import prepare
+from cdnet.planning.request import Request
 from cdnet.store import tables
 from tests.support import rows, write_bags, write_sheet
 
@@ -174,7 +175,7 @@ def test_a_tools_folder_evaluates_as_the_same_features_in_parquet_do(tmp_path):
         inputs = {"features": str(tmp_path / features), "labels": str(sheet)}
         quick = load_settings("tiny", pairs=["mil.epochs=2"])
         run = prepare(Request("evaluate", str(tmp_path / "store"), quick, **inputs), lambda _: None)
-        flows.execute(run)
+        local.execute(run)
         results.append(run.result())
     assert len(rows(results[0]["predictions"])) == 16
     assert {result["predictions"] for result in results} == {results[0]["predictions"]}

@@ -8,7 +8,7 @@ import pytest
 import cdnet
 from cdnet.cohort.hospitals import similar_names
 from cdnet.errors import Refusal
-from cdnet.stages.planning import split
+from cdnet.planning import split
 from tests.cohort.checking import check, column
 from tests.support import by_slide, write_bags, write_sheet
 

@@ -10,14 +10,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cdnet.artifacts.lineage import Lineage, refuse_overlap
 from cdnet.cohort.gdc import read_manifest
 from cdnet.cohort.splits import Case
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
-from cdnet.stages.planning.prepare import Request, prepare
-from cdnet.stages.pretraining.lineage import Lineage, refuse_overlap
-from cdnet.stages.runs import flows
-from cdnet.stages.runs.run import Run
+from cdnet.executors import local
+from cdnet.graph.run import Run
+from cdnet.planning.prepare import prepare
+from cdnet.planning.request import Request
 from tests.cohort.checking import check, column
 from tests.support import by_slide, write_bags, write_sheet
 
@@ -197,7 +198,7 @@ def test_a_split_that_patients_cross_is_a_project_of_its_own(tmp_path):
         assert [slide.case for slide in leaky.slides] == [
             Case(s, p, label, side=sides[s]) for s, p, label in sorted(TABLE)
         ]
-    flows.execute(run := Run(leaky, lambda _: None))
+    local.execute(run := Run(leaky, lambda _: None))
     assert {s: row["split"] for s, row in by_slide(run.result()["predictions"]).items()} == sides
     report = Path(run.result()["report"]).read_text()
     assert "puts 1 patient on two sides" in report

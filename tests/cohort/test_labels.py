@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cdnet.artifacts.scoring import patient_table
 from cdnet.cohort.classes import plainly_positive
 from cdnet.config.evaluation import MilSettings
 from cdnet.errors import Refusal
 from cdnet.mil.calibration import clear_class
-from cdnet.stages.evaluation.scoring import patient_table
 from tests.cohort.checking import check, column
 from tests.ops.commands import refusal, result, said
 from tests.support import rows, write_bags, write_sheet

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cdnet
-from cdnet.stages.evaluation.model import ModelCard
+from cdnet.artifacts.model import ModelCard
 from tests.cohort.test_exchange import XY, export, write_h5
 from tests.support import write_sheet
 

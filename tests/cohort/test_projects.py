@@ -7,9 +7,10 @@ import pytest
 
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
-from cdnet.stages.planning import projects
-from cdnet.stages.planning.cohort_check import check_cohort
-from cdnet.stages.planning.prepare import Request, prepare
+from cdnet.operations.cohort_check import check_cohort
+from cdnet.planning import projects
+from cdnet.planning.prepare import prepare
+from cdnet.planning.request import Request
 from tests.support import write_bags, write_sheet
 
 FIRST = "by-patient-test-0.2-seed-0"

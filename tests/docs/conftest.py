@@ -15,7 +15,7 @@ from kfp.local.config import LocalExecutionConfig
 
 from cdnet.components import task
 from cdnet.config.settings import PRESETS, flatten
-from cdnet.stages.demo import draw_cohort
+from cdnet.operations.demo import draw_cohort
 from tests.ops.commands import result
 from tests.support import write_sheet
 

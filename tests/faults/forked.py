@@ -14,9 +14,8 @@ _SLOW_IMPORTS = ["torch._dynamo", "matplotlib.backends.backend_svg", "sklearn.li
     f"cdnet.{name}"
     for name in (
         *("cli.main", "cli.session", "pipelines.local", "slides.stream", "slides.tiling", "pretrain.loop"),
-        *("pipelines.study", "stages.study.comparison", "stages.study.steps"),
         *("mil.evaluation", "report.page", "report.card", "report.slide_sheet", "report.qupath"),
-        *("stages.embedding.export", "stages.promotion.promote", "stages.runs.freeing", "models.folder"),
+        *("operations.export", "stages.promote", "operations.garbage", "models.folder"),
     )
 ]
 _FORKS = multiprocessing.get_context("forkserver")
@@ -75,12 +74,8 @@ def _command(arguments, environment, logs, fault):
 
 def run_here(run):
     """The pipeline's steps without a process for each."""
-    from cdnet.stages.embedding import collect, embed
-    from cdnet.stages.evaluation import evaluate, report
-    from cdnet.stages.pretraining import pack, pretrain
-    from cdnet.stages.promotion import promote
-    from cdnet.stages.runs.watch import watched
-    from cdnet.stages.tiling import survey, tile
+    from cdnet.graph.monitor import watched
+    from cdnet.stages import collect, embed, evaluate, pack, pretrain, promote, report, survey, tile
 
     with watched(run):
         for stage in (tile, survey, pack, pretrain, embed, collect, evaluate, report, promote):

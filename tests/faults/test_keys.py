@@ -10,8 +10,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from cdnet.config.settings import Settings, flatten, load_settings
-from cdnet.stages.planning.prepare import Request, prepare
-from cdnet.stages.runs import flows
+from cdnet.executors import local
+from cdnet.planning.prepare import prepare
+from cdnet.planning.request import Request
 from cdnet.store.outputs import Store
 from tests.faults.forked import run_here
 from tests.faults.lab import PAIRS
@@ -105,7 +106,7 @@ def first_miss(lab, monkeypatch):
         try:
             run_here(prepare(Request("run", store, chosen, [str(lab.slides)], str(lab.sheet)), lambda _: None))
             request = Request("predict", store, chosen, [str(lab.new)], model=lab.results["run"]["model"])
-            flows.execute(prepare(request, lambda _: None))
+            local.execute(prepare(request, lambda _: None))
         except Missed as missed:
             return str(missed)
         return None

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from cdnet.stages.demo import draw_cohort
+from cdnet.operations.demo import draw_cohort
 
 
 @pytest.fixture(scope="session")

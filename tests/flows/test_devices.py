@@ -11,8 +11,9 @@ import pytest
 from cdnet import compute
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
-from cdnet.stages.runs.run import Plan, Run
-from cdnet.stages.tiling import devices
+from cdnet.graph.plan import Plan
+from cdnet.graph.run import Run
+from cdnet.slide_io import devices
 
 
 def work(run, jobs, device):

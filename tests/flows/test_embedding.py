@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import cdnet
+from cdnet.artifacts import encoders
 from cdnet.models.encoder import Encoder
-from cdnet.stages.embedding import encoders
 from tests.models.helpers import publish
 from tests.slides.drawing import PURPLE, glass, paint, write_slide
 

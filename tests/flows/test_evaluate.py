@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from cdnet.artifacts.assessment import Assessment
+from cdnet.artifacts.model import ModelCard
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
+from cdnet.executors import local
 from cdnet.mil.ensemble import Ensemble
-from cdnet.stages.evaluation.assessment import Assessment
-from cdnet.stages.evaluation.model import ModelCard
-from cdnet.stages.planning.prepare import Request, prepare
-from cdnet.stages.runs import flows
+from cdnet.planning.prepare import prepare
+from cdnet.planning.request import Request
 from tests.support import by_slide, computed, rows, write_bags, write_sheet
 
 HEADER = ("slide_id", "patient_id", "label")
@@ -46,7 +47,7 @@ def evaluate_files(tmp_path):
             "evaluate", str(tmp_path / store), settings, features=str(features), labels=sheets, project=project
         )
         run = prepare(request, lambda _: None)
-        flows.execute(run)
+        local.execute(run)
         return run.result()
 
     return evaluate_files

@@ -16,19 +16,21 @@ from hypothesis import strategies as st
 from kfp import dsl
 from sklearn import metrics
 
-from cdnet.components import artifacts, steps
+from cdnet.components import display, steps
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
 from cdnet.events import Event
+from cdnet.graph.results import TaskResult
+from cdnet.graph.run import Run
+from cdnet.graph.shards import busy, deal
 from cdnet.pipelines import command
 from cdnet.pipelines.placement import Cluster
 from cdnet.pipelines.tcga_lung import build
-from cdnet.stages.planning.prepare import Request, prepare
-from cdnet.stages.pretraining.pretrain import pretrain
-from cdnet.stages.runs.run import Receipt, Run
-from cdnet.stages.runs.shards import busy, deal
-from cdnet.stages.tiling.survey import survey
-from cdnet.stages.tiling.tile import tile
+from cdnet.planning.prepare import prepare
+from cdnet.planning.request import Request
+from cdnet.stages.pretrain import pretrain
+from cdnet.stages.survey import survey
+from cdnet.stages.tile import tile
 from tests.support import QUICK
 
 PIPELINE = Path(__file__).parents[2] / "pipelines/tcga_lung.py"
@@ -150,7 +152,7 @@ def test_kubeflows_charts_agree_with_scikit_learn(classes, tmp_path):
     predicted = np.array(classes)[scores.argmax(1)]
     columns = {"split": ["train"] * 10 + ["test"] * 40, "label": labels, "predicted": predicted}
     pq.write_table(pa.table(columns | {f"p_{c}": scores[:, at] for at, c in enumerate(classes)}), tmp_path / "p")
-    artifacts.show_charts(str(tmp_path / "p"), charts := dsl.ClassificationMetrics())
+    display.show_charts(str(tmp_path / "p"), charts := dsl.ClassificationMetrics())
     matrix = [row["row"] for row in charts.metadata["confusionMatrix"]["rows"]]
     assert matrix == metrics.confusion_matrix(labels[10:], predicted[10:], labels=classes).tolist()
     points = [(point["falsePositiveRate"], point["recall"]) for point in charts.metadata["confidenceMetrics"]]
@@ -197,7 +199,7 @@ def test_a_slide_replaced_during_the_run_is_not_stored_under_its_old_content(own
 def test_an_index_lost_during_the_run_stops_it_before_pretraining(drawn, tmp_path):
     run = prepare(Request("pretrain", str(tmp_path), load_settings("tiny"), [str(drawn / "slides")]), lambda _: None)
     tile(run)
-    run.record("pack", Receipt())
+    run.record("pack", TaskResult())
     min(tmp_path.glob("tile/*/*/tiles.parquet")).unlink()
     with pytest.raises(Refusal, match=r"tile indices of D\d\d-\d were lost"):
         pretrain(Run.open(run.uri, lambda _: None))

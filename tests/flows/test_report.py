@@ -11,14 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import sync_playwright
 
+from cdnet.artifacts import cautions
+from cdnet.artifacts.lineage import Lineage
 from cdnet.cohort.splits import Case
 from cdnet.config.settings import load_settings
+from cdnet.executors import local
+from cdnet.graph.plan import PlannedSlide
 from cdnet.mil.projection import project
-from cdnet.stages.evaluation import cautions
-from cdnet.stages.planning.prepare import Request, prepare
-from cdnet.stages.pretraining.lineage import Lineage
-from cdnet.stages.runs import flows
-from cdnet.stages.runs.run import Slide
+from cdnet.planning.prepare import prepare
+from cdnet.planning.request import Request
 from tests.support import write_bags, write_sheet
 
 CLASSES = ("<script>document.title='x'</script>", "$a_{$", "é & ü")
@@ -38,7 +39,7 @@ def evaluated(folder, bags, table, *pairs):
     sheet = write_sheet(folder / "labels.csv", [("slide_id", "patient_id", "label", "site"), *table])
     settings = load_settings("tiny", pairs=["mil.folds=2", *pairs])
     request = Request("evaluate", str(folder / "store"), settings, labels=str(sheet), features=str(features))
-    flows.execute(run := prepare(request, lambda _: None))
+    local.execute(run := prepare(request, lambda _: None))
     return run.result()
 
 
@@ -105,8 +106,8 @@ def test_scores_on_fewer_slides_and_a_loss_to_the_floor_are_said_to_be(tmp_path)
     [("p1", "p2", None), (None, "p2", "1 slide that it learnt from"), ("p1", None, "test slides have no named")],
 )
 def test_an_encoder_is_cleared_only_if_both_sides_name_their_patients(learnt, tested, doubt):
-    lineage = Lineage.of([Slide(slide_id="a", content="1", patient=learnt)])
-    slides = [Slide(slide_id="b", content="2", patient=tested, case=Case("b", tested or "b", "x", side="test"))]
+    lineage = Lineage.of([PlannedSlide(slide_id="a", content="1", patient=learnt)])
+    slides = [PlannedSlide(slide_id="b", content="2", patient=tested, case=Case("b", tested or "b", "x", side="test"))]
     said = cautions.about_pretraining(lineage, slides)
     assert doubt in said[0] if doubt else not said
 

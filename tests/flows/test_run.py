@@ -17,10 +17,11 @@ import torch
 import cdnet as package
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
-from cdnet.stages.demo import CLASSES, draw_tissue
-from cdnet.stages.planning.prepare import Request, prepare
-from cdnet.stages.runs import flows
-from cdnet.stages.tiling import devices
+from cdnet.executors import local
+from cdnet.operations.demo import CLASSES, draw_tissue
+from cdnet.planning.prepare import prepare
+from cdnet.planning.request import Request
+from cdnet.slide_io import devices
 from cdnet.store import fingerprints
 from cdnet.store.in_folder import FolderObjects
 from tests.support import QUICK, attempt, by_slide, cdnet, command, computed, read_sheet, refused, rows, write_sheet
@@ -193,10 +194,10 @@ def test_a_first_dry_run_reads_whole_only_the_slides_that_may_be_copies(own, tmp
 
 def test_a_cached_command_reads_each_manifest_of_an_index_once(drawn, tmp_path, monkeypatch):
     request = Request("tile", str(tmp_path), load_settings(), [str(drawn / "slides")])
-    flows.execute(prepare(request, lambda _: None))
+    local.execute(prepare(request, lambda _: None))
     names, read = [], FolderObjects.read
     monkeypatch.setattr(FolderObjects, "read", lambda self, name: names.append(name) or read(self, name))
-    flows.execute(prepare(request, lambda _: None))
+    local.execute(prepare(request, lambda _: None))
     assert sum(name.startswith("tile/") for name in names) == 12
 
 
@@ -256,7 +257,7 @@ def test_several_devices_share_the_slides_and_give_the_same_features(first, draw
     monkeypatch.setattr(devices, "devices", lambda: ["cpu", "cpu"])
     request = Request("embed", str(tmp_path), load_settings(), [str(drawn / "slides")], encoders=[first["encoder"]])
     run = prepare(request, lambda _: None)
-    flows.execute(run)
+    local.execute(run)
     found = {table[0]["slide_id"]: table for table in map(rows, run.result()["features"])}
     assert len(found) == 12
     for table in map(rows, first["features"]):

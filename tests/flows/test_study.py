@@ -12,20 +12,20 @@ from kfp import compiler
 from sklearn.metrics import roc_auc_score
 from typer.testing import CliRunner
 
+from cdnet.artifacts.feature_set import open_features
+from cdnet.artifacts.lineage import Lineage
 from cdnet.cli.main import app
 from cdnet.cluster.trainjob import LAYOUT_VARIABLE
 from cdnet.config.study import TABLES, choose
 from cdnet.errors import Refusal
+from cdnet.graph.history import find_run, live_runs
+from cdnet.operations.export import slides_of
 from cdnet.pipelines.local import run_pipeline
 from cdnet.pipelines.placement import Cluster
 from cdnet.pipelines.study import build, study
+from cdnet.planning.study import Study
 from cdnet.report.study import as_markdown
-from cdnet.stages.embedding.export import slides_of
-from cdnet.stages.embedding.feature_set import open_features
-from cdnet.stages.pretraining.lineage import Lineage
-from cdnet.stages.runs.history import find_run, live_runs
-from cdnet.stages.study import comparison
-from cdnet.stages.study.design import Study
+from cdnet.stages import compare
 from cdnet.store.outputs import Store
 from tests.support import by_slide, computed, rows
 
@@ -68,7 +68,7 @@ def test_each_slide_is_packed_and_embedded_once_for_all_rows(done):
     assert work == {"tile": 11, "pack": trained, "pretrain": 2, "embed": 22, "evaluate": 2, "report": 2}
     assert [stage for stage, _ in finished].count("embed") == 2
     assert by_slide(again["slides"])["D03-1"]["reason"].startswith("unreadable")
-    assert not live_runs(Store(str(folder / "store")).objects)
+    assert not live_runs(Store(str(folder / "store")).storage)
 
 
 def test_a_second_study_and_a_plain_run_compute_nothing(done):
@@ -114,8 +114,8 @@ def test_the_table_holds_what_the_predictions_give(done):
 def test_the_notes_warn_of_an_encoder_that_learnt_from_unnamed_patients(done, monkeypatch):
     folder, _, result = done
     monkeypatch.setattr(Lineage, "at", lambda _: Lineage(slides=["other"], nameless=["other"]))
-    study = Study.of(find_run(Store(str(folder / "store")).objects, result["run"]))
-    notes = comparison._notes(study, [run.result() for run in study.evaluations()])
+    study = Study.of(find_run(Store(str(folder / "store")).storage, result["run"]))
+    notes = compare._notes(study, [run.result() for run in study.evaluations()])
     assert sum("check that they are not from test patients" in note for note in notes) == 1
 
 

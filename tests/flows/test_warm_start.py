@@ -1,7 +1,8 @@
+from cdnet.artifacts.lineage import Lineage
 from cdnet.config.settings import load_settings
-from cdnet.stages.planning.prepare import Request, prepare
-from cdnet.stages.pretraining.lineage import Lineage
-from cdnet.stages.runs import flows
+from cdnet.executors import local
+from cdnet.planning.prepare import prepare
+from cdnet.planning.request import Request
 from tests.pretrain.test_warm_start import publish_vit
 
 
@@ -13,7 +14,7 @@ def test_other_start_weights_make_another_encoder_whose_lineage_is_not_complete(
 
     def trained(seed):
         publish_vit(tmp_path / "vit", seed)
-        flows.execute(run := prepare(request, lambda _: None))
+        local.execute(run := prepare(request, lambda _: None))
         return run.result()["encoder"]
 
     assert trained(0) == (first := trained(0)) != trained(1)

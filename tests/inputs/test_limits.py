@@ -13,10 +13,11 @@ from cdnet.cohort import cells
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
 from cdnet.mil import bags
+from cdnet.operations import cohort_check
+from cdnet.planning.prepare import prepare
+from cdnet.planning.request import Request
 from cdnet.slides import discover
 from cdnet.slides.slide import MAX_SIDE
-from cdnet.stages.planning import cohort_check
-from cdnet.stages.planning.prepare import Request, prepare
 from tests.cohort.test_exchange import write_h5
 from tests.slides.drawing import index, read, texture
 from tests.support import write_bags, write_sheet

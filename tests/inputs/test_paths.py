@@ -9,7 +9,7 @@ from pathlib import Path
 from typer.testing import CliRunner
 
 from cdnet.cli.main import app
-from cdnet.stages.demo import draw_cohort
+from cdnet.operations.demo import draw_cohort
 from tests.support import by_slide, read_sheet, write_sheet
 
 ODD = "é e\u0301 [1] #2 %41 %s 'q' \"d\" $HOME {a} {{$}} ;&*?,+=(x):`x`<b> 肺"

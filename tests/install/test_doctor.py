@@ -1,6 +1,6 @@
 from cdnet.config.settings import load_settings
-from cdnet.stages.demo import draw_cohort
-from cdnet.stages.doctor import access
+from cdnet.operations.demo import draw_cohort
+from cdnet.operations.doctor import access
 
 
 def test_regions_for_later_slides_only_do_not_fail_the_first(tmp_path):

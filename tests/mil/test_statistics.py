@@ -10,7 +10,7 @@ from sklearn.metrics import auc, balanced_accuracy_score, recall_score, roc_auc_
 from cdnet.config.evaluation import MilSettings
 from cdnet.errors import Refusal
 from cdnet.mil.calibration import Calibration, positive_class, reported_class
-from cdnet.mil.statistics import Estimate, Sample, paired_difference, roc_curve
+from cdnet.mil.statistics import Estimate, ScoredSample, paired_difference, roc_curve
 
 
 def two(scores):
@@ -18,7 +18,7 @@ def two(scores):
 
 
 def binary(labels, scores, patients=None):
-    return Sample(labels, two(scores), np.arange(len(labels)) if patients is None else patients).headline()
+    return ScoredSample(labels, two(scores), np.arange(len(labels)) if patients is None else patients).headline()
 
 
 @given(st.integers(0, 999), st.integers(2, 4), st.integers(0, 1))
@@ -26,7 +26,7 @@ def test_the_figures_are_scikit_learns_ties_included(seed, classes, positive):
     rng, labels = np.random.default_rng(seed), np.arange(25) % classes
     weights = rng.integers(1, 4, (25, classes))
     p = weights / weights.sum(1, keepdims=True)
-    found, predicted = Sample(labels, p, np.arange(25) // 2).metrics(positive), p.argmax(1)
+    found, predicted = ScoredSample(labels, p, np.arange(25) // 2).metrics(positive), p.argmax(1)
     of = [positive] if classes == 2 else range(classes)
     expected = {
         "auc": roc_auc_score(labels, p[:, 1] if classes == 2 else p, multi_class="ovr"),
@@ -44,7 +44,7 @@ def test_the_reliability_curve_is_scikit_learns_and_the_error_is_its_mean_gap():
     rng = np.random.default_rng(0)
     scores = rng.normal(0, 2, 2000)
     labels = (rng.random(2000) < expit(scores)).astype(int)
-    sound, overconfident = (Sample(labels, two(scale * scores), np.arange(2000)) for scale in (1, 4))
+    sound, overconfident = (ScoredSample(labels, two(scale * scores), np.arange(2000)) for scale in (1, 4))
     observed, predicted = calibration_curve(labels, expit(4 * scores), n_bins=10)
     bins = overconfident.bins(1)
     np.testing.assert_allclose([(each.observed, each.predicted) for each in bins], np.c_[observed, predicted])
@@ -144,5 +144,5 @@ def test_a_difference_stays_open_when_resamples_lack_a_class():
 
 
 def test_a_few_right_answers_do_not_prove_probabilities_unsound():
-    found = Sample(np.ones(10, int), np.tile([0.1, 0.9], (10, 1)), np.arange(10)).metrics()["calibration_error"]
+    found = ScoredSample(np.ones(10, int), np.tile([0.1, 0.9], (10, 1)), np.arange(10)).metrics()["calibration_error"]
     assert (found.low, found.value) == pytest.approx((0, 0.1))

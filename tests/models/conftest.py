@@ -22,4 +22,4 @@ def as_if_on_a_gpu(monkeypatch):
         gpu, "compile_function", lambda f: torch.compile(f, backend="aot_eager", dynamic=False, fullgraph=True)
     )
     monkeypatch.setattr("cdnet.models.detail._kernels_work", lambda device: False)
-    monkeypatch.setattr("cdnet.graphs.GraphRecorder.record", lambda recorder, function: function)
+    monkeypatch.setattr("cdnet.cuda_graphs.GraphRecorder.record", lambda recorder, function: function)

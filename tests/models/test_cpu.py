@@ -96,7 +96,7 @@ def test_lanes_keep_the_order_and_leave_the_threads_as_they_were(weights, monkey
     request.addfinalizer(lambda: torch.set_num_threads(before))
     torch.set_num_threads(3)
     monkeypatch.setattr(cpu, "usable_cores", lambda: 3)
-    with closing(cpu.Lanes()) as lanes:
+    with closing(cpu.WorkerThreads()) as lanes:
         for batch in map(torch.arange, range(1, 9)):
             assert torch.equal(lanes.run(torch.neg, batch, weights), -batch)
         threads = lanes.run(lambda part: torch.full_like(part, torch.get_num_threads()), torch.arange(4), weights)

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 
 from cdnet.config.encoders import parse_frozen
 from cdnet.config.pretrain import TRAINED
+from cdnet.cuda_graphs import FixedBatches
 from cdnet.errors import Refusal
-from cdnet.graphs import FixedBatches
 from cdnet.models.encoder import frozen_encoder, fuse
 from cdnet.models.folder import load_encoder, save_encoder
 from tests.models.helpers import publish, relative_error, roughen, textured, untrained

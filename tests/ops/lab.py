@@ -4,16 +4,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cdnet.config.settings import load_settings
-from cdnet.stages.embedding.collect import collect
-from cdnet.stages.embedding.embed import embed
-from cdnet.stages.evaluation.evaluate import evaluate
-from cdnet.stages.planning.prepare import Request, prepare
-from cdnet.stages.pretraining.pack import pack
-from cdnet.stages.pretraining.pretrain import pretrain
-from cdnet.stages.promotion.promote import promote
-from cdnet.stages.runs.watch import watched
-from cdnet.stages.tiling.survey import survey
-from cdnet.stages.tiling.tile import tile
+from cdnet.graph.monitor import watched
+from cdnet.planning.prepare import prepare
+from cdnet.planning.request import Request
+from cdnet.stages.collect import collect
+from cdnet.stages.embed import embed
+from cdnet.stages.evaluate import evaluate
+from cdnet.stages.pack import pack
+from cdnet.stages.pretrain import pretrain
+from cdnet.stages.promote import promote
+from cdnet.stages.survey import survey
+from cdnet.stages.tile import tile
 from tests.slides.drawing import glass, texture, write_slide
 from tests.support import write_sheet
 

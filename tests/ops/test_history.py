@@ -4,8 +4,8 @@ import time
 import pytest
 
 from cdnet.errors import Refusal
-from cdnet.stages.runs import history
-from cdnet.stages.runs.watch import watched
+from cdnet.graph import history
+from cdnet.graph.monitor import watched
 from tests.ops.commands import refusal, result, said
 from tests.ops.lab import FIRST
 
@@ -31,10 +31,10 @@ def test_runs_are_listed_with_how_they_stand(lab, first, monkeypatch):
     assert len(result("runs", "--last", 2, "--store", lab.store)["runs"]) == 2
     assert result("runs", "--project", "another", "--store", lab.store)["runs"] == []
 
-    assert set(history.live_runs(broken.store.objects)) == {going, name}
+    assert set(history.live_runs(broken.store.storage)) == {going, name}
     days_later = time.time() + 3.1 * 86_400
     monkeypatch.setattr(time, "time", lambda: days_later)
-    assert history.live_runs(broken.store.objects) == []
+    assert history.live_runs(broken.store.storage) == []
 
 
 def test_a_finished_run_is_listed_without_its_plan_being_read(lab):
@@ -75,7 +75,7 @@ def test_a_whole_id_names_its_run_though_another_starts_with_it(lab):
     for name in ("row-1", "row-10"):
         run.plan.run_id = f"{stem}-{name}"
         run.save()
-    assert history.find_run(run.store.objects, f"{stem}-row-1").plan.run_id == f"{stem}-row-1"
+    assert history.find_run(run.store.storage, f"{stem}-row-1").plan.run_id == f"{stem}-row-1"
 
 
 def test_mistakes_are_named(lab, tmp_path):

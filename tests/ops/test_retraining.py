@@ -7,11 +7,11 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import cdnet
-from cdnet.stages.promotion import gate
-from cdnet.stages.promotion.promote import promote
-from cdnet.stages.promotion.registry import Registry, kept_models
-from cdnet.stages.runs import history
-from cdnet.store.outputs import open_objects
+from cdnet.graph import history
+from cdnet.promotion import gate
+from cdnet.promotion.registry import Registry, kept_models
+from cdnet.stages.promote import promote
+from cdnet.store.outputs import open_storage
 from tests.ops.commands import refusal, result, said
 from tests.ops.lab import ALL, FIRST, judged, sheet_rows
 from tests.support import by_slide, model_in_use
@@ -125,7 +125,7 @@ def test_changed_labels_add_up_over_promoted_and_refused_runs(lab):
 
 def test_renaming_the_slides_does_not_hide_swapped_labels(lab, tmp_path):
     run = lab.train(swapped=range(FIRST))
-    known = gate.KnownLabels.of(Registry(run.store.objects, run.plan.project))
+    known = gate.KnownLabels.of(Registry(run.store.storage, run.plan.project))
     for change in ({"slide_id": "renamed"}, {"content": "scanned again"}):
         changed, among = known.changes([slide.model_copy(update=change) for slide in run.plan.slides])
         assert len(changed) == among == FIRST
@@ -208,7 +208,7 @@ def test_promotion_can_be_left_to_a_person(lab, first):
     for _ in range(2):
         said("models", "promote", run["run"], "--store", lab.store)
     assert decisions(lab) == ["promoted", "promoted by hand"]
-    assert kept_models(open_objects(str(lab.store))) == [(first["model"], first["run"]), (run["model"], run["run"])]
+    assert kept_models(open_storage(str(lab.store))) == [(first["model"], first["run"]), (run["model"], run["run"])]
 
 
 def test_a_split_with_patients_on_both_sides_promotes_nothing(lab, first):

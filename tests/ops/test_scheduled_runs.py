@@ -4,11 +4,11 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from cdnet.artifacts.model import ModelCard
+from cdnet.graph.plan import PlannedSlide
 from cdnet.pipelines.local import run_pipeline
 from cdnet.pipelines.tcga_lung import tcga_lung
-from cdnet.stages.evaluation.model import ModelCard
-from cdnet.stages.planning.prepare import prepare
-from cdnet.stages.runs.run import Slide
+from cdnet.planning.prepare import prepare
 from cdnet.store.uris import local_path
 from tests.ops.commands import result
 from tests.ops.kubeflow_api import IMAGE, request_of
@@ -75,5 +75,5 @@ def test_nothing_new_then_new_slides_then_swapped_labels(api, gcs, gateway, firs
         assert tested >= held_out
         held_out, learnt_from = tested, ModelCard.at(run["model"]).learnt_from
         for row in rows:
-            patient = Slide(slide_id="", content="", patient=row["patient_id"])
+            patient = PlannedSlide(slide_id="", content="", patient=row["patient_id"])
             assert learnt_from.knows(patient) == (row["patient_id"] not in tested)

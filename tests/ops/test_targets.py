@@ -8,8 +8,8 @@ import pytest
 
 import cdnet
 from cdnet.errors import Refusal
-from cdnet.stages.promotion.registry import registries
-from cdnet.store.outputs import open_objects
+from cdnet.promotion.registry import registries
+from cdnet.store.outputs import open_storage
 from tests.ops.commands import refusal, result, said
 from tests.ops.lab import CLASSES, FIRST, Lab
 from tests.support import write_sheet
@@ -139,4 +139,4 @@ def test_a_project_whose_decisions_name_no_target_keeps_its_model_in_use(two_tar
     assert predict(lab).target == "PR"
     assert f"models promote {runs['ER']['run']}" in refusal("models", "rollback", "--store", lab.store)
     said("models", "promote", runs["ER"]["run"], "--store", lab.store)
-    assert [registry.target for registry in registries(open_objects(str(lab.store)))] == ["PR", "ER"]
+    assert [registry.target for registry in registries(open_storage(str(lab.store)))] == ["PR", "ER"]

@@ -16,14 +16,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cdnet
+from cdnet.artifacts.feature_set import open_features
+from cdnet.artifacts.maps import Maps, slide_rows
 from cdnet.config.settings import load_settings
+from cdnet.planning.prepare import prepare
+from cdnet.planning.request import Request
 from cdnet.report.heatmap import Scale, overlay
 from cdnet.slides.regions import region_mask
-from cdnet.stages.embedding.feature_set import open_features
-from cdnet.stages.evaluation import report
-from cdnet.stages.evaluation.evaluate import evaluate
-from cdnet.stages.planning.prepare import Request, prepare
-from cdnet.stages.prediction.maps import Maps, slide_rows
+from cdnet.stages import report
+from cdnet.stages.evaluate import evaluate
 from cdnet.store import tables
 from tests.prediction.planting import CLASSES, QUICK, picture
 from tests.slides.drawing import PURPLE, write_leica, write_slide

@@ -5,11 +5,11 @@ import yaml
 from kfp import compiler
 
 import cdnet
+from cdnet.graph.run import Run
 from cdnet.pipelines.local import run_pipeline
 from cdnet.pipelines.placement import LOCAL, Cluster
 from cdnet.pipelines.predict import build
-from cdnet.stages.promotion.promote import promote_by_hand
-from cdnet.stages.runs.run import Run
+from cdnet.stages.promote import promote_by_hand
 from tests.prediction.planting import CLASSES, command, read_csv
 from tests.support import rows
 

@@ -10,8 +10,8 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 import cdnet
+from cdnet.artifacts import run_features
 from cdnet.mil.dsmil import Dsmil
-from cdnet.stages.embedding import run_features
 from tests.prediction.planting import CLASSES, command, picture, read_csv
 from tests.slides.drawing import glass, write_slide
 from tests.support import write_bags, write_sheet

@@ -17,7 +17,7 @@ from cdnet.config.pretrain import REGIONS, TRAINED, PretrainSettings
 from cdnet.errors import Refusal
 from cdnet.models.folder import load_encoder
 from cdnet.pretrain.dino import Dino, DinoHead
-from cdnet.pretrain.launch import Outcome, Preempted
+from cdnet.pretrain.launch import Preempted, TrainingOutcome
 from cdnet.pretrain.loop import build_objective
 from cdnet.pretrain.ranks import Ranks
 from cdnet.pretrain.schedule import plan_schedule
@@ -45,7 +45,7 @@ def saved_steps(folder):
 @pytest.mark.parametrize("encoder", TRAINED)
 def test_every_encoder_trains_and_accumulation_changes_nothing(encoder, packs, tmp_path):
     settings, told = quick(encoder=encoder, max_steps=4), []
-    assert run(packs, settings, tmp_path / "whole", told.append) == Outcome(4, 0)
+    assert run(packs, settings, tmp_path / "whole", told.append) == TrainingOutcome(4, 0)
     run(packs, settings.model_copy(update={"micro_batch_size": 2}), tmp_path / "parts")
     start = build_objective(plan_schedule(18, settings), Ranks(torch.device("cpu"))).product.state_dict().values()
     moved = weights(tmp_path / "whole") - torch.cat([value.flatten() for value in start])
@@ -79,7 +79,7 @@ def test_sigterm_checkpoints_and_the_restart_continues_exactly(stop_at, packs, t
         before_step(patch, stop_at, lambda _: os.kill(os.getpid(), signal.SIGTERM))
         run(packs, quick(), tmp_path)
     assert (stopped.value.code, saved_steps(tmp_path), list((tmp_path / "out").iterdir())) == (143, [stop_at], [])
-    assert run(packs[::-1], quick(), tmp_path) == Outcome(6, stop_at)
+    assert run(packs[::-1], quick(), tmp_path) == TrainingOutcome(6, stop_at)
     assert torch.equal(weights(tmp_path), weights(tmp_path / "calm"))
     assert health(tmp_path)["loss"] == health(tmp_path / "calm")["loss"]
 
@@ -89,11 +89,11 @@ def test_checkpoints_are_pruned_and_a_damaged_one_is_passed_over(packs, tmp_path
     run(packs, settings, tmp_path)
     wanted = weights(tmp_path)
     assert saved_steps(tmp_path) == [5, 6]
-    assert run(packs, settings, tmp_path) == Outcome(6, 6)
+    assert run(packs, settings, tmp_path) == TrainingOutcome(6, 6)
     newest = max((tmp_path / "checkpoints").iterdir())
     newest.write_bytes(newest.read_bytes()[:-100])
     with pytest.warns(UserWarning, match="passed over"):
-        assert run(packs, settings, tmp_path) == Outcome(6, 5)
+        assert run(packs, settings, tmp_path) == TrainingOutcome(6, 5)
     assert torch.equal(weights(tmp_path), wanted)
 
 
@@ -142,7 +142,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpo
         before_step(patch, 3, lambda dino: dino.student.network.cls.data.fill_(np.nan))
         run(packs, settings, tmp_path)
     assert not list((tmp_path / "out").iterdir())
-    assert run(packs, settings, tmp_path) == Outcome(6, 2)
+    assert run(packs, settings, tmp_path) == TrainingOutcome(6, 2)
 
 
 @pytest.mark.parametrize("steps", [12, 40])

@@ -6,14 +6,15 @@ import torch.nn.functional as F
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
+from cdnet.executors import local
 from cdnet.models.description import describe_trained
 from cdnet.models.encoder import Encoder
 from cdnet.models.folder import load_encoder
+from cdnet.planning.prepare import prepare
+from cdnet.planning.request import Request
 from cdnet.pretrain.loop import build_objective
 from cdnet.pretrain.ranks import Ranks
 from cdnet.pretrain.schedule import plan_schedule
-from cdnet.stages.planning.prepare import Request, prepare
-from cdnet.stages.runs import flows
 from tests.models.helpers import publish, relative_error, roughen, textured
 from tests.pretrain.helpers import quick, run, weights
 from tests.slides.drawing import glass, paint, write_slide
@@ -62,7 +63,7 @@ def test_it_is_refused_before_any_slide_is_packed(tmp_path):
     slide = write_slide(tmp_path / "a.svs", paint(glass(2688, 896), 0, 0, 1792, 896))
     settings = load_settings("tiny", pairs=[f"pretrain.warm_start={tmp_path / 'vit'}", "pretrain.batch_size=2"])
     with pytest.raises(Refusal, match="warm_start cannot use"):
-        flows.execute(prepare(Request("pretrain", str(tmp_path / "store"), settings, [slide]), lambda _: None))
+        local.execute(prepare(Request("pretrain", str(tmp_path / "store"), settings, [slide]), lambda _: None))
     assert not (tmp_path / "store/pack").exists()
 
 

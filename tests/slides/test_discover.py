@@ -4,9 +4,9 @@ import pytest
 
 from cdnet.config.storage import StorageSettings
 from cdnet.errors import Refusal
+from cdnet.slide_io import inventory
 from cdnet.slides import discover
 from cdnet.slides.discover import STORE_MARKER, find_slides
-from cdnet.stages.planning import inventory
 
 
 def touch(folder, *names):

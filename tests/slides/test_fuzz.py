@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cdnet.errors import Refusal
+from cdnet.slide_io import ranged
 from cdnet.slides.directories import Tag, directories
 from cdnet.slides.gpu.plans import plan_chunk
 from cdnet.slides.readers.base import Damaged, same_picture
@@ -20,7 +21,6 @@ from cdnet.slides.readers.reduced import ReducedReader
 from cdnet.slides.slide import Slide
 from cdnet.slides.tiff import stored_levels
 from cdnet.slides.tiles import TILE_SHAPE, TileReader, current_reader
-from cdnet.stages.tiling import ranged
 from tests.slides.drawing import index, texture, write_slide
 
 KINDS = {"jpeg": {}, "jpeg-rgb": {"aperio": False}, "33005": {}, "33003": {}}

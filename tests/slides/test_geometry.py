@@ -10,7 +10,7 @@ from cdnet.slides.jobs import IndexJob
 from cdnet.slides.pyramid import true_downsample
 from cdnet.slides.scale import find_scale
 from cdnet.slides.tiling import index_slides
-from cdnet.stages.tiling import tile
+from cdnet.stages import tile
 from tests.slides.drawing import cells, error, glass, index, paint, read, texture, write_slide
 
 PICTURE = paint(glass(2240, 1344), 1792, 896, 448, 448)

@@ -1,8 +1,9 @@
 import pytest
 
 from cdnet.config.settings import load_settings
-from cdnet.stages.planning.prepare import Request, prepare
-from cdnet.stages.runs import flows
+from cdnet.executors import local
+from cdnet.planning.prepare import prepare
+from cdnet.planning.request import Request
 
 
 @pytest.fixture(scope="session")
@@ -13,7 +14,7 @@ def plan():
         settings = load_settings("tiny", None, ["reading.workers=1", "cohort.max_failed_fraction=1", *pairs])
         run = prepare(Request(goal, str(store), settings, list(map(str, slides)), **more), lambda _: None)
         if execute:
-            flows.execute(run)
+            local.execute(run)
         return run
 
     return plan

@@ -5,7 +5,7 @@ import pytest
 from google.oauth2.credentials import Credentials
 
 from cdnet.errors import Refusal
-from cdnet.stages.demo import draw_cohort
+from cdnet.operations.demo import draw_cohort
 from cdnet.store import bucket, downloads, uris
 from cdnet.store.outputs import Store
 from tests.buckets import FEDERATED_TOKEN, Access, forget_clients

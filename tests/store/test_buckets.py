@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cdnet.errors import Refusal
+from cdnet.parallel import map_concurrently
 from cdnet.store import bucket, clients, copies, downloads, scratch, service, uris
 from cdnet.store.outputs import Store
 from tests.buckets import FAULTS
@@ -134,27 +135,27 @@ def test_a_copy_that_does_not_fit_is_refused_before_it_starts(gcs, monkeypatch):
 
 def test_any_number_of_keys_is_found_in_sixteen_requests(gcs):
     store, keys = Store(f"{gcs.bucket()}/store"), [f"{number:02x}" for number in range(0, 256, 4)]
-    bucket.each(lambda key: store.ensure("stage", key, lambda _: {"key": key}), keys[1:])
+    map_concurrently(lambda key: store.ensure("stage", key, lambda _: {"key": key}), keys[1:])
     gcs.requests.clear()
     assert [output and output.facts["key"] for output in store.find_all("stage", keys)] == [None, *keys[1:]]
     assert len(gcs.requests) == 16
 
 
 def test_a_synced_folder_outlives_its_machine(gcs):
-    objects = Store(gcs.bucket()).objects
-    with objects.synced("checkpoints/key") as folder:
+    storage = Store(gcs.bucket()).storage
+    with storage.synced("checkpoints/key") as folder:
         (folder / "1").write_bytes(b"one")
         (folder / "2.partial").write_bytes(b"tw")
-        while not objects.children("checkpoints/key"):
+        while not storage.children("checkpoints/key"):
             time.sleep(0.05)
-        assert objects.children("checkpoints/key") == ["1"]
-    with pytest.raises(SystemExit), objects.synced("checkpoints/key") as folder:
+        assert storage.children("checkpoints/key") == ["1"]
+    with pytest.raises(SystemExit), storage.synced("checkpoints/key") as folder:
         assert (folder / "1").read_bytes() == b"one"
         (folder / "2").write_bytes(b"two")
         (folder / "1").unlink()
         raise SystemExit(143)
     assert [request.kind for request in gcs.requests[-2:]] == ["upload", "delete"]
-    assert objects.read_under("checkpoints") == {"checkpoints/key/2": b"two"}
+    assert storage.read_under("checkpoints") == {"checkpoints/key/2": b"two"}
 
 
 def test_a_machine_that_is_lost_while_it_uploads_a_checkpoint_leaves_the_one_before(gcs, tmp_path):
@@ -163,7 +164,7 @@ def test_a_machine_that_is_lost_while_it_uploads_a_checkpoint_leaves_the_one_bef
     gcs.put(f"{root}/checkpoints/1", b"one")
     program = f"""if True:
         from cdnet.store.outputs import Store
-        with Store({root!r}).objects.synced("checkpoints") as folder:
+        with Store({root!r}).storage.synced("checkpoints") as folder:
             (folder / "2.partial").write_bytes(bytes(9 << 20))
             (folder / "2.partial").rename(folder / "2")
             (folder / "1").unlink()
@@ -174,7 +175,7 @@ def test_a_machine_that_is_lost_while_it_uploads_a_checkpoint_leaves_the_one_bef
         gcs.faults("503", only="upload")  # so that it cannot finish first
         node.kill()
     gcs.latency = 0
-    assert Store(root).objects.read_under("checkpoints") == {"checkpoints/1": b"one"}
+    assert Store(root).storage.read_under("checkpoints") == {"checkpoints/1": b"one"}
 
 
 def test_what_a_killed_process_left_is_removed_and_a_living_one_keeps_its_own(tmp_path):

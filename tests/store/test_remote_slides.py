@@ -12,13 +12,13 @@ import tifffile
 
 from cdnet.config.storage import StorageSettings
 from cdnet.errors import Refusal
+from cdnet.graph.estimates import forecast
 from cdnet.models.folder import save_encoder
+from cdnet.slide_io import inventory, ranged, slide_cache
+from cdnet.slide_io.slide_cache import CHANGED, SlideCache, size_of
+from cdnet.slide_io.sources import TCGA_BUCKET, local_slide
 from cdnet.slides.workers import Workers
-from cdnet.stages.planning import inventory
-from cdnet.stages.planning.sources import TCGA_BUCKET, local_slide
-from cdnet.stages.runs.forecast import forecast
-from cdnet.stages.tiling import ranged, slide_cache, tile
-from cdnet.stages.tiling.slide_cache import CHANGED, SlideCache, size_of
+from cdnet.stages import tile
 from cdnet.store import bucket, downloads, partial
 from cdnet.store.scratch import scratch_folder
 from cdnet.store.uris import local_path

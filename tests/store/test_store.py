@@ -24,9 +24,9 @@ def store(request, tmp_path):
 
 
 def replace(store, name, data):
-    store.objects.delete([name])
+    store.storage.delete([name])
     if data is not None:
-        store.objects.create(name, data)
+        store.storage.create(name, data)
 
 
 def put(store, text):
@@ -40,7 +40,7 @@ def test_racing_attempts_all_adopt_one_winner(store):
         outputs = list(pool.map(lambda n: put(store, str(n)), range(16)))
     assert len({output.uri() for output in outputs}) == 1
     assert outputs[0].path("file").read_text() == outputs[0].facts["text"]
-    assert len(store.objects.children("stage/key")) == 2  # the winner and its manifest
+    assert len(store.storage.children("stage/key")) == 2  # the winner and its manifest
 
 
 def test_neither_a_failure_nor_a_killed_attempt_is_cached(store):
@@ -75,19 +75,19 @@ def test_a_fingerprint_is_crc32c_and_sees_a_rewrite_that_keeps_size_and_time(sto
     monkeypatch.setattr(fingerprints, "_WORTH_REMEMBERING_BYTES", 0)
     file = tmp_path / "slide"
     file.write_bytes(b"123456789")
-    assert fingerprints.Fingerprints(store.objects, [file]).of(file) == (9, 0xE3069283)  # the standard's check value
+    assert fingerprints.Fingerprints(store.storage, [file]).of(file) == (9, 0xE3069283)  # the standard's check value
     with monkeypatch.context() as patch:
         patch.delattr(fingerprints, "file_crc32c")
-        assert fingerprints.Fingerprints(store.objects, [file]).of(file) == (9, 0xE3069283)
+        assert fingerprints.Fingerprints(store.storage, [file]).of(file) == (9, 0xE3069283)
     before = file.stat()
     while file.stat().st_ctime_ns == before.st_ctime_ns:
         file.write_bytes(b"987654321")
         os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert fingerprints.Fingerprints(store.objects, [file]).of(file)[1] != 0xE3069283
+    assert fingerprints.Fingerprints(store.storage, [file]).of(file)[1] != 0xE3069283
 
 
 def test_a_journal_loses_no_append(store):
-    one, other = (Journal(store.objects, "p", "log") for _ in range(2))
+    one, other = (Journal(store.storage, "p", "log") for _ in range(2))
     record = Manifest(attempt="a", sizes={}, digests={}, facts={})
     assert one.append(record)
     assert not other.append(record)
@@ -98,19 +98,19 @@ def test_a_journal_loses_no_append(store):
 @pytest.mark.parametrize("name", ["../up", "a/b", "", ".."])
 def test_a_project_name_stays_inside_the_store(store, name):
     with pytest.raises(Refusal, match="project's name"):
-        Journal(store.objects, name, "split")
+        Journal(store.storage, name, "split")
 
 
 def test_a_listing_holds_what_is_named_and_not_its_neighbours(store):
     for name in ("a/b", "a/bc/d", "a/bd/e/f", "a/.hidden", "ab"):
-        store.objects.create(name, name.encode() * 1000)
-    assert sorted(store.objects.listing("a/b", "a/bd", "absent")) == ["a/b", "a/bd/e/f"]
-    assert len(store.objects.listing("")) == 5
-    assert store.objects.children("a") == ["b", "bc", "bd"]
-    assert store.objects.children("absent") == store.objects.children("ab") == []
-    assert store.objects.read_under("a") == {name: name.encode() * 1000 for name in ("a/b", "a/bc/d", "a/bd/e/f")}
-    store.objects.delete(["a/bd/e/f", "absent"])
-    assert store.objects.children("a") == ["b", "bc"]
+        store.storage.create(name, name.encode() * 1000)
+    assert sorted(store.storage.listing("a/b", "a/bd", "absent")) == ["a/b", "a/bd/e/f"]
+    assert len(store.storage.listing("")) == 5
+    assert store.storage.children("a") == ["b", "bc", "bd"]
+    assert store.storage.children("absent") == store.storage.children("ab") == []
+    assert store.storage.read_under("a") == {name: name.encode() * 1000 for name in ("a/b", "a/bc/d", "a/bd/e/f")}
+    store.storage.delete(["a/bd/e/f", "absent"])
+    assert store.storage.children("a") == ["b", "bc"]
 
 
 def test_digests_ignore_key_order_only():
@@ -133,7 +133,7 @@ def test_an_output_with_other_bytes_is_refused_by_any_route_and_counts_again_onc
         assert store.find("stage", "a" * 32) is None
     replace(store, name, b"first")
     assert store.find("stage", "a" * 32) == output
-    assert store.objects.listing(output.folder).keys() == {name}
+    assert store.storage.listing(output.folder).keys() == {name}
 
 
 @pytest.mark.parametrize("store", ["folder"], indirect=True)
@@ -141,7 +141,7 @@ def test_a_lookup_hashes_nothing_but_a_copied_file_and_that_once(store, output, 
     hashed = []
     monkeypatch.setattr(manifests, "has_digest", lambda path, _: not hashed.append(path))
     assert store.find("stage", "a" * 32) and not hashed
-    os.utime(store.objects.uri(f"{output.prefix}/manifest-0.json"), (0, 0))
+    os.utime(store.storage.uri(f"{output.prefix}/manifest-0.json"), (0, 0))
     assert store.find("stage", "a" * 32) and store.find("stage", "a" * 32)
     assert hashed == [Path(output.uri("file"))]
 
@@ -157,12 +157,12 @@ def test_no_flipped_bit_gives_another_record():
 
 
 def test_a_journal_with_a_gap_is_refused(store):
-    journal = Journal(store.objects, "p", "log")
+    journal = Journal(store.storage, "p", "log")
     for _ in range(3):
         assert journal.append(Manifest(attempt="a", sizes={}, digests={}, facts={})) and list(journal.unread())
-    store.objects.delete([name for name in store.objects.listing("projects") if "000001" in name])
+    store.storage.delete([name for name in store.storage.listing("projects") if "000001" in name])
     with pytest.raises(Corrupt, match=r"000001\.json is missing"):
-        list(Journal(store.objects, "p", "log").unread())
+        list(Journal(store.storage, "p", "log").unread())
 
 
 def test_a_path_that_is_not_utf8_is_refused(tmp_path):

@@ -11,18 +11,18 @@ from typer.testing import CliRunner
 
 from cdnet.cli.main import app
 from cdnet.errors import Refusal
-from cdnet.stages.demo import draw_cohort
-from cdnet.stages.embedding.collect import collect
-from cdnet.stages.embedding.embed import embed
-from cdnet.stages.evaluation.evaluate import evaluate
-from cdnet.stages.evaluation.report import report
-from cdnet.stages.pretraining import pack
-from cdnet.stages.pretraining.pretrain import pretrain
-from cdnet.stages.promotion import registry
-from cdnet.stages.promotion.promote import promote
-from cdnet.stages.runs import freeing, history
-from cdnet.stages.tiling import tile
-from cdnet.stages.tiling.survey import survey
+from cdnet.graph import history
+from cdnet.operations import garbage
+from cdnet.operations.demo import draw_cohort
+from cdnet.promotion import registry
+from cdnet.stages import pack, tile
+from cdnet.stages.collect import collect
+from cdnet.stages.embed import embed
+from cdnet.stages.evaluate import evaluate
+from cdnet.stages.pretrain import pretrain
+from cdnet.stages.promote import promote
+from cdnet.stages.report import report
+from cdnet.stages.survey import survey
 from cdnet.store.outputs import Store
 from cdnet.store.uris import is_file, join, local_path
 from tests.buckets import FAULTS
@@ -76,9 +76,9 @@ def test_two_pipelines_racing_on_a_faulty_bucket_give_the_local_results(gcs, coh
         assert ours.split("/")[-3] == theirs.split("/")[-3]
         assert local_path(ours).read_bytes() == Path(theirs).read_bytes()
     assert "data:image/jpeg" in local_path(one["report"]).read_text()
-    objects = Store(store).objects
-    assert len(registry.Registry(objects, one["project"]).decisions) == 1
-    assert freeing.LEFTOVERS not in freeing.find_garbage(objects, days=0).groups
+    storage = Store(store).storage
+    assert len(registry.Registry(storage, one["project"]).decisions) == 1
+    assert garbage.LEFTOVERS not in garbage.find_garbage(storage, days=0).groups
 
     gcs.reset()
     assert not any(computed(run_here(root, store).result()).values())
@@ -88,7 +88,7 @@ def test_two_pipelines_racing_on_a_faulty_bucket_give_the_local_results(gcs, coh
 @pytest.fixture(params=["folder", "bucket"])
 def store(request, local, tmp_path, monkeypatch):
     """A copy of the local run's store, so also one that has been moved."""
-    monkeypatch.setattr(freeing, "_SKEW_SECONDS", 0)
+    monkeypatch.setattr(garbage, "_SKEW_SECONDS", 0)
     if request.param == "folder":
         return Store(str(shutil.copytree(local.plan.store, tmp_path / "store")))
     gcs = request.getfixturevalue("gcs")
@@ -96,42 +96,42 @@ def store(request, local, tmp_path, monkeypatch):
 
 
 def gc(store, *options):
-    done = CliRunner().invoke(app, ["gc", "--store", store.objects.uri(), "--json", *options], catch_exceptions=False)
+    done = CliRunner().invoke(app, ["gc", "--store", store.storage.uri(), "--json", *options], catch_exceptions=False)
     return {kind: found["count"] for kind, found in json.loads(done.stdout)["kinds"].items()}
 
 
 def test_gc_frees_what_it_showed_and_a_kept_model_loses_nothing(store, cohort, local, run_here):
-    objects, n_packs = store.objects, sum(slide.pretrains for slide in local.plan.slides)
-    run_here(cohort, objects.uri(), "tiling.min_tissue=0.5", steps=STEPS[:2]).finish()
+    storage, n_packs = store.storage, sum(slide.pretrains for slide in local.plan.slides)
+    run_here(cohort, storage.uri(), "tiling.min_tissue=0.5", steps=STEPS[:2]).finish()
     foreign = ["tile/notes.txt", f"tile/{'a' * 32}/mine", f"slides/{'a' * 32}.svs", f"mine/{'a' * 32}/{'b' * 12}/x"]
     foreign += [f"checkpoints/{key * 32}/epoch-000000001.safetensors" for key in "ac"]  # an MLflow run's id looks so
     checkpoint = f"checkpoints/{'a' * 32}/{'b' * 16}-000000001.safetensors"
     for name in (*foreign, f"embed/{'a' * 32}/{'b' * 12}/features.parquet", checkpoint):
-        objects.create(name, b"1")
-    before = objects.listing("").keys()
+        storage.create(name, b"1")
+    before = storage.listing("").keys()
     assert gc(store) == {"pack": n_packs}
     shown = gc(store, "--days=0")
     assert shown == {"leftovers": 1, "checkpoints": 1, "pack": n_packs, "tile": len(local.plan.slides), "slides": 1}
-    assert objects.listing("").keys() == before
+    assert storage.listing("").keys() == before
 
     assert gc(store, "--days=0", "--delete") == shown
     assert gc(store, "--days=0") == {}
-    assert not objects.children("pack") and not objects.read(checkpoint)
-    assert "a" * 32 not in objects.children("embed")
-    assert all(objects.read(name) for name in foreign)
-    assert is_file(join(model_in_use(objects.uri()), "classifier.safetensors"))
-    assert not any(computed(run_here(cohort, objects.uri(), steps=STEPS[:6]).result()).values())
+    assert not storage.children("pack") and not storage.read(checkpoint)
+    assert "a" * 32 not in storage.children("embed")
+    assert all(storage.read(name) for name in foreign)
+    assert is_file(join(model_in_use(storage.uri()), "classifier.safetensors"))
+    assert not any(computed(run_here(cohort, storage.uri(), steps=STEPS[:6]).result()).values())
 
 
 def test_gc_spares_all_that_a_live_run_will_look_for_until_it_is_dead(store, cohort, local, run_here, monkeypatch):
-    objects = store.objects
+    storage = store.storage
     monkeypatch.setattr(registry, "kept_models", lambda _: [])  # as after six more promotions
     assert {"tile", "pack", "embed", "evaluate"} <= gc(store, "--days=0").keys()
     now = time.time()
     monkeypatch.setattr(history, "started", lambda _: now)  # an id tells whole seconds only
-    live = run_here(cohort, objects.uri(), steps=())
+    live = run_here(cohort, storage.uri(), steps=())
     time.sleep(0.02)
-    objects.create(f"embed/{'a' * 32}/{'b' * 12}/features.parquet", b"half")
+    storage.create(f"embed/{'a' * 32}/{'b' * 12}/features.parquet", b"half")
     assert gc(store, "--days=0", "--delete") == {}
 
     monkeypatch.setattr(history, "_LIVE_SECONDS", 0)
@@ -141,19 +141,19 @@ def test_gc_spares_all_that_a_live_run_will_look_for_until_it_is_dead(store, coh
 
 
 def test_gc_keeps_results_and_a_model_that_was_never_judged(store, local):
-    store.objects.delete(store.objects.listing(f"projects/{local.plan.project}/models"))
+    store.storage.delete(store.storage.listing(f"projects/{local.plan.project}/models"))
     assert gc(store, "--days=0", "--delete").keys() == {"tile", "pack", "embed", "slides", "feature_set"}
     for place in ("predictions", "report"):
-        assert is_file(local.result()[place].replace(local.plan.store, store.objects.uri()))
+        assert is_file(local.result()[place].replace(local.plan.store, store.storage.uri()))
 
 
 def test_gc_puts_everything_back_if_a_run_begins_meanwhile(store, cohort, run_here, monkeypatch):
-    objects, delete = store.objects, store.objects.delete
-    before, garbage = objects.listing("pack").keys(), freeing.find_garbage(objects, days=0)
-    monkeypatch.setattr(objects, "delete", lambda names: (delete(names), run_here(cohort, objects.uri(), steps=())))
+    storage, delete = store.storage, store.storage.delete
+    before, found = storage.listing("pack").keys(), garbage.find_garbage(storage, days=0)
+    monkeypatch.setattr(storage, "delete", lambda names: (delete(names), run_here(cohort, storage.uri(), steps=())))
     with pytest.raises(Refusal, match="nothing was removed"):
-        garbage.remove()
-    assert before and objects.listing("pack").keys() == before
+        found.remove()
+    assert before and storage.listing("pack").keys() == before
 
 
 def test_gc_removes_a_link_and_not_what_it_leads_to(plan, cohort, tmp_path):
@@ -163,7 +163,7 @@ def test_gc_removes_a_link_and_not_what_it_leads_to(plan, cohort, tmp_path):
     output, _ = store.ensure("heatmap", "a" * 32, lambda _: None)
     Path(output.uri("slides")).symlink_to(mine)
     assert gc(store, "--days=0", "--delete") == {"heatmap": 1}
-    assert sorted(mine.iterdir()) == before and not store.objects.children("heatmap")
+    assert sorted(mine.iterdir()) == before and not store.storage.children("heatmap")
 
 
 def test_gc_refuses_a_folder_that_is_no_store(tmp_path):

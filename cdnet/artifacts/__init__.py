@@ -1,0 +1,1 @@
+"""What stages store and read: encoders, features, models and tables."""

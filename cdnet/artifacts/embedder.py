@@ -1,0 +1,70 @@
+"""Running stored encoders on one device, batch after batch."""
+
+import hashlib
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from cdnet.artifacts.encoders import StoredEncoder
+from cdnet.errors import Refusal
+from cdnet.models.cpu import WorkerThreads
+from cdnet.models.encoder import Encoder, freeze_for_cpu, join_instances
+from cdnet.models.folder import load_encoder
+from cdnet.store.uris import local_path
+
+_GPU_BATCH, _TILES_A_LANE = 256, 8
+
+_by_content: dict[tuple[bytes, str], Encoder] = {}
+
+
+class Embedder:
+    """A network that several encoders hold, as a study's fusions do, runs once on each batch."""
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        if device != "cpu":
+            torch.cuda.set_device(device)
+        self._lanes = WorkerThreads() if device == "cpu" else None
+        self._batch: Tensor | None = None
+        self._features: dict[Encoder, Tensor] = {}
+        self.batch_size = _TILES_A_LANE * self._lanes.count if self._lanes else _GPU_BATCH
+
+    def width(self, encoder: StoredEncoder) -> int:
+        return sum(network.width for network in _networks(encoder, self._device))
+
+    def embed(self, encoder: StoredEncoder, batch: Tensor) -> Tensor:
+        """What `Encoder.embed` gives. New pixels must come as a new tensor, though they may be in the same memory."""
+        if batch is not self._batch:
+            self._batch, self._features = batch, {}
+        networks = _networks(encoder, self._device)
+        for network in networks:
+            if network not in self._features:
+                self._features[network] = self._run(network, batch)
+        return join_instances([self._features[network] for network in networks])
+
+    def _run(self, network: Encoder, batch: Tensor) -> Tensor:
+        return self._lanes.run(network.embed, batch, network.n_weights) if self._lanes else network.embed(batch)
+
+    def close(self) -> None:
+        if self._lanes:
+            self._lanes.close()
+
+
+@cache
+def _networks(encoder: StoredEncoder, device: str) -> list[Encoder]:
+    """Each as an encoder of its own. They are kept from turn to turn, with all that has been compiled for them."""
+    if StoredEncoder.at(encoder.uri) != encoder:
+        raise Refusal(f"The files of the encoder {encoder.uri} have changed. Restore them, or delete that folder.")
+    whole = load_encoder(local_path(encoder.uri))
+    pairs = zip(whole.description.parts, whole.networks, strict=True)
+    return [_shared(Encoder([part], [network]), device) for part, network in pairs]
+
+
+def _shared(network: Encoder, device: str) -> Encoder:
+    content = hashlib.sha256(network.description.model_dump_json().encode())
+    for weight in network.state_dict().values():
+        content.update(weight.contiguous().numpy().data)
+    if (key := (content.digest(), device)) not in _by_content:
+        _by_content[key] = freeze_for_cpu(network) if device == "cpu" else network.to(device)
+    return _by_content[key]

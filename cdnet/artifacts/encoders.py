@@ -1,0 +1,148 @@
+"""What `--encoder` may name: a stored encoder's folder, a published model at a scale, or two joined by `+`."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from cdnet.artifacts.lineage import Lineage
+from cdnet.config.encoders import DESCRIPTION_FILE, WEIGHTS_FILE, PatchLayout, parse_frozen
+from cdnet.errors import Refusal
+from cdnet.graph.run import Run
+from cdnet.store.keys import digest, file_digest
+from cdnet.store.outputs import Output
+from cdnet.store.uris import absolute, is_bucket, is_file, join, local_path, local_paths
+
+VERSION = 1
+FILES = (DESCRIPTION_FILE, WEIGHTS_FILE)
+
+
+@dataclass(frozen=True)
+class StoredEncoder:
+    uri: str
+    content: str
+
+    @classmethod
+    def at(cls, uri: str) -> Self:
+        try:
+            return cls(uri, digest([file_digest(path) for path in local_paths([join(uri, name) for name in FILES])]))
+        except OSError as error:
+            raise Refusal(f"Cannot read {Path(error.filename).name} of the encoder {uri}: {error.strerror}.") from None
+
+    @classmethod
+    def of(cls, output: Output) -> Self:
+        """From its manifest, so nothing is read."""
+        return cls(output.uri(), digest([output.manifest.digests[name] for name in FILES]))
+
+
+def described(uri: str) -> list[dict[str, Any]]:
+    """The description of each network in an encoder's folder, read without torch."""
+    return json.loads(local_path(join(uri, DESCRIPTION_FILE)).read_bytes())["parts"]
+
+
+def parts(name: str) -> list[str]:
+    """The two encoders of a fusion, or the one."""
+    if not _is_folder(name):
+        pluses = [at for at, mark in enumerate(name) if mark == "+"]
+        # Folders first, since one above them may have an @ and a + in its name.
+        if cuts := [at for at in pluses if _is_folder(name[:at])] or [at for at in pluses if "@" in name[:at]]:
+            return [name[: cuts[0]], name[cuts[0] + 1 :]]
+    return [name]
+
+
+def check(name: str) -> str:
+    """The name with folders made absolute, or a refusal."""
+    checked = []
+    for part in parts(name):
+        if _is_folder(part):
+            checked.append(absolute(part))
+        elif is_bucket(part) or ("@" not in part and _looks_like_a_path(part)):
+            raise Refusal(
+                f"{part} is not an encoder: there is no {DESCRIPTION_FILE} in it. Give a run's `encoder` or `model`."
+            )
+        else:
+            parse_frozen(part)
+            checked.append(part)
+    return "+".join(checked)
+
+
+def find(run: Run, name: str) -> StoredEncoder | None:
+    """The encoder, if nothing has to be fetched or joined."""
+    if _is_folder(name):
+        return StoredEncoder.at(name)
+    halves = [find(run, part) for part in parts(name)] if len(parts(name)) > 1 else []
+    output = run.store.find("encoder", _key(name, halves))
+    return StoredEncoder.of(output) if output else None
+
+
+def obtain(run: Run, name: str) -> StoredEncoder:
+    """A published model is copied into the store once, so later changes at its source change no feature."""
+    if _is_folder(name):
+        return StoredEncoder.at(name)
+    halves = [obtain(run, part) for part in parts(name)] if len(parts(name)) > 1 else []
+
+    def write(folder: Path) -> None:
+        from cdnet.models.encoder import frozen_encoder, fuse
+        from cdnet.models.folder import load_encoder, save_encoder
+
+        if halves:
+            save_encoder(fuse(*(load_encoder(local_path(half.uri)) for half in halves)), folder)
+            lineage(run, name).save(folder)
+        else:
+            run.note(f"Fetching {name}.")
+            save_encoder(frozen_encoder(parse_frozen(name)), folder)
+
+    return StoredEncoder.of(run.store.ensure("encoder", _key(name, halves), write)[0])
+
+
+def layouts(name: str) -> list[PatchLayout]:
+    """Of each of the encoder's networks. Nothing is fetched or joined."""
+    found = []
+    for part in parts(name):
+        if not _is_folder(part):
+            spec = parse_frozen(part)
+            found.append(PatchLayout(spec.grid, pyramid=spec.pyramid))
+            continue
+        with suppress(ValueError, LookupError, TypeError):  # loading it says what is wrong
+            networks = described(part)
+            found += map(PatchLayout.of, networks)
+    return found or [PatchLayout(1)]
+
+
+def tile_px(name: str) -> int:
+    """The side at which tiles are read for the encoder."""
+    return max(layout.tile_px for layout in layouts(name))
+
+
+def lineage(run: Run, name: str) -> Lineage:
+    """Whom the encoder has learnt from, without fetching or joining anything."""
+    return Lineage.union(
+        Lineage.of_encoder(run, part, StoredEncoder.at(part).content) if _is_folder(part) else Lineage(complete=False)
+        for part in parts(name)
+    )
+
+
+def published_key(model: str) -> str:
+    """Changes with the files of a model that is given as a folder."""
+    return _key(f"{model}@5x", [])
+
+
+def _key(name: str, halves: Sequence[StoredEncoder | None]) -> str:
+    if halves:
+        return digest(VERSION, [half and half.content for half in halves])
+    spec = parse_frozen(name)
+    files = []
+    if spec.source.startswith("local-dir:"):
+        files = sorted(local_path(spec.source.removeprefix("local-dir:")).glob("*.*"))
+    fields = {field: value for field, value in asdict(spec).items() if value}  # an unused option changes no key
+    return digest(VERSION, fields, [file_digest(file) for file in files if file.is_file()])
+
+
+def _is_folder(name: str) -> bool:
+    return len(name) < 4096 and is_file(join(name, DESCRIPTION_FILE))
+
+
+def _looks_like_a_path(name: str) -> bool:
+    return name.startswith(("/", ".", "~")) or ("/" in name and local_path(name).exists())

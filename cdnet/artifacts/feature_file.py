@@ -1,0 +1,69 @@
+"""Writing one slide's features, in bounded memory."""
+
+import math
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from torch import Tensor
+
+from cdnet.artifacts.embedder import Embedder
+from cdnet.artifacts.encoders import StoredEncoder
+from cdnet.graph.tiled_slide import TiledSlide
+from cdnet.slide_io.reading import SlideFault
+from cdnet.slides.patches import patch_corners
+from cdnet.store import tables
+
+_TILES_A_GROUP = 1024
+
+
+class FeatureWriter:
+    """Writes a row for each patch that tiling kept, with that patch's own corner and size."""
+
+    def __init__(self, path: Path, tiled: TiledSlide, encoder: StoredEncoder, embedder: Embedder) -> None:
+        self._tiled, self._encoder, self._embedder = tiled, encoder, embedder
+        self._tile_numbers = {(x, y): number for number, (x, y) in enumerate(tiled.corners().tolist())}
+        self._kept: np.ndarray | None = None  # The first features show which grid it is for.
+        self._schema = tables.features(embedder.width(encoder), encoder.content)
+        self._file = pq.ParquetWriter(path, self._schema, compression="none", use_dictionary=["slide_id", "size"])
+        self._xy: list[np.ndarray] = []
+        self._features: list[Tensor] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._file:
+            self._flush()
+
+    def add(self, xy: np.ndarray, pixels: Tensor) -> None:
+        # Features stay on the device until a group is full, so a GPU is not waited for at every batch.
+        self._features.append(self._embedder.embed(self._encoder, pixels))
+        self._xy.append(xy)  # Second, so that an encoder's error leaves the two lists alike.
+        if sum(map(len, self._xy)) >= _TILES_A_GROUP:
+            self._flush()
+
+    def _flush(self) -> None:
+        if not self._xy:
+            return
+        xy, features = np.concatenate(self._xy), torch.cat(self._features).cpu().numpy()
+        self._xy, self._features = [], []
+        grid = math.isqrt(features.shape[1])
+        if self._kept is None:
+            self._kept = self._tiled.kept_patches(grid)
+        kept = self._kept[[self._tile_numbers[x, y] for x, y in xy.tolist()]]
+        tile_size = self._tiled.facts["size"]
+        self._write(patch_corners(xy, tile_size, grid)[kept], tile_size // grid, features[kept])
+
+    def _write(self, xy: np.ndarray, size: int, features: np.ndarray) -> None:
+        finite = np.isfinite(features).all(axis=1)
+        if not finite.all():
+            x, y = xy[finite.argmin()]
+            raise SlideFault(f"the encoder gave NaN or infinity for the patch at ({x}, {y})")
+        slide_ids = pa.repeat(self._tiled.slide.slide_id, len(xy))
+        vectors = pa.FixedSizeListArray.from_arrays(features.ravel(), features.shape[1])
+        columns = [slide_ids, xy[:, 0], xy[:, 1], np.full(len(xy), size), vectors]
+        self._file.write_table(pa.table(columns, schema=self._schema))

@@ -1,0 +1,135 @@
+"""What `--features` may name: a feature set, or files made elsewhere."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from cdnet.artifacts.encoders import StoredEncoder
+from cdnet.artifacts.imported_features import open_imported, parquet_reader
+from cdnet.artifacts.lineage import Lineage
+from cdnet.config.tiling import TilingSettings
+from cdnet.errors import Corrupt, Refusal
+from cdnet.exchange.origin import Origin, common_origin
+from cdnet.graph.run import Run
+from cdnet.mil.bags import BagInfo
+from cdnet.store import integrity
+from cdnet.store.records import Record
+from cdnet.store.uris import absolute, is_file, join, local_path, parent, unchecked_paths
+from cdnet.wording import count, examples
+
+FILE = "feature_set.json"
+
+
+class SlideEntry(BaseModel):
+    slide_id: str
+    slide: str
+    """The digest of the slide's files."""
+    mpp: float
+    file: str
+    rows: int
+    content: str
+    in_regions: bool | None = None
+    """Whether only the regions of `cohort.regions` were tiled. None in a set that does not say."""
+
+
+class FeatureSet(Record):
+    """Places in the same store are relative to this file, so that the store can be moved."""
+
+    FORMAT = "feature set"
+    encoder: StoredEncoder
+    tiling: TilingSettings
+    slides: str
+    members: list[SlideEntry]
+
+
+@dataclass(frozen=True)
+class Features:
+    bags: dict[str, BagInfo]
+    encoder: StoredEncoder | None = None
+    tiling: TilingSettings | None = None
+    slides_table: str | None = None
+    members: dict[str, SlideEntry] = field(default_factory=dict)
+    maker: str | None = None
+    """The digest of the encoder, which our own files carry even outside a set."""
+    path_of: Callable[[str], Path] = local_path
+    """Where a bag's file can be read."""
+    origins: dict[str, Origin] = field(default_factory=dict)
+    """Outside a feature set: what each slide's file states."""
+    empty: list[str] = field(default_factory=list)
+
+    def origin(self, declared: Origin, mpp_of: Callable[[str], float | None]) -> Origin:
+        """That of all the slides. `declared` is the user's word, and `mpp_of` gives a slide's scale if it is known."""
+        if self.encoder:
+            return Origin(maker=self.maker)
+        by_slide = {name: stated.on_slide_of(mpp_of(name)) for name, stated in self.origins.items()}
+        return common_origin({name: origin.completed_by(declared) for name, origin in by_slide.items()})
+
+    def tell_empty(self, warn: Callable[[str], None]) -> None:
+        if self.empty:
+            warn(
+                f"{count(len(self.empty), 'slide')} with no tiles in the features, left out: {examples(self.empty, 1000)}"
+            )
+
+    def slide_content(self, slide_id: str) -> str:
+        return self.members[slide_id].slide if self.members else self.bags[slide_id].content
+
+    def in_regions(self, slide_id: str) -> bool | None:
+        return self.members[slide_id].in_regions if self.members else None
+
+    def lineage(self, run: Run) -> Lineage:
+        return Lineage.of_encoder(run, self.encoder.uri if self.encoder else None, self.maker)
+
+    def refuse_other_scale(self, asked: Mapping[str, float | None]) -> None:
+        for slide_id, member in self.members.items():
+            if (mpp := asked.get(slide_id)) and not math.isclose(mpp, member.mpp, rel_tol=0.01):
+                raise Refusal(
+                    f"The features of slide {slide_id} were made at {member.mpp:g} µm per pixel, but the sheet "
+                    f"says {mpp:g}. Embed again with the same --labels and settings."
+                )
+
+
+def open_features(uri: str) -> Features:
+    uri = absolute(uri)
+    if uri.lower().endswith(".json"):
+        return _open_set(uri)
+    if is_file(join(uri, FILE)):
+        return _open_set(join(uri, FILE))
+    found = open_imported(uri)
+    origins = {slide_id: found.origins[bag.file] for slide_id, bag in found.bags.items()}
+    maker = next(iter(origins.values())).maker
+    return Features(found.bags, maker=maker, path_of=found.paths.__getitem__, origins=origins, empty=found.empty)
+
+
+def _open_set(uri: str) -> Features:
+    place = partial(join, parent(uri))
+
+    @cache
+    def fetched() -> dict[str, integrity.Expected]:
+        """All side by side, and only when one is read."""
+        files = [place(member.file) for member in listed.members]
+        found = zip(files, unchecked_paths(files), listed.members, strict=True)
+        return {file: integrity.Expected(file, path, member.content) for file, path, member in found}
+
+    def path_of(file: str) -> Path:
+        try:
+            integrity.require([expected := fetched()[file]])
+        except Corrupt:
+            integrity.require([*fetched().values()])  # or each damaged file would cost a run of its own
+            raise
+        return expected.path
+
+    read = parquet_reader(path_of)
+    listed = FeatureSet.load(local_path(uri))
+    return Features(
+        bags={m.slide_id: BagInfo(place(m.file), m.rows, m.content, read) for m in listed.members},
+        encoder=StoredEncoder(place(listed.encoder.uri), listed.encoder.content),
+        tiling=listed.tiling,
+        slides_table=place(listed.slides),
+        members={member.slide_id: member for member in listed.members},
+        maker=listed.encoder.content,
+        path_of=path_of,
+    )

@@ -1,0 +1,105 @@
+"""A prediction's tables, by slide and by patient."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cdnet.artifacts import scoring
+from cdnet.artifacts.model import ModelCard
+from cdnet.mil.trust import FLAGS, Trust
+from cdnet.report.sheets import write_csv
+
+FILES = {
+    "predictions": scoring.PREDICTIONS,
+    "predictions_csv": "predictions.csv",
+    "patient_predictions": scoring.PATIENTS,
+    "patient_predictions_csv": "patients.csv",
+}
+_VERDICT = {"flagged": pa.bool_(), "reason": pa.string()}
+_TRUST = {
+    **_VERDICT,
+    **dict.fromkeys(FLAGS, pa.bool_()),
+    "n_tiles": pa.int64(),
+    "distance": pa.float64(),
+    "disagreement": pa.float64(),
+    "n_patches": pa.int64(),
+    "attended_distance": pa.float64(),
+}
+
+Row = dict[str, Any]
+
+
+def with_trust(table: pa.Table, trusts: Sequence[Trust]) -> pa.Table:
+    return _beside(table, [vars(trust) | trust.flags | _verdict(trust.reasons) for trust in trusts], _TRUST)
+
+
+def unscored_row(slide_id: str, patient: str | None, status: str, reason: str) -> Row:
+    """For a slide that ended empty or failed."""
+    verdict = _verdict([f"not scored: {reason}"]) | {"little_tissue": status == "empty" or None}
+    return {"slide_id": slide_id, "patient_id": patient, **verdict, "n_tiles": 0, "n_patches": 0}
+
+
+def write(
+    folder: Path, table: pa.Table, unscored: Sequence[Row], set_aside: Mapping[str, str], card: ModelCard
+) -> None:
+    """The Parquet files hold what was scored. The sheets, which people read, also list what was not.
+
+    `set_aside` says why a slide has no part in its patient's row.
+    """
+    kinds = [{"set_aside": set_aside.get(name)} for name in table["slide_id"].to_pylist()]
+    table = _beside(table, kinds, {"set_aside": pa.string()})
+    lost = [row | {"set_aside": set_aside.get(row["slide_id"])} for row in unscored]
+    everything = _with_rows(table, lost).sort_by("slide_id")
+
+    counted = table.filter(table["set_aside"].is_null())
+    patients = scoring.patient_table(counted, card.classes, card.clear)
+    names, reasons = patients["patient_id"].to_pylist(), _reasons_by_patient(everything)
+    for patient, slide_id in _outvoted(counted, patients, card.positive_class):
+        reasons[patient].append(f"{slide_id}: called {card.positive_class}, unlike the mean of the patient's slides")
+    patients = _beside(patients, [_verdict(reasons[name]) for name in names], _VERDICT)
+    others = [
+        {"patient_id": name, "n_slides": 0, **_verdict(reasons[name] or ["not scored: no usable tumour slide"])}
+        for name in reasons.keys() - names
+    ]
+
+    pq.write_table(table, folder / FILES["predictions"])
+    pq.write_table(patients, folder / FILES["patient_predictions"])
+    write_csv(everything, folder / FILES["predictions_csv"])
+    write_csv(_with_rows(patients, others).sort_by("patient_id"), folder / FILES["patient_predictions_csv"])
+
+
+def _reasons_by_patient(slides: pa.Table) -> dict[str, list[str]]:
+    """Every patient has an entry."""
+    reasons = defaultdict[str, list[str]](list)
+    for row in slides.select(["slide_id", "patient_id", "reason", "set_aside"]).to_pylist():
+        own = reasons[row["patient_id"] or row["slide_id"]]
+        if row["reason"] and not row["set_aside"]:
+            own.append(f"{row['slide_id']}: {row['reason']}")
+    return reasons
+
+
+def _outvoted(slides: pa.Table, patients: pa.Table, positive: str | None) -> Iterator[tuple[str, str]]:
+    """The patient and id of each slide that is called positive although its patient is not."""
+    calls = {(row["patient_id"], row["split"]): row["predicted"] for row in patients.to_pylist()}
+    for row in slides.select(["slide_id", "patient_id", "split", "predicted"]).to_pylist():
+        patient = row["patient_id"] or row["slide_id"]
+        if row["predicted"] == positive and calls[patient, row["split"]] != positive:
+            yield patient, row["slide_id"]
+
+
+def _verdict(reasons: Sequence[str]) -> Row:
+    return {"flagged": bool(reasons), "reason": "; ".join(reasons) or None}
+
+
+def _with_rows(table: pa.Table, rows: Sequence[Row]) -> pa.Table:
+    return pa.concat_tables([table, pa.Table.from_pylist(rows, table.schema)])
+
+
+def _beside(table: pa.Table, rows: Sequence[Row], types: Mapping[str, pa.DataType]) -> pa.Table:
+    for name, kind in types.items():
+        table = table.append_column(name, pa.array([row[name] for row in rows], kind))
+    return table

@@ -1,0 +1,1 @@
+"""The order of the stages, and the plan, results and history of a run."""

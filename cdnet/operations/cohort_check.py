@@ -1,0 +1,71 @@
+"""The cohort and split that a run would have, from the sheets and the slides' names alone."""
+
+import gc
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cdnet.cohort.matching import slides_named
+from cdnet.cohort.splits import classes_of
+from cdnet.errors import Refusal
+from cdnet.events import Listener
+from cdnet.graph.plan import PlannedSlide
+from cdnet.graph.run import Run
+from cdnet.mil.calibration import reported_class
+from cdnet.planning import split
+from cdnet.planning.prepare import describe
+from cdnet.planning.request import Request, new_plan
+from cdnet.planning.sheets import read_sheets, rows_of
+from cdnet.slide_io import inventory
+from cdnet.slides.discover import MAX_SLIDES
+
+
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """A cohort is millions of objects with no cycles, and searching them for some takes a third of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_without_collector()
+def check_cohort(request: Request, listener: Listener) -> dict[str, Any]:
+    """No slide is read or fetched, and nothing is stored."""
+    run = Run(plan := new_plan(request), listener)
+    sheets = read_sheets(request.sheets, plan.settings.cohort, need_labels=True)
+    if request.slides:
+        files = inventory.find(request.slides, request.settings.storage, run.warn)
+        slide_ids = [file.slide_id for file in files]
+    elif not (slide_ids := slides_named(sheets.rows)):
+        raise Refusal("The sheets name patients and no slides. Add --slides, or a manifest or a sheet of slides.")
+    if len(slide_ids) > MAX_SLIDES:
+        raise Refusal(f"The sheets name {len(slide_ids):,} slides, above the limit of {MAX_SLIDES:,}.")
+    rows = rows_of(run, slide_ids, sheets, splits=True)
+    given = split.sheet_split(run, rows)
+    plan.slides = [PlannedSlide(slide_id=name, content=f"unread {name}") for name in slide_ids]
+    describe(run, rows, splits=True)
+    split.split_cohort(run, given, request.project, lambda: None, record=False)
+
+    cases = [slide.case for slide in plan.slides if slide.case]
+    sides = ["val" if case.validates else case.side for case in cases]
+    counts: dict[str, Counter[str]] = {}
+    for side, label in sorted(zip(sides, (case.label for case in cases), strict=True)):
+        counts.setdefault(side, Counter())[label] += 1
+    classes = classes_of(cases)
+    positive = reported_class(classes, plan.settings.mil)
+    return {
+        "target": plan.target,
+        "positive_class": None if positive is None else classes[positive],
+        "project": plan.project,
+        "split": str(plan.scheme),
+        "counts": counts,
+        "crossing_patients": given.crossing if given else {},
+        "cohort": [
+            {"slide_id": c.slide_id, "patient_id": c.patient, "site": c.site, "label": c.label, "split": side}
+            for c, side in zip(cases, sides, strict=True)
+        ],
+        "warnings": plan.warnings,
+    }

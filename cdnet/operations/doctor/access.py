@@ -1,0 +1,56 @@
+"""Checks of what a run must reach: its store, its slides and the cluster."""
+
+import uuid
+from collections.abc import Sequence
+
+from cdnet.cluster import trainjob
+from cdnet.config.settings import Settings
+from cdnet.errors import Refusal
+from cdnet.graph.run import Run
+from cdnet.planning.request import Request, new_plan
+from cdnet.slide_io import inventory
+from cdnet.stages import tile
+from cdnet.store.outputs import open_storage
+from cdnet.wording import count
+
+_SLIDES_TRIED = 3
+
+
+def store(uri: str) -> str:
+    storage, folder = open_storage(uri), f"doctor-{uuid.uuid4().hex}"
+    name = f"{folder}/probe"
+    try:
+        storage.create(name, b"first")
+        storage.create(name, b"second")
+        if storage.read(name) != b"first" or name not in storage.listing(folder):
+            raise Refusal(f"{storage.uri()} does not keep what was first written to it, so runs cannot share it.")
+        storage.delete([name])
+    finally:
+        storage.remove(folder)
+    return f"{storage.uri()} can be written, read, listed and deleted from."
+
+
+def slides(sources: Sequence[str], store: str, settings: Settings) -> str:
+    """Lists them all, and tiles the first few without storing anything: whole, since those may have no regions."""
+    settings = settings.model_copy(update={"cohort": settings.cohort.model_copy(update={"regions": None})})
+    files = inventory.find(sources, settings.storage)
+    run = Run(new_plan(Request("tile", store, settings)), lambda _: None)
+    run.plan.slides = inventory.take(files[:_SLIDES_TRIED], run, remember=False)
+    tiled, failures = tile.rehearse(run)
+    if failures:
+        reasons = "; ".join(f"{name}: {reason}" for name, reason in failures.items())
+        raise Refusal(f"Of the first {len(run.plan.slides)} of {count(len(files), 'slide')}, these fail. {reasons}.")
+    tiles = count(sum(found.n_tiles for found in tiled), "tile")
+    return f"{count(len(files), 'slide')}, with {tiles} on the first {len(tiled)}."
+
+
+def cluster(namespace: str, account: str | None) -> str:
+    """The API server validates a TrainJob, and Trainer looks for its runtime, but none is created."""
+    from cdnet.cluster.api import Api
+
+    api = Api(namespace, retries=0, account=account)
+    if missing := api.missing_rights():
+        raise Refusal(f"In {namespace}, {account or 'this account'} may not {', '.join(missing)}. Apply the manifests.")
+    layout = trainjob.JobLayout(image="cdnet", nodes=1, gpus=1, volume="data", max_hours=1)
+    api.create_job(trainjob.manifest("cdnet-doctor", layout, ["true"], seconds=60), dry=True)
+    return f"In {namespace}, {account or 'this account'} may run TrainJobs, and ours is valid."

@@ -1,0 +1,70 @@
+"""Whether a run keeps its project's encoder or trains another."""
+
+from cdnet.artifacts import encoders
+from cdnet.artifacts.lineage import Lineage
+from cdnet.cohort.text import normalize_column
+from cdnet.graph import history
+from cdnet.graph.plan import Plan
+from cdnet.graph.results import TaskResult
+from cdnet.graph.run import Run
+from cdnet.store.uris import is_file, is_intact, join
+from cdnet.wording import count
+
+_Tissue = tuple[str, float | None, str | None]
+
+
+def apply_encoder_policy(run: Run) -> None:
+    """Gives the plan, once it is split, the project's encoder if that is to be kept."""
+    plan, rules = run.plan, run.settings.retrain
+    if plan.goal != "run" or not plan.trains_encoder or rules.encoder in (None, "on_change"):
+        return
+    if not (found := _latest(run)):
+        run.note("The project has no encoder with these settings yet, so one is pre-trained.")
+        return
+    encoder, learnt = found
+    changed = len({content for content, *_ in learnt ^ _training(plan)})
+    keep = rules.encoder == "never" or changed <= rules.growth * len(learnt)
+    limit = "is never" if rules.encoder == "never" else f"is on_growth, by {rules.growth * 100:g}%"
+    run.note(
+        f"The encoder is {'kept' if keep else 'trained again'}: it was given {count(len(learnt), 'slide')}, "
+        f"{changed:,} have been added, removed or changed since, and retrain.encoder {limit}."
+    )
+    if keep:
+        plan.encoders = [encoder]
+        plan.keeps_encoder = True
+
+
+def _latest(run: Run) -> tuple[str, set[_Tissue]] | None:
+    """The newest encoder that the project trained as this run would, and the slides that it was given.
+
+    It need not be that of the model in use: else, after one refusal, every new slide would cost a pre-training.
+    One that was trained for the run's own target comes first, since other slides may have another target's labels.
+    """
+
+    def pretrained(run_id: str) -> bool:  # a receipt is far quicker to read than a plan
+        data = run.store.storage.read(name := f"runs/{run_id}/pretrain-0.json")
+        return bool(data and TaskResult.parse(data, run.store.storage.uri(name)).work)
+
+    tested = [slide for slide in run.plan.slides if slide.case and slide.case.side == "test"]
+    of_another_target = None
+    for past in history.runs(run.store.storage, filter(pretrained, history.run_ids(run.store.storage))):
+        if past.plan.trains_encoder and _recipe(past.plan) == _recipe(run.plan):
+            encoder = past.here(past.receipts("pretrain")[0].results["encoder"])
+            if all(is_file(join(encoder, name)) for name in encoders.FILES) and is_intact(encoder):
+                lineage = Lineage.at(encoder).named_by(run.plan)
+                if any(map(lineage.knows, tested)):
+                    continue
+                if normalize_column(past.settings.cohort.label_column) == normalize_column(
+                    run.settings.cohort.label_column
+                ):
+                    return encoder, _training(past.plan)
+                of_another_target = of_another_target or (encoder, _training(past.plan))
+    return of_another_target
+
+
+def _recipe(plan: Plan) -> object:
+    return plan.project, plan.settings.pretrain.recipe(), plan.settings.tiling
+
+
+def _training(plan: Plan) -> set[_Tissue]:
+    return {(slide.content, slide.mpp, slide.regions_content) for slide in plan.slides if slide.pretrains}

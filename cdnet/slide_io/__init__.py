@@ -1,0 +1,1 @@
+"""Finding slides in storage, and bringing their pixels to a stage."""

@@ -1,1 +1,0 @@
-"""Encoders, and the features that they make or that come from elsewhere."""

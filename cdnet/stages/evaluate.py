@@ -1,0 +1,107 @@
+"""The evaluate step: trains the slide classifiers, scores the test slides once, and stores the model."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from cdnet import compute
+from cdnet.artifacts import assessment, model, model_card, scoring
+from cdnet.artifacts.encoders import StoredEncoder
+from cdnet.artifacts.feature_set import Features
+from cdnet.artifacts.lineage import Lineage
+from cdnet.artifacts.run_features import features_of, open_bags, origin_of
+from cdnet.cohort.splits import check_split
+from cdnet.errors import Refusal
+from cdnet.graph.plan import PlannedSlide
+from cdnet.graph.results import TaskResult, tally
+from cdnet.graph.run import Run
+from cdnet.mil.calibration import clear_class
+from cdnet.store.keys import digest, file_digest
+
+VERSION = 6
+MODEL = "model"
+
+
+def evaluate(run: Run) -> None:
+    slides, lineage, key = _inputs(run)
+    with compute.recording() as used:
+        output, computed = run.store.ensure("evaluate", key, partial(_evaluate, run, slides, lineage))
+    files = {
+        "predictions": scoring.PREDICTIONS,
+        "patient_predictions": scoring.PATIENTS,
+        "assessment": assessment.FILE,
+        "model": MODEL,
+    }
+    results = {name: output.uri(file) for name, file in files.items()} | output.facts
+    run.record("evaluate", TaskResult(work=tally(int(computed), int(not computed)), results=results, compute=used))
+
+
+def is_stored(run: Run) -> bool:
+    """Whether `evaluate` would find its output and train nothing."""
+    return run.store.find("evaluate", _inputs(run)[2]) is not None
+
+
+def _inputs(run: Run) -> tuple[list[PlannedSlide], Lineage, str]:
+    """The slides to learn from or test, what their encoder learnt from, and the output's key."""
+    features, scheme = features_of(run), run.plan.scheme
+    assert scheme
+    slides = [slide for slide in run.plan.slides if slide.case and slide.slide_id in features.bags]
+    check_split([slide.case for slide in slides if slide.case], scheme, False)
+    inputs = [(features.bags[slide.slide_id].content, slide.content, slide.patient, slide.case) for slide in slides]
+    lineage, versions = features.lineage(run).named_by(run.plan), (VERSION, model_card.VERSION)
+    tiling = features.tiling, _within_regions(features, slides)
+    key = digest(versions, inputs, scheme, run.plan.target, run.settings.mil, origin_of(run), tiling, lineage)
+    return slides, lineage, key
+
+
+def _learners(slides: Sequence[PlannedSlide]) -> list[PlannedSlide]:
+    return [slide for slide in slides if slide.case and slide.case.side != "test"]
+
+
+def _within_regions(features: Features, slides: Sequence[PlannedSlide]) -> bool:
+    inside = [bool(features.in_regions(slide.slide_id)) for slide in _learners(slides)]
+    return 2 * sum(inside) > len(inside)
+
+
+def _evaluate(run: Run, slides: Sequence[PlannedSlide], lineage: Lineage, folder: Path) -> dict[str, Any]:
+    from cdnet.mil import evaluation
+
+    features, scheme, mil = features_of(run), run.plan.scheme, run.settings.mil
+    assert scheme
+    if (encoder := features.encoder) and StoredEncoder.at(encoder.uri) != encoder:
+        raise Refusal(f"The encoder {encoder.uri} has changed since it made these features. Embed the slides again.")
+    cases = [slide.case for slide in slides if slide.case]
+    bags = open_bags(run, slides)
+    done = evaluation.evaluate(bags, cases, scheme, mil, partial(run.progress, "evaluate"))
+
+    splits = ["test" if case.side in scheme.tested else "val" if case.validates else "train" for case in cases]
+    by_slide = scoring.slide_table(slides, splits, done.classes, done.model.probabilities, done.model.attention_spread)
+    by_patient = scoring.patient_table(by_slide, done.classes, clear_class(done.classes, mil))
+    pq.write_table(by_slide, folder / scoring.PREDICTIONS)
+    pq.write_table(by_patient, folder / scoring.PATIENTS)
+    found = assessment.assess(done, cases, by_patient, mil)
+    (folder / assessment.FILE).write_bytes(found.dump())
+
+    (folder / MODEL).mkdir()
+    done.model.fit.ensemble.save(folder / MODEL / model.CLASSIFIER)
+    model.ModelCard(
+        target=run.plan.target,
+        origin=origin_of(run),
+        classes=done.classes,
+        calibration=done.model.calibration,
+        mil=mil,
+        encoder=encoder.content if encoder else None,
+        tiling=features.tiling,
+        within_regions=_within_regions(features, slides),
+        learnt_from=Lineage.union([Lineage.of(_learners(slides)), lineage]),
+        validation_loss=done.model.fit.validation_loss.round(5).tolist(),
+        classifier=file_digest(folder / MODEL / model.CLASSIFIER),
+    ).save(folder / MODEL, encoder)
+    lineage.save(folder / MODEL)
+    results = found.results()
+    score = done.model.fit.ensemble.score
+    model_card.complete(folder / MODEL, run, slides, bags, results, lambda bag: score(bag).attention)
+    return results

@@ -1,1 +1,0 @@
-"""Training and testing the slide classifier, and the model and report that result."""

@@ -1,1 +1,0 @@
-"""A stored model on new slides."""

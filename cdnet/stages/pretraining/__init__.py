@@ -1,1 +1,0 @@
-"""Packs, and training an encoder on them, on one machine or as a TrainJob."""

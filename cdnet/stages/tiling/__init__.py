@@ -1,1 +1,0 @@
-"""Indexing slides' tiles, and reading their pixels for later steps."""

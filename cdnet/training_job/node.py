@@ -1,0 +1,74 @@
+"""One node of a TrainJob: `python -m cdnet.training_job.node PLAN`, under Trainer's `PET_*` variables.
+
+Every node fetches the packs. The first also keeps the checkpoints and stores the encoder.
+"""
+
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from pathlib import Path
+from urllib.parse import unquote
+
+from cdnet.errors import Refusal
+from cdnet.graph.run import Run
+from cdnet.pretrain import launch
+from cdnet.pretrain.job import Preempted, Progress, TrainingEvent
+from cdnet.pretrain.signals import catching_sigterm
+from cdnet.pretrain.worker import REFUSED
+from cdnet.training_job import heartbeat
+from cdnet.training_job.training import Training
+from cdnet.wording import count
+
+GRACE_SECONDS = 120.0
+
+
+def main(plan: str) -> int:
+    # A container's first process ignores every signal that it has no handler for.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(Preempted.STATUS))
+    warnings.showwarning = lambda message, *_, **__: _say(TrainingEvent(warning=str(message)))
+    try:
+        run = Run.open(unquote(plan), lambda _: None)
+        threading.Thread(target=_stop_when_abandoned, args=(run,), daemon=True).start()
+        _train(Training(run))
+    except Refusal as refusal:
+        _say(TrainingEvent(refusal=str(refusal)))
+        return REFUSED
+    except launch.RanksFailed as failure:
+        print(failure, flush=True)
+        return 1
+    return 0
+
+
+def _train(training: Training) -> None:
+    print(f"Opening {count(len(training.packs), 'pack')}.", flush=True)
+    _ = training.local_packs  # fetched while a signal still ends this process at once
+    with catching_sigterm():  # so that none cuts the last checkpoint's upload short
+        if os.environ["PET_NODE_RANK"] == "0":
+            training.store_encoder(launch.pretrain_as_node, _say_progress)
+        else:
+            with tempfile.TemporaryDirectory() as unused:
+                training.train(launch.pretrain_as_node, Path(unused), Path(unused), _say_progress)
+
+
+def _stop_when_abandoned(run: Run) -> None:
+    heartbeat.wait_for_silence(run)
+    print("No task waits for this job any longer, so it stops.", flush=True)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(GRACE_SECONDS)  # torchrun heeds no signal while it waits for another node
+    os._exit(Preempted.STATUS)
+
+
+def _say_progress(progress: Progress) -> None:
+    _say(TrainingEvent(progress=progress))
+
+
+def _say(event: TrainingEvent) -> None:
+    print(event.as_line(), end="", flush=True)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,106 @@
+"""Training an encoder on a run's packs, in the same way on one machine and on a TrainJob's first node."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol, cast
+
+from cdnet import compute
+from cdnet.artifacts.lineage import Lineage
+from cdnet.config.pretrain import PretrainSettings
+from cdnet.errors import Refusal
+from cdnet.graph.run import Run
+from cdnet.graph.tiled_slide import TiledSlide
+from cdnet.pretrain.job import Progress, TrainingOutcome
+from cdnet.pretrain.schedule import plan_schedule
+from cdnet.stages import pack, tile
+from cdnet.store import integrity
+from cdnet.store.outputs import Output
+from cdnet.store.uris import unchecked_paths
+
+OnProgress = Callable[[Progress], None]
+
+
+class Train(Protocol):
+    def __call__(
+        self, packs: list[Path], settings: PretrainSettings, *, checkpoints: Path, out: Path, on_progress: OnProgress
+    ) -> TrainingOutcome: ...
+
+
+def refuse_unfit_warm_start(run: Run) -> None:
+    """Before the packing, which may take hours."""
+    settings = run.settings.pretrain
+    if settings.warm_start and pack.pending(run, run.plan.slides):
+        from cdnet.models.description import describe_trained
+        from cdnet.models.vit import ViT
+        from cdnet.models.warm_start import start_from
+
+        start_from(cast(ViT, describe_trained(settings).build()), settings.warm_start)
+
+
+@dataclass
+class Training:
+    run: Run
+    _told: int = 0
+
+    @cached_property
+    def members(self) -> list[TiledSlide]:
+        return pack.members(tile.usable(self.run, self.run.plan.slides, "pack"))
+
+    @cached_property
+    def key(self) -> str:
+        return pack.encoder_key(self.run, self.members)
+
+    @property
+    def checkpoints(self) -> str:
+        return f"checkpoints/{self.key}"
+
+    @cached_property
+    def packs(self) -> list[Output]:
+        found = self.run.store.find_all("pack", [pack.key(self.run, member) for member in self.members])
+        if not all(found):
+            raise Refusal("Packs were removed from the store during the run. Run again to make them anew.")
+        return [output for output in found if output]
+
+    @cached_property
+    def local_packs(self) -> list[Path]:
+        """Hashing them would keep the GPUs waiting, and each tile is checked as it is read."""
+        return unchecked_paths([output.uri(pack.FILE) for output in self.packs])
+
+    def train(self, train: Train, checkpoints: Path, out: Path, on_progress: OnProgress) -> TrainingOutcome:
+        """A pack that training finds damaged is marked, so that the next run makes it again."""
+        packs, settings = self.local_packs, self.run.settings.pretrain
+        try:
+            return train(packs, settings, checkpoints=checkpoints, out=out, on_progress=on_progress)
+        except Refusal as refusal:
+            for output, path in zip(self.packs, packs, strict=True):
+                if str(path) in str(refusal):
+                    integrity.check([(output.uri(pack.FILE), path)])
+            raise
+
+    def encoder(self) -> Output | None:
+        return self.run.store.find("encoder", self.key)
+
+    def store_encoder(self, train: Train, on_progress: OnProgress) -> Output:
+        settings, store = self.run.settings.pretrain, self.run.store
+        lineage = Lineage.of(member.slide for member in self.members)
+        lineage.complete = not settings.warm_start
+        lineage.caveat = plan_schedule(sum(output.facts["n_tiles"] for output in self.packs), settings).warning
+        with store.attempt("encoder", self.key) as attempt:
+            with store.storage.synced(self.checkpoints) as folder, compute.recording() as used:
+                outcome = self.train(train, folder, attempt.folder, on_progress)
+            lineage.save(attempt.folder)
+            return attempt.commit(
+                steps=outcome.steps, resumed_from_step=outcome.resumed_from_step, compute=asdict(used)
+            )
+
+    def tell(self, progress: Progress) -> None:
+        if progress.resumed_from_step != self._told:
+            self.run.note(f"Pre-training resumes from its checkpoint at step {progress.resumed_from_step:,}.")
+            self._told = progress.resumed_from_step
+        text, figures = "", dict[str, Any]()
+        if progress.loss is not None:
+            text = f"loss {progress.loss:.3f}, {progress.tiles_per_second:,.0f} tiles/s"
+            figures = {"loss": progress.loss, "tiles_per_second": progress.tiles_per_second}
+        self.run.progress("pretrain", progress.step, progress.steps, text, **figures)

@@ -1,0 +1,21 @@
+"""Numbers and lists as messages spell them."""
+
+from collections.abc import Collection
+from itertools import islice
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{max(2, seconds):.0f} seconds"
+
+
+def examples(names: Collection[str], most: int = 5) -> str:
+    """The names, or the first of them and how many more there are."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(islice(names, most)) + rest
