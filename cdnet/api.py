@@ -1,20 +1,23 @@
-"""The commands as functions. Each shares the store with the command of its name, and raises `Refusal` as that does."""
+"""The Python functions. The command of each one's name calls it, and exits with the message of its `Refusal`.
+
+The rest of the package is imported only when it is needed, so that `import cdnet` and `cdnet --help` are instant.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack
 
 from cdnet.errors import Refusal
+from cdnet.events import Listener
 
 if TYPE_CHECKING:
     import numpy as np
     import pyarrow as pa
 
-    from cdnet.graph.plan import Goal
+    from cdnet.graph.order import Command
     from cdnet.mil.statistics import Estimate
 
 Uri = str | os.PathLike[str]
@@ -26,8 +29,11 @@ class Options(TypedDict, total=False):
     project: str
     preset: str
     config: Uri
-    settings: Mapping[str, Any]
-    """As `--set` takes them: `{"mil.epochs": 20}`."""
+    settings: Mapping[str, Any] | Iterable[str]
+    """What `--set` takes, as `{"mil.epochs": 20}` or `["mil.epochs=20"]`."""
+    dry_run: bool
+    listener: Listener
+    """Is given progress and messages, which otherwise go to standard error."""
 
 
 class Bag(NamedTuple):
@@ -75,7 +81,7 @@ class Result:
 
     @property
     def positive_class(self) -> str | None:
-        """The class that sensitivity is about. None if no class is plainly positive."""
+        """The class that sensitivity is about. None if no class is clearly the positive one."""
         return self._get("positive_class")
 
     @property
@@ -117,12 +123,38 @@ class Result:
 
 def run(slides: Sources, labels: Sources, *, encoder: Uri | None = None, **options: Unpack[Options]) -> Result:
     """Tiles, pre-trains unless an `encoder` is given, embeds, trains and tests the classifier, and reports."""
-    return _carry_out("run", options, slides=_all(slides), labels=_all(labels), encoders=_all(encoder))
+    return _carry_out("run", options, slides=slides, labels=labels, encoder=encoder)
 
 
-def embed(slides: Sources, encoder: Uri, *, labels: Sources | None = None, **options: Unpack[Options]) -> Result:
-    """Stores a feature vector for each tile. The sheet `labels` is read for its `mpp` column."""
-    return _carry_out("embed", options, slides=_all(slides), labels=_all(labels), encoders=_all(encoder))
+def tile(slides: Sources, *, labels: Sources | None = None, **options: Unpack[Options]) -> Result:
+    """Finds the tissue on each slide, and indexes its tiles. The sheet `labels` is read for its `mpp` column."""
+    return _carry_out("tile", options, slides=slides, labels=labels)
+
+
+def pretrain(slides: Sources, *, labels: Sources | None = None, **options: Unpack[Options]) -> Result:
+    """Pre-trains an encoder. With `labels`, it uses only the training patients."""
+    return _carry_out("pretrain", options, slides=slides, labels=labels)
+
+
+def embed(slides: Sources, encoder: Sources, *, labels: Sources | None = None, **options: Unpack[Options]) -> Result:
+    """Stores a feature vector for each patch. The sheet `labels` is read for its `mpp` column."""
+    return _carry_out("embed", options, slides=slides, labels=labels, encoder=encoder)
+
+
+def study(
+    slides: Sources,
+    labels: Sources,
+    *,
+    encoder: Iterable[str] = (),
+    table: str | None = None,
+    **options: Unpack[Options],
+) -> Result:
+    """Compares encoders on one cohort and one split. Without any `encoder`, they are those of the paper's `table`."""
+    from cdnet.config.study import choose
+
+    chosen = choose(table, options.get("preset"), [encoder] if isinstance(encoder, str) else list(encoder))
+    options["preset"] = chosen.preset
+    return _carry_out("study", options, slides=slides, labels=labels, encoder=chosen.encoders, table=chosen.table)
 
 
 def evaluate(
@@ -138,7 +170,7 @@ def evaluate(
     `features_encoder` and `patch_um` say what made the features, if their files do not.
     """
     declared = {"features_encoder": features_encoder, "patch_um": patch_um}
-    return _carry_out("evaluate", options, features=os.fspath(features), labels=_all(labels), **declared)
+    return _carry_out("evaluate", options, features=features, labels=labels, **declared)
 
 
 def predict(
@@ -158,15 +190,15 @@ def predict(
     `features_encoder` and `patch_um` are as for `evaluate`.
     """
     if (slides is None) == (features is None):
-        raise Refusal("Give either slides or features.")
-    source = {"slides": _all(slides)} if features is None else {"features": os.fspath(features)}
-    chosen = {"model": None if model is None else os.fspath(model), "target": target}
-    declared = {"features_encoder": features_encoder, "patch_um": patch_um}
-    return _carry_out("predict", options, labels=_all(labels), **chosen, **source, **declared)
+        raise Refusal("Give either slides (--slides) or features (--features).")
+    if features is not None and options.get("dry_run"):
+        raise Refusal("--dry-run estimates tiling and embedding, and --features needs neither.")
+    inputs = {"slides": slides, "features": features, "labels": labels, "model": model, "target": target}
+    return _carry_out("predict", options, **inputs, features_encoder=features_encoder, patch_um=patch_um)
 
 
 def read_features(feature_set: Uri, slide_id: str) -> Bag:
-    """One slide's tiles and their features."""
+    """Returns one slide's patches and their features."""
     from cdnet.artifacts.feature_set import open_features
     from cdnet.artifacts.maps import placed_bag
 
@@ -176,32 +208,16 @@ def read_features(feature_set: Uri, slide_id: str) -> Bag:
     return Bag(*placed_bag(features, slide_id))
 
 
-def _all(sources: Sources | None) -> list[str]:
-    if isinstance(sources, str | os.PathLike):
-        return [os.fspath(sources)]
-    return [] if sources is None else [os.fspath(uri) for uri in sources]
-
-
-def _carry_out(goal: Goal, options: Options, **inputs: Any) -> Result:
-    from cdnet.cli.options import STORE
-    from cdnet.cli.session import execute
+def _carry_out(command: Command, options: Options, **inputs: Any) -> Result:
     from cdnet.cli.terminal import Terminal
-    from cdnet.config import DEFAULT_PRESET
-    from cdnet.config.settings import flatten, load_settings
-    from cdnet.config.written import write_pair
-    from cdnet.planning.prepare import prepare
-    from cdnet.planning.request import Request
+    from cdnet.operations.commands import carry_out, make_request
 
     if unknown := options.keys() - Options.__annotations__.keys():
-        raise TypeError(f"{goal}() got an unexpected keyword argument {min(unknown)!r}")
-    pairs = [write_pair(key, value) for key, value in flatten(options.get("settings", {}))]
-    config = Path(options["config"]) if "config" in options else None
-    settings = load_settings(options.get("preset", DEFAULT_PRESET), config, pairs)
-    store = os.fspath(options.get("store", STORE))
-    for name, value in (inputs | {"store": store}).items():
-        if value == "" or (isinstance(value, list) and "" in value) or (name == "slides" and not value):
-            raise Refusal(f"`{name}` is empty.")
+        raise TypeError(f"{command}() got an unexpected keyword argument {min(unknown)!r}")
+    listener = options.pop("listener", None)
+    dry = options.pop("dry_run", False)
+    request = make_request(command, **options, **inputs)
+    if listener:
+        return Result(carry_out(request, listener, dry))
     with Terminal() as terminal:
-        started = prepare(Request(goal, store, settings, project=options.get("project"), **inputs), terminal)
-        execute(started)
-        return Result(started.result())
+        return Result(carry_out(request, terminal, dry))

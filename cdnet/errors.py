@@ -1,6 +1,6 @@
 """The errors that users are meant to read."""
 
-from typing import Self
+from typing import Any, Self
 
 
 class Refusal(Exception):
@@ -8,7 +8,10 @@ class Refusal(Exception):
 
 
 class TooManyFailures(Refusal):
-    """So many slides failed that the run does too. What was computed is stored, and still worth listing."""
+    """So many slides failed that the run does too. What was computed is stored."""
+
+    result: dict[str, Any] | None = None
+    """What the run made before it stopped, as `--json` prints it."""
 
 
 class Corrupt(Refusal):

@@ -19,3 +19,8 @@ def examples(names: Collection[str], most: int = 5) -> str:
     """The names, or the first of them and how many more there are."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(islice(names, most)) + rest
+
+
+def printable(text: str) -> str:
+    """Escapes control characters. Names come from users' files, and must not be able to steer the terminal."""
+    return "".join(mark if mark.isprintable() or mark == "\n" else repr(mark)[1:-1] for mark in text)

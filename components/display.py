@@ -14,8 +14,8 @@ from cdnet.store.uris import local_path
 _MOST_THRESHOLDS = 200
 
 
-def show_page(uri: str, page: dsl.HTML) -> None:
-    shutil.copyfile(local_path(uri), page.path)
+def show_file(uri: str, artifact: dsl.Artifact) -> None:
+    shutil.copyfile(local_path(uri), artifact.path)
 
 
 def show_metrics(result: dict[str, Any], metrics: dsl.Metrics) -> None:

@@ -1,4 +1,4 @@
-"""The prediction pipeline's own components. As in `steps`, each body imports what it calls."""
+"""The first and last components of the prediction pipeline."""
 
 from kfp import dsl
 
@@ -23,30 +23,19 @@ def new_slides(
     from cdnet.components import task
     from cdnet.components.request import request_from
     from cdnet.config import DEFAULT_PRESET
-    from cdnet.planning.prepare import prepare
 
     with task.reporting():
         request = request_from(slides, labels, store, project, DEFAULT_PRESET, settings, "", shards, gpus, "predict")
-        request = replace(request, model=model.strip() or None, target=target.strip() or None)
-        return task.encode(prepare(request, task.tell).uri)
+        return task.start(replace(request, model=model.strip() or None, target=target.strip() or None))
 
 
 @component
-def classify(plan: str, metrics: dsl.Output[dsl.Metrics], sheet: dsl.Output[dsl.Dataset]) -> str:
-    """Classifies the slides, flags those not to trust, and draws heat maps. Returns the predictions' URI."""
-    import shutil
+def show_predictions(plan: str, metrics: dsl.Output[dsl.Metrics], sheet: dsl.Output[dsl.Dataset]) -> str:
+    """Ends the run, and shows its results in Kubeflow. Returns the predictions' URI."""
+    from cdnet.components import display, task
 
-    from cdnet.components.display import show_metrics
-    from cdnet.components.task import running
-    from cdnet.executors.local import AFTER_EMBEDDING
-    from cdnet.store.uris import local_path
-
-    with running(plan) as run:
-        for step in AFTER_EMBEDDING:
-            step(run)
-        result = run.result()
-        show_metrics(result, metrics)
-        metrics.log_metric("slides_flagged", len(result["flagged"]))
-        shutil.copyfile(local_path(result["predictions_csv"]), sheet.path)
-        run.finish()
+    result = task.finish(plan).result()
+    display.show_metrics(result, metrics)
+    metrics.log_metric("slides_flagged", len(result["flagged"]))
+    display.show_file(result["predictions_csv"], sheet)
     return result["predictions"]

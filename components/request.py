@@ -6,7 +6,7 @@ import shlex
 from cdnet.components import SETTINGS_VARIABLE
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
-from cdnet.graph.plan import Goal
+from cdnet.graph.order import Command
 from cdnet.planning.request import Request
 
 
@@ -20,7 +20,7 @@ def request_from(
     encoder: str,
     shards: int,
     gpus: int,
-    goal: Goal = "run",
+    goal: Command = "run",
 ) -> Request:
     """`slides` and `labels` have one source a line; `settings` is `key=value` pairs, quoted as in a shell.
 

@@ -1,6 +1,9 @@
-"""The components. Kubeflow ships only a function's text, so each body imports what it calls.
+"""One component for each stage. Kubeflow ships only a function's text, so each body imports what it calls.
 
-There is no `from __future__ import annotations` here: kfp reads the annotations as objects.
+A component that takes a `plan` returns the items for the loop of the next stage, or nothing if that has no loop.
+A component that takes a `shard` is the body of such a loop.
+
+There is no `from __future__ import annotations` here, because kfp reads the annotations as objects.
 """
 
 from kfp import dsl
@@ -39,94 +42,81 @@ def cohort(
         return plan
     from cdnet.components import task
     from cdnet.components.request import request_from
-    from cdnet.planning.prepare import prepare
 
     with task.reporting():
-        request = request_from(slides, labels, store, project, preset, settings, encoder, shards, gpus)
-        return task.encode(prepare(request, task.tell).uri)
+        return task.start(request_from(slides, labels, store, project, preset, settings, encoder, shards, gpus))
 
 
 @component
-def shard_list(plan: str) -> list[str]:
-    """Lists the shards that have slides to tile, each as PLAN#NUMBER."""
-    from cdnet.components.task import busy_shards, running
+def resolve_encoder(plan: str) -> list[str]:
+    """Fetches the encoders that were given."""
+    from cdnet.components.task import run_stage
 
-    with running(plan) as run:
-        return busy_shards(run, "tile")
+    return run_stage("resolve_encoder", plan)
 
 
 @component
 def tile(shard: str) -> None:
-    """Finds the tissue on a shard of the slides and stores each one's Parquet index."""
+    """Finds the tissue on a shard of the slides, and stores each slide's Parquet index."""
     from cdnet.components.task import run_shard
-    from cdnet.stages.tile import tile
 
-    run_shard(tile, shard)
+    run_shard("tile", shard)
 
 
 @component
 def survey(plan: str) -> list[str]:
-    """Records how every slide ended, and stops a run that cannot succeed. Lists the shards to pack."""
-    from cdnet.components.task import busy_shards, running
-    from cdnet.stages.survey import survey
+    """Records how every slide ended, stops a run that cannot succeed, and estimates the time left."""
+    from cdnet.components.task import run_stage
 
-    with running(plan) as run:
-        survey(run)
-        return busy_shards(run, "pack")
+    return run_stage("survey", plan)
 
 
 @component
 def pack(shard: str) -> None:
     """Decodes the pre-training tiles of a shard of the slides."""
     from cdnet.components.task import run_shard
-    from cdnet.stages.pack import pack
 
-    run_shard(pack, shard)
+    run_shard("pack", shard)
 
 
 @component
 def pretrain(plan: str) -> list[str]:
-    """Pre-trains the encoder, or fetches the ones that were given. Lists the shards to embed."""
-    from cdnet.components.task import busy_shards, running
-    from cdnet.stages.pretrain import pretrain
+    """Pre-trains the encoder, unless one was given."""
+    from cdnet.components.task import run_stage
 
-    with running(plan) as run:
-        pretrain(run)
-        return [] if run.plan.goal == "pretrain" else busy_shards(run, "embed")
+    return run_stage("pretrain", plan)
+
+
+@component
+def fuse(plan: str) -> list[str]:
+    """Joins the two networks of each fusion in a study."""
+    from cdnet.components.task import run_stage
+
+    return run_stage("fuse", plan)
 
 
 @component
 def embed(shard: str) -> None:
     """Stores the features of a shard of the slides."""
     from cdnet.components.task import run_shard
-    from cdnet.stages.embed import embed
 
-    run_shard(embed, shard)
+    run_shard("embed", shard)
 
 
 @component
 def collect(plan: str) -> list[str]:
-    """Joins the shards' features. Lists the plan if its classifier is yet to be trained."""
-    from cdnet.components.task import running
-    from cdnet.stages.collect import collect
-    from cdnet.stages.evaluate import evaluate, is_stored
+    """Gathers the shards' features into a feature set."""
+    from cdnet.components.task import run_stage
 
-    with running(plan) as run:
-        collect(run)
-        if not is_stored(run):
-            return [plan]
-        evaluate(run)
-        return []
+    return run_stage("collect", plan)
 
 
 @component
-def evaluate(plan: str) -> None:
+def evaluate(plan: str) -> list[str]:
     """Trains and tests the slide classifier."""
-    from cdnet.components.task import running
-    from cdnet.stages.evaluate import evaluate
+    from cdnet.components.task import run_stage
 
-    with running(plan) as run:
-        evaluate(run)
+    return run_stage("evaluate", plan)
 
 
 @component
@@ -137,37 +127,85 @@ def report(
     page: dsl.Output[dsl.HTML],
 ) -> str:
     """Writes the HTML report, and shows the results in Kubeflow. Returns the model's URI."""
-    from cdnet.components import display
-    from cdnet.components.task import running
-    from cdnet.stages.report import report
+    from cdnet.components import display, task
+    from cdnet.executors.remote import run_stage
 
-    with running(plan) as run:
-        display.show_page(report(run), page)
+    with task.running(plan) as run:
+        run_stage(run, "report")
         result = run.result()
+        display.show_file(result["report"], page)
         display.show_metrics(result, metrics)
         display.show_charts(result["predictions"], charts, result["positive_class"])
     return result["model"]
 
 
 @component
-def promote_if_plain(plan: str) -> list[str]:
-    """Does what `promote` does, but lists the plan instead if the model in use must score slides first."""
-    from cdnet.components.task import running
-    from cdnet.stages.promote import promote
+def promote(plan: str) -> list[str]:
+    """Puts the run's model in use if it passes the gate."""
+    from cdnet.components.task import run_stage
 
-    with running(plan) as run:
-        if not promote(run, may_score=False):
-            return [plan]
-        run.finish()
-        return []
+    return run_stage("promote", plan)
 
 
 @component
-def promote(plan: str) -> None:
-    """Puts the run's model in use if it passes the gate, and ends the run."""
-    from cdnet.components.task import running
-    from cdnet.stages.promote import promote
+def compare(plan: str) -> list[str]:
+    """Sets a study's rows side by side, with their paired differences."""
+    from cdnet.components.task import run_stage
 
-    with running(plan) as run:
-        promote(run)
-        run.finish()
+    return run_stage("compare", plan)
+
+
+@component
+def predict(plan: str) -> list[str]:
+    """Classifies the slides, and flags those on which the model should not be trusted."""
+    from cdnet.components.task import run_stage
+
+    return run_stage("predict", plan)
+
+
+@component
+def heatmap(plan: str) -> list[str]:
+    """Draws where the model looked on each slide."""
+    from cdnet.components.task import run_stage
+
+    return run_stage("heatmap", plan)
+
+
+@component
+def deliver(plan: str) -> list[str]:
+    """Copies the predictions and heat maps to `predict.out`, if that is set."""
+    from cdnet.components.task import run_stage
+
+    return run_stage("deliver", plan)
+
+
+@component
+def other_stage(plan: str, stage: str) -> list[str]:
+    """Runs a stage that has no component of its own."""
+    from cdnet.components.task import run_stage
+
+    return run_stage(stage, plan)
+
+
+@component
+def other_shard(shard: str, stage: str) -> None:
+    """Runs a shard of a stage that has no component of its own."""
+    from cdnet.components.task import run_shard
+
+    run_shard(stage, shard)
+
+
+@component
+def shard_list(plan: str, stage: str = "tile") -> list[str]:
+    """Lists the items for a stage's loop."""
+    from cdnet.components.task import list_tasks
+
+    return list_tasks(stage, plan)
+
+
+@component
+def finish(plan: str) -> None:
+    """Ends the run."""
+    from cdnet.components.task import finish
+
+    finish(plan)

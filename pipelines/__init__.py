@@ -1,1 +1,1 @@
-"""Kubeflow pipelines, and running them on one machine. Import them as `cdnet.pipelines`."""
+"""The Kubeflow pipelines. Import them as `cdnet.pipelines`."""

@@ -1,23 +1,71 @@
-"""The stretches of tasks that pipelines share. Each takes a plan's encoded URI, and returns its last task.
+"""Turns the graph of stages into a Kubeflow pipeline's tasks.
 
-The task before a loop lists the shards that have work, so a stage that is cached starts no pod and takes no GPU.
+A stage with workers becomes a loop. The task before the loop lists the items that have work left, so a stage that is
+cached starts no pod and takes no GPU.
 """
+
+from typing import Any
 
 from kfp import dsl
 
 from cdnet.components import steps
+from cdnet.executors.base import Executor
+from cdnet.executors.remote import has_workers
+from cdnet.graph.order import COMMANDS, Command, runs_for_each_row, stage_names
+from cdnet.graph.stage import ShardedStage, Stage
 from cdnet.pipelines.placement import Cluster
 
 
-def to_encoder(cluster: Cluster, plan: str, *after: dsl.PipelineTask) -> dsl.PipelineTask:
-    """Tiles the slides, and pre-trains or fetches the plan's encoders."""
-    listed = cluster.place(steps.shard_list(plan=plan).after(*after))
-    tile = cluster.fan_out(steps.tile, listed, gpu=True)
-    survey = cluster.place(steps.survey(plan=plan).after(tile))
-    pack = cluster.fan_out(steps.pack, survey)
-    return cluster.place_launcher(steps.pretrain(plan=plan).after(pack))
+class KubeflowExecutor(Executor):
+    """Adds each stage's tasks to the pipeline that is being defined."""
+
+    def __init__(self, cluster: Cluster, command: Command, plan: str) -> None:
+        self._cluster = cluster
+        self._command = command
+        self._plan = plan
+        self._next_items: Any = None
+        self.by_stage: dict[str, Any] = {}
+        """The task of each stage so far."""
+        self.last: Any = None
+
+    def execute_stage(self, stage: Stage[Any]) -> None:
+        if has_workers(stage, self._command):
+            with dsl.ParallelFor(self._items_for(stage), parallelism=self._cluster.parallelism) as item:
+                self.last = self._add_task(stage, item)
+            self._next_items = None
+        elif self._command == "study" and runs_for_each_row(stage.name):
+            self._next_items = None
+            return  # The next task runs it for every row.
+        else:
+            self.last = self._after_last(self._add_task(stage, self._plan))
+            returned = self.last.outputs["Output"]
+            self._next_items = returned if returned.channel_type == "List" else None
+        self.by_stage[stage.name] = self.last
+
+    def _items_for(self, stage: Stage[Any]) -> Any:
+        if self._next_items is not None:
+            return self._next_items
+        listing = steps.shard_list(plan=self._plan, stage=stage.name)
+        return self._cluster.place(self._after_last(listing)).output
+
+    def _add_task(self, stage: Stage[Any], plan_or_shard: Any) -> Any:
+        is_sharded = isinstance(stage, ShardedStage)
+        argument = {"shard" if is_sharded else "plan": plan_or_shard}
+        if hasattr(steps, stage.name):
+            task = getattr(steps, stage.name)(**argument)
+        else:
+            component = steps.other_shard if is_sharded else steps.other_stage
+            task = component(**argument, stage=stage.name).set_display_name(stage.name)
+        if stage.resources == "launcher":
+            return self._cluster.place_launcher(task)
+        return self._cluster.place(task, gpu=stage.resources == "gpu", heavy=stage.resources != "small")
+
+    def _after_last(self, task: dsl.PipelineTask) -> dsl.PipelineTask:
+        return task.after(self.last) if self.last else task
 
 
-def to_features(cluster: Cluster, plan: str, *after: dsl.PipelineTask) -> dsl.PipelineTask:
-    """The same, and embeds the slides. The task that follows calls the collect step."""
-    return cluster.fan_out(steps.embed, to_encoder(cluster, plan, *after), gpu=True)
+def add_stages(cluster: Cluster, command: Command, plan: str) -> KubeflowExecutor:
+    """Adds the tasks of all of a command's stages. `plan` is the output of the pipeline's first task."""
+    executor = KubeflowExecutor(cluster, command, plan)
+    executor.execute(stage_names(COMMANDS[command]))
+    return executor

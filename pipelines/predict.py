@@ -12,7 +12,7 @@ from cdnet.pipelines import command, graph
 from cdnet.pipelines.placement import Cluster
 
 
-class Outputs(NamedTuple):
+class PredictionOutputs(NamedTuple):
     predictions: str
     sheet: dsl.Dataset
     metrics: dsl.Metrics
@@ -29,7 +29,7 @@ def build(cluster: Cluster) -> Any:
         settings: str = "",
         shards: int = cluster.parallelism,
         target: str = "",
-    ) -> Outputs:
+    ) -> PredictionOutputs:
         """Classifies slides with a stored model, flags those not to trust, and draws heat maps. For research only.
 
         Args:
@@ -54,8 +54,9 @@ def build(cluster: Cluster) -> Any:
             gpus=cluster.training_gpus,
         )
         plan = cluster.start(first).output
-        last = cluster.place(prediction.classify(plan=plan).after(graph.to_features(cluster, plan)), heavy=True)
-        return Outputs(last.outputs["Output"], last.outputs["sheet"], last.outputs["metrics"])
+        tasks = graph.add_stages(cluster, "predict", plan)
+        shown = cluster.place(prediction.show_predictions(plan=plan).after(tasks.last)).outputs
+        return PredictionOutputs(shown["Output"], shown["sheet"], shown["metrics"])
 
     return pipeline
 

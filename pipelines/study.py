@@ -7,9 +7,8 @@ from typing import Any
 
 from kfp import dsl
 
-from cdnet.components import steps
 from cdnet.components import study as own
-from cdnet.pipelines import command
+from cdnet.pipelines import command, graph
 from cdnet.pipelines.placement import LOCAL, Cluster
 
 
@@ -39,7 +38,7 @@ def build(cluster: Cluster) -> Any:
             table: 1 or 2, for that table of the paper.
             encoders: The encoders to compare, one a line. Empty: the table's.
             shards: How many tasks share the tiling, the packing and the embedding.
-            plan: A plan that `cdnet study` prepared, in place of all the above.
+            plan: The stored plan of an unfinished study to continue, in place of all the above.
         """
         design = own.design(
             slides=slides,
@@ -55,16 +54,8 @@ def build(cluster: Cluster) -> Any:
             plan=plan,
         )
         plan = cluster.start(design).output
-        tile = cluster.fan_out(steps.tile, cluster.place(steps.shard_list(plan=plan)), gpu=True)
-        pack = cluster.fan_out(steps.pack, cluster.place(own.to_pack(plan=plan).after(tile), heavy=True))
-        untrained = cluster.place(own.to_pretrain(plan=plan).after(pack))
-        with dsl.ParallelFor(untrained.output, parallelism=cluster.parallelism) as item:
-            pretrain = cluster.place_launcher(own.pretrain_one(item=item))
-        unembedded = cluster.place(own.to_embed(plan=plan).after(pretrain), heavy=True)
-        embed = cluster.fan_out(steps.embed, unembedded, gpu=True)
-        untested = cluster.place(own.to_evaluate(plan=plan).after(embed), heavy=True)
-        evaluate = cluster.fan_out(own.evaluate_one, untested, gpu=True)
-        return cluster.place(own.compare(plan=plan).after(evaluate)).outputs["table"]
+        tasks = graph.add_stages(cluster, "study", plan)
+        return cluster.place(own.show_table(plan=plan).after(tasks.last)).outputs["table"]
 
     return pipeline
 

@@ -14,7 +14,7 @@ from cdnet.pipelines import command, graph
 from cdnet.pipelines.placement import LOCAL, Cluster
 
 
-class Outputs(NamedTuple):
+class RunOutputs(NamedTuple):
     model: str
     metrics: dsl.Metrics
     report: dsl.HTML
@@ -33,7 +33,7 @@ def build(cluster: Cluster) -> Any:
         encoder: str = "",
         shards: int = cluster.parallelism,
         plan: str = "",
-    ) -> Outputs:
+    ) -> RunOutputs:
         """Tiles slides, pre-trains CD-Net with DINO, embeds, and trains and tests DSMIL. For research only.
 
         Args:
@@ -45,7 +45,7 @@ def build(cluster: Cluster) -> Any:
             settings: Overrides such as `split.by=site mil.epochs=20`.
             encoder: A stored or published encoder to use instead of pre-training one.
             shards: How many tasks share the tiling, the packing and the embedding.
-            plan: A plan that `cdnet run` prepared, in place of all the above.
+            plan: The stored plan of an unfinished run to continue, in place of all the above.
         """
         cohort = steps.cohort(
             slides=slides,
@@ -60,12 +60,10 @@ def build(cluster: Cluster) -> Any:
             plan=plan,
         )
         plan = cluster.start(cohort).output
-        embed = graph.to_features(cluster, plan)
-        collect = cluster.place(steps.collect(plan=plan).after(embed))
-        evaluate = cluster.fan_out(steps.evaluate, collect, gpu=True)
-        report = cluster.place(steps.report(plan=plan).after(evaluate))
-        cluster.fan_out(steps.promote, cluster.place(steps.promote_if_plain(plan=plan).after(report)))
-        return Outputs(*(report.outputs[name] for name in ("Output", "metrics", "page", "charts")))
+        tasks = graph.add_stages(cluster, "run", plan)
+        cluster.place(steps.finish(plan=plan).after(tasks.last))
+        report = tasks.by_stage["report"].outputs
+        return RunOutputs(report["Output"], report["metrics"], report["page"], report["charts"])
 
     return pipeline
 

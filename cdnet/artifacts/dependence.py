@@ -4,14 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from cdnet.artifacts import tile_index
 from cdnet.artifacts.encoders import StoredEncoder, described
-from cdnet.artifacts.run_features import features_of
 from cdnet.errors import Refusal
 from cdnet.graph.run import Run
 from cdnet.graph.tiled_slide import TiledSlide
-from cdnet.slide_io.slide_cache import SlideCache, is_unchanged, size_of
-from cdnet.stages import tile
-from cdnet.stages.embed import encoders_of
+from cdnet.slide_io.slide_cache import SlideCache, is_unchanged
 from cdnet.store.keys import digest
 from cdnet.store.records import Record
 from cdnet.store.uris import local_path
@@ -27,12 +25,6 @@ class Dependence(Record):
     slides: int
 
 
-def record_dependence(run: Run) -> None:
-    """For a later run that is given these features, and not their slides."""
-    for encoder in encoders_of(run):
-        measure_dependence(run, encoder)
-
-
 def has_detail_input(encoder: StoredEncoder) -> bool:
     return any(part["architecture"]["kind"].startswith("cdnet") for part in described(encoder.uri))
 
@@ -45,9 +37,8 @@ def measure_dependence(run: Run, encoder: StoredEncoder) -> Dependence | None:
     if run.plan.features:
         return next(filter(None, (Dependence.recall(storage, f"{folder}/{n}") for n in storage.children(folder))), None)
     # Smaller slides, since one in a bucket is fetched whole.
-    embedded = features_of(run).bags
-    slides = sorted((s for s in run.plan.slides if s.slide_id in embedded), key=lambda s: (size_of(s), s.slide_id))
-    chosen = tile.stored(run, slides[:: max(1, len(slides) // (2 * _SLIDES))][:_SLIDES])
+    slides = sorted(tile_index.usable(run, run.plan.slides), key=lambda tiled: (tiled.slide.size, tiled.slide_id))
+    chosen = slides[:: max(1, len(slides) // (2 * _SLIDES))][:_SLIDES]
     name = f"{folder}/{digest(Dependence.VERSION, [tiled.identity for tiled in chosen])}.json"
     if found := Dependence.recall(storage, name):
         return found

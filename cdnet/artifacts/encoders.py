@@ -1,11 +1,10 @@
 """What `--encoder` may name: a stored encoder's folder, a published model at a scale, or two joined by `+`."""
 
 import json
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 from cdnet.artifacts.lineage import Lineage
 from cdnet.config.encoders import DESCRIPTION_FILE, WEIGHTS_FILE, PatchLayout, parse_frozen
@@ -35,6 +34,27 @@ class StoredEncoder:
     def of(cls, output: Output) -> Self:
         """From its manifest, so nothing is read."""
         return cls(output.uri(), digest([output.manifest.digests[name] for name in FILES]))
+
+
+class EncoderList(TypedDict):
+    """The output of each stage that provides encoders."""
+
+    encoder: str
+    """The first encoder's URI."""
+    encoders: list[dict[str, str]]
+    """The fields of each `StoredEncoder`."""
+
+
+def register(run: Run, stored: Sequence[StoredEncoder]) -> EncoderList:
+    """Records whom the encoders learnt from, for a later run that is given only their weights or features."""
+    for encoder in stored:
+        Lineage.at(encoder.uri).remember(run, encoder.content)
+    return EncoderList(encoder=stored[0].uri, encoders=[asdict(encoder) for encoder in stored])
+
+
+def row_name(parts: Sequence[str], trained: Mapping[str, str]) -> str:
+    """Returns one of `Plan.encoder_rows` as `--encoder` names it. `trained` has each pre-trained part's URI."""
+    return "+".join(trained.get(part, part) for part in parts)
 
 
 def described(uri: str) -> list[dict[str, Any]]:
@@ -105,10 +125,11 @@ def layouts(name: str) -> list[PatchLayout]:
             spec = parse_frozen(part)
             found.append(PatchLayout(spec.grid, pyramid=spec.pyramid))
             continue
-        with suppress(ValueError, LookupError, TypeError):  # loading it says what is wrong
-            networks = described(part)
-            found += map(PatchLayout.of, networks)
-    return found or [PatchLayout(1)]
+        try:
+            found += map(PatchLayout.of, described(part))
+        except (ValueError, LookupError, TypeError) as error:
+            raise Refusal(f"The {DESCRIPTION_FILE} of the encoder {part} is damaged: {error!r}") from None
+    return found
 
 
 def tile_px(name: str) -> int:

@@ -16,7 +16,7 @@ _FILES_AT_ONCE = 32
 
 def features_of(run: Run) -> Features:
     if not run.features:
-        uri = run.plan.features or run.receipts("collect", required=True)[0].results["feature_set"]
+        uri = run.plan.features or run.output("collect")["feature_set"]
         run.features = open_features(uri)
     return run.features
 

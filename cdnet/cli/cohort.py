@@ -6,8 +6,10 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from cdnet.cli.options import STORE, Config, Json, Labels, Pairs, Preset, Project, Store, request_of
-from cdnet.config import DEFAULT_PRESET
+from cdnet.cli import session
+from cdnet.cli.options import Config, Json, Labels, Pairs, Preset, Project, Store
+from cdnet.config import DEFAULT_PRESET, DEFAULT_STORE
+from cdnet.wording import count
 
 app = typer.Typer()
 
@@ -19,7 +21,7 @@ def cohort(
     slides: Annotated[
         list[str] | None, Option(metavar="SRC", help="Match the sheets to these slides' names. Repeatable.")
     ] = None,
-    store: Store = STORE,
+    store: Store = DEFAULT_STORE,
     project: Project = None,
     preset: Preset = DEFAULT_PRESET,
     config: Config = None,
@@ -27,20 +29,18 @@ def cohort(
     as_json: Json = False,
 ) -> None:
     """Check the sheets and show the split, without reading or fetching a slide."""
-    from cdnet.cli import session
     from cdnet.operations.cohort_check import check_cohort
+    from cdnet.operations.commands import make_request
 
-    with session.talking() as terminal:
-        result = check_cohort(request_of("run", context), terminal)
-    session.show(result, as_json, _sides(result))
+    with session.terminal_session() as terminal:
+        result = check_cohort(make_request("run", **session.arguments(context)), terminal)
+    session.show(result, as_json, _splits(result))
 
 
-def _sides(result: dict[str, Any]) -> Iterator[str]:
-    from cdnet.wording import count
-
-    for side, slides in result["counts"].items():
-        patients = count(len({row["patient_id"] for row in result["cohort"] if row["split"] == side}), "patient")
-        classes = ", ".join(f"{number:,} {label}" for label, number in slides.items())
-        yield f"{side:<7} {count(sum(slides.values()), 'slide')} ({classes}) of {patients}"
+def _splits(result: dict[str, Any]) -> Iterator[str]:
+    for split, by_label in result["counts"].items():
+        patients = {row["patient_id"] for row in result["cohort"] if row["split"] == split}
+        classes = ", ".join(f"{number:,} {label}" for label, number in by_label.items())
+        yield f"{split:<7} {count(sum(by_label.values()), 'slide')} ({classes}) of {count(len(patients), 'patient')}"
     if result["positive_class"]:
         yield f"The positive class is {result['positive_class']}."

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from cdnet.cli.options import STORE, Config, Json, Pairs, Preset, Store
-from cdnet.config import DEFAULT_PRESET
+from cdnet.cli.options import Config, Json, Pairs, Preset, Store
+from cdnet.config import DEFAULT_PRESET, DEFAULT_STORE
 from cdnet.errors import Refusal
 
 app = typer.Typer()
@@ -21,7 +21,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 @app.command()
 def doctor(
     slides: Annotated[list[str] | None, Option(metavar="SRC", help="Slides to list and try. Repeatable.")] = None,
-    store: Store = STORE,
+    store: Store = DEFAULT_STORE,
     gpus: Annotated[int, Option(min=0, metavar="N", help="Fail with fewer GPUs than this.")] = 0,
     namespace: Annotated[str | None, Option(metavar="NAME", help="Check the right to run TrainJobs there.")] = None,
     account: Annotated[str | None, Option(metavar="NAME", help="Check that as this service account.")] = None,

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from cdnet.cli import session
 from cdnet.cli.options import (
-    STORE,
     Config,
     Features,
     FeaturesEncoder,
@@ -16,9 +16,9 @@ from cdnet.cli.options import (
     Preset,
     Project,
     Store,
-    request_of,
 )
-from cdnet.config import DEFAULT_PRESET
+from cdnet.config import DEFAULT_PRESET, DEFAULT_STORE
+from cdnet.wording import count
 
 app = typer.Typer()
 
@@ -35,7 +35,7 @@ def export(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace files in DIR that have other contents.")] = False,
     features_encoder: FeaturesEncoder = None,
     patch_um: PatchUm = None,
-    store: Store = STORE,
+    store: Store = DEFAULT_STORE,
     project: Project = None,
     preset: Preset = DEFAULT_PRESET,
     config: Config = None,
@@ -43,10 +43,10 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write features as CLAM, TRIDENT or STAMP lays them out."""
-    from cdnet.cli import session
+    from cdnet.operations.commands import make_request
     from cdnet.operations.export import export
-    from cdnet.wording import count
 
-    with session.talking() as terminal:
-        result = export(request_of("evaluate", context), format_, out, overwrite, terminal)
+    request = make_request("evaluate", **session.arguments(context, format_=None, out=None, overwrite=None))
+    with session.terminal_session() as terminal:
+        result = export(request, format_, out, overwrite, terminal)
     session.show(result, as_json, [f"Exported {count(result['n_slides'], 'slide')} to {result['out']}"])

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from cdnet.cli.options import STORE, Json, Store
+from cdnet.cli.options import Json, Store
+from cdnet.config import DEFAULT_STORE
 from cdnet.errors import Refusal
 from cdnet.wording import examples
 
@@ -15,7 +16,7 @@ app = typer.Typer()
 
 @app.command()
 def gc(
-    store: Store = STORE,
+    store: Store = DEFAULT_STORE,
     days: Annotated[float, Option("--days", min=0, help="Also keep what was made or used in so many days.")] = 30,
     delete: Annotated[bool, Option("--delete", help="Remove it. Without this, nothing is changed.")] = False,
     as_json: Json = False,
@@ -23,7 +24,8 @@ def gc(
     """Show what the store holds that no kept model and no live or recent run needs."""
     from rich.filesize import decimal
 
-    from cdnet.operations.garbage import KINDS, find_garbage
+    from cdnet.graph.history import LIVE_DAYS
+    from cdnet.operations.garbage import FOLDERS, find_garbage
     from cdnet.store.outputs import open_storage
 
     if not days >= 0:
@@ -31,7 +33,7 @@ def gc(
     garbage = find_garbage(open_storage(store), days)
     kinds = {
         kind: {"count": len(groups), "bytes": sum(entry.size for group in groups for entry in group.values())}
-        for kind in KINDS
+        for kind in FOLDERS
         if (groups := garbage.groups.get(kind))
     }
     total = sum(found["bytes"] for found in kinds.values())
@@ -43,11 +45,11 @@ def gc(
         return
 
     for kind, found in kinds.items():
-        typer.echo(f"{kind:<12} {found['count']:>7,} {decimal(found['bytes']):>10}  {KINDS[kind]}")
+        typer.echo(f"{kind:<12} {found['count']:>7,} {decimal(found['bytes']):>10}  {FOLDERS[kind].description}")
     freed = f"Freed {decimal(total)}." if delete else f"--delete would free {decimal(total)}."
     typer.echo(freed if kinds else "There is nothing to free.")
     recent = f", and the work of the last {days:g} days" if days else ""
     typer.echo(f"{decimal(garbage.kept_bytes)} stay: encoders, results, kept models with their features{recent}.")
     if garbage.live:
         typer.echo(f"So does all that these live runs may need or have written: {examples(garbage.live, 5)}")
-        typer.echo("A run that was stopped counts as live for three days, or until you remove its folder under runs/.")
+        typer.echo(f"A stopped run counts as live for {LIVE_DAYS} days, or until you remove its folder under runs/.")

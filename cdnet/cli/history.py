@@ -1,15 +1,16 @@
 """`cdnet runs` and `cdnet models`."""
 
-import json
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from cdnet.cli.options import STORE, Json, Store, Target
+from cdnet.cli.options import Json, Store, Target
+from cdnet.cli.session import show
+from cdnet.config import DEFAULT_STORE
 from cdnet.errors import Refusal
 from cdnet.wording import count, duration, examples
 
@@ -28,7 +29,7 @@ def runs(
         list[str] | None, Argument(metavar="ACTION", help="list (default), show RUN or compare RUN RUN.")
     ] = None,
     last: Annotated[int, Option("--last", metavar="N", min=1, help="How many to list.")] = 20,
-    store: Store = STORE,
+    store: Store = DEFAULT_STORE,
     project: Only = None,
     as_json: Json = False,
 ) -> None:
@@ -42,15 +43,15 @@ def runs(
         case ["list"]:
             every = history.summaries(storage, Terminal().say)
             listed = list(islice((run for run in every if project in (None, run["project"])), last))
-            _print({"runs": listed}, as_json, _runs(listed) if listed else [f"There are no runs in {storage.uri()}."])
+            show({"runs": listed}, as_json, _runs(listed) if listed else [f"There are no runs in {storage.uri()}."])
         case ["show", name]:
             shown = history.summary(history.find_run(storage, name))
-            _print(shown, as_json, [*_runs([shown]), "", *_details(shown)])
+            show(shown, as_json, [*_runs([shown]), "", *_details(shown)])
         case ["compare", first, second]:
             from cdnet.operations.run_comparison import compare
 
             compared = compare(history.find_run(storage, first), history.find_run(storage, second))
-            _print(compared, as_json, [*_runs(compared["runs"]), "", *_differences(compared)])
+            show(compared, as_json, [*_runs(compared["runs"]), "", *_differences(compared)])
         case _:
             raise Refusal("Say `cdnet runs`, `cdnet runs show RUN` or `cdnet runs compare RUN RUN`.")
 
@@ -60,7 +61,7 @@ def models(
     words: Annotated[
         list[str] | None, Argument(metavar="ACTION", help="list (default), promote RUN or rollback.")
     ] = None,
-    store: Store = STORE,
+    store: Store = DEFAULT_STORE,
     project: Only = None,
     target: Target = None,
     as_json: Json = False,
@@ -76,7 +77,7 @@ def models(
         case ["promote", name]:
             found = [_promote(storage, name, project, target)]
         case ["rollback"]:
-            from cdnet.stages.promote import roll_back
+            from cdnet.promotion.manual import roll_back
 
             found = [the_registry(store, project, target)]
             roll_back(*found)
@@ -84,14 +85,14 @@ def models(
             raise Refusal("Say `cdnet models`, `cdnet models promote RUN` or `cdnet models rollback`.")
     projects = [_project(registry) for registry in found]
     lines = [line for described in projects for line in ("", *_decisions(described))][1:]
-    _print({"projects": projects}, as_json, lines or [f"No model is in use in {storage.uri()}. `cdnet run` makes one."])
+    show({"projects": projects}, as_json, lines or [f"No model is in use in {storage.uri()}. `cdnet run` makes one."])
 
 
 def _promote(storage: "Storage", name: str, project: str | None, target: str | None) -> "Registry":
     from cdnet.cli.terminal import Terminal
     from cdnet.cohort.text import normalize_column
     from cdnet.graph.history import find_run
-    from cdnet.stages.promote import promote_by_hand
+    from cdnet.promotion.manual import promote_by_hand
 
     run = find_run(storage, name)
     if project not in (None, run.plan.project):
@@ -141,14 +142,14 @@ def _runs(listed: Sequence[dict[str, Any]]) -> Iterator[str]:
 
 
 def _details(run: dict[str, Any]) -> Iterator[str]:
-    from cdnet.graph.history import PLACES
+    from cdnet.graph.history import OUTPUT_URIS
     from cdnet.graph.results import describe_work
 
     for step, seconds in run["seconds"].items():
-        yield f"{step:<12} {seconds:>9,.1f} s  {describe_work(run['work'].get(step, {}))}".rstrip()
-    facts = {name.capitalize(): run.get(name) for name in ("failure", *PLACES)}
+        yield f"{step:<15} {seconds:>9,.1f} s  {describe_work(run['work'].get(step, {}))}".rstrip()
+    facts = {name.capitalize(): run.get(name) for name in ("failure", *OUTPUT_URIS)}
     facts |= {"Gate": run.get("promotion", {}).get("reason"), "Last seen": _when(run["last_sign"])}
-    yield from (f"{title:<12} {fact}" for title, fact in facts.items() if fact)
+    yield from (f"{title:<15} {fact}" for title, fact in facts.items() if fact)
 
 
 def _differences(compared: dict[str, Any]) -> Iterator[str]:
@@ -161,7 +162,7 @@ def _differences(compared: dict[str, Any]) -> Iterator[str]:
     if not compared["differences"]:
         yield "They share no test slides with the same labels and classes, so their scores cannot be paired."
         return
-    yield f"The second less the first, on {count(compared['shared_test_patients'], 'test patient')} that they share:"
+    yield f"The second minus the first, on {count(compared['shared_test_patients'], 'test patient')} that they share:"
     for name, title in (("auc", "AUC"), ("accuracy", "Accuracy")):
         yield f"{title:<12} {Estimate(**compared['differences'][name])}"
 
@@ -179,9 +180,3 @@ def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]
     widths = [max(map(len, column)) for column in zip(heads, *rows, strict=True)]
     for row in (heads, *rows):
         yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-
-
-def _print(result: dict[str, Any], as_json: bool, lines: Iterable[str]) -> None:
-    from cdnet.cli.terminal import printable
-
-    typer.echo(json.dumps(result) if as_json else printable("\n".join(lines)))

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from cdnet.cli import attention, cohort, doctor, export, garbage, history, predict, study, submit
+from cdnet import api
+from cdnet.cli import attention, cohort, doctor, export, garbage, history, predict, session, study, submit
 from cdnet.cli.options import (
     ENCODER,
-    STORE,
     Config,
     DryRun,
     Features,
@@ -23,12 +23,12 @@ from cdnet.cli.options import (
     Sheet,
     Slides,
     Store,
-    carry_out,
 )
 from cdnet.cli.repeats import CheckedGroup
-from cdnet.config import DEFAULT_PRESET
+from cdnet.config import DEFAULT_PRESET, DEFAULT_STORE
 from cdnet.errors import Refusal
 from cdnet.startup import collect_garbage_seldom
+from cdnet.wording import printable
 
 app = typer.Typer(
     cls=CheckedGroup,
@@ -43,7 +43,7 @@ app = typer.Typer(
 @app.command()
 def demo(
     context: typer.Context,
-    store: Store = STORE,
+    store: Store = DEFAULT_STORE,
     project: Project = "demo",
     preset: Preset = "tiny",
     config: Config = None,
@@ -55,7 +55,7 @@ def demo(
 
     typer.echo("The demo's slides are drawn: nuclei in rings or scattered, in the same colours.", err=True)
     folder = demo_cohort(store)
-    carry_out("run", context, slides=[f"{folder}/slides"], labels=f"{folder}/labels.csv")
+    session.call(api.run, context, slides=[f"{folder}/slides"], labels=f"{folder}/labels.csv")
 
 
 @app.command()
@@ -65,15 +65,15 @@ def run(
     labels: Labels,
     encoder: Annotated[str | None, Option(metavar="NAME|URI", help=f"Skips pre-training. {ENCODER}")] = None,
     dry_run: DryRun = False,
-    store: Store = STORE,
+    store: Store = DEFAULT_STORE,
     project: Project = None,
     preset: Preset = DEFAULT_PRESET,
     config: Config = None,
     pairs: Pairs = None,
     as_json: Json = False,
 ) -> None:
-    """Run the Kubeflow pipeline here: tile, pre-train, embed, evaluate and report."""
-    carry_out("run", context, [] if encoder is None else [encoder])
+    """Tile, pre-train, embed, evaluate and report, on this machine."""
+    session.call(api.run, context)
 
 
 @app.command()
@@ -82,7 +82,7 @@ def tile(
     slides: Slides,
     labels: Sheet = None,
     dry_run: DryRun = False,
-    store: Store = STORE,
+    store: Store = DEFAULT_STORE,
     project: Project = None,
     preset: Preset = DEFAULT_PRESET,
     config: Config = None,
@@ -90,7 +90,7 @@ def tile(
     as_json: Json = False,
 ) -> None:
     """Find the tissue on each slide and index its tiles."""
-    carry_out("tile", context)
+    session.call(api.tile, context)
 
 
 @app.command()
@@ -101,7 +101,7 @@ def pretrain(
         list[str] | None, Option(metavar="SHEET", help="With a sheet, only training patients are used.")
     ] = None,
     dry_run: DryRun = False,
-    store: Store = STORE,
+    store: Store = DEFAULT_STORE,
     project: Project = None,
     preset: Preset = DEFAULT_PRESET,
     config: Config = None,
@@ -109,7 +109,7 @@ def pretrain(
     as_json: Json = False,
 ) -> None:
     """Pre-train an encoder on the slides' tiles."""
-    carry_out("pretrain", context)
+    session.call(api.pretrain, context)
 
 
 @app.command()
@@ -119,15 +119,15 @@ def embed(
     encoder: Annotated[list[str], Option(metavar="NAME|URI", help=f"{ENCODER} Repeat it to share one read.")],
     labels: Sheet = None,
     dry_run: DryRun = False,
-    store: Store = STORE,
+    store: Store = DEFAULT_STORE,
     project: Project = None,
     preset: Preset = DEFAULT_PRESET,
     config: Config = None,
     pairs: Pairs = None,
     as_json: Json = False,
 ) -> None:
-    """Store a feature vector for each tile."""
-    carry_out("embed", context, encoder)
+    """Store a feature vector for each patch."""
+    session.call(api.embed, context)
 
 
 @app.command()
@@ -137,7 +137,7 @@ def evaluate(
     labels: Labels,
     features_encoder: FeaturesEncoder = None,
     patch_um: PatchUm = None,
-    store: Store = STORE,
+    store: Store = DEFAULT_STORE,
     project: Project = None,
     preset: Preset = DEFAULT_PRESET,
     config: Config = None,
@@ -145,7 +145,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Train and test the slide classifier on stored features."""
-    carry_out("evaluate", context)
+    session.call(api.evaluate, context)
 
 
 @app.command()
@@ -165,7 +165,6 @@ def main() -> None:
     try:
         app()
     except (Refusal, OSError) as error:
-        from cdnet.cli.terminal import printable
         from cdnet.store.copies import with_uris
 
         sys.exit(f"cdnet: {printable(with_uris(str(error)))}")

@@ -1,22 +1,12 @@
-"""The options that commands share, and the request that they make."""
+"""The options that several commands have."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
-import typer
 from typer import Option
 
-from cdnet.errors import Refusal
-
-if TYPE_CHECKING:
-    from cdnet.graph.plan import Goal
-    from cdnet.planning.request import Request
-
-STORE = "./cdnet-store"
 ENCODER = "A stored encoder's folder, a published model such as resnet18@20x, or two joined by +."
 SHEETS = "CSV, TSV, .xlsx, a GDC manifest or a clinical export. Repeatable."
-_INPUTS = ("slides", "labels", "features", "features_encoder", "patch_um", "model", "target")
 
 Slides = Annotated[
     list[str],
@@ -47,25 +37,3 @@ Config = Annotated[Path | None, Option("--config", metavar="FILE.yaml", help="Se
 Pairs = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting. Repeatable.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Print tiles, cache hits, disk and hours, and store nothing.")]
-
-
-def carry_out(goal: "Goal", context: typer.Context, encoders: Sequence[str] = (), **given: Any) -> dict[str, Any]:
-    from cdnet.cli import session
-
-    options = context.params | given
-    request = request_of(goal, context, encoders, **given)
-    return session.carry_out(request, options["as_json"], options.get("dry_run", False))
-
-
-def request_of(goal: "Goal", context: typer.Context, encoders: Sequence[str] = (), **given: Any) -> "Request":
-    from cdnet.config.settings import load_settings
-    from cdnet.planning.request import Request
-
-    options = context.params | given
-    config = Path(options["config"]) if options["config"] else None
-    settings = load_settings(options["preset"], config, options["pairs"] or ())
-    inputs = {name: options[name] for name in _INPUTS if name in options}
-    for name, values in (inputs | {"store": options["store"], "encoder": encoders}).items():
-        if "" in (values if isinstance(values, list | tuple) else [values]):
-            raise Refusal(f"--{name.replace('_', '-')} is empty.")
-    return Request(goal, options["store"], settings, encoders=encoders, project=options["project"], **inputs)

@@ -9,14 +9,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 from rich.text import Text
 
 from cdnet.events import Event
-from cdnet.wording import duration
+from cdnet.wording import duration, printable
 
 _LOG_SECONDS = 10
-
-
-def printable(text: str) -> str:
-    """Names come from users' files, and must not be able to steer the terminal."""
-    return "".join(mark if mark.isprintable() or mark == "\n" else repr(mark)[1:-1] for mark in text)
 
 
 class Terminal:

@@ -1,47 +1,48 @@
-"""The steps that each command takes in its own process. `cdnet run` takes them as Kubeflow tasks instead."""
+"""Runs the graph in this process."""
 
-import importlib
-import threading
-from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
-from cdnet.artifacts import slide_table
-from cdnet.artifacts.dependence import record_dependence
-from cdnet.graph.monitor import watched
+from cdnet.executors.base import Executor
+from cdnet.graph.children import runs_of_stage
+from cdnet.graph.failures import refuse_too_many
+from cdnet.graph.monitor import monitored
 from cdnet.graph.run import Run
-from cdnet.stages.collect import collect
-from cdnet.stages.deliver import check_destination, deliver
-from cdnet.stages.embed import embed
-from cdnet.stages.evaluate import evaluate
-from cdnet.stages.heatmap import heatmaps
-from cdnet.stages.pack import pack
-from cdnet.stages.predict import predict
-from cdnet.stages.pretrain import pretrain
-from cdnet.stages.report import report
-from cdnet.stages.survey import survey
-from cdnet.stages.tile import pending, tile
+from cdnet.graph.stage import Stage, load_stages
 
 
-def _load_torch_meanwhile(run: Run) -> None:
-    """Importing it is the longest part of one slide's prediction, and this process is idle while workers tile."""
-    if pending(run, run.plan.slides):
-        threading.Thread(target=importlib.import_module, args=("torch",)).start()
+@dataclass
+class LocalExecutor(Executor):
+    """Runs each task that has no result yet, so it also completes what other machines have left."""
+
+    run: Run
+
+    def execute_stage(self, stage: Stage[Any]) -> None:
+        for run in runs_of_stage(self.run, stage.name):
+            if run is self.run:
+                self._run_tasks(stage)
+            elif not run.recorded(stage.name):
+                run.save()
+                with monitored(run):
+                    LocalExecutor(run).execute_stage(stage)
+
+    def _run_tasks(self, stage: Stage[Any]) -> None:
+        run = self.run
+        for number in range(stage.task_count(run.plan)):
+            run_task(run, stage, number)
+        if stage.name == run.plan.stages[-1]:
+            refuse_too_many(run, run.failures())
+            run.finish()
 
 
-AFTER_EMBEDDING = (collect, predict, heatmaps, deliver, slide_table.refuse_if_too_many_failed)
-"""Of a prediction."""
-_TO_FEATURES = (pretrain, _load_torch_meanwhile, tile, survey, embed)
-_PREDICT_FEATURES = (check_destination, predict, heatmaps, deliver)
-_FLOWS: dict[str, tuple[Callable[[Run], object], ...]] = {
-    "tile": (tile, survey, slide_table.refuse_if_too_many_failed),
-    "pretrain": (tile, survey, pack, pretrain),
-    "embed": (*_TO_FEATURES, collect, slide_table.refuse_if_too_many_failed, record_dependence),
-    "predict": (check_destination, *_TO_FEATURES, *AFTER_EMBEDDING),
-    "evaluate": (evaluate, report),
-}
+def run_task(run: Run, stage: Stage[Any], number: int) -> None:
+    if not run.recorded(stage.name, number):
+        run.record(stage.name, stage.run_task(run, number), number)
 
 
 def execute(run: Run) -> None:
-    with watched(run):
-        for step in _PREDICT_FEATURES if run.plan.model and run.plan.features else _FLOWS[run.plan.goal]:
-            step(run)
-        run.finish()
+    """Carries out a whole run whose plan is stored."""
+    with monitored(run):
+        for stage in load_stages(run.plan.stages):
+            stage.prepare(run)
+        LocalExecutor(run).execute(run.plan.stages)

@@ -1,4 +1,4 @@
-"""The runs that a store has seen, and how each stands."""
+"""The runs that a store has seen, and the state of each."""
 
 import calendar
 import re
@@ -10,110 +10,115 @@ from typing import Any, Literal
 from cdnet.errors import Corrupt, Refusal
 from cdnet.graph.plan import Plan, RunRecord
 from cdnet.graph.results import TaskResult
-from cdnet.graph.run import Run
+from cdnet.graph.run import PLANNING, Run
 from cdnet.parallel import map_concurrently
 from cdnet.store.storage import Storage
 from cdnet.store.uris import absolute
 from cdnet.wording import examples
 
-_LIVE_SECONDS = 3 * 86_400
-"""A task may queue long for a GPU, and a run that failed may be resumed."""
-_LAST_STEPS = {
-    "tile": "survey",
-    "pretrain": "pretrain",
-    "embed": "collect",
-    "predict": "predict",
-    "evaluate": "report",
-    "run": "report",
-}
-"""Of version 0.1, which recorded neither a run's first step nor its end."""
-PLACES = ("predictions", "model", "report", "table")
+LIVE_DAYS = 3
+"""How long an unfinished run counts as live after its last heartbeat. A task may wait long for a GPU."""
+OUTPUT_URIS = ("predictions", "model", "report", "table")
+"""The outputs that a summary locates."""
+
+_LAST_STEPS_OF_0_1 = {"tile": "survey", "pretrain": "pretrain", "embed": "collect", "predict": "predict"}
+"""Version 0.1 recorded neither a run's planning nor its end. Its other commands ended with the report."""
 _SUMMARISED = ("work", "target", "metrics", "positive_class", "promotion")
 _LISTED_AT_ONCE = 20
 _FAILED = ".failed.json"
 _RUN_ID = re.compile(r"\d{8}T\d{6}Z-[\w-]+")
 
 
-class Sign(RunRecord):
-    """That a task was at work at the time in its name, or why it failed then."""
+class Heartbeat(RunRecord):
+    """Shows that a task was at work at the time in the file's name, or why it failed then."""
 
     FORMAT = "sign"
     failure: str | None
 
 
 @dataclass(frozen=True)
-class Standing:
+class RunStatus:
     state: Literal["finished", "failed", "unfinished"]
     """A run that was killed cannot be told from one that is running."""
     last_sign: float
+    """The time of its last heartbeat."""
     failure: str | None = None
-    """The last one, even if a retry or another shard has been at work since."""
+    """The last failure, even if a retry or another shard has been at work since."""
 
 
-def leave_sign(run: Run, failure: str | None = None) -> None:
-    name = f"runs/{run.plan.run_id}/signs/{time.time_ns()}{_FAILED if failure else '.json'}"
-    run.store.storage.create(name, Sign(failure=failure).dump())
+def write_heartbeat(run: Run, failure: str | None = None) -> None:
+    suffix = _FAILED if failure else ".json"
+    run.store.storage.create(f"{run.folder}/signs/{time.time_ns()}{suffix}", Heartbeat(failure=failure).dump())
 
 
-def started(run_id: str) -> float:
+def start_time(run_id: str) -> float:
     return calendar.timegm(time.strptime(run_id.partition("-")[0], "%Y%m%dT%H%M%SZ"))
 
 
-def is_of_a_study(run_id: str) -> bool:
-    """Such a run's id is the study's, followed by its own name."""
-    return run_id.count("-") > 1
-
-
-def _is_member(run_id: str, study_id: str) -> bool:
-    return run_id.startswith(f"{study_id}-")
-
-
-def standing(run: Run) -> Standing:
+def status(run: Run) -> RunStatus:
     storage = run.store.storage
-    signs = storage.children(folder := f"runs/{run.plan.run_id}/signs")
-    newest, failed = max(signs, default=None), max((name for name in signs if name.endswith(_FAILED)), default=None)
-    last_sign = int(newest.partition(".")[0]) / 1e9 if newest else started(run.plan.run_id)
-    if run.finished or (not run.receipts("cohort") and run.receipts(_LAST_STEPS.get(run.plan.goal, "end"))):
-        return Standing("finished", last_sign)
-    data = storage.read(f"{folder}/{failed}") if failed else None
-    failure = Sign.parse(data, storage.uri(f"{folder}/{failed}")).failure if data else None
-    return Standing("failed" if failure and failed == newest else "unfinished", last_sign, failure)
+    folder = f"{run.folder}/signs"
+    heartbeats = storage.children(folder)
+    last_time = int(heartbeats[-1].partition(".")[0]) / 1e9 if heartbeats else start_time(run.plan.run_id)
+    if run.finished or _finished_in_0_1(run):
+        return RunStatus("finished", last_time)
+    failures = [name for name in heartbeats if name.endswith(_FAILED)]
+    data = storage.read(f"{folder}/{failures[-1]}") if failures else None
+    if not data:
+        return RunStatus("unfinished", last_time)
+    failure = Heartbeat.parse(data, storage.uri(f"{folder}/{failures[-1]}")).failure
+    return RunStatus("failed" if failures[-1] == heartbeats[-1] else "unfinished", last_time, failure)
+
+
+def _finished_in_0_1(run: Run) -> bool:
+    return not run.recorded(PLANNING) and bool(run.recorded(_LAST_STEPS_OF_0_1.get(run.plan.goal, "report")))
 
 
 def summary(run: Run) -> dict[str, Any]:
-    result, seconds = run.result(), run.seconds()
+    """Returns what `cdnet runs` shows of a run."""
+    result = run.result()
+    seconds = run.seconds()
+    children_seconds = sum(sum(child.seconds().values()) for child in children(run))
     described = {
         "run": run.plan.run_id,
         "command": run.plan.goal,
         "project": run.plan.project,
-        **asdict(standing(run)),
+        **asdict(status(run)),
         "n_slides": len(run.plan.slides),
         "seconds": seconds,
-        "total_seconds": sum(seconds.values()) + sum(sum(member.seconds().values()) for member in _members(run)),
+        "total_seconds": sum(seconds.values()) + children_seconds,
     }
     described |= {name: result[name] for name in _SUMMARISED if name in result}
+    described |= {name: run.relocate(result[name]) for name in OUTPUT_URIS if name in result}
     if promotion := result.get("promotion"):
-        promotion["in_use"] = run.here(promotion["in_use"])
-    return described | {name: run.here(result[name]) for name in PLACES if name in result}
+        described["promotion"] = promotion | {"in_use": run.relocate(promotion["in_use"])}
+    return described
 
 
-def _members(run: Run) -> Iterator[Run]:
-    ids = run_ids(run.store.storage) if run.plan.goal == "study" else []
-    return runs(run.store.storage, (name for name in ids if _is_member(name, run.plan.run_id)))
+def children(run: Run) -> list[Run]:
+    """Returns the child runs that a study has started so far."""
+    if run.plan.goal != "study":
+        return []
+    storage = run.store.storage
+    return list(runs(storage, [name for name in run_ids(storage) if _is_child(name, run.plan.run_id)]))
 
 
-def leave_summary(run: Run) -> None:
-    """Of a finished run, so that a listing need not read its plan and receipts, which grow with the cohort."""
+def _is_child(run_id: str, study_id: str) -> bool:
+    return run_id.startswith(f"{study_id}-")
+
+
+def write_summary(run: Run) -> None:
+    """Stores a finished run's summary, so that a listing need not read records that grow with the cohort."""
     run.record("summary", TaskResult(results={"store": run.plan.store, "summary": summary(run)}))
 
 
 def summaries(storage: Storage, warn: Callable[[str], None]) -> Iterator[dict[str, Any]]:
-    """Newest first."""
+    """Yields the summary of every run, newest first."""
 
-    def of(run_id: str) -> dict[str, Any] | None:
-        left = TaskResult.recall(storage, f"runs/{run_id}/summary-0.json")
-        if left and left.results["store"] == absolute(storage.uri()):
-            return left.results["summary"]
+    def summary_of(run_id: str) -> dict[str, Any] | None:
+        stored = TaskResult.recall(storage, f"runs/{run_id}/summary-0.json")
+        if stored and stored.results["store"] == absolute(storage.uri()):
+            return stored.results["summary"]
         try:
             return next(map(summary, runs(storage, [run_id])), None)
         except Corrupt as error:
@@ -122,39 +127,44 @@ def summaries(storage: Storage, warn: Callable[[str], None]) -> Iterator[dict[st
 
     ids = run_ids(storage)
     for first in range(0, len(ids), _LISTED_AT_ONCE):
-        yield from filter(None, map_concurrently(of, ids[first : first + _LISTED_AT_ONCE]))
+        yield from filter(None, map_concurrently(summary_of, ids[first : first + _LISTED_AT_ONCE]))
 
 
 def run_ids(storage: Storage) -> list[str]:
-    """Newest first."""
+    """Returns the id of every run, newest first."""
     return sorted(filter(_RUN_ID.fullmatch, storage.children("runs")), reverse=True)
 
 
 def runs(storage: Storage, ids: Iterable[str]) -> Iterator[Run]:
-    """To read, from a store that may have been moved since."""
+    """Opens past runs for reading. The store may have been moved since they ran."""
     for run_id in ids:
-        if data := storage.read(name := f"runs/{run_id}/plan.json"):
+        name = f"runs/{run_id}/plan.json"
+        if data := storage.read(name):
             plan = Plan.parse(data, storage.uri(name))
-            yield Run(
-                plan.model_copy(update={"store": absolute(storage.uri())}), lambda _: None, first_store=plan.store
-            )
+            here = plan.model_copy(update={"store": absolute(storage.uri())})
+            yield Run(here, lambda _: None, first_store=plan.store)
 
 
 def find_run(storage: Storage, name: str) -> Run:
-    """By its id, or by the start or the end of it."""
-    ids = [found for found in run_ids(storage) if name and (found.startswith(name) or found.endswith(name))]
-    ids = [found for found in ids if not any(_is_member(found, other) for other in ids)]
-    ids = [name] if name in ids else ids
+    """Finds a run by its id, or by the start or the end of its id. A study is preferred to its children."""
+    fitting = [run_id for run_id in run_ids(storage) if name and (run_id.startswith(name) or run_id.endswith(name))]
+    ids = [run_id for run_id in fitting if not any(_is_child(run_id, other) for other in fitting)]
+    if name in ids:
+        ids = [name]
     if len(ids) > 1:
         raise Refusal(f"{name} fits several runs: {examples(ids)}")
-    if not (run := next(runs(storage, ids), None)):
+    run = next(runs(storage, ids), None)
+    if not run:
         raise Refusal(f"The store {storage.uri()} has no run {name!r}. `cdnet runs` lists them.")
     return run
 
 
 def live_runs(storage: Storage) -> list[str]:
-    """The ids of those that may yet need what they have made."""
-    unended = (run_id for run_id in run_ids(storage) if storage.size(f"runs/{run_id}/end-0.json") is None)
-    standings = {run.plan.run_id: standing(run) for run in runs(storage, unended)}
-    now = time.time()
-    return [name for name, at in standings.items() if at.state != "finished" and now - at.last_sign < _LIVE_SECONDS]
+    """Returns the ids of the runs that may still need what they have made."""
+    without_end = [run_id for run_id in run_ids(storage) if storage.size(f"runs/{run_id}/end-0.json") is None]
+    live = []
+    for run in runs(storage, without_end):
+        found = status(run)
+        if found.state != "finished" and time.time() - found.last_sign < LIVE_DAYS * 86_400:
+            live.append(run.plan.run_id)
+    return live

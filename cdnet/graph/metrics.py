@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
-from cdnet.graph.history import is_of_a_study
+from cdnet.graph.order import STAGES
 from cdnet.graph.results import TaskResult
 from cdnet.graph.run import Run
+from cdnet.graph.stage import load_stage
 
 _GAUGES = {
     "last_start_timestamp_seconds": ("When a run last began.", ()),
@@ -27,50 +29,66 @@ _GAUGES = {
     "promotion_refused": ("1 if the gate refused the last run's model.", ()),
     "labels_changed_ratio": ("The share of the known labels that differ in the last run.", ()),
 }
-_UNITS = {"tile": "slides", "pack": "tiles", "pretrain": "tiles", "embed": "tiles", "evaluate": "epochs"}
+_OUTCOMES = ("computed", "cached", "failed")
 
 
-def gauge(name: str, values: float | Mapping[tuple[str, ...], float]) -> Metric:
+def gauge(name: str, values: float | Mapping[Any, float]) -> Metric:
     """`values` is the one value, or the value for each tuple of labels."""
     meaning, labels = _GAUGES[name]
     metric = GaugeMetricFamily(f"cdnet_{name}", meaning, labels=labels)
-    for key, value in (values if isinstance(values, Mapping) else {(): values}).items():
+    by_labels = values if isinstance(values, Mapping) else {(): values}
+    for key, value in by_labels.items():
         metric.add_metric(key, value)
     return metric
 
 
-def of_progress(stage: str, ratio: float, per_second: float, figures: Mapping[str, float]) -> Iterator[Metric]:
+def progress_gauges(stage: str, ratio: float, per_second: float, figures: Mapping[str, float]) -> Iterator[Metric]:
     yield gauge("progress_ratio", {(stage,): ratio})
-    yield gauge(
-        "progress_per_second", {(stage, _UNITS.get(stage, "items")): figures.get("tiles_per_second", per_second)}
-    )
+    yield gauge("progress_per_second", {(stage, _unit(stage)): figures.get("tiles_per_second", per_second)})
     if "loss" in figures:
         yield gauge("pretrain_loss", figures["loss"])
 
 
-def of_receipts(run: Run) -> Iterator[Metric]:
-    """All that the run has done so far, in any of its tasks."""
-    result, receipts = run.result(), run.all_receipts()
-    yield gauge("progress_ratio", {(step,): 1 for step in receipts})
-    yield gauge("progress_per_second", {(step, _UNITS[step]): 0 for step in receipts if step in _UNITS})
-    yield gauge("stage_duration_seconds", {(step,): seconds for step, seconds in run.seconds().items()})
-    counts = {(step, what): n for step, work in result["work"].items() for what, n in work.items()}
-    yield gauge("stage_items", {key: n for key, n in counts.items() if key[1] in ("computed", "cached", "failed")})
-    rates = {(step, unit): _rate(receipts.get(step, ())) for step, unit in _UNITS.items()}
+def result_gauges(run: Run) -> Iterator[Metric]:
+    """Yields all that the run has done so far, in any of its tasks."""
+    by_step = run.task_results()
+    rates = {(step, _unit(step)): _rate(results) for step, results in by_step.items()}
+    yield gauge("progress_ratio", {(step,): 1 for step in by_step})
+    yield gauge("progress_per_second", dict.fromkeys(rates, 0))
     yield gauge("stage_per_second", {key: rate for key, rate in rates.items() if rate})
-    yield from (gauge("pretrain_loss", r.figures["loss"]) for r in receipts.get("pretrain", ()) if "loss" in r.figures)
+    yield gauge("stage_duration_seconds", {(step,): seconds for step, seconds in run.seconds().items()})
+    for task in by_step.get("pretrain", ()):
+        if "loss" in task.figures:
+            yield gauge("pretrain_loss", task.figures["loss"])
     if hours := run.settings.monitoring.every_hours:
         yield gauge("run_interval_seconds", hours * 3600)
+
+    result = run.result()
+    items = {(step, kind): work[kind] for step, work in result["work"].items() for kind in _OUTCOMES if kind in work}
+    yield gauge("stage_items", items)
     if slides := result.get("slide_counts"):
-        yield gauge("slides", {(status,): n for status, n in slides.items() if status != "tiles"})
+        yield gauge("slides", {(status,): number for status, number in slides.items() if status != "tiles"})
         yield gauge("tiles", slides["tiles"])
-    if (metrics := result.get("metrics")) and not is_of_a_study(run.plan.run_id):
-        scores = {(name, part): value for name in ("auc", "accuracy") for part, value in metrics[name].items()}
-        yield gauge("test_score", {key: math.nan if value is None else value for key, value in scores.items()})
+    if "metrics" in result and not run.plan.parent:
+        scores = {
+            (name, part): math.nan if value is None else value
+            for name in ("auc", "accuracy")
+            for part, value in result["metrics"][name].items()
+        }
+        yield gauge("test_score", scores)
     if promotion := result.get("promotion"):
         yield gauge("promotion_refused", promotion["action"] == "refused")
         yield gauge("labels_changed_ratio", promotion["labels_changed"])
 
 
-def _rate(receipts: Sequence[TaskResult]) -> float:
-    return sum(r.figures.get("tiles_per_second", r.figures.get("done", 0) / r.seconds) for r in receipts if r.seconds)
+def _unit(step: str) -> str:
+    return load_stage(step).unit if step in STAGES else "items"
+
+
+def _rate(shards: Sequence[TaskResult]) -> float:
+    """Returns the items that all the shards together did in a second."""
+    return sum(
+        shard.figures.get("tiles_per_second", shard.figures.get("done", 0) / shard.seconds)
+        for shard in shards
+        if shard.seconds
+    )

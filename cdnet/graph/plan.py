@@ -1,29 +1,36 @@
 """A run's plan: all that is decided before the first stage starts."""
 
-from typing import Literal
-
 from pydantic import BaseModel, Field
 
 from cdnet.cohort.splits import Case, Scheme
 from cdnet.config.cohort import CohortSettings
+from cdnet.config.pretrain import TRAINED, PretrainSettings
 from cdnet.config.settings import Settings
 from cdnet.exchange.origin import Origin
+from cdnet.graph.order import COMMANDS, Command, Phase, runs_for_each_row, stage_names
 from cdnet.store.records import Record
 
-Goal = Literal["tile", "pretrain", "embed", "run", "evaluate", "predict", "study"]
-TRAINING_GOALS = ("run", "evaluate", "study")
-"""Those that train a slide classifier."""
 DEFAULT_TARGET = CohortSettings().label_column
+
+
+class RunRecord(Record):
+    """A document in a run's folder."""
+
+    REMEDY = (
+        "\nRestore it from a backup, or remove its run's folder. Later runs and `cdnet gc` then no longer keep that "
+        "run's encoder and features."
+    )
 
 
 class PlannedSlide(BaseModel):
     slide_id: str
     content: str
-    """A digest of the slide's files or, where only its features were given, of those."""
+    """A digest of the slide's files, or of its features if only those were given."""
     path: str = ""
     stamps: dict[str, tuple[int, ...]] = Field(default_factory=dict)
-    """When `content` was taken: each file's size, then its modification and change times or else its generation."""
+    """Each file's state when `content` was taken: its size, and then its times or its generation."""
     unreadable: str | None = None
+    """Why its files cannot be read."""
     mpp: float | None = None
     regions: str | None = None
     regions_content: str | None = None
@@ -31,49 +38,111 @@ class PlannedSlide(BaseModel):
     tissue: str | None = None
     """What the sheet says the sample is, such as normal or frozen."""
     case: Case | None = None
+    """Its label and split, if it has a label."""
     wanted: bool = True
-    """False for a slide that the sheet leaves out. It is tiled and listed, and no more."""
+    """False for a slide that the sheet leaves out. Such a slide is only tiled and listed."""
     pretrains: bool = False
+    """Whether pre-training may use it."""
+
+    @property
+    def size(self) -> int:
+        """The bytes in all its files."""
+        return sum(stamp[0] for stamp in self.stamps.values())
 
 
-class RunRecord(Record):
-    REMEDY = (
-        "\nRestore it from a backup, or remove its run's folder. Later runs and `cdnet gc` then no longer keep that "
-        "run's encoder and features."
-    )
+class StudyDesign(Record):
+    """The encoders that a study compares."""
+
+    FORMAT = "study design"
+    rows: list[list[str]]
+    """Each row's encoder, or the two encoders of its fusion."""
+    table: str | None
+    """The table of the paper whose figures are shown beside ours."""
+
+    @property
+    def names(self) -> list[str]:
+        return ["+".join(parts) for parts in self.rows]
+
+    @property
+    def trained(self) -> list[str]:
+        return [part for part in self._parts if part in TRAINED]
+
+    @property
+    def given(self) -> list[str]:
+        return [part for part in self._parts if part not in TRAINED]
+
+    @property
+    def _parts(self) -> list[str]:
+        return list(dict.fromkeys(part for parts in self.rows for part in parts))
 
 
 class Plan(RunRecord):
-    """Everything that is decided before the first long step."""
-
     FORMAT = "plan"
     VERSION = 2
     run_id: str
-    goal: Goal
+    goal: Command
     store: str
     settings: Settings
     slides: list[PlannedSlide]
     encoders: list[str] = []
-    """Those that were given. With none, one is pre-trained."""
+    """The encoders that the user gave."""
     keeps_encoder: bool = False
     """Whether `encoders` holds the project's earlier encoder, which `retrain.encoder` kept."""
     features: str | None = None
     origin: Origin | None = None
-    """Of the `features`."""
+    """What made the `features`."""
     model: str | None = None
     target: str | None = None
-    """What the run's model predicts, by the name of the label column that it learnt from."""
+    """The label column that the run's model predicts."""
     project: str | None = None
     scheme: Scheme | None = None
     absent_patients: dict[str, str] = {}
-    """Of the sheet's rows that have no slide, by the row's name for it."""
+    """The patient of each slide that the sheet lists and that was not found."""
     warnings: list[str] = []
     shards: int = 1
     gpus: int | None = None
-    """For each task that uses GPUs, if tasks run elsewhere."""
+    """The GPUs that pre-training gets on a cluster. None if the run uses this machine."""
     aside: str | None = None
     """The folder that holds the run's own records, if its store is read-only."""
+    study: StudyDesign | None = None
+    parent: str | None = None
+    """The id of the study that this run is a child of."""
 
     @property
-    def trains_encoder(self) -> bool:
-        return self.goal in ("pretrain", "run") and not self.encoders
+    def phases(self) -> set[Phase]:
+        """The command's phases, without those whose result was given."""
+        skipped: set[Phase] = set()
+        if self.features:
+            skipped |= {"tiling", "embedding"}
+        if not self.encoders:
+            skipped.add("encoder")
+        if not self.pretrainings:
+            skipped.add("pretraining")
+        return COMMANDS[self.goal] - skipped
+
+    @property
+    def stages(self) -> list[str]:
+        """The names of the run's stages, in order. A child run leaves the shared stages to its study."""
+        return [name for name in stage_names(self.phases) if not self.parent or runs_for_each_row(name)]
+
+    @property
+    def pretrainings(self) -> dict[str, PretrainSettings]:
+        """The settings of each encoder that is to be pre-trained, by its name."""
+        settings = self.settings.pretrain
+        if self.study:
+            return {name: settings.model_copy(update={"encoder": name}) for name in self.study.trained}
+        if self.encoders or "pretraining" not in COMMANDS[self.goal]:
+            return {}
+        return {settings.encoder: settings}
+
+    @property
+    def encoder_rows(self) -> list[list[str]]:
+        """The encoders to embed with, each as a list of one name or of the two names that a study joins."""
+        if self.study:
+            return self.study.rows
+        return [[name] for name in self.encoders or self.pretrainings]
+
+    @property
+    def trains(self) -> bool:
+        """Whether the run trains an encoder or a classifier."""
+        return not self.phases.isdisjoint({"pretraining", "evaluation"})

@@ -1,40 +1,28 @@
-"""A run: its plan, and the receipts through which its tasks, on any machine, tell each other what they did."""
+"""A run: its plan, its store, the results that its tasks have recorded, and its messages to the user."""
 
+import re
 import time
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from cdnet.compute import Compute
 from cdnet.config.settings import Settings
 from cdnet.errors import ReadOnly, Refusal
 from cdnet.events import Event, Listener
-from cdnet.graph.plan import Plan, PlannedSlide
+from cdnet.graph.order import STAGES
+from cdnet.graph.plan import Plan
 from cdnet.graph.results import TaskResult, describe_work
 from cdnet.store.outputs import Output, Store
 from cdnet.store.scratch import scratch_folder
 from cdnet.store.uris import is_file, local_path
 
-if TYPE_CHECKING:
-    from cdnet.artifacts.feature_set import Features
+PLANNING, STOPPED = "cohort", "stopped"
+"""Two steps that are not stages: making the plan, and stopping because too many slides failed."""
 
-STEPS = (
-    "cohort",
-    "tile",
-    "survey",
-    "pack",
-    "packed",
-    "pretrain",
-    "embed",
-    "collect",
-    "evaluate",
-    "predict",
-    "heatmap",
-    "deliver",
-    "report",
-    "promote",
-)
-_SHARDED = ("tile", "pack", "embed")
+_RESULT_FILE = re.compile(r"runs/.*/(?P<step>\w+)-\d+\.json")
 _PROGRESS_SECONDS = 0.2
 
 
@@ -42,16 +30,17 @@ _PROGRESS_SECONDS = 0.2
 class Run:
     plan: Plan
     listener: Listener
-    features: "Features | None" = None
-    """Once opened. Opening Parquet files made elsewhere reads them whole."""
     first_store: str | None = None
-    """Of a past run: where its store was then."""
-    _told: float = field(default=0.0, init=False)
-    _began: float = field(default_factory=time.monotonic, init=False)
-    figures: dict[str, dict[str, float]] = field(default_factory=dict, init=False)
-    """From the last progress of each step that is under way."""
+    """Where a past run's store was at the time."""
+    features: Any = field(default=None, init=False)
+    """Kept by `features_of`, since opening imported Parquet files reads them whole."""
     indices: dict[str, Output] = field(default_factory=dict, init=False)
-    """The tile indices found so far, by key. Most steps ask for them, some several times."""
+    """The tile indices that were found so far, by key. Most stages ask for them."""
+    figures: dict[str, dict[str, float]] = field(default_factory=dict, init=False)
+    """The figures of the last progress event of each stage that is under way."""
+    _results: dict[str, TaskResult] = field(default_factory=dict, init=False)
+    _last_progress: float = field(default=0.0, init=False)
+    _last_result: float = field(default_factory=time.monotonic, init=False)
 
     @classmethod
     def open(cls, uri: str, listener: Listener) -> Self:
@@ -66,39 +55,39 @@ class Run:
         return self.plan.settings
 
     @property
+    def folder(self) -> str:
+        return f"runs/{self.plan.run_id}"
+
+    @property
     def uri(self) -> str:
-        return self.store.storage.uri(self._name("plan"))
+        return self.store.storage.uri(f"{self.folder}/plan.json")
 
     def save(self) -> None:
+        """Stores the plan."""
+        name = f"{self.folder}/plan.json"
         try:
-            self.store.storage.create(self._name("plan"), self.plan.dump())
+            self.store.storage.create(name, self.plan.dump())
         except ReadOnly:
-            if self.plan.gpus is not None:  # tasks elsewhere could not see this machine's folder
+            if self.plan.gpus is not None:  # A cluster's tasks could not see this machine's folder.
                 raise
             self.note("The store is read-only, so this run can use only what it holds, and is not recorded there.")
             self.plan.aside = str(scratch_folder() / self.plan.run_id)
             self.store = Store(self.plan.store, self.plan.aside)
-            self.store.storage.create(self._name("plan"), self.plan.dump())
-        self.record("cohort", TaskResult())
+            self.store.storage.create(name, self.plan.dump())
+        self.record(PLANNING, TaskResult())
 
-    def here(self, uri: str) -> str:
-        """Where something that the run made is now."""
-        moved = self.first_store and uri.startswith(f"{self.first_store}/")
-        return self.plan.store + uri.removeprefix(str(self.first_store)) if moved else uri
-
-    def still_here(self, uri: str) -> str:
-        """As `here`, for a file that is about to be read."""
-        if not is_file(uri := self.here(uri)):
-            raise Refusal(f"{uri} is gone, perhaps freed by `cdnet gc`. Repeat run {self.plan.run_id} to make it.")
+    def relocate(self, uri: str) -> str:
+        """Returns where one of the run's outputs is now, if the store has been moved since."""
+        if self.first_store and uri.startswith(f"{self.first_store}/"):
+            return self.plan.store + uri.removeprefix(self.first_store)
         return uri
 
-    def shard(self, number: int, step: str = "") -> list[PlannedSlide]:
-        """As they were dealt for the step, or else largest first, so that shards take about as long as each other."""
-        if dealt := self.receipts(f"{step}-deal"):
-            slides = {slide.slide_id: slide for slide in self.plan.slides}
-            return [slides[name] for name in dealt[0].results["shards"][number]]
-        by_size = sorted(self.plan.slides, key=lambda slide: -sum(size for size, *_ in slide.stamps.values()))
-        return by_size[number :: self.plan.shards]
+    def require_file(self, uri: str) -> str:
+        """Relocates a file that is about to be read, and refuses if it is gone."""
+        uri = self.relocate(uri)
+        if not is_file(uri):
+            raise Refusal(f"{uri} is gone, perhaps freed by `cdnet gc`. Repeat run {self.plan.run_id} to make it.")
+        return uri
 
     def note(self, text: str) -> None:
         self.listener(Event("note", text))
@@ -108,71 +97,91 @@ class Run:
 
     def progress(self, stage: str, done: int, total: int, text: str = "", **figures: float) -> None:
         self.figures.setdefault(stage, {}).update(figures, done=done)
-        if done in (0, total) or time.monotonic() - self._told >= _PROGRESS_SECONDS:
-            self._told = time.monotonic()
+        now = time.monotonic()
+        if done in (0, total) or now - self._last_progress >= _PROGRESS_SECONDS:
+            self._last_progress = now
             self.listener(Event("progress", text, stage, done, total))
 
-    def record(self, step: str, receipt: TaskResult, shard: int = 0) -> None:
-        began, self._began = self._began, time.monotonic()
-        receipt.seconds, receipt.figures = round(self._began - began, 3), self.figures.pop(step, {})
-        self.store.storage.create(self._name(f"{step}-{shard}"), receipt.dump())
-        if receipt.work:
-            self.listener(Event("finished", describe_work(receipt.work) or "nothing to do", step))
+    def record(self, step: str, result: TaskResult, shard: int = 0) -> None:
+        """Stores a task's result. If the task is retried, the first result stands."""
+        now = time.monotonic()
+        result.seconds = round(now - self._last_result, 3)
+        result.figures = self.figures.pop(step, {})
+        self._last_result = now
+        self.store.storage.create(f"{self.folder}/{step}-{shard}.json", result.dump())
+        if result.work:
+            self.listener(Event("finished", describe_work(result.work) or "nothing to do", step))
+
+    def recorded(self, step: str, shard: int = 0) -> TaskResult | None:
+        """Returns a task's result, or None if the task has not finished."""
+        name = f"{self.folder}/{step}-{shard}.json"
+        if name not in self._results and (data := self.store.storage.read(name)):
+            self._results[name] = TaskResult.parse(data, self.store.storage.uri(name))
+        return self._results.get(name)
+
+    def output(self, step: str) -> Mapping[str, Any]:
+        """Returns the output of a step that must have finished."""
+        result = self.recorded(step)
+        if not result:
+            raise Refusal(f"The {step} stage of run {self.plan.run_id} has no result. Run the command again.")
+        return result.results
 
     def finish(self) -> None:
         self.record("end", TaskResult())
 
     @property
     def finished(self) -> bool:
-        return bool(self.receipts("end"))
+        return self.recorded("end") is not None
 
-    def receipts(self, step: str, required: bool = False) -> list[TaskResult]:
-        found = []
-        for shard, name in enumerate(self._receipt_names(step)):
-            if data := self.store.storage.read(name):
-                found.append(TaskResult.parse(data, self.store.storage.uri(name)))
-            elif required:
-                raise Refusal(f"Shard {shard} of the {step} step did not finish. Run again to redo what is missing.")
-        return found
+    def task_results(self) -> dict[str, list[TaskResult]]:
+        """Returns the results of the finished tasks, by step and in the graph's order."""
+        return self._results_in(self.folder)
 
-    def all_receipts(self) -> dict[str, list[TaskResult]]:
-        """Of the steps that have any, in order."""
-        names = {name: step for step in STEPS for name in self._receipt_names(step)}
-        listed = self.store.storage.listing(f"runs/{self.plan.run_id}")
-        contents = self.store.storage.contents({name: listed[name] for name in names if name in listed})
-        found: dict[str, list[TaskResult]] = {}
-        for name in filter(contents.get, names):
-            found.setdefault(names[name], []).append(TaskResult.parse(contents[name], self.store.storage.uri(name)))
-        return found
-
-    def failures(self, *steps: str) -> dict[str, str]:
-        return {k: v for step in steps for receipt in self.receipts(step) for k, v in receipt.failures.items()}
+    def failures(self) -> dict[str, str]:
+        """Returns why each slide has failed so far. A child run has its study's failures."""
+        failures: dict[str, str] = {}
+        for results in self._results_in(f"runs/{self.plan.parent or self.plan.run_id}").values():
+            for result in results:
+                failures |= result.failures
+        return failures
 
     def seconds(self) -> dict[str, float]:
-        """How long each finished step took, in order. Shards run side by side, so the slowest one counts."""
-        times = {step: [r.seconds for r in own if r.seconds is not None] for step, own in self.all_receipts().items()}
-        return {step: max(seconds) for step, seconds in times.items() if seconds}
+        """Returns how long each finished step took. Shards run side by side, so the slowest one counts."""
+        seconds = {}
+        for step, results in self.task_results().items():
+            if times := [result.seconds for result in results if result.seconds is not None]:
+                seconds[step] = max(times)
+        return seconds
 
-    def result(self) -> dict[str, Any]:
-        """What the steps so far have made, and the work that it took."""
-        results: dict[str, Any] = {"run": self.plan.run_id}
+    def result(self, *children: "Run") -> dict[str, Any]:
+        """Returns what `--json` prints: the outputs so far, and the work of this run and of any `children`."""
+        outputs: dict[str, Any] = {"run": self.plan.run_id}
         if self.plan.project:
-            results["project"] = self.plan.project
+            outputs["project"] = self.plan.project
         if self.plan.target or self.plan.model:
-            results["target"] = self.plan.target
-        work: dict[str, dict[str, int]] = {}
-        compute: dict[str, dict[str, list[str]]] = {}
-        for step, receipts in self.all_receipts().items():
-            if used := Compute.union(receipt.compute for receipt in receipts):
-                compute[step] = asdict(used)
-            for receipt in receipts:
-                results |= receipt.results
-                for what, number in receipt.work.items():
-                    work.setdefault(step, {})[what] = work.get(step, {}).get(what, 0) + number
-        return results | {"work": work, "compute": compute}
+            outputs["target"] = self.plan.target
+        work = defaultdict[str, Counter[str]](Counter)
+        compute = defaultdict[str, Compute](Compute)
+        for run in (self, *children):
+            for step, results in run.task_results().items():
+                for result in results:
+                    work[step].update(result.work)
+                    compute[step] = Compute.union([compute[step], result.compute])
+                    if run is self:
+                        outputs |= result.results
+        outputs["work"] = {step: dict(work[step]) for step in STAGES if work[step]}
+        outputs["compute"] = {step: asdict(compute[step]) for step in STAGES if compute[step]}
+        return outputs
 
-    def _receipt_names(self, step: str) -> list[str]:
-        return [self._name(f"{step}-{shard}") for shard in range(self.plan.shards if step in _SHARDED else 1)]
-
-    def _name(self, document: str) -> str:
-        return f"runs/{self.plan.run_id}/{document}.json"
+    def _results_in(self, folder: str) -> dict[str, list[TaskResult]]:
+        storage = self.store.storage
+        listed = storage.listing(folder)
+        names: dict[str, list[str]] = {step: [] for step in (PLANNING, *STAGES, STOPPED)}
+        for name in sorted(listed):
+            match = _RESULT_FILE.fullmatch(name)
+            if match and match["step"] in names and name.rpartition("/")[0] == folder:
+                names[match["step"]].append(name)
+        unread = {name: listed[name] for group in names.values() for name in group if name not in self._results}
+        for name, data in storage.contents(unread).items():
+            self._results[name] = TaskResult.parse(data, storage.uri(name))
+        return {step: [self._results[name] for name in group] for step, group in names.items() if group}

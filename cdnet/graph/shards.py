@@ -1,56 +1,36 @@
-"""Shares what is left of a step's work among its shards."""
+"""Sharing a stage's slides among its tasks, so that all take about as long."""
 
 import heapq
 from collections.abc import Mapping
 
+from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.results import TaskResult
 from cdnet.graph.run import Run
-from cdnet.slide_io.slide_cache import size_of
-from cdnet.stages import embed, pack, tile
-
-_FEW_TO_TILE = 8
-"""Tiled in less time than a GPU node takes to start. Slides that always fail are left in every run."""
 
 
-def busy(run: Run, step: str) -> list[int]:
-    """Deals the slides, and gives the shards that need a task. The others are finished here."""
-    measure, carry_out = _STEPS[step]
-    left, numbers = measure(run), []
-    work = {slide.slide_id: left.get(slide.slide_id, 0) for slide in run.plan.slides}
-    run.record(f"{step}-deal", TaskResult(results={"shards": deal(work, run.plan.shards)}))
-    is_little = step == "tile" and run.plan.gpus and len(left) <= _FEW_TO_TILE
-    for number in range(run.plan.shards):
-        if not is_little and any(slide.slide_id in left for slide in run.shard(number, step)):
-            numbers.append(number)
-        else:
-            carry_out(run, number)
-    return numbers
-
-
-def deal(work: Mapping[str, int], shards: int) -> list[list[str]]:
-    """Each in turn, the largest first, goes to the shard that has least."""
-    hands, loads = [list[str]() for _ in range(shards)], [(0, number) for number in range(shards)]
+def balance(work: Mapping[str, int], count: int) -> list[list[str]]:
+    """Divides the names into `count` shards. The largest goes first, and each goes to the shard with least work."""
+    shards: list[list[str]] = [[] for _ in range(count)]
+    loads = [(0, number) for number in range(count)]
     for name in sorted(work, key=work.__getitem__, reverse=True):
         load, number = loads[0]
-        hands[number].append(name)
+        shards[number].append(name)
         heapq.heapreplace(loads, (load + work[name], number))
-    return hands
+    return shards
 
 
-def _bytes_to_tile(run: Run) -> dict[str, int]:
-    return {s.slide_id: size_of(s) for s in tile.pending(run, run.plan.slides) if not s.unreadable}
+def assign(run: Run, stage: str, work_left: Mapping[str, int]) -> list[list[str]]:
+    """Records the slide ids of each shard, and returns them. A retried task gets the first assignment again."""
+    work = {slide.slide_id: work_left.get(slide.slide_id, 0) for slide in run.plan.slides}
+    run.record(f"{stage}-shards", TaskResult(results={"shards": balance(work, run.plan.shards)}))
+    return run.output(f"{stage}-shards")["shards"]
 
 
-def _pixels_to_pack(run: Run) -> dict[str, int]:
-    return {t.slide.slide_id: pack.size(run, t) * t.facts["size"] ** 2 for t in pack.pending(run, run.plan.slides)}
-
-
-def _pixels_to_embed(run: Run) -> dict[str, int]:
-    return {t.slide.slide_id: t.n_tiles * t.facts["size"] ** 2 for t in embed.pending(run, run.plan.slides)}
-
-
-_STEPS = {
-    "tile": (_bytes_to_tile, tile.tile),
-    "pack": (_pixels_to_pack, pack.pack),
-    "embed": (_pixels_to_embed, embed.embed),
-}
+def slides_of(run: Run, stage: str, number: int) -> list[PlannedSlide]:
+    """Returns a shard's slides as they were assigned. Without an assignment, they are shared out by file size."""
+    assignment = run.recorded(f"{stage}-shards")
+    if assignment:
+        by_id = {slide.slide_id: slide for slide in run.plan.slides}
+        return [by_id[slide_id] for slide_id in assignment.results["shards"][number]]
+    largest_first = sorted(run.plan.slides, key=lambda slide: slide.size, reverse=True)
+    return largest_first[number :: run.plan.shards]

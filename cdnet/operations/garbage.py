@@ -8,32 +8,23 @@ from dataclasses import dataclass, field
 
 from cdnet.errors import Refusal
 from cdnet.graph import history
+from cdnet.graph.order import STAGES
+from cdnet.graph.stage import Folder, load_stages
 from cdnet.operations import needed_outputs
 from cdnet.parallel import map_concurrently
 from cdnet.promotion import registry
 from cdnet.store.manifests import ATTEMPT, KEY
-from cdnet.store.outputs import newest_outputs
+from cdnet.store.outputs import Output, newest_outputs
 from cdnet.store.storage import ObjectInfo, Storage
 
 LEFTOVERS = "leftovers"
-KINDS = {
-    LEFTOVERS: "what killed attempts left",
-    "checkpoints": "unfinished pre-training",
-    "pack": "tiles for pre-training",
-    "tile": "tile indices",
-    "embed": "features",
-    "slides": "slide tables",
-    "feature_set": "feature sets",
-    "evaluate": "models that were refused or replaced, and are not kept",
-    "heatmap": "heat maps",
-    "demo": "the demo's slides",
+FOLDERS = {
+    LEFTOVERS: Folder("what killed attempts left"),
+    **{name: folder for stage in load_stages(STAGES) for name, folder in stage.folders.items()},
+    "demo": Folder("the demo's slides"),
 }
-"""Nothing else is ever removed."""
+"""Nothing outside these folders is ever removed. Leftovers may lie in any of them."""
 
-_RESULTS = ("encoder", "predict", "report", "study")
-"""Small, and someone may have noted where they are. No second training gives the same encoder."""
-_KNOWN_AHEAD = ("tile", "pack", "embed")
-"""The stages whose keys follow from a run's plan."""
 _IN_OUTPUT = re.compile(rf"({KEY})/(?:(manifest-\d+\.json)|({ATTEMPT})/.*|\.[0-9a-f]{{32}})", re.DOTALL)
 _CHECKPOINT = re.compile(r"(checkpoints/[0-9a-f]{32})/(?:[0-9a-f]{16}-\d{9}\.(?:safetensors|[0-9a-f]{32}\.partial))?")
 _SKEW_SECONDS, _GRACE_SECONDS = 600, 3600
@@ -70,55 +61,74 @@ class Garbage:
 
 
 def find_garbage(storage: Storage, days: float) -> Garbage:
-    """All but what a kept model or a live run needs, and what was made or used in the last `days`."""
-    if not (run_ids := history.run_ids(storage)):
+    """Returns all but what a kept model or a live run needs, and what was made or used in the last `days`."""
+    run_ids = history.run_ids(storage)
+    if not run_ids:
         raise Refusal(f"{storage.uri()} is not a cdnet store: it has no runs.")
     garbage = Garbage(storage, run_ids, registry.kept_models(storage), history.live_runs(storage))
-    listed = storage.listing(*_RESULTS, *KINDS.keys() - {LEFTOVERS})
+    listed = storage.listing(*FOLDERS.keys() - {LEFTOVERS})
     outputs = {prefix: output for prefix, (output, _) in newest_outputs(storage, listed).items()}
-
-    now = time.time()
-    since = now - days * 86_400
-    # The ids of a study's runs begin with its own.
-    recent = {name for name in run_ids if history.started(name) >= since or name.startswith((*garbage.live,))}
-    models = [uri for uri, _ in garbage.models]
-    named = needed_outputs.named(storage, recent | {run_id for _, run_id in garbage.models}, models)
-    unfinished = [run for run in history.runs(storage, recent) if history.standing(run).state != "finished"]
-    needed = {name.rpartition("/")[0] for name in named}.union(
-        *(needed_outputs.sought(r, outputs, models) for r in unfinished)
-    )
-    superseded = {model.rsplit("/", 2)[0] for model in registry.superseded_models(storage)}
-    # Whatever was written since a live run began may be that run's.
-    busy_since = min((history.started(run_id) - _SKEW_SECONDS for run_id in garbage.live), default=now)
-    # With its manifest damaged, nothing tells a result from what a killed attempt left.
-    undecided = {name.rpartition("/")[0] for name in listed if _is_manifest(name)} - outputs.keys()
-    undecided = {key for key in undecided if key.startswith((*_RESULTS, "evaluate"))}
-
-    def is_kept(kind: str, place: str, modified: float) -> bool:
-        if modified >= busy_since:
-            return True
-        if kind == LEFTOVERS and place.rpartition("/")[0] in undecided:
-            return True
-        if kind == LEFTOVERS:
-            return place in named or modified >= max(since, now - _GRACE_SECONDS)
-        if kind in _RESULTS or place in needed or (kind == "evaluate" and place not in superseded):
-            return True
-        if kind == "checkpoints":
-            return modified >= since or any(run.plan.trains_encoder for run in unfinished)
-        # Packs are by far the largest, and are of no use to a run that has its encoder.
-        return (kind != "pack" and modified >= since) or (kind not in _KNOWN_AHEAD and bool(garbage.live))
-
+    rules = _Retention(garbage, days, listed, outputs)
     attempts = {prefix: output.manifest.attempt for prefix, output in outputs.items()}
     for (kind, place), entries in _grouped(listed, attempts).items():
-        if is_kept(kind, place, max(entry.modified for entry in entries.values())):
+        if rules.keeps(kind, place, max(entry.modified for entry in entries.values())):
             garbage.kept_bytes += sum(entry.size for entry in entries.values())
         else:
             garbage.groups[kind].append(entries)
     return garbage
 
 
+class _Retention:
+    """The rules for what stays."""
+
+    def __init__(self, garbage: Garbage, days: float, listed: Entries, outputs: Mapping[str, Output]) -> None:
+        storage = garbage.storage
+        self._now = time.time()
+        self._recent_since = self._now - days * 86_400
+        self._has_live_runs = bool(garbage.live)
+        # Whatever was written since a live run began may be that run's.
+        starts = [history.start_time(run_id) - _SKEW_SECONDS for run_id in garbage.live]
+        self._busy_since = min(starts, default=self._now)
+
+        # The id of a study's child begins with the study's own.
+        recent = {name for name in garbage.runs if name.startswith(tuple(garbage.live))}
+        recent |= {name for name in garbage.runs if history.start_time(name) >= self._recent_since}
+        unfinished = [run for run in history.runs(storage, recent) if history.status(run).state != "finished"]
+        self._may_resume_pretraining = any(run.plan.pretrainings for run in unfinished)
+
+        models = [uri for uri, _ in garbage.models]
+        self._named = needed_outputs.named(storage, recent | {run_id for _, run_id in garbage.models}, models)
+        self._needed = {attempt.rpartition("/")[0] for attempt in self._named}
+        self._needed |= needed_outputs.sought(unfinished, outputs, models)
+        self._superseded = {model.rsplit("/", 2)[0] for model in registry.superseded_models(storage)}
+        self._damaged = {name.rpartition("/")[0] for name in listed if _is_manifest(name)} - outputs.keys()
+
+    def keeps(self, kind: str, place: str, modified: float) -> bool:
+        if modified >= self._busy_since:
+            return True
+        if kind == LEFTOVERS:
+            return self._keeps_leftover(place, modified)
+        folder = FOLDERS[kind]
+        if folder.keep == "always" or place in self._needed:
+            return True
+        if kind == "evaluate" and place not in self._superseded:
+            return True
+        if folder.keep == "recent" and modified >= self._recent_since:
+            return True
+        if kind == "checkpoints":
+            return self._may_resume_pretraining
+        return self._has_live_runs and not folder.has_keys_ahead
+
+    def _keeps_leftover(self, place: str, modified: float) -> bool:
+        kind = place.partition("/")[0]
+        is_result = FOLDERS[kind].keep == "always" or kind == "evaluate"
+        if is_result and place.rpartition("/")[0] in self._damaged:
+            return True  # With its manifest damaged, nothing tells a result from what a killed attempt left.
+        return place in self._named or modified >= max(self._recent_since, self._now - _GRACE_SECONDS)
+
+
 def _grouped(listed: Entries, attempts: Mapping[str, str]) -> dict[tuple[str, str], Entries]:
-    """By kind and place. What is not named as the store names things is someone else's, and is in no group."""
+    """Groups the objects by kind and place. One that the store would not have named so is someone else's."""
     groups = defaultdict[tuple[str, str], Entries](dict)
     for name, entry in listed.items():
         if found := _CHECKPOINT.fullmatch(name):

@@ -11,9 +11,8 @@ from cdnet.artifacts.model import ModelCard
 from cdnet.errors import Corrupt, Refusal
 from cdnet.graph.plan import RunRecord
 from cdnet.graph.run import Run
-from cdnet.graph.tiled_slide import TiledSlide
+from cdnet.graph.stage import load_stages
 from cdnet.parallel import map_concurrently
-from cdnet.stages import embed, pack, tile
 from cdnet.store import tables
 from cdnet.store.manifests import ATTEMPT, KEY
 from cdnet.store.outputs import Output
@@ -27,7 +26,10 @@ _OF_A_RUN = re.compile(r"runs/[^/]+/(plan|[\w-]+-\d+)\.json")
 
 
 def named(storage: Storage, run_ids: Iterable[str], uris: Iterable[str]) -> set[str]:
-    """As STAGE/KEY/ATTEMPT: these places, all in the runs' plans and receipts, and all that those list in turn."""
+    """Returns, as FOLDER/KEY/ATTEMPT, the `uris`, each place in the runs' records, and each that those list in turn.
+
+    The records are searched as text, so that no stage has to declare where in its output the URIs are.
+    """
 
     def in_documents(folder: str) -> list[str]:
         documents = storage.read_under(folder)
@@ -48,21 +50,19 @@ def named(storage: Storage, run_ids: Iterable[str], uris: Iterable[str]) -> set[
     return found
 
 
-def sought(run: Run, outputs: Mapping[str, Output], models: Sequence[str]) -> set[str]:
-    """As STAGE/KEY, for each of its slides: the index, the pack, and the features of any encoder that it could use."""
-    indices = {f"tile/{tile.key(run, slide)}": slide for slide in run.plan.slides}
-    tiled = [TiledSlide(slide, outputs[name].facts) for name, slide in indices.items() if name in outputs]
-    found = set(indices)
-    if run.plan.trains_encoder and not run.receipts("pretrain"):
-        found |= {f"pack/{pack.key(run, member)}" for member in pack.members(tiled)}
-    if run.plan.goal not in ("tile", "pretrain"):
-        known = [StoredEncoder.of(output) for name, output in outputs.items() if name.startswith("encoder/")]
+def sought(runs: Iterable[Run], outputs: Mapping[str, Output], models: Sequence[str]) -> set[str]:
+    """Returns, as FOLDER/KEY, the outputs that the stages of these unfinished runs may look for."""
+    digests = {StoredEncoder.of(output).content for name, output in outputs.items() if name.startswith("encoder/")}
+    for uri in models:  # The gate embeds with the encoder of the model in use.
+        with suppress(Refusal):
+            digests.add(str(ModelCard.at(uri).encoder))
+    keys: set[str] = set()
+    for run in runs:
+        own = set(digests)
         for name in run.plan.encoders:
-            with suppress(Refusal):  # one that is gone cannot be used
-                known += filter(None, [encoders.find(run, name)])
-        for uri in models:
-            with suppress(Refusal):
-                known.append(StoredEncoder(uri, str(ModelCard.at(uri).encoder)))
-        known += embed.encoders_of(run) if run.receipts("pretrain") else []
-        found |= {f"embed/{embed.key(slide, encoder)}" for encoder in set(known) for slide in tiled}
-    return found
+            with suppress(Refusal):  # An encoder that is gone cannot be used.
+                if encoder := encoders.find(run, name):
+                    own.add(encoder.content)
+        for stage in load_stages(run.plan.stages):
+            keys |= stage.keys(run, own)
+    return keys

@@ -48,7 +48,7 @@ def compare(first: Run, second: Run) -> dict[str, Any]:
 def _tested(run: Run) -> dict[str, dict[str, Any]]:
     if not (uri := run.result().get("predictions")):
         raise Refusal(f"Run {run.plan.run_id} made no predictions to compare.")
-    rows = tables.read_table(local_path(run.still_here(uri))).to_pylist()
+    rows = tables.read_table(local_path(run.require_file(uri))).to_pylist()
     return {row["slide_id"]: row for row in rows if row["split"] == "test"}
 
 

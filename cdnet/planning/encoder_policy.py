@@ -16,7 +16,7 @@ _Tissue = tuple[str, float | None, str | None]
 def apply_encoder_policy(run: Run) -> None:
     """Gives the plan, once it is split, the project's encoder if that is to be kept."""
     plan, rules = run.plan, run.settings.retrain
-    if plan.goal != "run" or not plan.trains_encoder or rules.encoder in (None, "on_change"):
+    if not {"pretraining", "promotion"} <= plan.phases or rules.encoder in (None, "on_change"):
         return
     if not (found := _latest(run)):
         run.note("The project has no encoder with these settings yet, so one is pre-trained.")
@@ -41,15 +41,15 @@ def _latest(run: Run) -> tuple[str, set[_Tissue]] | None:
     One that was trained for the run's own target comes first, since other slides may have another target's labels.
     """
 
-    def pretrained(run_id: str) -> bool:  # a receipt is far quicker to read than a plan
+    def pretrained(run_id: str) -> bool:  # a task's result is far quicker to read than a plan
         data = run.store.storage.read(name := f"runs/{run_id}/pretrain-0.json")
         return bool(data and TaskResult.parse(data, run.store.storage.uri(name)).work)
 
     tested = [slide for slide in run.plan.slides if slide.case and slide.case.side == "test"]
     of_another_target = None
     for past in history.runs(run.store.storage, filter(pretrained, history.run_ids(run.store.storage))):
-        if past.plan.trains_encoder and _recipe(past.plan) == _recipe(run.plan):
-            encoder = past.here(past.receipts("pretrain")[0].results["encoder"])
+        if past.plan.pretrainings and _recipe(past.plan) == _recipe(run.plan):
+            encoder = past.relocate(past.output("pretrain")["encoder"])
             if all(is_file(join(encoder, name)) for name in encoders.FILES) and is_intact(encoder):
                 lineage = Lineage.at(encoder).named_by(run.plan)
                 if any(map(lineage.knows, tested)):

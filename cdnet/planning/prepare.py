@@ -1,19 +1,20 @@
-"""The cohort step: from what the user asked for to a plan, refusing all that can be refused before long work."""
+"""From what the user asked for to a plan. It refuses all that can be refused before the long work begins."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from cdnet.artifacts import encoders
-from cdnet.artifacts.feature_set import open_features
 from cdnet.artifacts.lineage import Lineage, refuse_overlap
 from cdnet.artifacts.model import ModelCard
+from cdnet.artifacts.run_features import features_of
 from cdnet.cohort.sheet import Row
 from cdnet.cohort.splits import classes_of
 from cdnet.cohort.tcga import barcode
 from cdnet.errors import Refusal
 from cdnet.events import Listener
 from cdnet.exchange.origin import Origin
-from cdnet.graph.monitor import watched_from_the_start
-from cdnet.graph.plan import TRAINING_GOALS, PlannedSlide
+from cdnet.graph import monitor
+from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.run import Run
 from cdnet.mil.calibration import positive_class
 from cdnet.planning import split
@@ -27,51 +28,69 @@ from cdnet.store.uris import absolute
 from cdnet.wording import count
 
 
-@watched_from_the_start
 def prepare(request: Request, listener: Listener, dry: bool = False) -> Run:
-    """A dry run's plan is not stored, and its patients are not entered in the project."""
-    run = Run(plan := new_plan(request), listener)
-    card = _take_model(run, request) if plan.goal == "predict" else None
-    splits = bool(request.sheets) and plan.goal in ("pretrain", *TRAINING_GOALS)
+    """Makes the plan and stores it. A dry run's plan is not stored, and its patients are not entered in the project."""
+    if dry:
+        return _make_plan(request, listener, dry=True)
+    try:
+        run = _make_plan(request, listener, dry=False)
+        run.save()
+    except Exception:
+        monitor.announce_failed_planning(request.settings, request.store, request.project, request.goal)
+        raise
+    monitor.announce_start(run)
+    return run
+
+
+def _make_plan(request: Request, listener: Listener, dry: bool) -> Run:
+    plan = new_plan(request)
+    run = Run(plan, listener)
+    card = _take_model(run, request) if "prediction" in plan.phases else None
+    splits = bool(request.sheets) and plan.trains
     sheets = read_sheets(request.sheets, plan.settings.cohort, splits) if request.sheets else None
     if request.features:
         plan.features = absolute(request.features)
-        run.features = source = open_features(plan.features)
-        source.tell_empty(lambda text: caution(run, text))
-        rows = rows_of(run, source.bags, sheets, splits)
-        given = split.sheet_split(run, rows) if splits else None
-        scales = {name: row.mpp for name, row in rows.items()}
-        source.refuse_other_scale(scales)
-        plan.origin = source.origin(request.declared, lambda name: scales.get(name) or plan.settings.tiling.mpp)
-        if not plan.origin.maker:
-            run.note(f"The features are by {plan.origin}.")
-        plan.slides = [PlannedSlide(slide_id=name, content=source.slide_content(name)) for name in source.bags]
-        lineage = source.lineage(run)
+        features = features_of(run)
+        features.tell_empty(partial(caution, run))
+        slide_ids = list(features.bags)
     elif request.declared != Origin():
         raise Refusal("--features-encoder and --patch-um describe --features, and slides need neither.")
     else:
-        files = inventory.find(request.slides, request.settings.storage, lambda text: caution(run, text))
-        rows = rows_of(run, [file.slide_id for file in files], sheets, splits)
-        given = split.sheet_split(run, rows) if splits else None
+        files = inventory.find(request.slides, request.settings.storage, partial(caution, run))
+        slide_ids = [file.slide_id for file in files]
+    rows = rows_of(run, slide_ids, sheets, splits)
+    given_split = split.sheet_split(run, rows) if splits else None
+
+    if request.features:
+        _take_features(run, request, rows)
+        lineage = features.lineage(run)
+    else:
         lineage = Lineage.union(encoders.lineage(run, name) for name in plan.encoders)
         # Checksums of a whole cohort take long, and a first dry run has nothing to compare them with.
         only_twins = dry and not (card or lineage.slides or run.store.storage.children(""))
         plan.slides = inventory.take(files, run, remember=not dry, only_twins=only_twins)
-
     describe(run, rows, splits, card)
+
     if card and sheets:
         _tell_of_labels(run)
-    if card and card.tiling and card.tiling.mpp and not plan.settings.tiling.mpp and not request.features:
-        mpp = card.tiling.mpp
-        caution(run, f"The model's slides were read with tiling.mpp={mpp}; these are read at their own scale.")
     if splits:
-        split.split_cohort(run, given, request.project, lambda: refuse_overlap(plan, lineage), record=not dry)
-    elif plan.trains_encoder:
+        split.split_cohort(run, given_split, request.project, lambda: refuse_overlap(plan, lineage), record=not dry)
+    elif plan.pretrainings:
         split.spare_held_out(run, request.project)
     apply_encoder_policy(run)
-    if not dry:
-        run.save()
     return run
+
+
+def _take_features(run: Run, request: Request, rows: Mapping[str, Row]) -> None:
+    """Gives the plan the slides of the given features, and what made those."""
+    plan = run.plan
+    features = features_of(run)
+    scales = {name: row.mpp for name, row in rows.items()}
+    features.refuse_other_scale(scales)
+    plan.origin = features.origin(request.declared, lambda name: scales.get(name) or plan.settings.tiling.mpp)
+    if not plan.origin.maker:
+        run.note(f"The features are by {plan.origin}.")
+    plan.slides = [PlannedSlide(slide_id=name, content=features.slide_content(name)) for name in features.bags]
 
 
 def describe(run: Run, rows: Mapping[str, Row], splits: bool, card: ModelCard | None = None) -> None:
@@ -95,7 +114,7 @@ def describe(run: Run, rows: Mapping[str, Row], splits: bool, card: ModelCard | 
                 "If another column identifies the person, name it with --set cohort.patient_column=NAME."
             )
             caution(run, text, first=True)
-    if splits and plan.goal != "pretrain":
+    if splits and "evaluation" in plan.phases:
         positive_class(classes_of(slide.case for slide in labelled if slide.case), plan.settings.mil)
         check_confounders(run)
 
@@ -108,6 +127,12 @@ def _take_model(run: Run, request: Request) -> ModelCard:
         card.check_folder(plan.model)
         plan.settings = card.settings_for_new_slides(plan.settings)
         plan.encoders = [plan.model]
+        if card.tiling and card.tiling.mpp and not plan.settings.tiling.mpp:
+            caution(
+                run,
+                f"The model was trained with tiling.mpp={card.tiling.mpp}, for slides that state no scale. "
+                "These slides are read at the scale that they state.",
+            )
     if plan.target and request.sheets:
         column = label_column_for(plan.target, request.sheets, plan.settings.cohort)
         cohort = plan.settings.cohort.model_copy(update={"label_column": column})

@@ -10,18 +10,23 @@ from cdnet.artifacts import encoders
 from cdnet.config.settings import Settings
 from cdnet.errors import Refusal
 from cdnet.exchange.origin import Origin
-from cdnet.graph.plan import TRAINING_GOALS, Goal, Plan
+from cdnet.graph.order import COMMANDS, Command
+from cdnet.graph.plan import Plan
+from cdnet.planning.study import design_study
 from cdnet.store.uris import absolute
 
 
 @dataclass(frozen=True)
 class Request:
-    goal: Goal
+    goal: Command
     store: str
     settings: Settings
     slides: Sequence[str] = ()
     labels: str | Sequence[str] | None = None
     encoders: Sequence[str] = ()
+    """For a study, these are its rows."""
+    table: str | None = None
+    """The table of the paper that a study fills."""
     features: str | None = None
     features_encoder: str | None = None
     patch_um: float | None = None
@@ -47,14 +52,17 @@ class Request:
 def new_plan(request: Request) -> Plan:
     if request.shards < 1:
         raise Refusal(f"A run needs at least one shard, not {request.shards}.")
+    study = design_study(request.encoders, request.table) if request.goal == "study" else None
+    given = study.given if study else request.encoders
     return Plan(
         run_id=f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:6]}",
         goal=request.goal,
         store=absolute(request.store),
         settings=request.settings,
         slides=[],
-        encoders=list(dict.fromkeys(map(encoders.check, request.encoders))),
-        target=request.settings.cohort.label_column if request.goal in TRAINING_GOALS else None,
+        encoders=list(dict.fromkeys(map(encoders.check, given))),
+        target=request.settings.cohort.label_column if "evaluation" in COMMANDS[request.goal] else None,
         shards=request.shards,
         gpus=request.gpus,
+        study=study,
     )

@@ -1,7 +1,4 @@
-"""One function for each box of the pipeline. A task with nothing to compute never imports torch."""
+"""One module for each stage, which it holds as `STAGE`. Their order is in `cdnet.graph.order`.
 
-import os
-
-# OpenMP's idle threads spin for milliseconds, on cores that the decoders or another run need. Set before torch loads.
-if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+A stage finds its outputs in the store, or computes them. One with nothing to compute never imports torch.
+"""

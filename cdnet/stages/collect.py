@@ -1,84 +1,111 @@
-"""The step that joins the embedding shards into a feature set for each encoder."""
+"""Gathers the embedded slides into a feature set for each encoder."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from cdnet.artifacts import slide_table
+from cdnet.artifacts import tile_index
+from cdnet.artifacts.dependence import measure_dependence
 from cdnet.artifacts.encoders import StoredEncoder
 from cdnet.artifacts.feature_set import FILE, FeatureSet, SlideEntry
+from cdnet.artifacts.slide_table import SlideTable, write_slide_table
 from cdnet.errors import Refusal
+from cdnet.graph.failures import stop_before_training, warn_of_slides
 from cdnet.graph.results import TaskResult
 from cdnet.graph.run import Run
+from cdnet.graph.stage import Folder, Stage
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.parallel import map_concurrently
-from cdnet.stages import embed, tile
+from cdnet.stages import embed
 from cdnet.store.keys import digest
 from cdnet.store.outputs import Output
 from cdnet.store.uris import is_under, relative
 
 
-def collect(run: Run) -> None:
-    run.receipts("embed", required=True)
-    slide_table.list_problems(run, run.failures("embed"))
-    usable = tile.usable(run, run.plan.slides, "pack", "embed")
-    sets = {encoder: _features(run, usable, encoder) for encoder in embed.encoders_of(run)}
-    first = next(iter(sets.values()))
-    damaged = {  # encoders that read different levels may lose different tiles
-        found.slide.slide_id: max(output.facts["n_damaged"] for output in outputs)
-        for found, *outputs in zip(usable, *sets.values(), strict=True)
-    }
-    slide_table.list_problems(run, {name: f"{n:,} of its tiles" for name, n in damaged.items() if n}, "lost to damage")
-
-    results = slide_table.write_slide_table(run, damaged)
-    uris = [_feature_set(run, encoder, usable, outputs, results["slides"]) for encoder, outputs in sets.items()]
-    results |= {"features": [output.uri(embed.FILE) for output in first], "feature_set": uris[0], "feature_sets": uris}
-    run.record("collect", TaskResult(results=results))
-    if run.plan.goal == "run":
-        slide_table.refuse_if_too_many_failed(run)
+class Collected(SlideTable):
+    features: list[str]
+    """The first encoder's file for each slide."""
+    feature_set: str
+    feature_sets: list[str]
+    """One for each encoder."""
 
 
-def _features(run: Run, usable: Sequence[TiledSlide], encoder: StoredEncoder) -> list[Output]:
-    outputs = embed.find_all(run, usable, encoder)
-    if None in outputs:
-        slide = usable[outputs.index(None)].slide
-        raise Refusal(f"The features of slide {slide.slide_id} were removed from the store during the run.")
-    return [output for output in outputs if output]
+class CollectStage(Stage[Collected]):
+    folders = {"feature_set": Folder("feature sets")}
+
+    def run(self, run: Run) -> TaskResult:
+        for result in run.task_results()["embed"]:
+            warn_of_slides(run, result.failures, "failed")
+        slides = tile_index.usable(run, run.plan.slides)
+        encoders = embed.encoders_of(run)
+        by_encoder = [_feature_files(run, slides, encoder) for encoder in encoders]
+        damaged = {}
+        for tiled, *files in zip(slides, *by_encoder, strict=True):
+            # Encoders that read different levels may lose different tiles.
+            damaged[tiled.slide_id] = max(file.facts["n_damaged"] for file in files)
+        warn_of_slides(run, {name: f"{n:,} of its tiles" for name, n in damaged.items() if n}, "lost to damage")
+
+        table = write_slide_table(run, damaged)
+        feature_sets = [
+            _write_feature_set(run, encoder, slides, files, table["slides"])
+            for encoder, files in zip(encoders, by_encoder, strict=True)
+        ]
+        features = [file.uri(embed.FILE) for file in by_encoder[0]]
+        output = Collected(**table, features=features, feature_set=feature_sets[0], feature_sets=feature_sets)
+        stop_before_training(run, output)
+        if not run.plan.model:  # A report on these features shows it, and may be made without the slides.
+            for encoder in encoders:
+                measure_dependence(run, encoder)
+        return TaskResult(results=output)
 
 
-def _rows(output: Output) -> int:
-    """Not every manifest records it."""
-    return output.facts.get("rows") or pq.read_metadata(output.path(embed.FILE)).num_rows
+STAGE = CollectStage()
 
 
-def _feature_set(
-    run: Run, encoder: StoredEncoder, usable: Sequence[TiledSlide], outputs: Sequence[Output], slides: str
+def _feature_files(run: Run, slides: Sequence[TiledSlide], encoder: StoredEncoder) -> list[Output]:
+    files = []
+    for tiled, output in zip(slides, embed.find_all(run, slides, encoder), strict=True):
+        if not output:
+            raise Refusal(f"The features of slide {tiled.slide_id} were removed from the store during the run.")
+        files.append(output)
+    return files
+
+
+def _count_rows(file: Output) -> int:
+    """An early manifest does not record them."""
+    return file.facts.get("rows") or pq.read_metadata(file.path(embed.FILE)).num_rows
+
+
+def _write_feature_set(
+    run: Run, encoder: StoredEncoder, slides: Sequence[TiledSlide], files: Sequence[Output], slide_table: str
 ) -> str:
-    def place(uri: str) -> str:
+    def movable(uri: str) -> str:
+        """Returns a place in the store relative to the feature set, so that the store can be moved."""
         return f"../../../{relative(uri, run.plan.store)}" if is_under(uri, run.plan.store) else uri
 
     def write(folder: Path) -> None:
         members = [
             SlideEntry(
-                slide_id=found.slide.slide_id,
-                slide=found.slide.content,
-                mpp=found.facts["mpp"],
-                file=place(output.uri(embed.FILE)),
+                slide_id=tiled.slide_id,
+                slide=tiled.slide.content,
+                mpp=tiled.facts["mpp"],
+                file=movable(file.uri(embed.FILE)),
                 rows=rows,
-                content=output.manifest.digests[embed.FILE],
-                in_regions=bool(found.slide.regions),
+                content=file.manifest.digests[embed.FILE],
+                in_regions=bool(tiled.slide.regions),
             )
-            for found, output, rows in zip(usable, outputs, map_concurrently(_rows, outputs), strict=True)
+            for tiled, file, rows in zip(slides, files, map_concurrently(_count_rows, files), strict=True)
         ]
         feature_set = FeatureSet(
-            encoder=StoredEncoder(place(encoder.uri), encoder.content),
+            encoder=StoredEncoder(movable(encoder.uri), encoder.content),
             tiling=run.settings.tiling,
-            slides=place(slides),
+            slides=movable(slide_table),
             members=members,
         )
         (folder / FILE).write_bytes(feature_set.dump())
 
-    inputs = [(output.uri(), bool(found.slide.regions)) for found, output in zip(usable, outputs, strict=True)]
-    key = digest(FeatureSet.VERSION, encoder, run.settings.tiling, slides, inputs)
-    return run.store.ensure("feature_set", key, write)[0].uri(FILE)
+    inputs = [(file.uri(), bool(tiled.slide.regions)) for tiled, file in zip(slides, files, strict=True)]
+    key = digest(FeatureSet.VERSION, encoder, run.settings.tiling, slide_table, inputs)
+    output, _ = run.store.ensure("feature_set", key, write)
+    return output.uri(FILE)

@@ -1,22 +1,25 @@
-"""A study's last step: its rows side by side."""
+"""Sets a study's rows side by side, with their paired differences."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from cdnet.artifacts import scoring
 from cdnet.artifacts.cautions import FEW_PATIENTS, about_pretraining
 from cdnet.artifacts.lineage import Lineage
 from cdnet.artifacts.model import ModelCard
-from cdnet.compute import Compute
 from cdnet.config.study import TABLES
+from cdnet.graph.children import evaluation_runs
+from cdnet.graph.plan import Plan, StudyDesign
 from cdnet.graph.results import TaskResult
+from cdnet.graph.run import Run
+from cdnet.graph.stage import Folder, Stage
 from cdnet.mil.statistics import Estimate, ScoredSample
-from cdnet.planning.study import Study
 from cdnet.report import study as page
 from cdnet.report.sheets import write_csv
+from cdnet.stages import fuse
 from cdnet.store import tables
 from cdnet.store.keys import digest
 from cdnet.store.uris import local_path
@@ -38,51 +41,47 @@ _KEPT = (
 )
 
 
-def compare(study: Study) -> None:
-    design, runs = study.design, study.evaluations()
-    results = [run.result() for run in runs]
-    samples = [_sample(result) for result in results]
-    published = TABLES[design.table].rows if design.table else {}
-    rows = [
-        {
-            "name": name,
-            **{key: result[key] for key in _KEPT if key in result},
-            "difference": {m: asdict(sample.minus(samples[0], m)) for m in ("auc", "accuracy")} if at else None,
-            "paper": published[name]._asdict() if name in published else None,
-            "encoder": encoder["uri"],
-            "feature_set": run.plan.features,
-        }
-        for at, (name, result, sample, run, encoder) in enumerate(
-            zip(design.names, results, samples, runs, study.embedding().result()["encoders"], strict=True)
-        )
-    ]
-    notes = list(_notes(study, results))
-    found = {"rows": rows, "notes": notes, "positive_class": results[0]["positive_class"]}
-
-    def write(folder: Path) -> None:
-        (folder / TEXT).write_text(page.as_markdown(rows, notes), encoding="utf-8")
-        write_csv(page.as_table(rows), folder / SHEET)
-
-    output, _ = study.run.store.ensure("study", digest(VERSION, found), write)
-    study.run.record("report", TaskResult(results=found | {"table": output.uri(TEXT), "table_csv": output.uri(SHEET)}))
-    study.run.finish()
+class Compared(TypedDict):
+    rows: list[dict[str, Any]]
+    notes: list[str]
+    positive_class: str | None
+    table: str
+    table_csv: str
 
 
-def outcome(study: Study) -> dict[str, Any]:
-    """The study's results, with the work of all its runs. It may have stopped short."""
-    result = study.run.result()
-    if not study.run.finished:
-        return result
-    embedding, work = study.embedding(), defaultdict[str, Counter[str]](Counter)
-    for run in (*map(study.training, range(len(study.design.trained))), embedding, *study.evaluations()):
-        own = run.result()
-        for step, done in own["work"].items():
-            work[step].update(done)
-        for step, used in own["compute"].items():
-            earlier = result["compute"].get(step, {})
-            result["compute"][step] = asdict(Compute.union([Compute(**earlier), Compute(**used)]))
-    slides = {key: value for key, value in embedding.result().items() if key in ("slides", "slide_counts")}
-    return result | slides | {"work": {step: dict(done) for step, done in work.items()} | result["work"]}
+class CompareStage(Stage[Compared]):
+    folders = {"study": Folder("studies' tables", keep="always")}
+
+    def run(self, run: Run) -> TaskResult:
+        design = run.plan.study
+        assert design
+        children = evaluation_runs(run)
+        results = [child.result() for child in children]
+        encoders = fuse.STAGE.output(run)["encoders"]
+        published = TABLES[design.table].rows if design.table else {}
+        reference = _sample(results[0])
+        rows: list[dict[str, Any]] = []
+        for name, child, result, encoder in zip(design.names, children, results, encoders, strict=True):
+            row: dict[str, Any] = {"name": name} | {key: result[key] for key in _KEPT if key in result}
+            row["difference"] = _difference(_sample(result), reference) if rows else None
+            row["paper"] = published[name]._asdict() if name in published else None
+            rows.append(row | {"encoder": encoder["uri"], "feature_set": child.plan.features})
+        notes = list(_notes(run.plan, design, results))
+        found = {"rows": rows, "notes": notes, "positive_class": results[0]["positive_class"]}
+
+        def write(folder: Path) -> None:
+            (folder / TEXT).write_text(page.as_markdown(rows, notes), encoding="utf-8")
+            write_csv(page.as_table(rows), folder / SHEET)
+
+        output, _ = run.store.ensure("study", digest(VERSION, found), write)
+        return TaskResult(results=found | {"table": output.uri(TEXT), "table_csv": output.uri(SHEET)})
+
+
+STAGE = CompareStage()
+
+
+def _difference(sample: ScoredSample, reference: ScoredSample) -> dict[str, Any]:
+    return {metric: asdict(sample.minus(reference, metric)) for metric in ("auc", "accuracy")}
 
 
 def _sample(result: dict[str, Any]) -> ScoredSample:
@@ -91,9 +90,8 @@ def _sample(result: dict[str, Any]) -> ScoredSample:
     return sample
 
 
-def _notes(study: Study, results: Sequence[dict[str, Any]]) -> Iterator[str]:
+def _notes(plan: Plan, design: StudyDesign, results: Sequence[dict[str, Any]]) -> Iterator[str]:
     """What a reader must know before trusting the table."""
-    plan, design = study.run.plan, study.design
     assert plan.scheme
     yield from plan.warnings
     predictions = tables.read_table(local_path(results[0]["predictions"])).to_pylist()
@@ -114,7 +112,7 @@ def _notes(study: Study, results: Sequence[dict[str, Any]]) -> Iterator[str]:
     for name, result in zip(design.names, results, strict=True):
         for text in about_pretraining(Lineage.at(result["model"]), slides):
             rows_of[text].append(name)
-    yield from (f"{examples(names, 100)}: {text}" for text, names in rows_of.items())
+    yield from (f"{examples(names, 10)}: {text}" for text, names in rows_of.items())
     if design.table:
         yield (
             f"The paper's figures are from Table {design.table} of arXiv:2203.15078, on {TABLES[design.table].cohort}. "

@@ -1,41 +1,57 @@
-"""Copies a prediction's files out of the store, into one folder with plain names."""
+"""Copies a prediction's files out of the store, into one folder and under readable names."""
 
 import shutil
 from pathlib import Path
+from typing import TypedDict
 
 from cdnet.artifacts.prediction_tables import FILES
 from cdnet.errors import Refusal
 from cdnet.graph.results import TaskResult
 from cdnet.graph.run import Run
+from cdnet.graph.stage import Stage
+from cdnet.stages import heatmap
 from cdnet.store.scratch import draft_folder
 from cdnet.store.uris import is_bucket, local_path, local_paths
 
 HEATMAPS = "heatmaps"
 
 
-def check_destination(run: Run) -> Path | None:
-    """Nothing of the user's is overwritten, and no earlier prediction's files are mixed with these."""
-    if not (out := run.settings.predict.out):
+class Delivered(TypedDict, total=False):
+    out: str
+
+
+class DeliverStage(Stage[Delivered]):
+    def run(self, run: Run) -> TaskResult:
+        folder = _destination(run)
+        if not folder:
+            return TaskResult()
+        maps = heatmap.STAGE.output(run).get("heatmaps", {})
+        with draft_folder(folder) as draft:  # Neither a kill nor a full disk then leaves half a table.
+            for slide_id, source in zip(maps, local_paths([*maps.values()]), strict=True):
+                shutil.copytree(source, draft / HEATMAPS / Path(slide_id).name, ignore=shutil.ignore_patterns(".*"))
+            for key, name in FILES.items():
+                shutil.copyfile(local_path(run.output("predict")[key]), draft / name)
+            for path in sorted(draft.iterdir()):
+                path.rename(folder / path.name)
+        return TaskResult(results=Delivered(out=str(folder)))
+
+    def prepare(self, run: Run) -> None:
+        _destination(run)
+
+
+STAGE = DeliverStage()
+
+
+def _destination(run: Run) -> Path | None:
+    """Makes the folder of `--out`. It refuses one that holds an earlier prediction, so that nothing is overwritten."""
+    out = run.settings.predict.out
+    if not out:
         return None
     if is_bucket(out):
         raise Refusal(f"--out must be a local folder, not {out}. For results in a bucket, put the store there.")
     folder = local_path(out)
-    if taken := [name for name in (*FILES.values(), HEATMAPS) if (folder / name).exists()]:
-        raise Refusal(f"{folder} already holds {taken[0]}. Remove the earlier results, or give another --out.")
+    for name in (*FILES.values(), HEATMAPS):
+        if (folder / name).exists():
+            raise Refusal(f"{folder} already holds {name}. Remove the earlier results, or give another --out.")
     folder.mkdir(parents=True, exist_ok=True)
     return folder
-
-
-def deliver(run: Run) -> None:
-    if not (folder := check_destination(run)):
-        return
-    result = run.result()
-    maps = result.get("heatmaps", {})
-    with draft_folder(folder) as draft:  # so that neither a kill nor a full disk leaves half a table
-        for slide_id, source in zip(maps, local_paths([*maps.values()]), strict=True):
-            shutil.copytree(source, draft / HEATMAPS / Path(slide_id).name, ignore=shutil.ignore_patterns(".*"))
-        for key, name in FILES.items():
-            shutil.copyfile(local_path(result[key]), draft / name)
-        for path in sorted(draft.iterdir()):
-            path.rename(folder / path.name)
-    run.record("deliver", TaskResult(results={"out": str(folder)}))

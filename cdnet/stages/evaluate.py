@@ -1,9 +1,9 @@
-"""The evaluate step: trains the slide classifiers, scores the test slides once, and stores the model."""
+"""Trains the slide classifiers, scores the test slides once, and stores the model."""
 
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import pyarrow.parquet as pq
 
@@ -15,33 +15,72 @@ from cdnet.artifacts.lineage import Lineage
 from cdnet.artifacts.run_features import features_of, open_bags, origin_of
 from cdnet.cohort.splits import check_split
 from cdnet.errors import Refusal
+from cdnet.graph.costs import START_SECONDS, Cost, Forecast
 from cdnet.graph.plan import PlannedSlide
-from cdnet.graph.results import TaskResult, tally
+from cdnet.graph.results import TaskResult, tally_one
 from cdnet.graph.run import Run
+from cdnet.graph.stage import Folder, Stage
 from cdnet.mil.calibration import clear_class
+from cdnet.stages import embed
 from cdnet.store.keys import digest, file_digest
 
 VERSION = 6
 MODEL = "model"
+_FILES = {
+    "predictions": scoring.PREDICTIONS,
+    "patient_predictions": scoring.PATIENTS,
+    "assessment": assessment.FILE,
+    "model": MODEL,
+}
+_STEP_SECONDS = 1.5e-3
+_PATCH_CORE_SECONDS = 5e-6
 
 
-def evaluate(run: Run) -> None:
-    slides, lineage, key = _inputs(run)
-    with compute.recording() as used:
-        output, computed = run.store.ensure("evaluate", key, partial(_evaluate, run, slides, lineage))
-    files = {
-        "predictions": scoring.PREDICTIONS,
-        "patient_predictions": scoring.PATIENTS,
-        "assessment": assessment.FILE,
-        "model": MODEL,
-    }
-    results = {name: output.uri(file) for name, file in files.items()} | output.facts
-    run.record("evaluate", TaskResult(work=tally(int(computed), int(not computed)), results=results, compute=used))
+class Evaluated(TypedDict):
+    """The URIs of the stored files. The output also has the figures of `Assessment.results`."""
+
+    predictions: str
+    patient_predictions: str
+    assessment: str
+    model: str
 
 
-def is_stored(run: Run) -> bool:
-    """Whether `evaluate` would find its output and train nothing."""
-    return run.store.find("evaluate", _inputs(run)[2]) is not None
+class EvaluateStage(Stage[Evaluated]):
+    resources = "gpu"
+    on_demand = True
+    folders = {"evaluate": Folder("models that were refused or replaced, and are not kept")}
+    unit = "epochs"
+
+    def run(self, run: Run) -> TaskResult:
+        slides, lineage, key = _inputs(run)
+        with compute.recording() as used:
+            output, computed = run.store.ensure("evaluate", key, partial(_evaluate, run, slides, lineage))
+        uris = {name: output.uri(file) for name, file in _FILES.items()}
+        return TaskResult(work=tally_one(computed), results=uris | output.facts, compute=used)
+
+    def needs_worker(self, run: Run) -> bool:
+        _, _, key = _inputs(run)
+        return run.store.find("evaluate", key) is None
+
+    def estimate(self, run: Run, forecast: Forecast) -> Cost | None:
+        """Counts a training for each encoder that has new features. It refuses a split that has lost too much."""
+        assert run.plan.scheme
+        check_split([tiled.slide.case for tiled in forecast.slides if tiled.slide.case], run.plan.scheme, False)
+        if not forecast.costs["embed"].seconds:
+            return None
+        mil = run.settings.mil
+        classifiers = mil.folds * mil.seeds * (run.settings.split.outer_folds or 1)
+        seconds = 0.0
+        for row in embed.forecast_rows(run, forecast.slides):
+            if row.missing:
+                epoch = len(forecast.slides) * _STEP_SECONDS
+                if not forecast.gpus:
+                    epoch += classifiers * row.n_patches(forecast.slides) * _PATCH_CORE_SECONDS / forecast.cores
+                seconds += START_SECONDS + mil.epochs * epoch
+        return Cost(seconds=seconds)
+
+
+STAGE = EvaluateStage()
 
 
 def _inputs(run: Run) -> tuple[list[PlannedSlide], Lineage, str]:

@@ -1,26 +1,29 @@
-"""The heatmap step: where the model looked on each classified slide, as pictures, a table and a QuPath file."""
+"""Shows where the model looked on each classified slide, as pictures, a table and a QuPath file."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
+from typing import TypedDict
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cdnet.artifacts import slide_table
 from cdnet.artifacts.maps import Maps, slide_rows
 from cdnet.artifacts.run_features import features_of
 from cdnet.errors import Corrupt, Refusal, Unwritable
+from cdnet.graph.failures import warn_of_slides
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.results import TaskResult, tally
 from cdnet.graph.run import Run
+from cdnet.graph.stage import Folder, Stage
 from cdnet.parallel import map_ahead, thread_pool, usable_cores
 from cdnet.report.tile_map import TileMap, chance
 from cdnet.slide_io import inventory
 from cdnet.slide_io.slide_cache import CHANGED, SlideCache, is_unchanged
 from cdnet.slides.workers import TaskFailed, Workers
+from cdnet.stages import predict
 from cdnet.store import tables
 from cdnet.store.keys import digest, file_digest
 from cdnet.store.uris import is_file, local_path
@@ -46,31 +49,44 @@ class _Job:
         return digest(VERSION, self.inputs, self.caption, self.slide and (self.slide.content, self.top_tiles))
 
 
-def heatmaps(run: Run) -> None:
-    """A slide whose maps cannot be drawn keeps its prediction."""
-    assert run.plan.model
-    if not run.settings.predict.heatmaps:
-        return
-    if not (features := features_of(run)).slides_table:
-        run.note("Heat maps need a feature set, which says where the tiles and the slides are. None are drawn.")
-        return
-    maps = Maps(run.plan.model, features, slide_rows(features))
-    results = run.receipts("predict", required=True)[0].results
-    rows, slides = tables.read_table(local_path(results["predictions"])).to_pylist(), _slides(run, maps)
-    model, jobs = (file_digest(maps.classifier), maps.card.classes, maps.card.calibration), []
-    for row in rows:
-        name, predicted = row["slide_id"], row["predicted"]
-        caption = [f"{predicted} ({chance(row[f'p_{predicted}'])}): {name}"]
-        caption += [f"Flagged: {reason}" for reason in row["reason"].split("; ")] if row["flagged"] else []
-        inputs = digest(features.bags[name].content, model)
-        jobs.append(_Job(name, inputs, caption, run.settings.predict.top_tiles, slides.get(name)))
+class Heatmaps(TypedDict, total=False):
+    heatmaps: dict[str, str]
+    """Each slide's folder."""
 
-    found = zip(jobs, run.store.find_all("heatmap", [job.key for job in jobs]), strict=True)
-    folders = {job.slide_id: output.uri() for job, output in found if output}
-    drawn, problems = _draw_all(run, maps, [job for job in jobs if job.slide_id not in folders])
-    slide_table.list_problems(run, problems, "has no heat map", None)
-    work = tally(len(drawn), len(folders), failed=len(problems))
-    run.record("heatmap", TaskResult(work=work, results={"heatmaps": dict(sorted((folders | drawn).items()))}))
+
+class HeatmapStage(Stage[Heatmaps]):
+    resources = "cpu"
+    folders = {"heatmap": Folder("heat maps")}
+    unit = "slides"
+
+    def run(self, run: Run) -> TaskResult:
+        """A slide whose maps cannot be drawn keeps its prediction."""
+        assert run.plan.model
+        if not run.settings.predict.heatmaps:
+            return TaskResult()
+        if not (features := features_of(run)).slides_table:
+            run.note("Heat maps need a feature set, which says where the tiles and the slides are. None are drawn.")
+            return TaskResult()
+        maps = Maps(run.plan.model, features, slide_rows(features))
+        results = predict.STAGE.output(run)
+        rows, slides = tables.read_table(local_path(results["predictions"])).to_pylist(), _slides(run, maps)
+        model, jobs = (file_digest(maps.classifier), maps.card.classes, maps.card.calibration), []
+        for row in rows:
+            name, predicted = row["slide_id"], row["predicted"]
+            caption = [f"{predicted} ({chance(row[f'p_{predicted}'])}): {name}"]
+            caption += [f"Flagged: {reason}" for reason in row["reason"].split("; ")] if row["flagged"] else []
+            inputs = digest(features.bags[name].content, model)
+            jobs.append(_Job(name, inputs, caption, run.settings.predict.top_tiles, slides.get(name)))
+
+        found = zip(jobs, run.store.find_all("heatmap", [job.key for job in jobs]), strict=True)
+        folders = {job.slide_id: output.uri() for job, output in found if output}
+        drawn, problems = _draw_all(run, maps, [job for job in jobs if job.slide_id not in folders])
+        warn_of_slides(run, problems, "has no heat map", None)
+        work = tally(len(drawn), len(folders), failed=len(problems))
+        return TaskResult(work=work, results=Heatmaps(heatmaps=dict(sorted((folders | drawn).items()))))
+
+
+STAGE = HeatmapStage()
 
 
 def _slides(run: Run, maps: Maps) -> dict[str, PlannedSlide]:

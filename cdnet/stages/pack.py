@@ -1,80 +1,98 @@
-"""The pack step: the tiles that pre-training reads, decoded from the training slides once."""
+"""Decodes the training slides' tiles once, into the packs that pre-training reads."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import partial
+from pathlib import Path
+from typing import cast
 
 import numpy as np
 
 from cdnet import compute
-from cdnet.artifacts import encoders
+from cdnet.artifacts import packs, tile_index
+from cdnet.config.pretrain import PretrainSettings
+from cdnet.graph.costs import READ_CORE_SECONDS, START_SECONDS, Cost, Forecast
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.results import TaskResult, tally
 from cdnet.graph.run import Run
+from cdnet.graph.stage import Folder, ShardedStage
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.parallel import map_concurrently
 from cdnet.slide_io.reading import Order, read_into
-from cdnet.stages import tile
-from cdnet.store.keys import digest
 
-VERSION = 1
-PRETRAIN_VERSION = 1
-FILE = "pack.parquet"
-_BATCH = 16
+_BATCH_SIZE = 16
+_TILE_BYTES = 260e3
 
 
-def pack(run: Run, shard: int = 0) -> None:
-    if not run.plan.trains_encoder:
-        return
-    slides = run.shard(shard, "pack")
-    mine, missing = members(tile.usable(run, slides)), pending(run, slides)
-    failures: dict[str, str] = {}
-    with compute.recording() as used:
+class PackStage(ShardedStage):
+    resources = "cpu"
+    # Packs are by far the largest outputs, and are of no use to a run that has its encoder.
+    folders = {"pack": Folder("tiles for pre-training", keep="needed", has_keys_ahead=True)}
+    unit = "tiles"
+
+    def work_left(self, run: Run) -> dict[str, int]:
+        settings = run.settings.pretrain
+        missing = _missing(run, tile_index.usable(run, run.plan.slides))
+        return {tiled.slide_id: packs.n_tiles(settings, tiled) * tiled.facts["size"] ** 2 for tiled in missing}
+
+    def process(self, run: Run, slides: Sequence[PlannedSlide]) -> TaskResult:
+        usable = tile_index.usable(run, run.plan.slides)
+        ids = {slide.slide_id for slide in slides}
+        total = sum(tiled.slide_id in ids for tiled in packs.training_slides(usable))
+        missing = [tiled for tiled in _missing(run, usable) if tiled.slide_id in ids]
+        failures: dict[str, str] = {}
         if missing:
+            _check_warm_starts(run)
             compute.note("devices", "cpu")
-            failures = read_into(run, "pack", _orders(run, missing), _BATCH)
-    work = tally(len(missing) - len(failures), len(mine) - len(missing), failed=len(failures))
-    run.record("pack", TaskResult(work=work, failures=failures, compute=used), shard)
+            orders = map_concurrently(partial(_order, run.settings.pretrain), missing)
+            failures = read_into(run, "pack", orders, _BATCH_SIZE)
+        work = tally(len(missing) - len(failures), total - len(missing), failed=len(failures))
+        return TaskResult(work=work, failures=failures)
+
+    def estimate(self, run: Run, forecast: Forecast) -> Cost:
+        missing = _missing(run, forecast.slides)
+        work = tally(len(missing), len(packs.training_slides(forecast.slides)) - len(missing))
+        if not missing:
+            return Cost(work)
+        n_tiles = sum(packs.n_tiles(run.settings.pretrain, tiled) for tiled in missing)
+        seconds = n_tiles * READ_CORE_SECONDS / forecast.cores / run.plan.shards
+        return Cost(work, START_SECONDS + seconds, n_tiles * _TILE_BYTES, missing)
+
+    def keys(self, run: Run, encoders: Collection[str]) -> set[str]:
+        if run.recorded("pretrain"):
+            return set()
+        slides = packs.training_slides(tile_index.stored(run, run.plan.slides))
+        return {f"pack/{packs.key(run.settings.pretrain, tiled)}" for tiled in slides}
 
 
-def pending(run: Run, slides: Sequence[PlannedSlide]) -> list[TiledSlide]:
-    """Those of the slides that are still to be packed. None once the encoder exists, so packs may then be deleted."""
-    everyone = members(tile.usable(run, run.plan.slides)) if run.plan.trains_encoder else []
-    if not everyone or run.store.find("encoder", encoder_key(run, everyone)):
+STAGE = PackStage()
+
+
+def _missing(run: Run, usable: Sequence[TiledSlide]) -> list[TiledSlide]:
+    """Returns the slides that are still to be packed. There are none once the encoders exist, so packs may then go."""
+    if all(packs.trained_encoders(run, usable).values()):
         return []
-    ids = {slide.slide_id for slide in slides}
-    return unpacked(run, [found for found in everyone if found.slide.slide_id in ids])
+    slides = packs.training_slides(usable)
+    outputs = run.store.find_all("pack", [packs.key(run.settings.pretrain, tiled) for tiled in slides])
+    return [tiled for tiled, output in zip(slides, outputs, strict=True) if not output]
 
 
-def unpacked(run: Run, tiled: Sequence[TiledSlide]) -> list[TiledSlide]:
-    outputs = run.store.find_all("pack", [key(run, found) for found in tiled])
-    return [found for found, output in zip(tiled, outputs, strict=True) if not output]
-
-
-def members(usable: Sequence[TiledSlide]) -> list[TiledSlide]:
-    return [found for found in usable if found.slide.pretrains]
-
-
-def size(run: Run, tiled: TiledSlide) -> int:
-    return min(tiled.n_tiles, run.settings.pretrain.tiles_per_slide or tiled.n_tiles)
-
-
-def key(run: Run, tiled: TiledSlide) -> str:
-    return digest(VERSION, tiled.identity, size(run, tiled), run.settings.pretrain.pack_quality)
-
-
-def encoder_key(run: Run, packed: Sequence[TiledSlide]) -> str:
-    """The key of the encoder trained on these slides' packs, which need not exist."""
-    settings = run.settings.pretrain
-    start = [encoders.published_key(settings.warm_start)] if settings.warm_start else []
-    return digest(PRETRAIN_VERSION, sorted(key(run, found) for found in packed), settings.recipe(), *start)
-
-
-def _orders(run: Run, missing: Sequence[TiledSlide]) -> list[Order]:
+def _order(settings: PretrainSettings, tiled: TiledSlide) -> Order:
     from cdnet.pretrain.packs import PackWriter
 
-    def order(tiled: TiledSlide) -> Order:
-        slide, quality = tiled.slide, run.settings.pretrain.pack_quality
-        rows = np.random.default_rng(int(slide.content, 16)).choice(tiled.n_tiles, size(run, tiled), replace=False)
-        outputs = {key(run, tiled): lambda folder: PackWriter(folder / FILE, slide.slide_id, quality)}
-        return Order(tiled, tiled.corners()[np.sort(rows)], outputs)
+    def open_writer(folder: Path) -> PackWriter:
+        return PackWriter(folder / packs.FILE, tiled.slide_id, settings.pack_quality)
 
-    return map_concurrently(order, missing)
+    rng = np.random.default_rng(int(tiled.slide.content, 16))
+    rows = rng.choice(tiled.n_tiles, packs.n_tiles(settings, tiled), replace=False)
+    return Order(tiled, tiled.corners()[np.sort(rows)], {packs.key(settings, tiled): open_writer})
+
+
+def _check_warm_starts(run: Run) -> None:
+    """Refuses published weights that do not fit the network before the packing, which may take hours."""
+    for settings in run.plan.pretrainings.values():
+        if settings.warm_start:
+            from cdnet.models.description import describe_trained
+            from cdnet.models.vit import ViT
+            from cdnet.models.warm_start import start_from
+
+            start_from(cast(ViT, describe_trained(settings).build()), settings.warm_start)

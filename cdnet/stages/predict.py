@@ -1,13 +1,13 @@
-"""The predict step: a stored model's verdict on new slides, and whether to trust it."""
+"""Classifies slides with a stored model, and flags those on which it should not be trusted."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import pyarrow as pa
 
-from cdnet.artifacts import model, prediction_tables, scoring, slide_table
+from cdnet.artifacts import model, prediction_tables, scoring
 from cdnet.artifacts.feature_set import Features
 from cdnet.artifacts.maps import slide_rows
 from cdnet.artifacts.prediction_tables import FILES, Row, unscored_row
@@ -18,9 +18,11 @@ from cdnet.cohort.matching import short_name
 from cdnet.cohort.tcga import barcode
 from cdnet.cohort.text import normalize_name
 from cdnet.errors import Refusal
+from cdnet.graph.failures import warn_of_slides
 from cdnet.graph.plan import PlannedSlide
-from cdnet.graph.results import TaskResult, tally
+from cdnet.graph.results import TaskResult, tally_one
 from cdnet.graph.run import Run
+from cdnet.graph.stage import Folder, Stage
 from cdnet.mil.reference import Reference
 from cdnet.mil.trust import Checks, Trust
 from cdnet.store import tables
@@ -31,60 +33,82 @@ from cdnet.wording import count, examples
 VERSION = 5
 
 
-def predict(run: Run) -> None:
-    assert run.plan.model
-    uri, features = run.plan.model, features_of(run)
-    card = model.ModelCard.at(uri)
-    if run.plan.features:
-        card.check_features(origin_of(run), features.tiling, run.warn)
-        card.check_classifier(uri)
-    slides = [slide for slide in run.plan.slides if slide.slide_id in features.bags]
-    learnt_from = card.learnt_from.named_by(run.plan)
-    splits = ["train" if learnt_from.knows(s) else "test" if s.case else "new" for s in slides]
-    if seen := [slide.slide_id for slide, split in zip(slides, splits, strict=True) if split == "train"]:
-        run.warn(
-            "The model learnt from these slides, or from patients with the same ids, so they are left out of the "
-            f"metrics (if those are other people, give the ids a prefix): {examples(seen)}"
-        )
-    unscored = _unscored(run, features)
-    if set_aside := _set_aside(run, slides, unscored):
-        run.note(
-            f"{count(len(set_aside), 'normal-tissue or frozen slide')} left out of the figures by patient "
-            f"(see cohort.keep_frozen): {examples(sorted(set_aside))}"
-        )
-    classifier, reference = local_paths([join(uri, model.CLASSIFIER), join(uri, model.REFERENCE)])
+class Predicted(TypedDict):
+    """The output also has the other `prediction_tables.FILES`, and the metrics if slides have labels."""
 
-    def write(folder: Path) -> dict[str, Any]:
-        known = Reference.load(reference) if reference.is_file() else None
-        checks = Checks.of(known, card.rows_per_tile(uri), card.within_regions, run.settings.predict)
-        if known and not known.unjudged and has_unjudged_patches(features, checks.rows_per_tile):
-            raise Refusal(f"The model learnt from tissue only, but these features {UNJUDGED}. Give the slides instead.")
-        table = _score(run, features, slides, splits, card, classifier, checks)
-        prediction_tables.write(folder, table, unscored, set_aside, card)
-        scores = scoring.scores(table, card.classes, card.positive)
-        unsaid = any(features.in_regions(slide.slide_id) is None for slide in slides)
-        return {"scores": scores, "omissions": checks.omissions(card.members, regions_known=not unsaid)}
+    predictions: str
+    model: str
+    flagged: dict[str, str]
+    """Why not to trust each flagged slide."""
+    unchecked: list[str]
+    """The checks that could not be made."""
+    positive_class: str | None
 
-    inputs = [
-        (s.slide_id, features.bags[s.slide_id].content, features.in_regions(s.slide_id), s.patient, s.case)
-        for s in slides
-    ]
-    parts = [file_digest(file) for file in (classifier, reference) if file.is_file()]
-    limits = run.settings.predict.model_dump(include={"min_tiles", "false_alarms", "max_disagreement"})
-    key = digest(VERSION, inputs, splits, unscored, set_aside, card, parts, limits)
-    output, computed = run.store.ensure("predict", key, write)
 
-    rows = tables.read_table(output.path(scoring.PREDICTIONS)).select(["slide_id", "flagged", "reason"]).to_pylist()
-    flagged = {row["slide_id"]: row["reason"] for row in rows if row["flagged"]}
-    for omission in output.facts["omissions"]:
-        run.warn(omission)
-    slide_table.list_problems(run, flagged, "is flagged", "predictions")
-    results: dict[str, Any] = {name: output.uri(file) for name, file in FILES.items()}
-    results |= {"model": uri, "flagged": flagged | {row["slide_id"]: row["reason"] for row in unscored}}
-    results["unchecked"] = output.facts["omissions"]
-    results["positive_class"] = card.positive_class
-    results |= output.facts["scores"]
-    run.record("predict", TaskResult(work=tally(int(computed), int(not computed)), results=results))
+class PredictStage(Stage[Predicted]):
+    resources = "cpu"
+    folders = {"predict": Folder("predictions", keep="always")}
+    unit = "slides"
+
+    def run(self, run: Run) -> TaskResult:
+        assert run.plan.model
+        uri, features = run.plan.model, features_of(run)
+        card = model.ModelCard.at(uri)
+        if run.plan.features:
+            card.check_features(origin_of(run), features.tiling, run.warn)
+            card.check_classifier(uri)
+        slides = [slide for slide in run.plan.slides if slide.slide_id in features.bags]
+        learnt_from = card.learnt_from.named_by(run.plan)
+        splits = ["train" if learnt_from.knows(s) else "test" if s.case else "new" for s in slides]
+        if seen := [slide.slide_id for slide, split in zip(slides, splits, strict=True) if split == "train"]:
+            run.warn(
+                "The model learnt from these slides, or from patients with the same ids, so they are left out of the "
+                f"metrics (if those are other people, give the ids a prefix): {examples(seen)}"
+            )
+        unscored = _unscored(run, features)
+        if set_aside := _set_aside(run, slides, unscored):
+            run.note(
+                f"{count(len(set_aside), 'normal-tissue or frozen slide')} left out of the figures by patient "
+                f"(see cohort.keep_frozen): {examples(sorted(set_aside))}"
+            )
+        classifier, reference = local_paths([join(uri, model.CLASSIFIER), join(uri, model.REFERENCE)])
+
+        def write(folder: Path) -> dict[str, Any]:
+            known = Reference.load(reference) if reference.is_file() else None
+            checks = Checks.of(known, card.rows_per_tile(uri), card.within_regions, run.settings.predict)
+            if known and not known.unjudged and has_unjudged_patches(features, checks.rows_per_tile):
+                raise Refusal(
+                    f"The model learnt from tissue only, but these features {UNJUDGED}. Give the slides instead."
+                )
+            table = _score(run, features, slides, splits, card, classifier, checks)
+            prediction_tables.write(folder, table, unscored, set_aside, card)
+            scores = scoring.scores(table, card.classes, card.positive)
+            unsaid = any(features.in_regions(slide.slide_id) is None for slide in slides)
+            return {"scores": scores, "omissions": checks.omissions(card.members, regions_known=not unsaid)}
+
+        inputs = [
+            (s.slide_id, features.bags[s.slide_id].content, features.in_regions(s.slide_id), s.patient, s.case)
+            for s in slides
+        ]
+        parts = [file_digest(file) for file in (classifier, reference) if file.is_file()]
+        limits = run.settings.predict.model_dump(include={"min_tiles", "false_alarms", "max_disagreement"})
+        key = digest(VERSION, inputs, splits, unscored, set_aside, card, parts, limits)
+        output, computed = run.store.ensure("predict", key, write)
+
+        rows = tables.read_table(output.path(scoring.PREDICTIONS)).select(["slide_id", "flagged", "reason"]).to_pylist()
+        flagged = {row["slide_id"]: row["reason"] for row in rows if row["flagged"]}
+        for omission in output.facts["omissions"]:
+            run.warn(omission)
+        warn_of_slides(run, flagged, "is flagged", "predictions")
+        results: dict[str, Any] = {name: output.uri(file) for name, file in FILES.items()}
+        results |= {"model": uri, "flagged": flagged | {row["slide_id"]: row["reason"] for row in unscored}}
+        results["unchecked"] = output.facts["omissions"]
+        results["positive_class"] = card.positive_class
+        results |= output.facts["scores"]
+        return TaskResult(work=tally_one(computed), results=results)
+
+
+STAGE = PredictStage()
 
 
 def _unscored(run: Run, features: Features) -> list[Row]:

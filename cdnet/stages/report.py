@@ -1,10 +1,10 @@
-"""The report step: gathers what the run found, and has it laid out."""
+"""Gathers what the run found, and writes the HTML report."""
 
 from collections import Counter
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -19,11 +19,14 @@ from cdnet.artifacts.run_features import features_of
 from cdnet.config.evaluation import TITLES
 from cdnet.config.settings import flatten
 from cdnet.graph.plan import Plan
-from cdnet.graph.results import TaskResult, tally
+from cdnet.graph.results import TaskResult, tally_one
 from cdnet.graph.run import Run
+from cdnet.graph.stage import Folder, Stage
 from cdnet.mil.bags import evenly
 from cdnet.pretrain.job import HEALTH_FILE
 from cdnet.report.findings import Extras, Findings, Rows
+from cdnet.stages import evaluate
+from cdnet.stages.evaluate import Evaluated
 from cdnet.store import tables
 from cdnet.store.keys import digest
 from cdnet.store.uris import join, local_path, local_paths
@@ -42,29 +45,37 @@ _READING_THE_SHEET = {
 }
 
 
-def report(run: Run) -> str:
-    """Returns the report's URI."""
-    results = run.receipts("evaluate", required=True)[0].results
-    findings = _findings(run, results)
-
-    def write(folder: Path) -> None:
-        from cdnet.report.page import render
-
-        features = features_of(run)
-        extras = Extras(
-            previews=list(_previews(features, findings.slides)),
-            heat_maps=dict(_heat_maps(results["model"], features, findings)),
-            seconds=run.seconds(),
-            made_by={"Run": run.plan.run_id, "cdnet": version("cdnet")},
-        )
-        (folder / FILE).write_text(render(findings, extras), encoding="utf-8")
-
-    output, computed = run.store.ensure("report", digest(VERSION, findings), write)
-    run.record("report", TaskResult(work=tally(int(computed), int(not computed)), results={"report": output.uri(FILE)}))
-    return output.uri(FILE)
+class Reported(TypedDict):
+    report: str
 
 
-def _findings(run: Run, results: dict[str, Any]) -> Findings:
+class ReportStage(Stage[Reported]):
+    folders = {"report": Folder("reports", keep="always")}
+
+    def run(self, run: Run) -> TaskResult:
+        results = evaluate.STAGE.output(run)
+        findings = _findings(run, results)
+
+        def write(folder: Path) -> None:
+            from cdnet.report.page import render
+
+            features = features_of(run)
+            extras = Extras(
+                previews=list(_previews(features, findings.slides)),
+                heat_maps=dict(_heat_maps(results["model"], features, findings)),
+                seconds=run.seconds(),
+                made_by={"Run": run.plan.run_id, "cdnet": version("cdnet")},
+            )
+            (folder / FILE).write_text(render(findings, extras), encoding="utf-8")
+
+        output, computed = run.store.ensure("report", digest(VERSION, findings), write)
+        return TaskResult(work=tally_one(computed), results=Reported(report=output.uri(FILE)))
+
+
+STAGE = ReportStage()
+
+
+def _findings(run: Run, results: Evaluated) -> Findings:
     plan, features, model = run.plan, features_of(run), results["model"]
     card, found, lineage = ModelCard.at(model), Assessment.at(results["assessment"]), Lineage.at(model)
     settings: dict[str, Any] = {

@@ -1,52 +1,35 @@
-"""The step that joins the tiling shards: what was found, whether the run can go on, and how long it will take."""
+"""Summarises the tiling: how every slide ended, whether the run can go on, and how long the rest will take."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from cdnet.artifacts import slide_table
-from cdnet.cohort.splits import check_split
-from cdnet.graph.estimates import forecast
-from cdnet.graph.results import TaskResult, tally
+from cdnet.artifacts import tile_index
+from cdnet.artifacts.slide_table import SlideTable, write_slide_table
+from cdnet.graph.estimates import estimate
+from cdnet.graph.failures import stop_before_training, warn_of_slides
+from cdnet.graph.results import TaskResult
 from cdnet.graph.run import Run
+from cdnet.graph.stage import Folder, Stage
 from cdnet.graph.tiled_slide import TiledSlide
-from cdnet.stages import tile
-from cdnet.training_job.training import refuse_unfit_warm_start
 from cdnet.wording import count
 
 
-def survey(run: Run) -> None:
-    run.receipts("tile", required=True)
-    run.record("survey", TaskResult(results=slide_table.write_slide_table(run)))
-    tiled = tile.stored(run, run.plan.slides)
-    _tell(run, tiled, run.failures("tile"))
-    if run.plan.goal in ("pretrain", "run"):  # the others finish the sound slides first
-        slide_table.refuse_if_too_many_failed(run)
-    if run.plan.goal != "tile":
-        _look_ahead(run, tile.usable(run, run.plan.slides))
-    refuse_unfit_warm_start(run)
+class SurveyStage(Stage[SlideTable]):
+    folders = {"slides": Folder("slide tables")}
+
+    def run(self, run: Run) -> TaskResult:
+        table = write_slide_table(run)
+        describe_tiling(run, tile_index.stored(run, run.plan.slides), run.failures(), "slides")
+        stop_before_training(run, table)
+        estimate(run, tile_index.usable(run, run.plan.slides))
+        return TaskResult(results=table)
 
 
-def dry_run(run: Run) -> dict[str, Any]:
-    """What the run would find and do. Slides are tiled in memory, and nothing is stored."""
-    tiled, failures = tile.rehearse(run)
-    _tell(run, tiled, failures)
-    if run.plan.goal in ("pretrain", "run"):
-        slide_table.refuse_if_too_many_failed(run, failures)
-    cached = sum(found.output is not None for found in tiled)
-    outlook = _look_ahead(run, [found for found in tiled if found.slide.wanted and found.n_tiles])
-    outlook["work"] = {"tile": tally(len(tiled) - cached, cached, failed=len(failures)), **outlook["work"]}
-    return {"dry_run": outlook}
+STAGE = SurveyStage()
 
 
-def _tell(run: Run, tiled: Sequence[TiledSlide], failures: dict[str, str]) -> None:
-    slide_table.list_problems(run, failures)
-    empty = {found.slide.slide_id: found.facts["reason"] for found in tiled if not found.n_tiles}
-    slide_table.list_problems(run, empty, "is empty")
-    tiles = count(sum(found.n_tiles for found in tiled), "tile")
-    run.note(f"{tiles} on {count(len(tiled) - len(empty), 'slide')}; {len(empty):,} empty, {len(failures):,} failed.")
-
-
-def _look_ahead(run: Run, usable: Sequence[TiledSlide]) -> dict[str, Any]:
-    if run.plan.scheme and run.plan.goal == "run":
-        check_split([found.slide.case for found in usable if found.slide.case], run.plan.scheme, False)
-    return forecast(run, usable)
+def describe_tiling(run: Run, slides: Sequence[TiledSlide], failures: Mapping[str, str], table: str | None) -> None:
+    empty = {tiled.slide_id: tiled.facts["reason"] for tiled in slides if not tiled.n_tiles}
+    warn_of_slides(run, failures, "failed", table)
+    warn_of_slides(run, empty, "is empty", table)
+    tiles = count(sum(tiled.n_tiles for tiled in slides), "tile")
+    run.note(f"{tiles} on {count(len(slides) - len(empty), 'slide')}; {len(empty):,} empty, {len(failures):,} failed.")

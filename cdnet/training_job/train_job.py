@@ -5,13 +5,13 @@ from urllib.parse import quote
 
 from pydantic import ValidationError
 
+from cdnet.artifacts import packs
 from cdnet.cluster import trainjob
 from cdnet.cluster.launcher import JobFailed, JobPreempted, Launcher, out_of_time
 from cdnet.errors import Refusal
 from cdnet.graph.results import TaskResult
 from cdnet.graph.run import Run
 from cdnet.pretrain.job import TrainingEvent
-from cdnet.stages import pack
 from cdnet.store.keys import digest
 from cdnet.store.outputs import Output
 from cdnet.store.uris import is_bucket
@@ -30,7 +30,7 @@ def train(training: Training, layout: trainjob.JobLayout, owner: trainjob.Pod) -
     name = f"cdnet-pretrain-{digest(run.uri)[:12]}"
     # Kubernetes expands $(NAME) in a command.
     command = ["python3", "-m", "cdnet.training_job.node", quote(run.uri)]
-    fetched = sum(output.manifest.sizes[pack.FILE] for output in training.packs) if is_bucket(run.plan.store) else 0
+    fetched = sum(output.manifest.sizes[packs.FILE] for output in training.packs) if is_bucket(run.plan.store) else 0
     deadline = _first_start(run) + 3600 * layout.max_hours
 
     def on_line(node: str, line: str) -> None:
@@ -65,7 +65,7 @@ def train(training: Training, layout: trainjob.JobLayout, owner: trainjob.Pod) -
 def _first_start(run: Run) -> float:
     """A retried task gets what is left of the time limit, not a new one."""
     run.record("trainjob", TaskResult(results={"started": time.time()}))
-    return run.receipts("trainjob")[0].results["started"]
+    return run.output("trainjob")["started"]
 
 
 def _newest(checkpoints: list[str]) -> str:

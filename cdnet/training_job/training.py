@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 from cdnet import compute
+from cdnet.artifacts import packs, tile_index
 from cdnet.artifacts.lineage import Lineage
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.errors import Refusal
@@ -14,7 +15,6 @@ from cdnet.graph.run import Run
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.pretrain.job import Progress, TrainingOutcome
 from cdnet.pretrain.schedule import plan_schedule
-from cdnet.stages import pack, tile
 from cdnet.store import integrity
 from cdnet.store.outputs import Output
 from cdnet.store.uris import unchecked_paths
@@ -28,17 +28,6 @@ class Train(Protocol):
     ) -> TrainingOutcome: ...
 
 
-def refuse_unfit_warm_start(run: Run) -> None:
-    """Before the packing, which may take hours."""
-    settings = run.settings.pretrain
-    if settings.warm_start and pack.pending(run, run.plan.slides):
-        from cdnet.models.description import describe_trained
-        from cdnet.models.vit import ViT
-        from cdnet.models.warm_start import start_from
-
-        start_from(cast(ViT, describe_trained(settings).build()), settings.warm_start)
-
-
 @dataclass
 class Training:
     run: Run
@@ -46,11 +35,11 @@ class Training:
 
     @cached_property
     def members(self) -> list[TiledSlide]:
-        return pack.members(tile.usable(self.run, self.run.plan.slides, "pack"))
+        return packs.training_slides(tile_index.usable(self.run, self.run.plan.slides))
 
     @cached_property
     def key(self) -> str:
-        return pack.encoder_key(self.run, self.members)
+        return packs.encoder_key(self.run.settings.pretrain, self.members)
 
     @property
     def checkpoints(self) -> str:
@@ -58,7 +47,9 @@ class Training:
 
     @cached_property
     def packs(self) -> list[Output]:
-        found = self.run.store.find_all("pack", [pack.key(self.run, member) for member in self.members])
+        found = self.run.store.find_all(
+            "pack", [packs.key(self.run.settings.pretrain, member) for member in self.members]
+        )
         if not all(found):
             raise Refusal("Packs were removed from the store during the run. Run again to make them anew.")
         return [output for output in found if output]
@@ -66,17 +57,18 @@ class Training:
     @cached_property
     def local_packs(self) -> list[Path]:
         """Hashing them would keep the GPUs waiting, and each tile is checked as it is read."""
-        return unchecked_paths([output.uri(pack.FILE) for output in self.packs])
+        return unchecked_paths([output.uri(packs.FILE) for output in self.packs])
 
     def train(self, train: Train, checkpoints: Path, out: Path, on_progress: OnProgress) -> TrainingOutcome:
         """A pack that training finds damaged is marked, so that the next run makes it again."""
-        packs, settings = self.local_packs, self.run.settings.pretrain
         try:
-            return train(packs, settings, checkpoints=checkpoints, out=out, on_progress=on_progress)
+            return train(
+                self.local_packs, self.run.settings.pretrain, checkpoints=checkpoints, out=out, on_progress=on_progress
+            )
         except Refusal as refusal:
-            for output, path in zip(self.packs, packs, strict=True):
+            for output, path in zip(self.packs, self.local_packs, strict=True):
                 if str(path) in str(refusal):
-                    integrity.check([(output.uri(pack.FILE), path)])
+                    integrity.check([(output.uri(packs.FILE), path)])
             raise
 
     def encoder(self) -> Output | None:

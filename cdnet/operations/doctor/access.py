@@ -36,7 +36,7 @@ def slides(sources: Sequence[str], store: str, settings: Settings) -> str:
     files = inventory.find(sources, settings.storage)
     run = Run(new_plan(Request("tile", store, settings)), lambda _: None)
     run.plan.slides = inventory.take(files[:_SLIDES_TRIED], run, remember=False)
-    tiled, failures = tile.rehearse(run)
+    tiled, failures = tile.tile_in_memory(run)
     if failures:
         reasons = "; ".join(f"{name}: {reason}" for name, reason in failures.items())
         raise Refusal(f"Of the first {len(run.plan.slides)} of {count(len(files), 'slide')}, these fail. {reasons}.")

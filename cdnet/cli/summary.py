@@ -1,0 +1,125 @@
+"""The lines that a command prints for its result."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from cdnet.mil.statistics import Estimate
+from cdnet.report.study import as_text
+from cdnet.report.tile_map import SUMMARY, chance
+from cdnet.store import tables
+from cdnet.store.uris import join, local_path
+from cdnet.wording import count
+
+_SCORES = (
+    ("metrics", "auc", "AUC", ""),
+    ("site_held_out", "auc", "", " with the test slides' sites held out"),
+    ("floor", "auc", "", " by mean pooling"),
+    ("site_alone", "auc", "", " by site alone"),
+    ("metrics", "accuracy", "Accuracy", ""),
+)
+"""For each line: the result's key, the metric, the line's title, and the words after the figure."""
+_COMPUTE = {"devices": "on", "precisions": "in", "decoders": "decoded by"}
+_OUTPUTS = {
+    "slides": "Slides",
+    "encoder": "Encoder",
+    "feature_sets": "Feature set",
+    "predictions": "Predictions",
+    "model": "Model",
+    "report": "Report",
+}
+_MOST_SLIDES_LISTED = 20
+
+
+def summary(result: dict[str, Any]) -> Iterator[str]:
+    if "dry_run" in result:
+        yield from _dry_run(result["dry_run"])
+    elif "rows" in result:
+        yield from _study(result)
+    else:
+        yield from _compute(result["compute"])
+        yield from _scores(result)
+        yield from _predictions(result) if "predictions_csv" in result else _outputs(result)
+
+
+def _line(title: str, text: object) -> str:
+    return f"{title:<12} {text}"
+
+
+def _dry_run(estimate: dict[str, Any]) -> Iterator[str]:
+    tiles = count(estimate["n_tiles"], "tile")
+    yield f"Dry run: {tiles}, about {estimate['hours']:.2f} hours and {estimate['disk_gb']:.2f} GB of disk."
+    for stage, work in estimate["work"].items():
+        yield _line(stage, f"{work['computed']:,} to compute, {work['cached']:,} cached")
+
+
+def _study(result: dict[str, Any]) -> Iterator[str]:
+    yield as_text(result["rows"], result["notes"])
+    yield ""
+    uris = {"Table": result["table"]} | {row["name"]: row["report"] for row in result["rows"]}
+    width = max(map(len, uris))
+    for title, uri in uris.items():
+        yield f"{title:<{width}}  {uri}"
+
+
+def _compute(by_stage: dict[str, dict[str, list[str]]]) -> Iterator[str]:
+    for stage, used in by_stage.items():
+        phrases = [f"{words} {' and '.join(used[kind])}" for kind, words in _COMPUTE.items() if used[kind]]
+        yield _line(stage.capitalize(), ", ".join(phrases))
+        for fallback in used["fallbacks"]:
+            yield _line("  Warning", fallback)
+
+
+def _scores(result: dict[str, Any]) -> Iterator[str]:
+    if result.get("target"):
+        yield _line("Target", result["target"])
+    for key, metric, title, remark in _SCORES:
+        if result.get(key):
+            estimate = Estimate(**result[key][metric])
+            why = ": a class has no test slide" if title == "AUC" and estimate.value is None else ""
+            yield _line(title, f"{estimate}{remark}{why}")
+    positive = result.get("positive_class")
+    if positive:
+        yield _line("Positive", positive)
+    if positive and "metrics" in result:
+        for metric in ("sensitivity", "specificity"):
+            yield _line(metric.capitalize(), Estimate(**result["metrics"][metric]))
+    else:
+        for name, recall in result.get("recall", {}).items():
+            yield _line("Recall", f"{Estimate(**recall)} of {name}")
+
+
+def _outputs(result: dict[str, Any]) -> Iterator[str]:
+    for key, title in _OUTPUTS.items():
+        uris = result.get(key, [])
+        for uri in [uris] if isinstance(uris, str) else uris:
+            yield _line(title, uri)
+    if "promotion" in result:
+        yield _line("In use", result["promotion"]["in_use"])
+
+
+def _predictions(result: dict[str, Any]) -> Iterator[str]:
+    rows = tables.read_table(local_path(result["predictions"])).to_pylist()
+    if len(rows) > _MOST_SLIDES_LISTED:
+        classes = Counter(row["predicted"] for row in rows).most_common()
+        numbers = ", ".join(f"{number:,} {name}" for name, number in classes)
+        yield f"{count(len(rows), 'slide')}: {numbers}; {sum(row['flagged'] for row in rows):,} flagged."
+    else:
+        width = max((len(row["slide_id"]) for row in rows), default=0)
+        for row in rows:
+            name = row["predicted"]
+            flag = f"  FLAGGED, {row['reason']}" if row["flagged"] else ""
+            yield f"{row['slide_id']:<{width}}  {name} ({chance(row[f'p_{name}'])}){flag}"
+    if unscored := result["flagged"].keys() - {row["slide_id"] for row in rows}:
+        yield f"{count(len(unscored), 'slide')} could not be scored."
+    yield _line("Model", result["model"])
+    if "out" in result:
+        yield _line("Results", result["out"])
+        return
+    yield _line("By slide", result["predictions_csv"])
+    yield _line("By patient", result["patient_predictions_csv"])
+    folders = list(result.get("heatmaps", {}).values())
+    if len(folders) == 1:
+        yield _line("Heat maps", join(folders[0], SUMMARY))
+    elif folders:
+        yield _line("Heat maps", "Add --out DIR to gather them from the store.")

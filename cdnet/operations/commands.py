@@ -1,0 +1,64 @@
+"""From the arguments of a Python function or a command to a request, and from that to its result."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from cdnet.config import DEFAULT_PRESET, DEFAULT_STORE
+from cdnet.config.settings import flatten, load_settings
+from cdnet.config.written import write_pair
+from cdnet.errors import Refusal, TooManyFailures
+from cdnet.events import Listener
+from cdnet.executors.local import execute
+from cdnet.graph import history
+from cdnet.graph.order import Command
+from cdnet.operations.dry_run import dry_run
+from cdnet.planning.prepare import prepare
+from cdnet.planning.request import Request
+
+_SEVERAL = ("slides", "labels", "encoder")
+"""The inputs that take one value or a list."""
+
+
+def make_request(
+    command: Command,
+    *,
+    preset: str = DEFAULT_PRESET,
+    config: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | Iterable[str] = (),
+    **inputs: Any,
+) -> Request:
+    """`inputs` are fields of the request, named as the options are."""
+    if isinstance(settings, Mapping):
+        settings = [write_pair(key, value) for key, value in flatten(settings)]
+    loaded = load_settings(preset, Path(config) if config else None, list(settings))
+    fields: dict[str, Any] = {"store": DEFAULT_STORE}
+    for name, value in inputs.items():
+        if value is None:
+            continue
+        if name in _SEVERAL:
+            values = [value] if isinstance(value, str | os.PathLike) else value
+            fields[name] = [os.fspath(uri) for uri in values]
+            is_empty = "" in fields[name]
+        else:
+            fields[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+            is_empty = value == "" and name != "project"
+        if is_empty:
+            raise Refusal(f"`{name}` (--{name.replace('_', '-')}) is empty.")
+    return Request(command, settings=loaded, encoders=fields.pop("encoder", ()), **fields)
+
+
+def carry_out(request: Request, listener: Listener, dry: bool = False) -> dict[str, Any]:
+    """Runs the command's stages in this process, and returns what `--json` prints."""
+    if not (request.slides or request.features):
+        raise Refusal("`slides` (--slides) is empty.")
+    run = prepare(request, listener, dry)
+    if dry:
+        return dry_run(run)
+    try:
+        execute(run)
+    except TooManyFailures as error:
+        error.result = run.result(*history.children(run))
+        raise
+    return run.result(*history.children(run))

@@ -1,0 +1,91 @@
+"""A run's model, as a candidate for use."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from cdnet.artifacts.model import ModelCard
+from cdnet.cohort.text import normalize_name
+from cdnet.errors import Refusal
+from cdnet.graph.plan import PlannedSlide
+from cdnet.graph.run import Run
+from cdnet.mil.statistics import Estimate
+from cdnet.promotion.registry import Decision, Registry
+from cdnet.store import tables
+from cdnet.store.keys import digest
+from cdnet.store.uris import join, local_path, relative
+
+
+@dataclass(frozen=True)
+class Candidate:
+    run: Run
+    model: str
+    predictions: str
+    card: ModelCard
+    slides: list[PlannedSlide]
+    """The slides that it learnt from or was tested on."""
+    auc: Estimate
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        evaluated = run.output("evaluate")
+        model = run.relocate(evaluated["model"])
+        predictions = run.require_file(evaluated["predictions"])
+        scored = set(tables.read_table(local_path(predictions))["slide_id"].to_pylist())
+        slides = [slide for slide in run.plan.slides if slide.slide_id in scored]
+        return cls(run, model, predictions, ModelCard.at(model), slides, Estimate(**evaluated["metrics"]["auc"]))
+
+    @property
+    def training_fingerprint(self) -> str:
+        """A digest of what it was made from. With more test slides, it is still the model that was rolled back."""
+        return digest(self.card.encoder, self.card.tiling, self.card.mil, self._cases(tested=False))
+
+    @property
+    def test_fingerprint(self) -> str:
+        """A digest of the test slides and the settings that the gate judges it with."""
+        return digest(self.run.settings.retrain, self._cases(tested=True))
+
+    @property
+    def target(self) -> str:
+        return self.run.settings.cohort.label_column
+
+    @property
+    def is_trial(self) -> bool:
+        """Whether its pre-training was cut short. An encoder that the user named is their own choice."""
+        plan = self.run.plan
+        return bool(self.card.learnt_from.caveat) and bool(plan.pretrainings or plan.keeps_encoder)
+
+    def registry(self) -> Registry:
+        assert self.run.plan.project
+        return Registry(self.run.store.storage, self.run.plan.project, self.target)
+
+    def decision(self, **fields: Any) -> Decision:
+        plan = self.run.plan
+        demo_folder = join(self.run.first_store or plan.store, "demo")
+        return Decision(
+            target=self.target,
+            run=plan.run_id,
+            model=relative(self.model, plan.store),
+            basis=self.training_fingerprint,
+            auc=self.auc,
+            cut_short=self.is_trial,
+            demo=all(slide.path.startswith(f"{demo_folder}/") for slide in self.slides),
+            **fields,
+        )
+
+    def _cases(self, tested: bool) -> list[str]:
+        digests = []
+        for slide in self.slides:
+            if slide.case and (slide.case.side == "test") == tested:
+                label = normalize_name(slide.case.label)
+                digests.append(digest(slide.content, slide.mpp, slide.regions_content, label, slide.case.validates))
+        return sorted(digests)
+
+
+def why_unusable(model: str) -> str | None:
+    """Returns what is wrong with a stored model's files, if anything is."""
+    try:
+        ModelCard.at(model).check_folder(model)
+        local_path(model)  # This checks every file.
+    except Refusal as error:
+        return str(error)
+    return None
