@@ -28,6 +28,7 @@ from cdnet.config.pretrain import PretrainSettings
 from cdnet.config.settings import Settings, load_settings
 from cdnet.errors import Refusal
 from cdnet.executors import local
+from cdnet.executors.local import LocalExecutor
 from cdnet.geometry import CONTEXT_FACTOR, TILE_MPP, TILE_PX
 from cdnet.models.description import describe_trained
 from cdnet.models.encoder import Encoder
@@ -36,7 +37,6 @@ from cdnet.models.network import INSTANCE_PX
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
 from cdnet.pretrain import jpeg
-from cdnet.stages.evaluate import evaluate
 
 TRAINED = ("cdnet-regions", "cdnet", "vit@5x", "vit@20x")
 UNTRAINED = ("cdnet-regions", "cdnet")
@@ -116,7 +116,7 @@ def colour_statistics(tissue: np.ndarray) -> list[np.ndarray]:
 def execute(request: Request) -> dict[str, Any]:
     run = prepare(request, lambda _: None)
     if request.goal == "evaluate":
-        evaluate(run)  # without its report
+        LocalExecutor(run).execute(["evaluate"])  # without its report
     else:
         local.execute(run)
     return run.result()

@@ -21,7 +21,9 @@ from benchmarks.encoder import encoder_and_plain
 from benchmarks.plain import PlainCDNet
 from benchmarks.rates import best_rates, print_hardware
 from benchmarks.usual_loop import feature_batches
+from cdnet.artifacts import tile_index
 from cdnet.config.settings import Settings, load_settings
+from cdnet.executors.local import LocalExecutor
 from cdnet.graph.run import Run
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.models.folder import save_encoder
@@ -30,9 +32,7 @@ from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
 from cdnet.slides.discover import find_slides
 from cdnet.slides.jobs import ReadJob
-from cdnet.stages import tile
-from cdnet.stages.embed import embed
-from cdnet.stages.pretrain import pretrain
+from cdnet.stages import embed
 
 
 def usual(plain: PlainCDNet, tiled: TiledSlide, out: Path) -> None:
@@ -44,15 +44,14 @@ def usual(plain: PlainCDNet, tiled: TiledSlide, out: Path) -> None:
 def tiled_run(slides: Sequence[str], encoder: Path, store: Path, settings: Settings) -> Run:
     """A run of `cdnet embed` that has done every step before embedding."""
     run = prepare(Request("embed", str(store), settings, slides, encoders=[str(encoder)]), lambda _: None)
-    tile.tile(run)
-    pretrain(run)
+    LocalExecutor(run).execute(["resolve_encoder", "tile"])
     return run
 
 
 def embed_anew(run: Run) -> None:
     shutil.rmtree(Path(run.plan.store, "embed"), ignore_errors=True)
-    embed(run)
-    if failures := run.failures("tile", "embed"):
+    result = embed.STAGE.run(run)
+    if failures := run.failures() | result.failures:
         raise RuntimeError(f"Some slides failed: {failures}")
 
 
@@ -69,7 +68,7 @@ def main() -> None:
         save_encoder(network.cpu(), encoder := Path(folder, "encoder"))
         for slide in (slide for source in args.slides for slide in find_slides([source])):
             run = tiled_run([slide.path], encoder, Path(folder, "store"), settings)
-            for tiled in tile.usable(run, run.plan.slides):
+            for tiled in tile_index.usable(run, run.plan.slides):
                 out = Path(folder, "usual.npy")
                 works = {"usual": partial(usual, plain, tiled, out), "ours": partial(embed_anew, run)}
                 slow, fast = best_rates(tiled.n_tiles, args.rounds, works).values()

@@ -39,14 +39,15 @@ from rates import ON_GPU, print_hardware
 from scipy.spatial import KDTree
 
 import cdnet
+from cdnet.artifacts import tile_index
 from cdnet.config.settings import load_settings
+from cdnet.executors.local import LocalExecutor
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.parallel import usable_cores
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
 from cdnet.slides.discover import find_slides
 from cdnet.slides.patches import patch_corners
-from cdnet.stages import tile
 
 Tuning = dict[str, Any]
 
@@ -160,8 +161,8 @@ def running_peer(python: str, home: Path) -> Iterator[Peer]:
 
 def tiles_of(slides: Sequence[str], store: Path, *settings: str) -> list[TiledSlide]:
     run = prepare(Request("tile", str(store), load_settings(pairs=settings), list(slides)), lambda _: None)
-    tile.tile(run)
-    return tile.usable(run, run.plan.slides)
+    LocalExecutor(run).execute(["tile"])
+    return tile_index.usable(run, run.plan.slides)
 
 
 @contextmanager

@@ -48,6 +48,13 @@ def model_in_use(store, project=None):
     return registry.uri(registry.succession[-1])
 
 
+def run_stages(run, *stages):
+    """Runs just these stages. The run ends with its last stage."""
+    from cdnet.executors.local import LocalExecutor
+
+    LocalExecutor(run).execute(stages)
+
+
 def rows(uri):
     return pq.read_table(uri).to_pylist()
 

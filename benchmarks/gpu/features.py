@@ -15,11 +15,12 @@ from benchmarks.plain import PlainCDNet
 from benchmarks.rates import plain_precision, release_memory
 from benchmarks.usual_loop import feature_batches, has_shared_memory
 from cdnet import compute
+from cdnet.artifacts import tile_index
 from cdnet.config.settings import load_settings
 from cdnet.graph.run import Run
 from cdnet.models.folder import save_encoder
 from cdnet.slides.jobs import ReadJob
-from cdnet.stages import embed, tile
+from cdnet.stages import embed
 
 
 def measure_jpeg(context: Context) -> None:
@@ -91,7 +92,7 @@ def _steady_rate(run: Run, before: int, timed_slides: int) -> float:
 
     The first slides pay for the start-up, and are read ahead meanwhile. The last have the decoders to themselves.
     """
-    tiled = tile.usable(run, run.plan.slides)
+    tiled = tile_index.usable(run, run.plan.slides)
     (encoder,) = embed.encoders_of(run)
     files = [Path(output.path(embed.FILE)) for output in embed.find_all(run, tiled, encoder)]
     finished = sorted((file.stat().st_mtime, slide.n_tiles) for file, slide in zip(files, tiled, strict=True))

@@ -27,14 +27,12 @@ from cdnet.pipelines.placement import Cluster
 from cdnet.pipelines.tcga_lung import build
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
-from cdnet.stages.pack import pack
-from cdnet.stages.pretrain import pretrain
-from cdnet.stages.tile import tile
 from cdnet.training_job import heartbeat
 from cdnet.training_job.training import Training
 from tests.cluster.control_plane import CORE, MANIFESTS, NAMESPACE, control_plane
 from tests.cluster.controller import controlling
 from tests.servers import wait_for
+from tests.support import run_stages
 
 IMAGE = "example.org/cdnet@sha256:" + "0" * 64
 
@@ -64,8 +62,7 @@ def packed(slides, volume):
     def make(*pairs, store=volume):
         events, quick = [], ["pretrain.batch_size=4", "pretrain.view_px=48", "pretrain.max_steps=4"]
         run = prepare(Request("pretrain", store, load_settings("tiny", pairs=[*quick, *pairs]), slides), events.append)
-        tile(run)
-        pack(run)
+        run_stages(run, "tile", "survey", "pack")
         return run, events
 
     return make
@@ -132,7 +129,7 @@ def test_the_job_has_the_layout_that_was_compiled(plane, become_pod, packed):
         plane.call("DELETE", job.path)
 
     with controlling(plane, play), pytest.raises(Refusal, match="was deleted while it ran"):
-        pretrain(run)
+        run_stages(run, "pretrain")
     trainer, (container,) = seen["spec"]["trainer"], seen["pod"]["containers"]
     assert (trainer["numNodes"], trainer["numProcPerNode"], container["image"]) == (2, 4, IMAGE)
     assert container["resources"]["limits"] == {"nvidia.com/gpu": "4"}
@@ -154,12 +151,12 @@ def test_two_nodes_train_from_a_bucket_and_resume_after_losing_a_pod(plane, beco
         job.see_out()
 
     with controlling(plane, lose_a_pod, lambda job: job.execute(tmp_path).see_out()):
-        pretrain(run)
+        run_stages(run, "pretrain")
     result = run.result()
     assert 0 < result["work"]["pretrain"]["resumed_from_step"] < 80
     assert re.search(r"node-0-1-\w+: Error, exit status 137", said(events, "warning"))
     assert [event.done for event in events if event.kind == "progress"][-1] == 80
-    assert run.receipts("pretrain")[0].figures["loss"] > 0
+    assert run.recorded("pretrain").figures["loss"] > 0
     assert all(value.isfinite().all() for value in cdnet.load_encoder(result["encoder"]).parameters())
     assert len(Lineage.at(result["encoder"]).slides) == 2
     assert not run.store.storage.children(checkpoints)
@@ -169,7 +166,7 @@ def test_one_node_trains_from_a_volume_and_a_cached_encoder_starts_no_job(plane,
     become_pod(gpus=0)
     (run, events), (again, _) = packed("pretrain.seed=1"), packed("pretrain.seed=1")
     with controlling(plane, lambda job: job.execute(tmp_path).see_out()):
-        pretrain(run)
+        run_stages(run, "pretrain")
     assert re.search(r"node-0-0-\w+: Opening 2 packs", said(events))
     with controlling(plane):
         pretrain(again)
@@ -182,7 +179,7 @@ def test_a_nodes_refusal_is_the_tasks_and_is_not_tried_again(plane, become_pod, 
     lines = ['{"warning": "nvJPEG gave way"}', '{"refusal": "Pre-training diverged."}']
     run, events = packed()
     with controlling(plane, lambda job: job.make_pods().say(0, *lines)), pytest.raises(Refusal, match="diverged"):
-        pretrain(run)
+        run_stages(run, "pretrain")
     assert "nvJPEG gave way" in said(events, "warning")
 
 
@@ -202,7 +199,7 @@ def test_jobs_that_reach_no_new_checkpoint_end_the_task_with_their_reason_and_lo
         crash(job)
 
     with controlling(plane, crash, crash_after_a_checkpoint, crash, crash, crash), pytest.raises(Refusal) as refused:
-        pretrain(run)
+        run_stages(run, "pretrain")
     assert re.fullmatch(
         r"The TrainJob failed 3 times .* FailedJobs: as the controller says\n"
         r"node-0-1-\w+: OOMKilled, exit status 137\n  first words\n  last words",
@@ -224,7 +221,7 @@ def test_preemptions_that_leave_no_time_for_a_checkpoint_do_not_end_the_task(pla
 
     plays = [preempt, preempt, preempt, evict, evict, preempt, evict]
     with controlling(plane, *plays), pytest.raises(Refusal, match=r"failed 3 times .*\n.*low on resource"):
-        pretrain(run)
+        run_stages(run, "pretrain")
 
 
 def test_a_job_waits_for_its_turn_but_not_while_it_holds_gpus(plane, become_pod, packed, monkeypatch):
@@ -248,19 +245,19 @@ def test_a_job_waits_for_its_turn_but_not_while_it_holds_gpus(plane, become_pod,
         job.set_status(0, phase="Running", conditions=[])
 
     with controlling(plane, play), pytest.raises(Refusal, match=r"Only 1 of its 2 pods.*\n.*Insufficient gpu"):
-        pretrain(run)
+        run_stages(run, "pretrain")
 
 
 def test_the_time_limit_ends_the_job_and_holds_for_a_retry(plane, become_pod, packed, monkeypatch):
     become_pod()
     run, _ = packed()
     with controlling(plane, lambda job: job.end("Failed", "DeadlineExceeded")), pytest.raises(Refusal, match="hours"):
-        pretrain(run)
+        run_stages(run, "pretrain")
     (run, _), layout = packed(), json.loads(os.environ[trainjob.LAYOUT_VARIABLE])
     monkeypatch.setenv(trainjob.LAYOUT_VARIABLE, json.dumps(layout | {"max_hours": 3 / 3600}))
     for plays in ([lambda job: job.make_pods()], []):
         with controlling(plane, *plays), pytest.raises(Refusal, match="reached --max-hours"):
-            pretrain(run)
+            run_stages(run, "pretrain")
 
 
 def test_a_retry_adopts_the_job_of_a_killed_task_and_sigterm_deletes_it(plane, become_pod, packed):
@@ -284,7 +281,7 @@ def test_a_retry_adopts_the_job_of_a_killed_task_and_sigterm_deletes_it(plane, b
 def test_the_nodes_of_a_job_that_no_task_waits_for_stop(packed):
     """This node waits for a second that never comes."""
     quick = "heartbeat.BEAT_SECONDS, heartbeat.PATIENCE_SECONDS, node.GRACE_SECONDS = 0.1, 1, 0.1"
-    code = f"import sys; from cdnet.stages.pretraining import heartbeat, node; {quick}; node.main(sys.argv[1])"
+    code = f"import sys; from cdnet.training_job import heartbeat, node; {quick}; node.main(sys.argv[1])"
     given = {"NNODES": 2, "NODE_RANK": 0, "NPROC_PER_NODE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
     options = {"env": os.environ | {f"PET_{name}": str(value) for name, value in given.items()}}
     command = [sys.executable, "-c", code, encode(packed()[0].uri)]

@@ -38,7 +38,7 @@ def quick():
             patch.setitem(PRESETS, name, SHORT)
         patch.setattr(subprocess_task_handler, "run_local_subprocess", run_task_here)
         patch.setattr(task, "reporting", nullcontext)
-        patch.setattr(task, "tell", lambda event: print(event.as_line()))
+        patch.setattr(task, "log_event", lambda event: print(event.as_line()))
         yield
 
 

@@ -120,8 +120,8 @@ def assert_nothing_was_made_twice(lab, undisturbed):
     once = Counter(file.parts[-3] for file in undisturbed.saved.glob("disk/store/*/*/manifest-*.json"))
     assert made == once
     for stage in ("tile", "pack", "embed"):
-        receipts = [json.loads(file.read_text()) for file in lab.store.glob(f"runs/*/{stage}-0.json")]
-        assert sum(receipt["work"]["computed"] for receipt in receipts) <= once[stage]
+        results = [json.loads(file.read_text()) for file in lab.store.glob(f"runs/*/{stage}-0.json")]
+        assert sum(result["work"]["computed"] for result in results) <= once[stage]
     assert len(list(lab.store.glob("projects/*/*/??????.json"))) == 2  # one split and one promotion
 
 

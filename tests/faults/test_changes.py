@@ -11,8 +11,8 @@ import pytest
 
 from cdnet.store import fingerprints
 from tests.faults.damage import DAMAGE
+from tests.faults.injection import AtNextWrite
 from tests.faults.lab import SHEET, draw
-from tests.faults.strikes import AtNextWrite
 from tests.support import by_slide, computed, rows, write_sheet
 
 
@@ -84,7 +84,7 @@ def test_a_slide_replaced_while_it_is_read_is_not_stored_under_its_old_content(
     forge, original = Forge(slide), slide.read_bytes()
     for folder in {"embed": ["embed"], "pack": ["pack", "encoder"]}[stage]:
         shutil.rmtree(lab.store / folder)
-    ended = lab.run(AtNextWrite(lab.store, ("os.link",), forge, tmp_path / "struck", after))
+    ended = lab.run(AtNextWrite(lab.store, ("os.link",), forge, tmp_path / "injected", after))
     assert by_slide(ended.result["slides"])[slide.stem]["reason"] == "the file changed during the run"
     slide.write_bytes(original)
     work = computed(lab.run().result)
@@ -96,7 +96,7 @@ def test_slides_that_only_change_their_owner_or_mode_during_a_run_are_the_same(l
     """Kubernetes does that to a volume whenever a pod with an `fsGroup` mounts it."""
     shutil.rmtree(Path(lab.results["run"]["features"][0]).parent)
     chmod = partial(os.chmod, lab.slides / "S0.svs", 0o660)
-    assert lab.run(AtNextWrite(lab.store, ("os.link",), chmod, tmp_path / "struck", "survey-0.json")).result
+    assert lab.run(AtNextWrite(lab.store, ("os.link",), chmod, tmp_path / "injected", "survey-0.json")).result
     assert lab.outcome() == undisturbed.outcome
 
 
@@ -107,7 +107,7 @@ def test_regions_that_are_edited_during_a_run_are_not_stored_under_their_old_con
 
     (file := tmp_path / "S0.geojson").write_text(outline(0))
     given = "tile", "--slides", lab.slides, *lab.options, f"--set=cohort.regions={tmp_path}"
-    edit = AtNextWrite(lab.store, ("os.link",), partial(file.write_text, outline(896)), tmp_path / "struck")
+    edit = AtNextWrite(lab.store, ("os.link",), partial(file.write_text, outline(896)), tmp_path / "injected")
     assert "changed during the run" in by_slide(lab.cdnet(*given, fault=edit).result["slides"])["S0"]["reason"]
     file.write_text(outline(0))
     assert by_slide(lab.cdnet(*given).result["slides"])["S0"]["n_tiles"] == 1

@@ -15,8 +15,8 @@ from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
 from cdnet.store.outputs import Store
 from tests.faults.forked import run_here
+from tests.faults.injection import AtNextWrite, kill
 from tests.faults.lab import PAIRS
-from tests.faults.strikes import AtNextWrite, kill
 
 STAGES = ("tile", "pack", "encoder", "embed", "evaluate", "report", "predict", "heatmap")
 
@@ -150,8 +150,8 @@ def test_the_settings_that_are_not_in_a_key_do_not_change_its_output(lab, pairs,
     for folder in (lab.out, lab.store / stage, *([lab.store / "encoder"] if stage == "pack" else [])):
         shutil.rmtree(folder)
     command = lab.predict if stage in ("predict", "heatmap") else lab.run
-    receipt = f"{'pretrain' if stage == 'encoder' else stage}-0.json"
-    ended = command(AtNextWrite(lab.store, ("os.link",), kill, tmp_path / "struck", receipt))
+    result_file = f"{'pretrain' if stage == 'encoder' else stage}-0.json"
+    ended = command(AtNextWrite(lab.store, ("os.link",), kill, tmp_path / "injected", result_file))
     assert ended.killed, ended.stderr
     both = before.keys() & (after := digests(lab, stage))
     assert both and {key: after[key] for key in both} == {key: before[key] for key in both}

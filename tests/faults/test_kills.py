@@ -9,16 +9,21 @@ from pathlib import Path
 
 import pytest
 
+from cdnet.graph.order import STAGES
+from tests.faults.injection import COMMITS, WRITES, AtNextWrite, During, kill, kill_in
 from tests.faults.lab import COMMANDS, assert_nothing_was_made_twice
-from tests.faults.strikes import COMMITS, WRITES, AtNextWrite, During, kill, kill_in
 from tests.support import computed, rows
 
-STAGES = {
-    "run": "planning.prepare tiling.tile tiling.survey pretraining.pack pretraining.pretrain embedding.embed "
-    "embedding.collect evaluation.evaluate evaluation.report promotion.promote",
-    "predict": "prediction.predict prediction.heatmaps prediction.deliver",
-    "export": "embedding.export",
+STEPS = {
+    "run": [
+        "planning.prepare.prepare",
+        *(f"stages.{name}.process" for name in ("tile", "pack", "embed")),
+        *(f"stages.{name}.run" for name in ("survey", "pretrain", "collect", "evaluate", "report", "promote")),
+    ],
+    "predict": [f"stages.{name}.run" for name in ("predict", "heatmap", "deliver")],
+    "export": ["operations.export.export"],
 }
+ORDER = ["prepare", *STAGES, "export"]
 
 
 def again(lab, command, fault):
@@ -32,25 +37,25 @@ def again(lab, command, fault):
 
 @pytest.mark.parametrize("events", [COMMITS, pytest.param(WRITES, marks=pytest.mark.slow)], ids=["commits", "writes"])
 def test_killed_before_each_kind_of_write(new_lab, undisturbed, events, tmp_path):
-    fault = AtNextWrite(new_lab.disk, events, kill, tmp_path / "struck")
+    fault = AtNextWrite(new_lab.disk, events, kill, tmp_path / "injected")
     for command in COMMANDS:
         while (ended := again(new_lab, command, fault)).killed:
             pass
         assert not ended.status, ended.stderr
-    struck = {point.split()[1].split("/")[1] for point in fault.struck() if " store/" in point}
-    assert struck >= {folder.name for folder in new_lab.store.iterdir()} - {"scratch"}
+    injected = {point.split()[1].split("/")[1] for point in fault.injected() if " store/" in point}
+    assert injected >= {folder.name for folder in new_lab.store.iterdir()} - {"scratch"}
     assert new_lab.outcome() == undisturbed.outcome
     assert_nothing_was_made_twice(new_lab, undisturbed)
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
 def test_each_stage_killed_at_a_random_moment(new_lab, undisturbed, seed):
-    receipts = undisturbed.saved.glob(f"disk/store/runs/{undisturbed.results['run']['run']}/*-0.json")
-    seconds, rng = {file.name[:-7]: json.loads(file.read_text())["seconds"] for file in receipts}, random.Random(seed)
-    for command, stages in STAGES.items():
-        for module in stages.split():
-            stage = module.partition(".")[2]
-            fault = During(f"cdnet.stages.{module}.{stage}", rng.random() * seconds.get(stage, 0.03))
+    results = undisturbed.saved.glob(f"disk/store/runs/{undisturbed.results['run']['run']}/*-0.json")
+    seconds, rng = {file.name[:-7]: json.loads(file.read_text())["seconds"] for file in results}, random.Random(seed)
+    for command, functions in STEPS.items():
+        for function in sorted(functions, key=lambda name: ORDER.index(name.split(".")[1])):
+            stage = function.split(".")[1]
+            fault = During(f"cdnet.{function}", rng.random() * seconds.get(stage, 0.03))
             assert again(new_lab, command, fault).killed, stage
         assert again(new_lab, command, None).result
     assert new_lab.outcome() == undisturbed.outcome
@@ -90,18 +95,18 @@ def test_a_study_killed_before_each_kind_of_commit_ends_with_the_undisturbed_tab
 
     calm = outcome(study().result)
     shutil.rmtree(new_lab.store)
-    fault = AtNextWrite(new_lab.disk, COMMITS, kill, tmp_path / "struck")
+    fault = AtNextWrite(new_lab.disk, COMMITS, kill, tmp_path / "injected")
     while (ended := study(fault)).killed:
         pass
-    assert {point.split("/")[1] for point in fault.struck()} >= calm[0].keys() >= {"encoder", "evaluate", "study"}
+    assert {point.split("/")[1] for point in fault.injected()} >= calm[0].keys() >= {"encoder", "evaluate", "study"}
     assert outcome(ended.result) == calm
 
 
 def test_gc_killed_before_each_kind_of_removal(lab, undisturbed, tmp_path):
-    fault = AtNextWrite(lab.disk, ("os.remove",), kill, tmp_path / "struck")
+    fault = AtNextWrite(lab.disk, ("os.remove",), kill, tmp_path / "injected")
     while lab.gc(fault).killed:
         assert not any(computed(lab.run().result).values())
-    assert len(fault.struck()) > 5
+    assert len(fault.injected()) > 5
     assert lab.gc().result["kinds"] == {}
     assert lab.all_commands().keys() == {"predict tile", "predict embed", "predict heatmap"}
     assert lab.outcome() == undisturbed.outcome

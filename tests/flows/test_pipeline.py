@@ -11,27 +11,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import yaml
-from hypothesis import given
-from hypothesis import strategies as st
 from kfp import dsl
 from sklearn import metrics
 
 from cdnet.components import display, steps
-from cdnet.config.settings import load_settings
-from cdnet.errors import Refusal
 from cdnet.events import Event
-from cdnet.graph.results import TaskResult
-from cdnet.graph.run import Run
-from cdnet.graph.shards import busy, deal
 from cdnet.pipelines import command
 from cdnet.pipelines.placement import Cluster
 from cdnet.pipelines.tcga_lung import build
-from cdnet.planning.prepare import prepare
-from cdnet.planning.request import Request
-from cdnet.stages.pretrain import pretrain
-from cdnet.stages.survey import survey
-from cdnet.stages.tile import tile
-from tests.support import QUICK
+from tests.support import QUICK, cdnet, computed
 
 PIPELINE = Path(__file__).parents[2] / "pipelines/tcga_lung.py"
 IMAGE = "example.org/cdnet@sha256:" + "0" * 64
@@ -60,7 +48,7 @@ def test_the_compiled_pipeline(tmp_path):
     assert "pip install" not in json.dumps(containers)
     gpus = {name: c.get("resources", {}).get("accelerator", {}).get("resourceCount") for name, c in containers.items()}
     assert {name: n for name, n in gpus.items() if n} == {"tile": "1", "embed": "1", "evaluate": "1"}
-    assert [containers[name]["resources"]["cpuRequest"] for name in ("promote-if-plain", "promote")] == [1, 8]
+    assert [containers[name]["resources"]["cpuRequest"] for name in ("shard-list", "promote")] == [1, 8]
     layout = json.loads(containers["pretrain"]["env"][0]["value"])
     assert (layout["image"], layout["nodes"], layout["gpus"], layout["volume"]) == (IMAGE, 2, 4, "slides")
     settings = containers["cohort"]["env"][0]["value"].split()
@@ -116,35 +104,6 @@ def test_an_image_of_another_version_is_named():
         steps.check_image.python_func("9.9")
 
 
-@given(st.lists(st.integers(0, 1000), max_size=40), st.integers(1, 9))
-def test_no_shard_could_hand_a_slide_to_another_and_end_sooner(sizes, shards):
-    work = {str(number): size for number, size in enumerate(sizes)}
-    hands = deal(work, shards)
-    assert sorted(name for hand in hands for name in hand) == sorted(work)
-    loads = [sum(map(work.get, hand)) for hand in hands]
-    for hand, load in zip(hands, loads, strict=True):
-        assert all(load - work[name] <= min(loads) for name in hand if work[name])
-
-
-def test_only_shards_with_new_slides_get_a_task(drawn, tmp_path):
-    slides = sorted(map(str, drawn.glob("slides/*.svs")))
-    for given_slides, expected, computed in ((slides[:4], [0, 1, 2], 4), (slides[:6], [0, 1], 2), (slides[:6], [], 0)):
-        run = prepare(Request("tile", str(tmp_path), load_settings(), given_slides, shards=3), lambda _: None)
-        assert busy(run, "tile") == expected
-        for number in expected:
-            tile(run, number)
-        survey(run)
-        work = run.result()["work"]["tile"]
-        assert (work["computed"], work["cached"]) == (computed, len(given_slides) - computed)
-
-
-def test_a_slide_that_fails_in_every_run_takes_no_gpu(tmp_path):
-    (tmp_path / "cut.svs").write_bytes(b"II*\0")
-    run = prepare(Request("tile", str(tmp_path / "s"), load_settings(), [str(tmp_path)], gpus=4), lambda _: None)
-    assert busy(run, "tile") == []
-    assert list(run.failures("tile")) == ["cut"]
-
-
 @pytest.mark.parametrize("classes", [["a", "b"], ["a", "b", "p_c"]])
 def test_kubeflows_charts_agree_with_scikit_learn(classes, tmp_path):
     rng = np.random.default_rng(0)
@@ -161,7 +120,7 @@ def test_kubeflows_charts_agree_with_scikit_learn(classes, tmp_path):
     assert metrics.auc(*zip(*points, strict=True)) == pytest.approx(expected)
 
 
-def test_three_shards_under_kfp_local_give_metrics_and_a_report(drawn, tmp_path):
+def test_three_shards_under_kfp_local_give_what_one_process_gives(drawn, tmp_path):
     arguments = {"slides": str(drawn / "slides"), "labels": str(drawn / "labels.csv"), "store": str(tmp_path / "store")}
     arguments |= {"preset": "tiny", "settings": " ".join(QUICK[3::2]), "shards": 3}
     done = subprocess.run([sys.executable, "-c", SCRIPT, json.dumps(arguments)], cwd=tmp_path, capture_output=True)
@@ -172,42 +131,25 @@ def test_three_shards_under_kfp_local_give_metrics_and_a_report(drawn, tmp_path)
     assert {"confidenceMetrics", "confusionMatrix"} <= outputs["charts"].keys()
     assert "cdnet report" in Path(outputs["report"]).read_text()
     assert Path(outputs["model"], "model.json").is_file()
-    receipts = [json.loads(file.read_text()) for file in tmp_path.glob("store/runs/*/embed-?.json")]
-    assert [receipt["work"]["computed"] for receipt in receipts] == [4, 4, 4]
+    shards = [json.loads(file.read_text()) for file in tmp_path.glob("store/runs/*/embed-?.json")]
+    assert [shard["work"]["computed"] for shard in shards] == [4, 4, 4]
+
+    here = cdnet("run", "--slides", drawn / "slides", "--labels", drawn / "labels.csv", *QUICK, cwd=tmp_path)
+    assert computed(here)["pretrain"] == 1
+    assert outputs["metrics"]["auc"] == here["metrics"]["auc"]["value"]
+    for folder in ("tile", "pack", "encoder", "embed", "evaluate"):
+        assert stored(tmp_path / "store" / folder) == stored(tmp_path / "cdnet-store" / folder)
+    assert len(list(tmp_path.glob("store/runs/*/end-0.json"))) == 1
+
+
+def stored(folder):
+    """The digest of each output's files, by its key. A health table holds times."""
+    manifests = {file.parent.name: json.loads(file.read_text()) for file in folder.glob("*/manifest-0.json")}
+    assert manifests
+    return {key: manifest["digests"] | {"health.parquet": None} for key, manifest in manifests.items()}
 
 
 def test_a_warning_inside_a_task_becomes_an_event():
     code = "import warnings, cdnet.components.task as task\nwith task.reporting(): warnings.warn('gave way')"
     line = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert Event.from_line(line) == Event("warning", "gave way")
-
-
-def test_a_missing_shard_fails_the_merge(drawn, tmp_path):
-    run = prepare(Request("tile", str(tmp_path), load_settings(), [str(drawn / "slides")], shards=2), lambda _: None)
-    tile(run, 0)
-    with pytest.raises(Refusal, match="Shard 1 of the tile step did not finish"):
-        survey(run)
-
-
-def test_a_slide_replaced_during_the_run_is_not_stored_under_its_old_content(own, tmp_path):
-    run = prepare(Request("tile", str(tmp_path / "s"), load_settings(), [str(own / "slides")]), lambda _: None)
-    (own / "slides/D02-1.svs").write_bytes((own / "slides/D01-1.svs").read_bytes())
-    tile(run)
-    assert run.failures("tile") == {"D02-1": "the file changed during the run"}
-
-
-def test_an_index_lost_during_the_run_stops_it_before_pretraining(drawn, tmp_path):
-    run = prepare(Request("pretrain", str(tmp_path), load_settings("tiny"), [str(drawn / "slides")]), lambda _: None)
-    tile(run)
-    run.record("pack", TaskResult())
-    min(tmp_path.glob("tile/*/*/tiles.parquet")).unlink()
-    with pytest.raises(Refusal, match=r"tile indices of D\d\d-\d were lost"):
-        pretrain(Run.open(run.uri, lambda _: None))
-
-
-def test_an_interpreter_whose_path_has_a_space(drawn, tmp_path):
-    (tmp_path / "my venv").symlink_to(sys.prefix)
-    python = tmp_path / "my venv" / Path(sys.executable).relative_to(sys.prefix)
-    options = ["run", "--slides", drawn / "slides", "--labels", drawn / "labels.csv"]
-    done = subprocess.run([python, "-m", "cdnet", *options], cwd=tmp_path, capture_output=True, text=True)
-    assert "48 tiles on 12 slides" in done.stderr

@@ -18,15 +18,15 @@ from cdnet.cli.main import app
 from cdnet.cluster.trainjob import LAYOUT_VARIABLE
 from cdnet.config.study import TABLES, choose
 from cdnet.errors import Refusal
+from cdnet.graph.children import evaluation_runs
 from cdnet.graph.history import find_run, live_runs
 from cdnet.operations.export import slides_of
-from cdnet.pipelines.local import run_pipeline
 from cdnet.pipelines.placement import Cluster
 from cdnet.pipelines.study import build, study
-from cdnet.planning.study import Study
 from cdnet.report.study import as_markdown
 from cdnet.stages import compare
 from cdnet.store.outputs import Store
+from tests.kfp_local import kfp_session
 from tests.support import by_slide, computed, rows
 
 ROWS = ("cdnet", "cdnet+vit@20x")
@@ -45,14 +45,15 @@ def inputs(folder, store="store"):
 @pytest.fixture(scope="module")
 def done(drawn, tmp_path_factory):
     """The pipeline, called with its parameters on two shards, on a cohort with one broken slide."""
-    folder, events = shutil.copytree(drawn, tmp_path_factory.mktemp("study") / "cohort"), []
+    folder = shutil.copytree(drawn, tmp_path_factory.mktemp("study") / "cohort")
     (folder / "slides/D03-1.svs").write_bytes(b"not a slide")
     places = {
         name: str(folder / file)
         for name, file in {"slides": "slides", "labels": "labels.csv", "store": "store"}.items()
     }
     arguments = places | {"preset": "tiny", "settings": " ".join(SETTINGS), "encoders": "\n".join(ROWS), "shards": 2}
-    run_pipeline(lambda: study(**arguments), events.append)
+    with kfp_session(folder) as events:
+        study(**arguments)
     again = invoke("study", *inputs(folder), "--table", "1", *(f"--encoder={name}" for name in ROWS), "--json")
     return folder, events, json.loads(again)
 
@@ -75,8 +76,8 @@ def test_a_second_study_and_a_plain_run_compute_nothing(done):
     folder, _, again = done
     assert set(computed(again).values()) == {0}
     for command in (["run", "--set=pretrain.encoder=cdnet"], ["study", *(f"--encoder={name}" for name in ROWS)]):
-        outlook = json.loads(invoke(*command, *inputs(folder), "--dry-run", "--json"))["dry_run"]
-        assert set(computed(outlook).values()) == {0}
+        estimate = json.loads(invoke(*command, *inputs(folder), "--dry-run", "--json"))["dry_run"]
+        assert set(computed(estimate).values()) == {0}
 
 
 def test_a_study_took_as_long_as_its_members(done):
@@ -114,8 +115,8 @@ def test_the_table_holds_what_the_predictions_give(done):
 def test_the_notes_warn_of_an_encoder_that_learnt_from_unnamed_patients(done, monkeypatch):
     folder, _, result = done
     monkeypatch.setattr(Lineage, "at", lambda _: Lineage(slides=["other"], nameless=["other"]))
-    study = Study.of(find_run(Store(str(folder / "store")).storage, result["run"]))
-    notes = compare._notes(study, [run.result() for run in study.evaluations()])
+    study = find_run(Store(str(folder / "store")).storage, result["run"])
+    notes = compare._notes(study.plan, study.plan.study, [run.result() for run in evaluation_runs(study)])
     assert sum("check that they are not from test patients" in note for note in notes) == 1
 
 
@@ -133,10 +134,10 @@ def test_a_feature_set_comes_back_from_each_layout(done, tmp_path, format_):
 
 def test_a_dry_run_of_table_1_counts_shared_work_once_and_stores_nothing(done):
     folder = done[0]
-    outlook = json.loads(invoke("study", *inputs(folder, "new"), "--dry-run", "--json"))["dry_run"]
-    assert outlook["encoders"] == list(TABLES["1"].rows)
-    assert computed(outlook) == {"tile": 11, "pack": done[2]["work"]["pack"]["cached"], "pretrain": 6, "embed": 110}
-    assert outlook["hours"] > 0
+    estimate = json.loads(invoke("study", *inputs(folder, "new"), "--dry-run", "--json"))["dry_run"]
+    assert estimate["encoders"] == list(TABLES["1"].rows)
+    assert computed(estimate) == {"tile": 11, "pack": done[2]["work"]["pack"]["cached"], "pretrain": 6, "embed": 110}
+    assert estimate["hours"] > 0
     assert not (folder / "new").exists()
 
 
@@ -168,5 +169,5 @@ def test_the_compiled_study_gives_gpus_only_to_the_tasks_that_compute(tmp_path):
     containers = {name[5:]: executor["container"] for name, executor in spec["deploymentSpec"]["executors"].items()}
     assert {container["image"] for container in containers.values()} == {image}
     with_gpu = {name for name, container in containers.items() if "accelerator" in container.get("resources", {})}
-    assert with_gpu == {"tile", "embed", "evaluate-one"}
-    assert LAYOUT_VARIABLE in {variable["name"] for variable in containers["pretrain-one"]["env"]}
+    assert with_gpu == {"tile", "embed", "evaluate"}
+    assert LAYOUT_VARIABLE in {variable["name"] for variable in containers["pretrain"]["env"]}

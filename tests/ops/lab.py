@@ -4,19 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cdnet.config.settings import load_settings
-from cdnet.graph.monitor import watched
+from cdnet.graph.monitor import monitored
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
-from cdnet.stages.collect import collect
-from cdnet.stages.embed import embed
-from cdnet.stages.evaluate import evaluate
-from cdnet.stages.pack import pack
-from cdnet.stages.pretrain import pretrain
-from cdnet.stages.promote import promote
-from cdnet.stages.survey import survey
-from cdnet.stages.tile import tile
 from tests.slides.drawing import glass, texture, write_slide
-from tests.support import write_sheet
+from tests.support import run_stages, write_sheet
 
 CLASSES = ("dark", "pale")
 FIRST, ALL = 24, 48
@@ -67,15 +59,13 @@ class Lab:
 
 
 def trained(run):
-    with watched(run):
-        for step in (tile, survey, pack, pretrain, embed, collect, evaluate):
-            step(run)
+    with monitored(run):
+        run_stages(run, *run.plan.stages[: run.plan.stages.index("report")])
     return run
 
 
 def judged(run):
-    with watched(run):
-        promote(run)
-        run.finish()
+    with monitored(run):
+        run_stages(run, "promote")
     result = run.result()
     return result | result.get("promotion", {})

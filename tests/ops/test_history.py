@@ -5,7 +5,7 @@ import pytest
 
 from cdnet.errors import Refusal
 from cdnet.graph import history
-from cdnet.graph.monitor import watched
+from cdnet.graph.monitor import monitored
 from tests.ops.commands import refusal, result, said
 from tests.ops.lab import FIRST
 
@@ -14,14 +14,14 @@ def states(lab):
     return {run["run"]: run["state"] for run in result("runs", "--store", lab.store)["runs"]}
 
 
-def test_runs_are_listed_with_how_they_stand(lab, first, monkeypatch):
+def test_runs_are_listed_with_their_states(lab, first, monkeypatch):
     going, broken = lab.prepare(), lab.prepare()
-    with pytest.raises(Refusal), watched(broken):
+    with pytest.raises(Refusal), monitored(broken):
         raise Refusal("The disk is \x1b[31mfull.")
     going, name = going.plan.run_id, broken.plan.run_id
     assert states(lab) == {first["run"]: "finished", going: "unfinished", name: "failed"}
     assert "The disk is \\x1b[31mfull." in said("runs", "show", name, "--store", lab.store)
-    with watched(broken):
+    with monitored(broken):
         assert states(lab)[name] == "unfinished"
     assert "The disk is" in said("runs", "show", name, "--store", lab.store)  # another shard must not hide it
 

@@ -13,7 +13,8 @@ import yaml
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
 from cdnet.graph import monitor
-from cdnet.planning.study import Design, Study
+from cdnet.graph.children import pretraining_runs
+from cdnet.graph.plan import StudyDesign
 from tests.ops.commands import result
 from tests.ops.lab import FIRST, Lab, sheet_rows
 from tests.servers import free_ports, program, serving, wait_for
@@ -82,7 +83,7 @@ def test_a_long_step_reports_as_it_goes_and_a_failure_keeps_the_last_success(lab
     success = re.search(r"^cdnet_last_success.*", pushed(gateway), re.MULTILINE)[0]
     monkeypatch.setattr(monitor, "_PUSH_SECONDS", 1e-9)
     monkeypatch.setattr("cdnet.graph.run._PROGRESS_SECONDS", 0)
-    with pytest.raises(KeyboardInterrupt), monitor.watched(run := lab.prepare(setting)):
+    with pytest.raises(KeyboardInterrupt), monitor.monitored(run := lab.prepare(setting)):
         run.progress("pretrain", 0, 100)
         run.progress("pretrain", 25, 100, loss=3.5, tiles_per_second=80)
         wait_for(lambda: re.search(r"^cdnet_pretrain_loss.* 3.5$", pushed(gateway), re.MULTILINE))
@@ -109,16 +110,18 @@ def test_each_target_has_metrics_of_its_own(lab, gateway):
 
 
 def test_a_studys_runs_keep_the_study_from_seeming_stalled_and_do_not_end_it(lab, gateway):
-    study = Study(lab.prepare(f"monitoring.pushgateway={gateway}", dry=True), Design(rows=[["cdnet"]], table=None))
-    with monitor.watched(member := study.member("embed", "embed")):
-        member.finish()
+    study = lab.prepare(f"monitoring.pushgateway={gateway}", dry=True)
+    study.plan.study = StudyDesign(rows=[["cdnet"]], table=None)
+    [child] = pretraining_runs(study)
+    with monitor.monitored(child):
+        child.finish()
     assert re.findall(r'^push_time_seconds.*command="(\w+)"', pushed(gateway), re.MULTILINE) == ["study"]
     assert "cdnet_last_success" not in pushed(gateway)
 
 
 @pytest.mark.parametrize("trouble", ["down", "hanging", "not a gateway"])
 def test_a_gateway_in_trouble_costs_one_warning(lab, api, trouble, monkeypatch):
-    monkeypatch.setattr(monitor, "_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(monitor, "_TIMEOUT_SECONDS", 0.2)
     monkeypatch.setattr("cdnet.cluster.pushgateway._TIMEOUT_SECONDS", 3600)
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         port = {"down": free_ports(1)[0], "hanging": deaf.getsockname()[1], "not a gateway": api.server_port}[trouble]

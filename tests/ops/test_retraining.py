@@ -10,7 +10,7 @@ import cdnet
 from cdnet.graph import history
 from cdnet.promotion import gate
 from cdnet.promotion.registry import Registry, kept_models
-from cdnet.stages.promote import promote
+from cdnet.stages import promote
 from cdnet.store.outputs import open_storage
 from tests.ops.commands import refusal, result, said
 from tests.ops.lab import ALL, FIRST, judged, sheet_rows
@@ -97,8 +97,8 @@ def test_patients_that_either_model_has_seen_are_not_compared_on(lab, first):
 
 
 def test_only_a_comparison_needs_a_large_task(lab):
-    assert promote(lab.train(), may_score=False)
-    assert not promote(changed := lab.train("mil.seed=1"), may_score=False)
+    assert not promote.STAGE.needs_worker(lab.train())
+    assert promote.STAGE.needs_worker(changed := lab.train("mil.seed=1"))
     assert "promotion" not in changed.result()
     assert decisions(lab) == ["promoted"]
 
@@ -159,12 +159,12 @@ def test_the_loser_of_a_race_is_judged_against_the_winner(lab, first, monkeypatc
     rival, slow = lab.train("mil.seed=1"), lab.train("mil.seed=2")
     compare, holders = gate.compare, []
 
-    def overtaken(run, candidate, predictions, holder, known):
-        if run is slow:
+    def overtaken(candidate, holder, known):
+        if candidate.run is slow:
             holders.append(holder)
             if len(holders) == 1:
                 assert judged(rival)["action"] == "promoted"
-        return compare(run, candidate, predictions, holder, known)
+        return compare(candidate, holder, known)
 
     monkeypatch.setattr(gate, "compare", overtaken)
     assert judged(slow)["model"] == in_use(lab)

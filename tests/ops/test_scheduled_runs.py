@@ -6,10 +6,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from cdnet.artifacts.model import ModelCard
 from cdnet.graph.plan import PlannedSlide
-from cdnet.pipelines.local import run_pipeline
 from cdnet.pipelines.tcga_lung import tcga_lung
 from cdnet.planning.prepare import prepare
 from cdnet.store.uris import local_path
+from tests.kfp_local import kfp_session
 from tests.ops.commands import result
 from tests.ops.kubeflow_api import IMAGE, request_of
 from tests.ops.lab import FIRST, QUICK, judged, sheet_rows, trained
@@ -21,7 +21,7 @@ def pushed(gateway):
     return {family.name.removeprefix("cdnet_"): family.samples for family in text_string_to_metric_families(page)}
 
 
-def test_nothing_new_then_new_slides_then_swapped_labels(api, gcs, gateway, first_lab):
+def test_nothing_new_then_new_slides_then_swapped_labels(api, gcs, gateway, first_lab, tmp_path):
     lab, first = first_lab
     root = gcs.bucket()
     store = gcs.upload(lab.store, f"{root}/store")
@@ -33,7 +33,8 @@ def test_nothing_new_then_new_slides_then_swapped_labels(api, gcs, gateway, firs
     (schedule,), uploaded, past = api.kept["recurringruns"], set(), {first["run"]}
 
     def as_tasks():
-        run_pipeline(lambda: tcga_lung(**schedule["runtime_config"]["parameters"]), lambda _: None)
+        with kfp_session(tmp_path):
+            tcga_lung(**schedule["runtime_config"]["parameters"])
 
     def in_this_process():
         judged(trained(prepare(request_of(schedule), lambda _: None)))
@@ -60,7 +61,7 @@ def test_nothing_new_then_new_slides_then_swapped_labels(api, gcs, gateway, firs
     assert metrics["last_success_timestamp_seconds"][0].value >= grown["last_sign"]
     assert [sample.value for sample in metrics["run_interval_seconds"]] == [86_400]
     stages = {sample.labels["stage"] for sample in metrics["stage_duration_seconds"]}
-    assert stages >= {"cohort", "tile", "pretrain", "embed", "evaluate", "report", "promote"}
+    assert stages >= {"cohort", "resolve_encoder", "tile", "embed", "evaluate", "report", "promote"}
 
     swapped = night(in_this_process, FIRST + 4, swapped=range(FIRST + 4))
     assert swapped["metrics"]["auc"]["value"] > 0.9

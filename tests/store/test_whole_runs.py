@@ -9,27 +9,20 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from cdnet.artifacts import tile_index
 from cdnet.cli.main import app
 from cdnet.errors import Refusal
 from cdnet.graph import history
 from cdnet.operations import garbage
 from cdnet.operations.demo import draw_cohort
 from cdnet.promotion import registry
-from cdnet.stages import pack, tile
-from cdnet.stages.collect import collect
-from cdnet.stages.embed import embed
-from cdnet.stages.evaluate import evaluate
-from cdnet.stages.pretrain import pretrain
-from cdnet.stages.promote import promote
-from cdnet.stages.report import report
-from cdnet.stages.survey import survey
 from cdnet.store.outputs import Store
 from cdnet.store.uris import is_file, join, local_path
 from tests.buckets import FAULTS
-from tests.support import command, computed, model_in_use, rows
+from tests.support import command, computed, model_in_use, rows, run_stages
 
 PAIRS = ("pretrain.max_steps=2", "pretrain.batch_size=4", "mil.epochs=3", "mil.folds=2", "reading.workers=1")
-STEPS = (tile.tile, survey, pack.pack, pretrain, embed, collect, evaluate, report, promote)
+STEPS = ("tile", "survey", "pack", "pretrain", "embed", "collect", "evaluate", "report", "promote")
 
 
 @pytest.fixture(scope="module")
@@ -42,10 +35,7 @@ def cohort(tmp_path_factory):
 def run_here(plan):
     def run_here(cohort, store, *pairs, steps=STEPS):
         run = plan("run", store, f"{cohort}/slides", labels=f"{cohort}/labels.csv", pairs=PAIRS + pairs, execute=False)
-        for step in steps:
-            step(run)
-        if steps == STEPS:
-            run.finish()
+        run_stages(run, *steps)
         return run
 
     return run_here
@@ -128,15 +118,15 @@ def test_gc_spares_all_that_a_live_run_will_look_for_until_it_is_dead(store, coh
     monkeypatch.setattr(registry, "kept_models", lambda _: [])  # as after six more promotions
     assert {"tile", "pack", "embed", "evaluate"} <= gc(store, "--days=0").keys()
     now = time.time()
-    monkeypatch.setattr(history, "started", lambda _: now)  # an id tells whole seconds only
+    monkeypatch.setattr(history, "start_time", lambda _: now)  # an id tells whole seconds only
     live = run_here(cohort, storage.uri(), steps=())
     time.sleep(0.02)
     storage.create(f"embed/{'a' * 32}/{'b' * 12}/features.parquet", b"half")
     assert gc(store, "--days=0", "--delete") == {}
 
-    monkeypatch.setattr(history, "_LIVE_SECONDS", 0)
+    monkeypatch.setattr(history, "LIVE_DAYS", 0)
     assert {"leftovers", "tile", "pack", "embed", "evaluate"} <= gc(store, "--days=0", "--delete").keys()
-    assert not tile.stored(live, live.plan.slides)
+    assert not tile_index.stored(live, live.plan.slides)
     assert store.find("encoder", local.result()["encoder"].split("/")[-2])
 
 

@@ -1,6 +1,6 @@
 """Seconds for every command, Python call and pipeline step, start-up included: the first time, and again.
 
-    python -m benchmarks.doors [--slides SRC --labels SHEET]
+    python -m benchmarks.entry_points [--slides SRC --labels SHEET]
 
 Without a cohort of yours, it draws a small one (24 slides of 1 tile) and a large one (24 slides of 64). The network
 is the tiny preset's, and the schedules are short. Commands, Python and the pipeline each start from an empty store.
@@ -21,7 +21,7 @@ OPTIONS = "--preset=tiny", *(f"--set={key}={value}" for key, value in SHORT.item
 Row = tuple[str, float, float]
 
 
-def doors(slides: Path, labels: Path, home: Path) -> Iterator[Row]:
+def timings(slides: Path, labels: Path, home: Path) -> Iterator[Row]:
     made: dict[str, str] = {}
     one, cohort = min(slides.iterdir()), ("--slides", slides, "--labels", labels)
 
@@ -88,7 +88,7 @@ def main() -> None:
             home = Path(folder)
             if across:
                 write_cohort(home, 24, across)
-            for name, *seconds in doors(args.slides or home / "slides", args.labels or home / "labels.csv", home):
+            for name, *seconds in timings(args.slides or home / "slides", args.labels or home / "labels.csv", home):
                 table.setdefault(name, []).extend(f"{value:.2f}" for value in seconds)
     print(f"| | {' | '.join(f'{size} | again' for size in sizes)} |\n|---|{'--:|--:|' * len(sizes)}")
     print("\n".join(f"| {name} | {' | '.join(cells)} |" for name, cells in table.items()))

@@ -1,4 +1,4 @@
-"""Faults that strike a command from within its process: at a chosen write, or at a chosen time."""
+"""Fault injection inside a command's process: at a chosen write, or at a chosen time."""
 
 import os
 import re
@@ -37,27 +37,27 @@ class Fill:
 
 @dataclass
 class AtNextWrite:
-    """Strikes just before the first kind of write under `folder` at which it has not struck yet."""
+    """Injects its fault just before the first kind of write under `folder` that has not had one yet."""
 
     folder: Path
     events: tuple
-    strike: object
+    inject: object
     log: Path
     ending: str = ""
     """Of the names that count."""
 
     def __call__(self):
-        struck, once = self.struck(), threading.Lock()
+        injected, once = self.injected(), threading.Lock()
 
         def hook(event, arguments):
-            if (point := self._point(event, arguments)) and point not in struck and once.acquire(blocking=False):
+            if (point := self._point(event, arguments)) and point not in injected and once.acquire(blocking=False):
                 with self.log.open("a") as log:
                     print(point, file=log)
-                self.strike()
+                self.inject()
 
         sys.addaudithook(hook)
 
-    def struck(self):
+    def injected(self):
         return self.log.read_text().splitlines() if self.log.exists() else []
 
     def _point(self, event, arguments):
