@@ -1,4 +1,4 @@
-"""Where a pipeline's tasks run, and with what."""
+"""Gives each task of a pipeline its image, resources, volumes and retries."""
 
 import json
 import math
@@ -11,6 +11,7 @@ from typing import Any
 from kfp import dsl, kubernetes
 
 from cdnet.cluster import trainjob
+from cdnet.cluster.options import ClusterOptions, flag
 from cdnet.components import SETTINGS_VARIABLE, steps
 from cdnet.config.settings import load_settings
 from cdnet.config.storage import StorageSettings
@@ -18,29 +19,21 @@ from cdnet.errors import Refusal
 
 _RETRY_POLICIES = ("Always", "OnFailure", "OnError")
 _RETRY_HOURS = 30 * 24
+_MINIMUMS = {"gpus": 0, "nodes": 1, "parallelism": 1, "scratch_gb": 1, "max_hours": 0.01}
 
 
 @dataclass(frozen=True)
-class Cluster:
-    """What Kubeflow fixes when a pipeline is compiled."""
+class Cluster(ClusterOptions):
+    """The cluster that a pipeline is compiled for. If `gpus` is None, it is one machine whose tasks use what it has."""
 
     image: str = steps.IMAGE
-    volume: str | None = None
-    gpus: int | None = 1
-    """On each pre-training node. None on one machine, whose tasks use what it has."""
-    nodes: int = 1
-    parallelism: int = 8
     retries: int = 2
-    retry_policy: str | None = None
-    """None leaves it to the cluster, since a Kubeflow before 2.18 refuses a pipeline that has one."""
-    scratch_gb: int = 100
-    max_hours: float = 168
-    pushgateway: str | None = None
 
     def __post_init__(self) -> None:
-        for name, least in (("gpus", 0), ("nodes", 1), ("parallelism", 1), ("scratch_gb", 1), ("max_hours", 0.01)):
-            if (value := getattr(self, name)) is not None and not least <= value < 1e5:
-                raise Refusal(f"--{name.replace('_', '-')} must be {least} or more, and under 100,000.")
+        for name, minimum in _MINIMUMS.items():
+            value = getattr(self, name)
+            if value is not None and not minimum <= value < 1e5:
+                raise Refusal(f"{flag(name)} must be {minimum} or more and under 100,000, not {value}.")
         if not re.fullmatch(r"\w[\w.:/-]*(@sha256:[0-9a-f]{64})?", self.image):
             raise Refusal(f"--image {self.image!r} is not an image's name, such as REPOSITORY@sha256:DIGEST.")
         if self.volume is not None and not re.fullmatch(r"[a-z0-9][a-z0-9.-]*", self.volume):
@@ -51,14 +44,18 @@ class Cluster:
 
     @property
     def _settings(self) -> list[str]:
-        pairs = [f"monitoring.pushgateway={self.pushgateway}"] if self.pushgateway else []
+        """The settings that follow from these options, as KEY=VALUE pairs."""
+        pairs = []
+        if self.pushgateway:
+            pairs.append(f"monitoring.pushgateway={self.pushgateway}")
         # A pod sees all of its node's disk as free, and is evicted once it passes its own share.
-        if (cache_gb := self.scratch_gb / 2) < StorageSettings().slide_cache_gb:
+        cache_gb = self.scratch_gb / 2
+        if cache_gb < StorageSettings().slide_cache_gb:
             pairs.append(f"storage.slide_cache_gb={cache_gb:g}")
         return pairs
 
     @property
-    def caution(self) -> str | None:
+    def image_warning(self) -> str | None:
         if "@" in self.image:
             return None
         return f"The image {self.image} is not pinned, so tasks may run different code. Give REPOSITORY@sha256:DIGEST."
@@ -69,7 +66,7 @@ class Cluster:
 
     @property
     def training_gpus(self) -> int:
-        """Over all nodes, as a parameter: negative if unknown."""
+        """The number of GPUs over all pre-training nodes, or -1 if the tasks use whatever the machine has."""
         return -1 if self.gpus is None else self.gpus * self.nodes
 
     def start(self, task: dsl.PipelineTask) -> Any:
@@ -82,8 +79,8 @@ class Cluster:
         return self.place(task)
 
     def place(self, task: dsl.PipelineTask, gpu: bool = False, heavy: bool = False) -> Any:
-        """A `heavy` task reads many slides or features."""
-        # Kubeflow's cache cannot see behind a URI. The store can, so it is the only cache.
+        """Places a task. A `heavy` task reads many slides or features, so it gets more cores, memory and disk."""
+        # Kubeflow's cache cannot tell that the files behind a URI have changed, so the store is the only cache.
         task.set_container_image(self.image).set_caching_options(False)
         if self.retries:
             # Argo counts this from the first attempt's start. After it, no retry begins, and one under way is killed.
@@ -91,11 +88,12 @@ class Cluster:
             task.set_retry(self.retries, "30s", backoff_max_duration=window, policy=self.retry_policy)
         if gpu and self.gpus:
             task.set_accelerator_type(trainjob.GPU).set_accelerator_limit(1)
-        cores, gib = (trainjob.CORES_A_GPU, trainjob.GIB_A_GPU) if heavy else (1, 4)
-        task.set_cpu_request(str(cores)).set_memory_request(f"{gib}Gi")
         if heavy:
+            task.set_cpu_request(str(trainjob.CORES_PER_GPU)).set_memory_request(f"{trainjob.GIB_PER_GPU}Gi")
             kubernetes.empty_dir_mount(task, "shm", "/dev/shm", medium="Memory", size_limit="8Gi")
             kubernetes.empty_dir_mount(task, "scratch", "/tmp", size_limit=f"{self.scratch_gb}G")
+        else:
+            task.set_cpu_request("1").set_memory_request("4Gi")
         if self.volume:
             kubernetes.mount_pvc(task, self.volume, trainjob.MOUNT)
         kubernetes.add_pod_annotation(task, "cluster-autoscaler.kubernetes.io/safe-to-evict", "false")
@@ -121,4 +119,4 @@ class Cluster:
 
 
 LOCAL = Cluster(gpus=None, parallelism=1, retries=0)
-"""For `kfp.local`, where a retry would only repeat a refusal."""
+"""The placement for `kfp.local`. It has no retries, since they would only repeat a refusal."""

@@ -1,15 +1,16 @@
-"""From the options of `cdnet submit` and `cdnet schedule` to a compiled pipeline and its parameters."""
+"""Turns the options of `cdnet submit` and `cdnet schedule` into a compiled pipeline and its parameters."""
 
 import re
 import shlex
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from kfp import compiler
 
+from cdnet.cluster.options import flag
 from cdnet.cluster.package import Package
 from cdnet.config.encoders import parse_frozen
 from cdnet.config.pretrain import TRAINED
@@ -21,79 +22,95 @@ from cdnet.events import Event, Listener
 from cdnet.pipelines.placement import Cluster
 from cdnet.pipelines.tcga_lung import build
 
-_PLACE_SETTINGS = ("cohort.regions", "storage.gdc_folder", "predict.out")
-_PLACE_MARKS = ("gs://", "local-dir:", "/", ".", "~")
+_PATH_SETTINGS = ("cohort.regions", "storage.gdc_folder", "predict.out")
+_PATH_PREFIXES = ("gs://", "local-dir:", "/", ".", "~")
 
 
-def package_of(file: Path | None, cluster: Mapping[str, Any], listener: Listener) -> Package:
-    """The file that was given, or else the pipeline compiled for a `Cluster` with these fields."""
+def package_of(file: Path | None, options: Mapping[str, Any], listener: Listener) -> Package:
+    """Returns the compiled file that was given, or else the training pipeline compiled with these cluster options."""
     if file:
-        if cluster:
-            raise Refusal(f"--{next(iter(cluster)).replace('_', '-')} is fixed in a compiled --pipeline.")
-        return Package(Path(file).read_bytes(), str(file))
-    if "image" not in cluster:
+        if options:
+            raise Refusal(
+                f"{flag(next(iter(options)))} is fixed in a compiled --pipeline. "
+                "Leave it out, or compile the pipeline again with it."
+            )
+        return Package(file.read_bytes(), str(file))
+    if "image" not in options:
         raise Refusal("Give --image, a container image with cdnet installed, or a compiled --pipeline.")
-    placed = Cluster(**cluster)
-    if placed.caution:
-        listener(Event("warning", placed.caution))
+    cluster = Cluster(**options)
+    if cluster.image_warning:
+        listener(Event("warning", cluster.image_warning))
     with tempfile.TemporaryDirectory() as folder:
-        compiler.Compiler().compile(build(placed), str(compiled := Path(folder, "pipeline.yaml")))
-        return Package(compiled.read_bytes(), compiled.name)
+        file = Path(folder, "pipeline.yaml")
+        compiler.Compiler().compile(build(cluster), str(file))
+        return Package(file.read_bytes(), file.name)
 
 
 def parameters_of(
-    package: Package, options: Mapping[str, Any], earlier: Mapping[str, Any], every: timedelta | None = None
+    package: Package, options: Mapping[str, Any], earlier: Mapping[str, Any], interval: timedelta | None = None
 ) -> tuple[dict[str, Any], Settings]:
-    """The options that were given, over the `earlier` parameters. A --config replaces the earlier settings.
+    """Returns a run's parameters and settings: the options that were given, on top of the `earlier` parameters.
 
-    `every` is a schedule's longest gap. Nobody watches a scheduled run, so a new slide must not start a pre-training.
+    A --config replaces the earlier settings. `interval` is the longest gap between the runs of a schedule.
     """
-    parameters = dict(earlier)
-    parameters |= {name: "\n".join(options[name]) for name in ("slides", "labels") if options[name]}
-    parameters |= {
-        name: options[name] for name in ("store", "project", "preset", "encoder", "shards") if options[name] is not None
-    }
+    parameters = {**earlier, **_given_parameters(options)}
+    preset = parameters.get("preset", package.default("preset"))
+    preset = choose(parameters.get("table", "").strip(), preset, ()).preset
+    config = options["config"]
+    pairs = [] if config else shlex.split(parameters.get("settings", ""))
+    pairs += options["pairs"] or ()
+    settings = load_settings(preset, config, pairs)
+
+    if interval:
+        # Nobody watches a scheduled run, so by default one new slide must not start a pre-training.
+        if package.takes("encoder") and not settings.retrain.encoder:
+            pairs.append("retrain.encoder=on_growth")
+        pairs.append(f"monitoring.every_hours={interval / timedelta(hours=1):.6g}")
+        settings = load_settings(preset, config, pairs)
+
+    text = _as_pairs(settings, preset, pairs)
+    if text or "settings" in parameters:
+        parameters["settings"] = text
+
+    for key, value in flatten(settings.model_dump()):
+        if key in _PATH_SETTINGS and value:
+            package.check_reachable(key, value)
+    _check_encoders(package, parameters.get("encoder", ""))
+    _check_encoders(package, parameters.get("encoders", ""), trainable=TRAINED)
+    return package.check_parameters(parameters), settings
+
+
+def _given_parameters(options: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = {name: "\n".join(options[name]) for name in ("slides", "labels") if options[name]}
+    for name in ("store", "project", "preset", "encoder", "shards"):
+        if options[name] is not None:
+            parameters[name] = options[name]
     for pair in options["parameters"] or ():
         name, equals, value = pair.partition("=")
         if not equals:
-            raise Refusal(f"A parameter is written NAME=VALUE, not {pair!r}.")
+            raise Refusal(f"A --parameter is written NAME=VALUE, not {pair!r}.")
         parameters[name.strip()] = value
-
-    preset, config = parameters.get("preset", package.default("preset")), options["config"]
-    preset = choose(parameters.get("table", "").strip(), preset, ()).preset
-    pairs = [*([] if config else shlex.split(parameters.get("settings", ""))), *(options["pairs"] or ())]
-    settings = load_settings(preset, config and Path(config), pairs)
-    if every:
-        pairs += ["retrain.encoder=on_growth"] if package.takes("encoder") and not settings.retrain.encoder else []
-        pairs += [f"monitoring.every_hours={every / timedelta(hours=1):.6g}"]
-        settings = load_settings(preset, config and Path(config), pairs)
-    if (text := _as_pairs(settings, preset, pairs)) or "settings" in parameters:
-        parameters["settings"] = text
-
-    for key, place in flatten(settings.model_dump()):
-        if key in _PLACE_SETTINGS and place:
-            package.check_reach(key, place)
-    _check_encoders(package, parameters)
-    return package.checked(parameters), settings
+    return parameters
 
 
-def _check_encoders(package: Package, parameters: Mapping[str, Any]) -> None:
-    for name, trainable in (("encoder", ()), ("encoders", TRAINED)):
-        for part in (part for line in parameters.get(name, "").splitlines() for part in _parts(line)):
-            if not part or part.lower() in trainable:
+def _check_encoders(package: Package, lines: str, trainable: Collection[str] = ()) -> None:
+    """Refuses an encoder that is not trainable, not published, and not in a folder that the cluster can reach."""
+    for line in lines.splitlines():
+        for name in _split_fusion(line):
+            if not name or name.lower() in trainable:
                 continue
-            if part.startswith(_PLACE_MARKS) or ("/" in part and "@" not in part):
-                package.check_reach("--encoder", part.removeprefix("local-dir:"))
+            if name.startswith(_PATH_PREFIXES) or ("/" in name and "@" not in name):
+                package.check_reachable("--encoder", name.removeprefix("local-dir:"))
             else:
-                parse_frozen(part)
+                parse_frozen(name)
 
 
-def _parts(name: str) -> list[str]:
-    """A `+` joins two encoders, or is in a folder's name: after a folder, unless another encoder plainly follows."""
+def _split_fusion(name: str) -> list[str]:
+    """Splits `A+B` into its encoders. A `+` after a folder is part of the folder's name, unless an encoder follows."""
     parts: list[str] = []
     for text in map(str.strip, name.split("+")):
-        is_encoder = text.startswith(_PLACE_MARKS) or re.fullmatch(r"[^/]*@[\d.]+x?(-pyramid)?", text)
-        if parts and parts[-1].startswith(_PLACE_MARKS) and not is_encoder:
+        is_encoder = text.startswith(_PATH_PREFIXES) or re.fullmatch(r"[^/]*@[\d.]+x?(-pyramid)?", text)
+        if parts and parts[-1].startswith(_PATH_PREFIXES) and not is_encoder:
             parts[-1] += f"+{text}"
         else:
             parts.append(text)
@@ -101,8 +118,11 @@ def _parts(name: str) -> list[str]:
 
 
 def _as_pairs(settings: Settings, preset: str, typed: Sequence[str]) -> str:
-    """What was typed or differs from the preset. The cluster cannot read a --config on this machine."""
-    usual = dict(flatten(load_settings(preset).model_dump(mode="json")))
-    keys = {pair.partition("=")[0].strip().lower() for pair in typed}
-    values = flatten(settings.model_dump(mode="json"))
-    return shlex.join(write_pair(key, value) for key, value in values if key in keys or value != usual[key])
+    """Writes the settings that were typed or differ from the preset, since the cluster cannot read a local --config."""
+    defaults = dict(flatten(load_settings(preset).model_dump(mode="json")))
+    typed_keys = {pair.partition("=")[0].strip().lower() for pair in typed}
+    pairs = []
+    for key, value in flatten(settings.model_dump(mode="json")):
+        if key in typed_keys or value != defaults[key]:
+            pairs.append(write_pair(key, value))
+    return shlex.join(pairs)

@@ -2,79 +2,64 @@
 
 import json
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
 from cdnet.cli import remote, schedule
-from cdnet.cli.options import Config, Json, Pairs, Project
+from cdnet.cli.options import Json
 from cdnet.errors import Refusal
 
-_LOST_SIGHT_STATUS = 3
+_UNREACHABLE_STATUS = 3
 
 app = typer.Typer()
 app.add_typer(schedule.app, name="schedule")
 
 
 @app.command()
+@remote.with_run_options
 def submit(
-    context: typer.Context,
     host: remote.Host,
-    slides: remote.Slides = None,
-    labels: remote.Labels = None,
-    store: remote.Store = None,
     follow: Annotated[bool, Option("--follow", help="Wait for the run, and fail if it does.")] = False,
     name: Annotated[str | None, Option("--name", metavar="NAME", help="The run's name in Kubeflow.")] = None,
-    encoder: remote.Encoder = None,
-    project: Project = None,
-    preset: remote.Preset = None,
-    config: Config = None,
-    pairs: Pairs = None,
-    shards: remote.Shards = None,
-    image: remote.Image = None,
-    volume: remote.Volume = None,
-    gpus: remote.Gpus = None,
-    nodes: remote.Nodes = None,
-    parallelism: remote.Parallelism = None,
-    scratch_gb: remote.ScratchGb = None,
-    max_hours: remote.MaxHours = None,
-    retry_policy: remote.RetryPolicy = None,
-    pushgateway: remote.Gateway = None,
-    pipeline: remote.Pipeline = None,
-    parameters: remote.Parameters = None,
-    namespace: remote.Namespace = None,
-    experiment: remote.Experiment = None,
-    service_account: remote.Account = None,
     as_json: Json = False,
+    **options: Any,
 ) -> None:
     """Start a run on Kubeflow."""
     from cdnet.cli.terminal import Terminal
-    from cdnet.cluster.kubeflow import Launch, RunUnreachable
+    from cdnet.cluster.kubeflow import RunSpec, RunUnreachable
     from cdnet.pipelines.submission import package_of, parameters_of
 
     terminal = Terminal()
-    package = package_of(pipeline, remote.cluster_options(context.params), terminal)
-    given, _ = parameters_of(package, context.params, {})
-    kubeflow = remote.connect(host, namespace)
-    version = kubeflow.upload(package, terminal)
-    name = name or f"{package.name} {time.strftime('%Y-%m-%d %H:%M:%S')}"
-    run_id = kubeflow.start(Launch(name, version, given, experiment or remote.EXPERIMENT, service_account))
-    terminal.say(f"Started {kubeflow.link(run_id)}")
+    package = package_of(options["pipeline"], remote.cluster_options(options), terminal)
+    parameters, _ = parameters_of(package, options, earlier={})
+    kubeflow = remote.connect(host, options["namespace"])
+    spec = RunSpec(
+        name=name or f"{package.name} {time.strftime('%Y-%m-%d %H:%M:%S')}",
+        version=kubeflow.upload(package, terminal),
+        parameters=parameters,
+        experiment=options["experiment"] or remote.EXPERIMENT,
+        service_account=options["service_account"],
+    )
+    run_id = kubeflow.start(spec)
+    url = kubeflow.link(run_id)
+    terminal.say(f"Started {url}")
 
-    result = {"kubeflow_run": run_id, "url": kubeflow.link(run_id), "pipeline_version": package.version}
+    result = {"kubeflow_run": run_id, "url": url, "pipeline_version": package.version}
     try:
-        state, trouble = kubeflow.follow(run_id, terminal) if follow else (None, "")
-        result |= {"state": state} if state else {}
+        if not follow:
+            return
+        result["state"], reason = kubeflow.follow(run_id, terminal)
     except KeyboardInterrupt:
-        terminal.say("No longer following. The run goes on, until it ends or is terminated in Kubeflow.", "yellow")
+        terminal.say("Stopped following. The run goes on until it ends or you terminate it in Kubeflow.", "yellow")
         raise
     except RunUnreachable as error:
         terminal.say(str(error), "yellow")
-        raise typer.Exit(_LOST_SIGHT_STATUS) from None
+        raise typer.Exit(_UNREACHABLE_STATUS) from None
     finally:
         typer.echo(json.dumps(result) if as_json else run_id)
-    if state == "SUCCEEDED":
-        terminal.say("The run succeeded.", "green")
-    elif state:
-        raise Refusal("\n".join(filter(None, [f"The run ended {state}.", trouble, f"See {result['url']}"])))
+
+    if result["state"] != "SUCCEEDED":
+        raise Refusal("\n".join([f"The run ended {result['state']}.", *reason.splitlines(), f"See {url}"]))
+    terminal.say("The run succeeded.", "green")

@@ -18,14 +18,14 @@ RIGHTS = {
     ("", "pods"): ("list",),
     ("", "pods/log"): ("get",),
 }
-"""All that these calls need, and all that `manifests/rights.yaml` grants."""
+"""The rights that these calls need, which are exactly those that `manifests/rights.yaml` grants."""
 
 _TIMEOUT_SECONDS = 30
 _LOG_LINES = 300
 _HINTS = {
     400: "cdnet needs Kubeflow Trainer 2.2 or later.",
-    403: "Apply cdnet's manifests, which hold its rights and its training runtime.",
-    404: "Is Kubeflow Trainer installed?",
+    403: "Apply cdnet's manifests with `kubectl apply -k manifests`. They hold its rights and its training runtime.",
+    404: "Check that Kubeflow Trainer is installed.",
 }
 
 Object = dict[str, Any]
@@ -35,16 +35,19 @@ class Api:
     """The default `retries` last about ten minutes, so that training outlives a restart of the control plane."""
 
     def __init__(self, namespace: str, retries: int = 15, account: str | None = None) -> None:
-        self.namespace, self._jobs = namespace, (GROUP, VERSION, namespace, PLURAL)
-        self._patient, self._hasty = _connect(retries), _connect(0)
+        self.namespace = namespace
+        self._jobs = (GROUP, VERSION, namespace, PLURAL)
+        self._client = _connect(retries)
+        self._logs = client.CoreV1Api(_connect(retries=0))  # a lost node's log must not hold up the launcher
         if account:
-            self._patient.set_default_header("Impersonate-User", f"system:serviceaccount:{namespace}:{account}")
-        self._custom = client.CustomObjectsApi(self._patient)
+            self._client.set_default_header("Impersonate-User", f"system:serviceaccount:{namespace}:{account}")
+        self._custom = client.CustomObjectsApi(self._client)
 
-    def create_job(self, job: Object, dry: bool = False) -> Object | None:
-        """None if the name is taken."""
-        create, options = self._custom.create_namespaced_custom_object, {"dry_run": "All"} if dry else {}
-        return _call("create the TrainJob", create, *self._jobs, job, field_validation="Strict", unless=409, **options)
+    def create_job(self, job: Object, dry: bool = False) -> None:
+        """Creates the TrainJob, unless its name is taken."""
+        create = self._custom.create_namespaced_custom_object
+        options = {"dry_run": "All"} if dry else {}
+        _call("create the TrainJob", create, *self._jobs, job, field_validation="Strict", unless=409, **options)
 
     def job(self, name: str) -> Object | None:
         return _call("read the TrainJob", self._custom.get_namespaced_custom_object, *self._jobs, name, unless=404)
@@ -57,28 +60,36 @@ class Api:
         _call("delete the TrainJob", delete, *self._jobs, name, propagation_policy="Background", unless=404)
 
     def pods(self, job: str) -> list[Object]:
-        pods, selector = client.CoreV1Api(self._patient), f"jobset.sigs.k8s.io/jobset-name={job}"
-        return _call("list the job's pods", pods.list_namespaced_pod, self.namespace, label_selector=selector)["items"]
+        list_pods = client.CoreV1Api(self._client).list_namespaced_pod
+        selector = f"jobset.sigs.k8s.io/jobset-name={job}"
+        return _call("list the job's pods", list_pods, self.namespace, label_selector=selector)["items"]
 
     def log(self, pod: str) -> list[str]:
-        """Its last lines, each after its time. A pod that has not started, or whose node is lost, has none."""
-        read = client.CoreV1Api(self._hasty).read_namespaced_pod_log
-        options = {"container": NODE, "timestamps": True, "tail_lines": _LOG_LINES}
+        """Returns the pod's last lines, each after its timestamp. A pod that has not started or is lost has none."""
         try:
-            data = read(pod, self.namespace, **options, _preload_content=False, _request_timeout=_TIMEOUT_SECONDS).data
+            reply = self._logs.read_namespaced_pod_log(
+                pod,
+                self.namespace,
+                container=NODE,
+                timestamps=True,
+                tail_lines=_LOG_LINES,
+                _preload_content=False,
+                _request_timeout=_TIMEOUT_SECONDS,
+            )
+            return reply.data.decode(errors="replace").split("\n")[:-1]
         except (client.ApiException, HTTPError):
             return []
-        return data.decode(errors="replace").split("\n")[:-1]
 
     def missing_rights(self) -> list[str]:
-        ask = client.AuthorizationV1Api(self._patient).create_self_subject_access_review
+        ask = client.AuthorizationV1Api(self._client).create_self_subject_access_review
         missing = []
         for (group, path), verbs in RIGHTS.items():
             resource, _, subresource = path.partition("/")
             about = {"namespace": self.namespace, "group": group, "resource": resource, "subresource": subresource}
             for verb in verbs:
                 review = _call("review rights", ask, {"spec": {"resourceAttributes": about | {"verb": verb}}})
-                missing += [] if review["status"]["allowed"] else [f"{verb} {path}"]
+                if not review["status"]["allowed"]:
+                    missing.append(f"{verb} {path}")
         return missing
 
 
@@ -90,7 +101,7 @@ def _connect(retries: int) -> client.ApiClient:
         else:
             config.load_kube_config(os.environ.get("KUBECONFIG"), client_configuration=settings)
     except (config.ConfigException, yaml.YAMLError) as error:
-        raise Refusal(f"There is no Kubernetes cluster to talk to: {error}") from None
+        raise Refusal(f"There is no Kubernetes cluster to connect to. Check your kubeconfig: {error}") from None
     settings.retries = Retry(
         retries,
         allowed_methods=None,
@@ -103,9 +114,10 @@ def _connect(retries: int) -> client.ApiClient:
 
 
 def _call(purpose: str, method: Callable[..., Any], *arguments: Any, unless: int = 0, **options: Any) -> Any:
-    """The reply, or None if its status is `unless`."""
+    """Returns the reply, or None if its HTTP status is `unless`. Any other error becomes a refusal."""
     try:
-        return json.loads(method(*arguments, **options, _preload_content=False, _request_timeout=_TIMEOUT_SECONDS).data)
+        reply = method(*arguments, **options, _preload_content=False, _request_timeout=_TIMEOUT_SECONDS)
+        return json.loads(reply.data)
     except client.ApiException as error:
         if error.status == unless:
             return None
@@ -115,4 +127,4 @@ def _call(purpose: str, method: Callable[..., Any], *arguments: Any, unless: int
             reason = error.reason
         raise Refusal(f"Cannot {purpose}: {reason}. {_HINTS.get(error.status, '')}".strip()) from None
     except HTTPError as error:
-        raise Refusal(f"Cannot {purpose}, as Kubernetes does not answer: {error}") from None
+        raise Refusal(f"Cannot {purpose}, because Kubernetes does not answer: {error}") from None

@@ -1,4 +1,4 @@
-"""Why a run on Kubeflow failed.
+"""Explains why a run on Kubeflow failed.
 
 The API's own record of a run gives states, but no reason. The reason is in two other places:
 the status of the Argo workflow says how each pod ended, and a pod's log holds cdnet's message or a traceback.
@@ -17,7 +17,7 @@ from cdnet.events import Event
 from cdnet.wording import count
 
 Get = Callable[..., Iterable[str]]
-"""Takes a path on the server and a query, and gives the lines of the answer: none, if the request fails."""
+"""A function that takes a path on the server and a query, and yields the reply's lines unless the request fails."""
 
 Object = dict[str, Any]
 
@@ -27,21 +27,22 @@ _KUBEFLOW_INFO_LINE = re.compile(r'I\d{4} \d\d:|time="[^"]+" level=info ')
 
 
 def explain(run_id: str, get: Get) -> str:
-    """Each failed task with its reason, or nothing if the server does not give the run's workflow."""
-    if not (workflow := _workflow(run_id, get)):
+    """Returns each failed task with its reason, or an empty string if the server does not give the run's workflow."""
+    workflow = _workflow(run_id, get)
+    if not workflow:
         return ""
     failed = _failed_pods(workflow["status"])
     lines = []
     for node in failed[:_PODS_SHOWN]:
         lines.append(f"The task {_task_name(node)} failed: {node.get('message', 'no reason was given')}")
         lines += [f"  {line}" for line in _reason_in_log(_log(run_id, workflow, node, get))]
-    if others := failed[_PODS_SHOWN:]:
-        lines.append(f"{count(len(others), 'more task')} failed.")
+    if len(failed) > _PODS_SHOWN:
+        lines.append(f"{count(len(failed) - _PODS_SHOWN, 'more task')} failed.")
     return "\n".join(lines) or workflow["status"].get("message", "")
 
 
 def _workflow(run_id: str, get: Get) -> Object | None:
-    """Only the first version of the API gives it."""
+    """Returns the run's Argo workflow, which only the v1beta1 API gives."""
     try:
         run = json.loads("".join(get(f"/apis/v1beta1/runs/{run_id}")))
         return json.loads(run["pipeline_runtime"]["workflow_manifest"])
@@ -50,10 +51,11 @@ def _workflow(run_id: str, get: Get) -> Object | None:
 
 
 def _failed_pods(status: Object) -> list[Object]:
-    """The workflow's node for each task whose last attempt failed, in the order in which the tasks started."""
+    """Returns the workflow's node for each task whose last attempt failed, in the order in which the tasks started."""
     nodes = status.get("nodes", {})
-    if packed := status.get("compressedNodes"):  # as Argo stores those of a large workflow
-        nodes = json.loads(gzip.decompress(base64.b64decode(packed)))
+    compressed = status.get("compressedNodes")  # Argo compresses the nodes of a large workflow
+    if compressed:
+        nodes = json.loads(gzip.decompress(base64.b64decode(compressed)))
     pods = [node for node in nodes.values() if node["type"] == "Pod"]
     last_attempts = {}
     for node in sorted(pods, key=lambda node: node["startedAt"] or ""):
@@ -63,7 +65,7 @@ def _failed_pods(status: Object) -> list[Object]:
 
 
 def _task_name(node: Object) -> str:
-    """A node's name is a path, such as `WORKFLOW.root.cohort.executor(2)` or `WORKFLOW.root.cohort-driver`."""
+    """Returns the task in a node's name, such as `WORKFLOW.root.tile.executor(2)` or `WORKFLOW.root.tile-driver`."""
     path = re.sub(r"\(.*?\)", "", node["name"])
     return path.removesuffix(".executor").rpartition(".")[2]
 
@@ -76,17 +78,19 @@ def _pod_name(workflow: Object, node: Object) -> str:
 
 
 def _log(run_id: str, workflow: Object, node: Object, get: Get) -> Iterable[str]:
-    """The host may be Kubeflow's UI or its API server. Each has a path for logs that the other lacks."""
-    pod, namespace = _pod_name(workflow, node), workflow["metadata"]["namespace"]
+    """Yields a pod's log. The host may be Kubeflow's UI or its API server, which serve logs at different paths."""
+    pod = _pod_name(workflow, node)
+    namespace = workflow["metadata"]["namespace"]
     yield from get("/k8s/pod/logs", podname=pod, podnamespace=namespace, runid=run_id)
     for line in get(f"/apis/v1alpha1/runs/{run_id}/nodes/{pod}/log"):
-        if not line.startswith('{"error_message"'):  # it sends its own errors with the status 200
+        if not line.startswith('{"error_message"'):  # the API server sends its own errors with the status 200
             yield line
 
 
 def _reason_in_log(log: Iterable[str]) -> list[str]:
-    """cdnet's own message or, if the task crashed, its last lines."""
-    message, last_lines = "", deque[str](maxlen=_LINES_SHOWN)
+    """Returns cdnet's own message or, if the task crashed, the log's last lines."""
+    message = ""
+    last_lines = deque[str](maxlen=_LINES_SHOWN)
     for line in log:
         event = None
         with suppress(ValueError, TypeError):  # the line was cut short

@@ -1,4 +1,4 @@
-"""The Kubeflow Pipelines API: versions, runs and recurring runs."""
+"""A client for pipeline versions, runs and recurring runs, on Kubeflow Pipelines 2.17 or later."""
 
 import io
 import json
@@ -24,26 +24,29 @@ from cdnet.wording import examples
 
 T = TypeVar("T")
 
-_TIMEOUT_SECONDS, _POLL_SECONDS, _SILENCE_SECONDS = 30, 10, 900
-_ENDS = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
+_TIMEOUT_SECONDS = 30
+_POLL_SECONDS = 10
+_SILENCE_SECONDS = 900
+"""How long `follow` waits for a server that does not answer, as when a port-forward has dropped."""
+_FINAL_STATES = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 
 
 class RunUnreachable(Refusal):
-    """A run that was being followed may still be going."""
+    """The server stopped answering about a run, which may still be going."""
 
 
 @dataclass(frozen=True)
-class Version:
+class PipelineVersion:
     pipeline_id: str
     version_id: str
 
 
 @dataclass(frozen=True)
-class Launch:
+class RunSpec:
     """What a run, or each run of a schedule, starts with."""
 
     name: str
-    version: Version
+    version: PipelineVersion
     parameters: Mapping[str, Any]
     experiment: str
     service_account: str | None
@@ -51,15 +54,16 @@ class Launch:
 
 class _Client(kfp.Client):
     def get_kfp_healthz(self, sleep_duration: int = 5) -> Any:
-        """kfp's own has no time limit, logs five tracebacks for a wrong address, and takes a login page for health."""
+        """Replaces kfp's check, which has no timeout, logs tracebacks for a wrong address and accepts a login page."""
         reply = self._healthz_api.healthz_service_get_healthz(_preload_content=False, _request_timeout=_TIMEOUT_SECONDS)
         try:
-            return self.api_models.V2beta1GetHealthzResponse(multi_user=json.loads(reply.data).get("multi_user"))
+            multi_user = json.loads(reply.data).get("multi_user")
         except (ValueError, AttributeError):
             raise Refusal(
-                f"{self._uihost} answers, but not as the Kubeflow Pipelines API. If it wants a login, set "
+                f"{self._uihost} answers, but not as the Kubeflow Pipelines API. If it asks for a login, set "
                 "CDNET_KUBEFLOW_TOKEN."
             ) from None
+        return self.api_models.V2beta1GetHealthzResponse(multi_user=multi_user)
 
 
 class Kubeflow:
@@ -68,42 +72,51 @@ class Kubeflow:
             raise Refusal(f"--host must start with http:// or https://, as in http://localhost:8080, not {host!r}.")
         limits.check_length("--namespace", namespace, limits.NAMESPACE_BYTES)
         self._host = host.partition("#")[0].rstrip("/")
-        with self._asking("answer"), warnings.catch_warnings():
+        with self._request("answer"), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             self._client = _Client(self._host, namespace=namespace or "kubeflow", existing_token=token)
             multi_user = self._client.get_kfp_healthz().multi_user
-        self._namespace = (namespace or self._client.get_user_namespace()) if multi_user else None
-        if multi_user and not self._namespace:
-            raise Refusal(f"Kubeflow at {self._host} has several users. Name your profile with --namespace.")
 
-    def upload(self, package: Package, listener: Listener) -> Version:
-        """Unless Kubeflow has it already."""
-        limits.check_length(
-            "The pipeline version's name", package.version, limits.VERSION_BYTES, "Rename the pipeline."
-        )
-        with self._asking("take the pipeline"):
-            pipeline_id = self._pipeline(package.name)
+        self._namespace = None
+        if multi_user:
+            self._namespace = namespace or self._client.get_user_namespace()
+            if not self._namespace:
+                raise Refusal(f"Kubeflow at {self._host} has several users. Name your profile with --namespace.")
 
-            def send() -> Version:
-                with tempfile.TemporaryDirectory() as folder:
-                    (file := Path(folder, "pipeline.yaml")).write_bytes(package.text)
-                    made = self._client.upload_pipeline_version(
-                        str(file), package.version, pipeline_id, description=package.description
-                    )
-                listener(Event("note", f"Uploaded the pipeline as {package.version}."))
-                return Version(pipeline_id, made.pipeline_version_id)
+    def upload(self, package: Package, listener: Listener) -> PipelineVersion:
+        """Returns the package's version, which is uploaded only if Kubeflow does not have it yet."""
+        what = "The pipeline version's name"
+        limits.check_length(what, package.version, limits.VERSION_BYTES, "Rename the pipeline.")
 
-            return _find_or_make(lambda: self._version(pipeline_id, package.version), send)
+        def find() -> str | None:
+            by_name = {"operation": "EQUALS", "key": "display_name", "stringValue": package.version}
+            page = self._client.list_pipeline_versions(pipeline_id, filter=json.dumps({"predicates": [by_name]}))
+            return page.pipeline_versions[0].pipeline_version_id if page.pipeline_versions else None
 
-    def download(self, version: Version) -> Package:
-        with self._asking("give the pipeline"):
+        def create() -> str:
+            with tempfile.TemporaryDirectory() as folder:
+                file = Path(folder, "pipeline.yaml")
+                file.write_bytes(package.text)
+                created = self._client.upload_pipeline_version(
+                    str(file), package.version, pipeline_id, description=package.description
+                )
+            listener(Event("note", f"Uploaded the pipeline as {package.version}."))
+            return created.pipeline_version_id
+
+        with self._request("accept the pipeline"):
+            pipeline_id = self._pipeline_id(package.name)
+            return PipelineVersion(pipeline_id, _find_or_create(find, create))
+
+    def download(self, version: PipelineVersion) -> Package:
+        with self._request("return the pipeline"):
             spec = self._client.get_pipeline_version(version.pipeline_id, version.version_id).pipeline_spec
         documents = [spec["pipeline_spec"], spec["platform_spec"]] if "platform_spec" in spec else [spec]
-        return Package("\n---\n".join(map(json.dumps, documents)).encode(), "The schedule's pipeline")
+        text = "\n---\n".join(map(json.dumps, documents))
+        return Package(text.encode(), "The schedule's pipeline")
 
-    def description_of(self, version: Version) -> str:
-        """Empty if the version has none, or was deleted."""
-        with self._asking("describe the pipeline"):
+    def description_of(self, version: PipelineVersion) -> str:
+        """Returns the version's description, which is empty if it has none or was deleted."""
+        with self._request("describe the pipeline"):
             try:
                 return self._client.get_pipeline_version(version.pipeline_id, version.version_id).description or ""
             except ApiException as error:
@@ -111,45 +124,38 @@ class Kubeflow:
                     return ""
                 raise
 
-    def start(self, launch: Launch) -> str:
-        """The run's id."""
-        with self._asking("start the run"):
-            return self._client.run_pipeline(**self._arguments(launch)).run_id
+    def start(self, spec: RunSpec) -> str:
+        """Starts a run, and returns its id."""
+        with self._request("start the run"):
+            return self._client.run_pipeline(**self._arguments(spec)).run_id
 
     def link(self, run_id: str) -> str:
         return f"{self._host}/#/runs/details/{run_id}"
 
     def follow(self, run_id: str, listener: Listener) -> tuple[str, str]:
-        """The state in which the run ends, and what Kubeflow says went wrong. A port-forward may drop meanwhile."""
-        state, heard = None, time.monotonic()
+        """Waits for the run to end. Returns its final state and, unless it succeeded, the reason."""
+        state = None
         while True:
-            try:
-                run = self._client.runs.run_service_get_run(run_id, _request_timeout=_TIMEOUT_SECONDS)
-            except (ApiException, HTTPError) as error:
-                passing = isinstance(error, HTTPError) or error.status in (0, 408, 429) or error.status >= 500
-                if not passing or time.monotonic() - heard > _SILENCE_SECONDS:
-                    raise RunUnreachable(
-                        f"Run {run_id} may still be going, but cannot be followed: {_why(error)}"
-                    ) from None
-            else:
-                heard = time.monotonic()
-                if run.state in _ENDS:
-                    return run.state, "" if run.state == "SUCCEEDED" else self._reason(run)
-                if run.state and run.state != state:
-                    listener(Event("note", f"The run is {run.state.lower()}."))
-                state = run.state
+            run = self._poll(run_id)
+            if run.state == "SUCCEEDED":
+                return run.state, ""
+            if run.state in _FINAL_STATES:
+                return run.state, failures.explain(run_id, self._get) or _failed_tasks(run)
+            if run.state and run.state != state:
+                listener(Event("note", f"The run is {run.state.lower()}."))
+            state = run.state
             time.sleep(_POLL_SECONDS)
 
-    def recur(self, launch: Launch, cron: str, description: str, enabled: bool) -> None:
-        """One run at a time, and none to make up for those that were missed.
+    def create_recurring_run(self, spec: RunSpec, cron: str, description: str, enabled: bool) -> None:
+        """Creates a recurring run that starts one run at a time, and does not make up for missed runs.
 
-        It is made disabled, and enabled afterwards. So one that the server fails to record never starts a run.
+        It is created disabled and enabled afterwards, so one that the server fails to record never starts a run.
         """
         what = "The record of the schedule's experiment, cron and time zones"
         limits.check_length(what, description, remedy="Shorten --experiment or --cron.")
-        with self._asking("make the schedule"):
-            made = self._client.create_recurring_run(
-                **self._arguments(launch),
+        with self._request("create the schedule"):
+            created = self._client.create_recurring_run(
+                **self._arguments(spec),
                 cron_expression=cron,
                 description=description,
                 enabled=False,
@@ -157,67 +163,71 @@ class Kubeflow:
                 no_catchup=True,
             )
         if enabled:
-            with self._asking(f"enable the new schedule, which `cdnet schedule resume {launch.name}` will do"):
-                self._client.enable_recurring_run(made.recurring_run_id)
+            with self._request(f"enable the new schedule (`cdnet schedule resume {spec.name}` tries again)"):
+                self._client.enable_recurring_run(created.recurring_run_id)
 
     def recurring_runs(self) -> list[Any]:
-        found, token = list[Any](), ""
-        with self._asking("list the schedules"):
+        found: list[Any] = []
+        token = ""
+        with self._request("list the schedules"):
             while True:
                 page = self._client.list_recurring_runs(token, page_size=100, namespace=self._namespace)
                 found += page.recurring_runs or []
-                if not (token := page.next_page_token):
+                token = page.next_page_token
+                if not token:
                     return found
 
-    def under_way(self, recurring_run_id: str) -> list[str]:
-        """The ids of its runs that have not ended. It starts one at a time, so they are among the newest."""
-        only = _where("recurring_run_id", recurring_run_id)
-        with self._asking("list the schedule's runs"):
-            page = self._client.list_runs(sort_by="created_at desc", namespace=self._namespace, filter=only)
-        return [run.run_id for run in page.runs or () if run.state not in (*_ENDS, "CANCELING")]
+    def set_enabled(self, recurring_run_id: str, enabled: bool) -> None:
+        with self._request("change the schedule"):
+            if enabled:
+                self._client.enable_recurring_run(recurring_run_id)
+            else:
+                self._client.disable_recurring_run(recurring_run_id)
 
-    def enable(self, recurring_run_id: str, enabled: bool) -> None:
-        with self._asking("change the schedule"):
-            (self._client.enable_recurring_run if enabled else self._client.disable_recurring_run)(recurring_run_id)
-
-    def remove(self, recurring_run_id: str) -> None:
-        """Kubernetes would also delete the run that is under way. Kubeflow heeds the policy from 2.16."""
-        with self._asking("remove the schedule"):
+    def delete_recurring_run(self, recurring_run_id: str) -> None:
+        """Deletes a recurring run. Without the ORPHAN policy, Kubernetes would also delete a run that is under way."""
+        with self._request("remove the schedule"):
             api = self._client.recurring_runs
             api.recurring_run_service_delete_recurring_run(recurring_run_id, propagation_policy="ORPHAN")
 
-    def _pipeline(self, name: str) -> str:
-        """Made empty: `upload_pipeline` would add a version that is not named by its content."""
+    def _pipeline_id(self, name: str) -> str:
+        """Finds the pipeline, or creates it empty. `upload_pipeline` would add a version not named by its content."""
         pipeline = V2beta1Pipeline(name=name, display_name=name, namespace=self._namespace)
-        return _find_or_make(
+        return _find_or_create(
             lambda: self._client.get_pipeline_id(name, self._namespace),
             lambda: self._client.pipelines.pipeline_service_create_pipeline(pipeline).pipeline_id,
         )
 
-    def _version(self, pipeline_id: str, name: str) -> Version | None:
-        found = self._client.list_pipeline_versions(pipeline_id, filter=_where("display_name", name)).pipeline_versions
-        return Version(pipeline_id, found[0].pipeline_version_id) if found else None
-
-    def _arguments(self, launch: Launch) -> dict[str, Any]:
-        limits.check_length("The name", launch.name)
-        limits.check_length("--experiment", launch.experiment, limits.EXPERIMENT_BYTES)
-        limits.check_length("--service-account", launch.service_account)
+    def _arguments(self, spec: RunSpec) -> dict[str, Any]:
+        limits.check_length("The name", spec.name)
+        limits.check_length("--experiment", spec.experiment, limits.EXPERIMENT_BYTES)
+        limits.check_length("--service-account", spec.service_account)
         return {
-            "experiment_id": self._client.create_experiment(launch.experiment, namespace=self._namespace).experiment_id,
-            "job_name": launch.name,
-            "params": dict(launch.parameters),
-            "pipeline_id": launch.version.pipeline_id,
-            "version_id": launch.version.version_id,
-            "service_account": launch.service_account,
+            "experiment_id": self._client.create_experiment(spec.experiment, namespace=self._namespace).experiment_id,
+            "job_name": spec.name,
+            "params": dict(spec.parameters),
+            "pipeline_id": spec.version.pipeline_id,
+            "version_id": spec.version.version_id,
+            "service_account": spec.service_account,
         }
 
-    def _reason(self, run: Any) -> str:
-        return failures.explain(run.run_id, self._get) or _failed_tasks(run)
+    def _poll(self, run_id: str) -> Any:
+        """Returns the server's record of the run, and retries transient errors."""
+        deadline = time.monotonic() + _SILENCE_SECONDS
+        while True:
+            try:
+                return self._client.runs.run_service_get_run(run_id, _request_timeout=_TIMEOUT_SECONDS)
+            except (ApiException, HTTPError) as error:
+                is_transient = isinstance(error, HTTPError) or error.status in (0, 408, 429) or error.status >= 500
+                if not is_transient or time.monotonic() > deadline:
+                    message = f"Run {run_id} may still be going, but cannot be followed: {_describe(error)}"
+                    raise RunUnreachable(message) from None
+            time.sleep(_POLL_SECONDS)
 
     def _get(self, path: str, **query: str) -> Iterator[str]:
-        """The lines of the answer, for a path that kfp has no call for. A request that fails gives no more."""
+        """Yields the lines of the reply for a path that kfp has no method for. It stops early if the request fails."""
         with suppress(ApiException, HTTPError):
-            answer = self._client.runs.api_client.call_api(
+            reply = self._client.runs.api_client.call_api(
                 path,
                 "GET",
                 query_params=list(query.items()),
@@ -225,45 +235,42 @@ class Kubeflow:
                 _preload_content=False,
                 _request_timeout=_TIMEOUT_SECONDS,
             )
-            for line in answer:
+            for line in reply:
                 yield line.decode(errors="replace")
 
     @contextmanager
-    def _asking(self, what: str) -> Iterator[None]:
+    def _request(self, action: str) -> Iterator[None]:
+        """Turns an error of the server or the network into a refusal that names the action."""
         try:
             with redirect_stdout(io.StringIO()):  # kfp prints a link at each step
                 yield
         except (ApiException, HTTPError) as error:
-            raise Refusal(f"Kubeflow at {self._host} did not {what}: {_why(error)}") from None
+            raise Refusal(f"Kubeflow at {self._host} did not {action}: {_describe(error)}") from None
 
 
-def _find_or_make(find: Callable[[], T | None], make: Callable[[], T]) -> T:
-    if found := find():
-        return found
+def _find_or_create(find: Callable[[], T | None], create: Callable[[], T]) -> T:
     try:
-        return make()
+        return find() or create()
     except ApiException:
-        if found := find():  # someone else was quicker
-            return found
-        raise
+        found = find()  # another client may have created it first
+        if not found:
+            raise
+        return found
 
 
-def _where(key: str, value: str) -> str:
-    return json.dumps({"predicates": [{"operation": "EQUALS", "key": key, "stringValue": value}]})
-
-
-def _why(error: ApiException | HTTPError) -> str:
+def _describe(error: ApiException | HTTPError) -> str:
     if isinstance(error, HTTPError):
-        return f"{getattr(error, 'reason', error)}. Is the address right, and any port-forward up?"
-    said = error.reason
-    with suppress(ValueError, TypeError, AttributeError):
+        return f"{getattr(error, 'reason', error)}. Check the address, and that any port-forward is running."
+    reason = error.reason
+    with suppress(ValueError, TypeError, AttributeError):  # the body may be absent, or not a JSON object
         body = json.loads(error.body)
-        said = body.get("message") or body.get("error_message") or said
+        reason = body.get("message") or body.get("error_message") or reason
     hint = " Check --namespace and CDNET_KUBEFLOW_TOKEN." if error.status in (401, 403) else ""
-    return f"{str(said).rstrip('.')} (HTTP {error.status}).{hint}"
+    return f"{str(reason).rstrip('.')} (HTTP {error.status}).{hint}"
 
 
 def _failed_tasks(run: Any) -> str:
+    """Names the failed tasks, which is all that a server without the v1beta1 API tells."""
     tasks = (run.run_details and run.run_details.task_details) or []
     failed = sorted({task.display_name for task in tasks if task.state == "FAILED"})
     failed = [name for name in failed if not re.fullmatch(r"executor(\(\d+\))?", name)]  # Argo's steps within a task

@@ -1,4 +1,4 @@
-"""How much Kubeflow can store and pass on.
+"""The limits on what Kubeflow can store and pass to a task.
 
 The server starts a run or a schedule before it records it. If a text is then too long for the database, what was
 started goes on, and no list shows it. So the lengths are checked before anything is sent.
@@ -24,15 +24,19 @@ _SHOWN_CHARACTERS = 40
 
 
 def check_length(what: str, text: str | None, limit: int = TEXT_BYTES, remedy: str = "Shorten it.") -> None:
-    if text and (size := len(text.encode())) > limit:
+    if not text:
+        return
+    size = len(text.encode())
+    if size > limit:
         start = text[:_SHOWN_CHARACTERS]
         raise Refusal(f"{what} ({start}...) has {size:,} bytes, and Kubeflow takes at most {limit}. {remedy}")
 
 
 def check_parameters(parameters: Mapping[str, Any]) -> None:
-    if (size := len(json.dumps(parameters))) > PARAMETER_BYTES:
+    size = len(json.dumps(parameters))
+    if size > PARAMETER_BYTES:
         longest = max(parameters, key=lambda name: len(str(parameters[name])))
         raise Refusal(
-            f"The run's parameters have {size:,} bytes, and Kubeflow can pass on {PARAMETER_BYTES:,}. The longest is "
-            f"`{longest}`. Name a folder, a gs:// prefix or a GDC manifest in place of many files."
+            f"The run's parameters have {size:,} bytes, and Kubeflow takes at most {PARAMETER_BYTES:,}. "
+            f"The longest is `{longest}`. Name a folder, a gs:// prefix or a GDC manifest in place of many files."
         )

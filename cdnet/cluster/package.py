@@ -1,4 +1,4 @@
-"""A compiled pipeline: its version's name, and whether given parameters can work with it."""
+"""A compiled pipeline, and the checks of a run's parameters against it."""
 
 import hashlib
 from collections.abc import Mapping
@@ -10,29 +10,31 @@ from cdnet.cluster import limits
 from cdnet.errors import Refusal
 from cdnet.wording import examples
 
-_PLACES = ("slides", "labels", "store", "model", "features")
+_PATH_PARAMETERS = ("slides", "labels", "store", "model", "features")
+_SCALAR_TYPES = {"STRING": str, "NUMBER_INTEGER": int, "NUMBER_DOUBLE": float}
 
 
 class Package:
+    """The YAML of a compiled pipeline, which Kubeflow calls a package. `source` names it in messages."""
+
     def __init__(self, text: bytes, source: str, description: str = "") -> None:
         try:
-            self._spec, *platforms = yaml.safe_load_all(text)
-            self.name: str = self._spec["pipelineInfo"]["name"]
-            self._inputs: dict[str, Any] = self._spec["root"].get("inputDefinitions", {}).get("parameters", {})
+            spec, *platforms = yaml.safe_load_all(text)
+            self.name: str = spec["pipelineInfo"]["name"]
+            self._inputs: dict[str, Any] = spec["root"].get("inputDefinitions", {}).get("parameters", {})
         except (yaml.YAMLError, ValueError, KeyError, TypeError):
             raise Refusal(f"{source} is not a compiled Kubeflow pipeline.") from None
-        self.text, self.description = text, description
+        self.text = text
+        self.description = description
         # Kubeflow cannot change a version's description, so another description makes another version.
         digest = hashlib.sha256(text + description.encode()).hexdigest()
         self.version = f"{self.name}-{digest[:12]}"
-        self._mounts = {
-            mount["mountPath"]
-            for platform in platforms
-            for task in platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"].values()
-            for mount in task.get("pvcMount", ())
-        }
+        self._mounts: set[str] = set()
+        for platform in platforms:
+            for task in platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"].values():
+                self._mounts.update(mount["mountPath"] for mount in task.get("pvcMount", ()))
 
-    def described(self, description: str) -> "Package":
+    def with_description(self, description: str) -> "Package":
         return Package(self.text, self.name, description)
 
     def takes(self, name: str) -> bool:
@@ -41,29 +43,33 @@ class Package:
     def default(self, name: str) -> Any:
         return self._inputs.get(name, {}).get("defaultValue")
 
-    def checked(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
-        """The parameters in their declared types. What would fail on the cluster, after its retries, fails here."""
-        if unknown := [name for name in parameters if not self.takes(name)]:
-            raise Refusal(f"The pipeline {self.name} has no parameter {unknown[0]}. It has: {examples(self._inputs)}.")
-        for name in ("slides", "store") if self.takes("model") else ("slides", "labels", "store"):
+    def check_parameters(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the parameters in their declared types, and refuses any that would fail on the cluster."""
+        for name in parameters:
+            if not self.takes(name):
+                raise Refusal(f"The pipeline {self.name} has no parameter {name}. It has: {', '.join(self._inputs)}.")
+        required = ("slides", "store") if self.takes("model") else ("slides", "labels", "store")
+        for name in required:
             if self.takes(name) and not parameters.get(name, self.default(name)):
                 raise Refusal(f"--{name} is needed.")
-        for name in _PLACES:
-            for place in str(parameters.get(name, "")).splitlines():
-                self.check_reach(f"--{name}", place)
+        for name in _PATH_PARAMETERS:
+            for path in str(parameters.get(name, "")).splitlines():
+                self.check_reachable(f"--{name}", path)
         limits.check_parameters(parameters)
-        return {name: self._typed(name, value) for name, value in parameters.items()}
+        return {name: self._convert(name, value) for name, value in parameters.items()}
 
-    def check_reach(self, what: str, place: str) -> None:
-        if not f"{place}/".startswith(("gs://", *(f"{mount}/" for mount in self._mounts))):
+    def check_reachable(self, what: str, path: str) -> None:
+        """Refuses a path that is neither in a bucket nor on a volume that the tasks mount."""
+        prefixes = ("gs://", *(f"{mount}/" for mount in self._mounts))
+        if not f"{path}/".startswith(prefixes):
             mounted = f"a path under {examples(self._mounts)}" if self._mounts else "a path on a --volume"
-            raise Refusal(f"The cluster cannot reach {what} {place}. Give a gs:// URI, or {mounted}.")
+            raise Refusal(f"The cluster cannot reach {what} {path}. Give a gs:// URI, or {mounted}.")
 
-    def _typed(self, name: str, value: Any) -> Any:
+    def _convert(self, name: str, value: Any) -> Any:
         kind = self._inputs[name]["parameterType"]
         try:
-            if kind in ("STRING", "NUMBER_INTEGER", "NUMBER_DOUBLE"):
-                return {"STRING": str, "NUMBER_INTEGER": int, "NUMBER_DOUBLE": float}[kind](value)
+            if kind in _SCALAR_TYPES:
+                return _SCALAR_TYPES[kind](value)
             return yaml.safe_load(value) if isinstance(value, str) else value
         except (ValueError, yaml.YAMLError):
-            raise Refusal(f"The pipeline's parameter {name} cannot be {value!r}.") from None
+            raise Refusal(f"The pipeline's parameter {name} cannot be {value!r}. Its type is {kind}.") from None

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from cdnet.cluster import limits
+from cdnet.errors import Refusal
 
-GROUP, VERSION, PLURAL = "trainer.kubeflow.org", "v1alpha1", "trainjobs"
+GROUP = "trainer.kubeflow.org"
+VERSION = "v1alpha1"
+PLURAL = "trainjobs"
 RUNTIME = "cdnet-pretrain"
 NODE = "node"
 """Trainer's name for both the replicated job and its container."""
@@ -19,7 +22,8 @@ _MANAGER = "cdnet.io/launcher"
 
 GPU = "nvidia.com/gpu"
 MOUNT = "/data"
-CORES_A_GPU, GIB_A_GPU = 8, 16
+CORES_PER_GPU = 8
+GIB_PER_GPU = 16
 _SPARE_DISK_GB = 20
 
 LAYOUT_VARIABLE = "CDNET_TRAINJOB"
@@ -28,7 +32,10 @@ POD_VARIABLES = {
     "CDNET_POD_NAME": "metadata.name",
     "CDNET_POD_UID": "metadata.uid",
 }
-"""What the pipeline tells the launching task: the layout as JSON, and the fields of its `Pod`."""
+"""The pipeline gives the launching task its `JobLayout` as JSON, and the fields of its `Pod`, in these variables."""
+
+_KUBEFLOW_POD_VARIABLE = "KFP_POD_NAME"
+"""A Kubeflow server sets this variable in every task's pod, and `kfp.local` does not."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class JobLayout:
     image: str
     nodes: int
     gpus: int
-    """On each node."""
+    """The number of GPUs on each node."""
     volume: str | None
     max_hours: float
 
@@ -52,10 +59,21 @@ class Pod:
 
 
 def from_environment() -> tuple[JobLayout, Pod] | None:
-    """None outside a cluster, where even a compiled pipeline's task has no pod."""
-    if not all(name in os.environ for name in (LAYOUT_VARIABLE, *POD_VARIABLES)):
+    """Returns the TrainJob's layout and the pod that will own it, or None if this process is to train in place.
+
+    A compiled pipeline that runs under `kfp.local` has a layout but no pod, so it trains in place.
+    """
+    in_pod = any(name in os.environ for name in (*POD_VARIABLES, _KUBEFLOW_POD_VARIABLE))
+    if LAYOUT_VARIABLE not in os.environ or not in_pod:
         return None
-    return JobLayout(**json.loads(os.environ[LAYOUT_VARIABLE])), Pod(*(os.environ[name] for name in POD_VARIABLES))
+    missing = [name for name in POD_VARIABLES if not os.environ.get(name)]
+    if missing:
+        raise Refusal(
+            f"The pretrain task cannot start its TrainJob, because its pod lacks {', '.join(missing)}. "
+            "Compile the pipeline again, and submit the whole file to Kubeflow Pipelines 2.17 or later."
+        )
+    layout = JobLayout(**json.loads(os.environ[LAYOUT_VARIABLE]))
+    return layout, Pod(*(os.environ[name] for name in POD_VARIABLES))
 
 
 def manifest(
@@ -66,12 +84,12 @@ def manifest(
     disk_bytes: int = 0,
     processes: int | None = None,
 ) -> dict[str, Any]:
-    """A job that may last `seconds`, and whose nodes each fetch `disk_bytes`."""
-    share = max(1, layout.gpus)
+    """Returns a TrainJob that may last `seconds`, and whose nodes each download `disk_bytes`."""
+    slots = max(1, layout.gpus)
     resources = {
         "requests": {
-            "cpu": str(CORES_A_GPU * share),
-            "memory": f"{GIB_A_GPU * share}Gi",
+            "cpu": str(CORES_PER_GPU * slots),
+            "memory": f"{GIB_PER_GPU * slots}Gi",
             "ephemeral-storage": f"{math.ceil(disk_bytes / 1e9) + _SPARE_DISK_GB}G",
         },
         "limits": {GPU: str(layout.gpus)} if layout.gpus else {},
@@ -83,15 +101,15 @@ def manifest(
             "image": layout.image,
             "command": list(command),
             "numNodes": layout.nodes,
-            "numProcPerNode": processes or share,
+            "numProcPerNode": processes or slots,
             "resourcesPerNode": resources,
         },
-        "runtimePatches": [_mounting(layout.volume)] if layout.volume else [],
+        "runtimePatches": [_volume_patch(layout.volume)] if layout.volume else [],
     }
     return {"apiVersion": f"{GROUP}/{VERSION}", "kind": "TrainJob", "metadata": {"name": name}, "spec": spec}
 
 
-def _mounting(claim: str) -> dict[str, Any]:
+def _volume_patch(claim: str) -> dict[str, Any]:
     pod = {
         "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": claim}}],
         "containers": [{"name": NODE, "volumeMounts": [{"name": "data", "mountPath": MOUNT}]}],

@@ -1,4 +1,4 @@
-"""Which model a prediction uses: the one that is named, or else the one that is plainly meant."""
+"""Chooses the model for a prediction: the one that --model names, or else the only model in use that matches."""
 
 import shlex
 from typing import TYPE_CHECKING, NamedTuple
@@ -8,7 +8,7 @@ from cdnet.cohort.text import normalize_column
 from cdnet.errors import Refusal
 from cdnet.graph.plan import DEFAULT_TARGET
 from cdnet.graph.run import Run
-from cdnet.promotion.registry import Registry, registries, the_only, with_a_model
+from cdnet.promotion.registry import Registry, only_registry, registries, require_registries
 from cdnet.store.outputs import open_storage
 from cdnet.store.storage import Storage
 from cdnet.store.uris import absolute
@@ -18,52 +18,59 @@ if TYPE_CHECKING:
     from cdnet.planning.request import Request
 
 
-class Chosen(NamedTuple):
+class ChosenModel(NamedTuple):
     uri: str
     card: ModelCard
     target: str | None
 
 
-def choose_model(run: Run, request: "Request") -> Chosen:
-    """Tells the user which model it is, and what that predicts."""
+def choose_model(run: Run, request: "Request") -> ChosenModel:
+    """Returns the model, and tells the user which one it is and what it predicts."""
     if request.model:
         uri = absolute(request.model)
         card = ModelCard.at(uri)
         target = card.target or request.target
         if request.target and normalize_column(request.target) != normalize_column(str(target)):
-            raise Refusal(f"The model {uri} predicts {target}, and --target is {request.target}.")
+            raise Refusal(f"The model {uri} predicts {target}, and --target is {request.target}. Leave out --target.")
         source = "Using the model"
     else:
-        registry = _registry_meant(request)
+        registry = _choose_registry(request)
         in_use = registry.succession[-1]
-        uri, target = registry.uri(in_use), registry.target
+        uri = registry.uri(in_use)
+        target = registry.target
         card = ModelCard.at(uri)
-        source = f"Using the model of {'trial ' * in_use.cut_short}run {in_use.run} in project {registry.project}:"
+        kind = "trial run" if in_use.cut_short else "run"
+        source = f"Using the model of {kind} {in_use.run} in project {registry.project}:"
     run.note(f"{source} {uri}")
     run.note(f"It predicts {target or 'a target that it does not record'} ({examples(card.classes)}).")
-    return Chosen(uri, card, target)
+    return ChosenModel(uri, card, target)
 
 
-def _registry_meant(request: "Request") -> Registry:
+def _choose_registry(request: "Request") -> Registry:
     storage = open_storage(request.store)
     target = request.target or _target_in_settings(request, storage)
-    found = with_a_model(storage, request.project, target, advice="`cdnet run` makes one, or name one with --model.")
+    found = require_registries(storage, request.project, target, "`cdnet run` makes one, or name one with --model.")
     if request.project:
-        return the_only(found)
-    if fit := [one for one in found if not (one.is_the_demos or one.succession[-1].is_provisional)]:
-        return the_only(fit)
-    choices = [
-        f"--project {one.project} --target {shlex.quote(one.target)} ({'the demo' if one.is_the_demos else 'a trial'})"
-        for one in found
-    ]
-    raise Refusal(
-        "No model in use is fit for real slides: the demo's and a trial's are taken only when asked for. "
-        f"`cdnet run` makes one, if its pre-training is not cut short. To try one all the same, add: {examples(choices)}"
-    )
+        return only_registry(found)
+
+    usable = []
+    hints = []
+    for registry in found:
+        if registry.is_demo or registry.succession[-1].is_provisional:
+            kind = "the demo" if registry.is_demo else "a trial"
+            hints.append(f"--project {registry.project} --target {shlex.quote(registry.target)} ({kind})")
+        else:
+            usable.append(registry)
+    if not usable:
+        raise Refusal(
+            "The only models in use come from the demo or from trial runs, whose pre-training was cut short. "
+            f"Train a full model with `cdnet run`, or choose one of these by adding: {examples(hints)}"
+        )
+    return only_registry(usable)
 
 
 def _target_in_settings(request: "Request", storage: Storage) -> str | None:
-    """The settings that trained a model also choose it."""
+    """Returns the target that `cohort.label_column` names, so that the settings that trained a model also choose it."""
     column = request.settings.cohort.label_column
     if column == DEFAULT_TARGET:
         return None

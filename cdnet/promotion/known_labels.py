@@ -1,4 +1,7 @@
-"""The labels that a project's models have been trusted with. A model trained on swapped labels scores well on them."""
+"""The labels of a project's promoted runs.
+
+The gate checks new labels against them, because a model that is trained on swapped labels still scores well.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -15,41 +18,59 @@ from cdnet.store.records import Record
 class KnownLabels(Record):
     FORMAT = "labels"
     slides: list[tuple[str, str, str]] = []
-    """Id, content and label. Either name finds a slide, so it may be renamed or scanned again."""
+    """Each slide's id, content and label. A slide is found by id or by content, so it may be renamed or rescanned."""
 
     @classmethod
     def of(cls, registry: Registry) -> Self:
-        """Those of the model in use, and not of the last run, so that changes add up over refused runs."""
+        """Returns the labels of the model in use. Those of refused runs are ignored, so that changes add up."""
         if not registry.in_use:
             return cls()
         name = _name(registry, registry.in_use.labels)
-        if (data := registry.storage.read(name)) is None:
-            raise Refusal(f"{registry.storage.uri(name)} is missing. Restore it, or use `cdnet models promote`.")
-        return cls.parse(data, registry.storage.uri(name))
+        uri = registry.storage.uri(name)
+        data = registry.storage.read(name)
+        if data is None:
+            raise Refusal(
+                f"{uri} is missing. It holds the labels of the model in use. "
+                "Restore it, or accept a run's labels with `cdnet models promote RUN`."
+            )
+        return cls.parse(data, uri)
 
     def label(self, slide: PlannedSlide) -> str | None:
-        return self._by_name.get(("content", slide.content)) or self._by_name.get(
-            ("id", normalize_name(slide.slide_id))
-        )
+        return self._by_content.get(slide.content) or self._by_id.get(normalize_name(slide.slide_id))
 
     def changes(self, slides: Sequence[PlannedSlide]) -> tuple[list[str], int]:
-        """The slides whose label is not the known one, and how many have a known one."""
-        pairs = [(s.slide_id, s.case.label, known) for s in slides if s.case and (known := self.label(s))]
-        return [slide_id for slide_id, now, known in pairs if normalize_name(now) != normalize_name(known)], len(pairs)
+        """Returns the ids of the slides whose label differs from the known one, and how many have a known one."""
+        changed = []
+        n_known = 0
+        for slide in slides:
+            known = self.label(slide)
+            if slide.case and known:
+                n_known += 1
+                if normalize_name(slide.case.label) != normalize_name(known):
+                    changed.append(slide.slide_id)
+        return changed, n_known
 
     def with_new(self, slides: Sequence[PlannedSlide]) -> Self:
-        """A slide keeps its first label, so that changes also add up over promoted runs."""
-        added = {(s.slide_id, s.content, self.label(s) or s.case.label) for s in slides if s.case}
-        return type(self)(slides=sorted({*self.slides, *added}))
+        """Adds the slides. A known slide keeps its first label, so that changes also add up over promoted runs."""
+        rows = set(self.slides)
+        for slide in slides:
+            if slide.case:
+                rows.add((slide.slide_id, slide.content, self.label(slide) or slide.case.label))
+        return type(self)(slides=sorted(rows))
 
     def save(self, registry: Registry) -> str:
-        self.keep(registry.storage, _name(registry, key := digest(self.slides)))
+        """Stores the labels, and returns their key."""
+        key = digest(self.slides)
+        self.keep(registry.storage, _name(registry, key))
         return key
 
     @cached_property
-    def _by_name(self) -> dict[tuple[str, str], str]:
-        by_id = {("id", normalize_name(slide_id)): label for slide_id, _, label in self.slides}
-        return by_id | {("content", content): label for _, content, label in self.slides}
+    def _by_id(self) -> dict[str, str]:
+        return {normalize_name(slide_id): label for slide_id, _, label in self.slides}
+
+    @cached_property
+    def _by_content(self) -> dict[str, str]:
+        return {content: label for _, content, label in self.slides}
 
 
 def _name(registry: Registry, key: str) -> str:

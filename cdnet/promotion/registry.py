@@ -1,4 +1,4 @@
-"""A project's models: every decision made about one, and from those, which is in use for each target."""
+"""A project's model registry: the log of promotion decisions, and the model in use that follows from it."""
 
 import shlex
 import time
@@ -24,6 +24,8 @@ _ROLLBACKS_KEPT = 5
 
 
 class Decision(Record):
+    """One entry in the log: a model was promoted, refused or restored."""
+
     FORMAT = "decision"
     VERSION = 2
     target: str = ""
@@ -34,18 +36,18 @@ class Decision(Record):
     run: str
     """The run that made the model."""
     model: str
-    """Its place within the store, which can be moved."""
+    """The model's path relative to the store, so that the store can be moved."""
     basis: str
-    """A digest of what the model was made from. A model that is made again has the same one."""
+    """The training fingerprint: a digest of the model's training slides, labels and settings."""
     labels: str
-    """Names the labels that later candidates are held to while this model is in use."""
+    """The key of the `KnownLabels` that later candidates are checked against while this model is in use."""
     trial: str | None = None
-    """A digest of the test slides and the settings with which the gate judged it."""
+    """The test fingerprint: a digest of the test slides and the gate's settings. None if the gate did not decide."""
     final: bool = True
-    """False for a refusal that the same trial may overturn."""
+    """False for a refusal that a later run may overturn with the same test fingerprint."""
     auc: Estimate
     difference: Estimate | None = None
-    """In AUC, from the model that was in use."""
+    """The difference in AUC from the model that was in use."""
     cut_short: bool = False
     """Whether the run was a trial, whose pre-training was too short to give a useful encoder."""
     demo: bool = False
@@ -68,11 +70,11 @@ class Registry:
 
     def __post_init__(self) -> None:
         self._journal = Journal(self.storage, self.project, "models")
-        self._catch_up()
+        self._refresh()
 
     @property
     def succession(self) -> list[Decision]:
-        """The model in use, last, after those that rollbacks would restore."""
+        """The models that rollbacks would restore, oldest first, followed by the model in use."""
         return _succession(self.decisions)
 
     @property
@@ -80,43 +82,48 @@ class Registry:
         return next(reversed(self.succession), None)
 
     @property
-    def is_the_demos(self) -> bool:
+    def is_demo(self) -> bool:
         return self.project == DEMO_PROJECT or self.succession[-1].demo
 
     def uri(self, decision: Decision) -> str:
         return join(self.storage.uri(), decision.model)
 
     def append(self, decision: Decision) -> bool:
-        """False if another decision came first. The registry then holds that one, and the caller must think again."""
+        """Returns False if another process appended a decision first. The caller must then decide again."""
         appended = self._journal.append(decision)
-        self._catch_up()
+        self._refresh()
         return appended
 
-    def _catch_up(self) -> None:
-        self.decisions += [
-            d
-            for d in _unread(self.storage, self._journal)
-            if normalize_column(d.target) == normalize_column(self.target)
-        ]
+    def _refresh(self) -> None:
+        for decision in _read_new(self.storage, self._journal):
+            if normalize_column(decision.target) == normalize_column(self.target):
+                self.decisions.append(decision)
 
 
 def _succession(decisions: Sequence[Decision]) -> list[Decision]:
-    line: list[Decision] = []
+    """Replays the decisions. A promotion pushes a model onto the stack, and a rollback pops one."""
+    stack: list[Decision] = []
     for decision in decisions:
         if decision.action == "restored":
-            line[-2:] = [decision]
+            stack[-2:] = [decision]
         elif decision.action != "refused":
-            line = [*(earlier for earlier in line if earlier.basis != decision.basis), decision]
-    return line
+            stack = [earlier for earlier in stack if earlier.basis != decision.basis]
+            stack.append(decision)
+    return stack
 
 
-def _unread(storage: Storage, journal: Journal) -> list[Decision]:
-    """Decisions of version 1 name no target. They stay together, under that of the model that they left in use."""
-    decisions = [Decision.parse(*found) for found in journal.unread()]
-    if line := _succession([decision for decision in decisions if not decision.target]):
-        target = target_of_run(storage, line[-1].run)
-        for decision in decisions:
-            decision.target = decision.target or target
+def _read_new(storage: Storage, journal: Journal) -> list[Decision]:
+    """Returns the journal's unread decisions.
+
+    Decisions of version 1 name no target, so they all get the target of the model that they left in use.
+    """
+    decisions = [Decision.parse(*entry) for entry in journal.unread()]
+    untargeted = [decision for decision in decisions if not decision.target]
+    succession = _succession(untargeted)
+    if succession:
+        target = target_of_run(storage, succession[-1].run)
+        for decision in untargeted:
+            decision.target = target
     return decisions
 
 
@@ -126,10 +133,11 @@ def target_of_run(storage: Storage, run_id: str) -> str:
 
 
 def registries(storage: Storage, project: str | None = None, target: str | None = None) -> list[Registry]:
-    """One for each project and target that has a model."""
+    """Returns a registry for each project and target that has a model."""
     found = []
-    for name in [project] if project else storage.children("projects"):
-        decisions = _unread(storage, Journal(storage, name, "models"))
+    projects = [project] if project else storage.children("projects")
+    for name in projects:
+        decisions = _read_new(storage, Journal(storage, name, "models"))
         spellings = {normalize_column(decision.target): decision.target for decision in decisions}
         for key, spelling in spellings.items():
             if not target or key == normalize_column(target):
@@ -137,8 +145,8 @@ def registries(storage: Storage, project: str | None = None, target: str | None 
     return found
 
 
-def the_only(found: Sequence[Registry]) -> Registry:
-    """Of one or more. If there are several, the refusal names the options that choose."""
+def only_registry(found: Sequence[Registry]) -> Registry:
+    """Returns the only registry. If there are several, the refusal names the option that chooses among them."""
     if len(found) == 1:
         return found[0]
     if len({registry.project for registry in found}) == 1:
@@ -151,46 +159,54 @@ def the_only(found: Sequence[Registry]) -> Registry:
     raise Refusal(f"Several projects have a model in use. Name one with --project: {examples(choices)}")
 
 
-def with_a_model(
+def require_registries(
     storage: Storage, project: str | None, target: str | None, advice: str = "`cdnet run` makes one."
 ) -> list[Registry]:
-    """As `registries`, but finding none is refused."""
-    if found := registries(storage, project, target):
+    """Returns the same as `registries`, but refuses if there are none."""
+    found = registries(storage, project, target)
+    if found:
         return found
     where = f"Project {project} of the store" if project else "The store"
-    if others := {registry.target for registry in registries(storage, project)}:
+    others = {registry.target for registry in registries(storage, project)}
+    if others:
         raise Refusal(f"{where} {storage.uri()} has no model in use for {target}, only for: {examples(sorted(others))}")
     raise Refusal(f"{where} {storage.uri()} has no model in use. {advice}")
 
 
 def the_registry(store: str, project: str | None, target: str | None = None) -> Registry:
-    """The only one that fits. The demo's counts only if there is no other."""
-    found = with_a_model(open_storage(store), project, target)
-    return the_only([registry for registry in found if not registry.is_the_demos] or found)
+    """Returns the only registry that matches. The demo's is taken only if there is no other."""
+    found = require_registries(open_storage(store), project, target)
+    real = [registry for registry in found if not registry.is_demo]
+    return only_registry(real or found)
 
 
 def kept_models(storage: Storage) -> list[tuple[str, str]]:
-    """URIs and runs of each target's model in use, those that a few rollbacks restore, and its last candidate."""
+    """Returns the URI and the run of each model that `cdnet gc` must keep.
+
+    For each target, those are the model in use, the ones that a few rollbacks would restore, and the last candidate.
+    """
     kept: dict[str, str] = {}
     for registry in registries(storage):
         judged = [decision for decision in registry.decisions if decision.trial]
-        kept |= {registry.uri(d): d.run for d in (*registry.succession[-1 - _ROLLBACKS_KEPT :], *judged[-1:])}
+        for decision in registry.succession[-1 - _ROLLBACKS_KEPT :] + judged[-1:]:
+            kept[registry.uri(decision)] = decision.run
     return list(kept.items())
 
 
 def superseded_models(storage: Storage) -> set[str]:
-    """The places of the models that may go, unless they are among the `kept_models`.
+    """Returns the paths of the models that `cdnet gc` may delete, unless they are among the `kept_models`.
 
     Two targets may have one column name, in two sheets. Only the gate's comparison shows that two models predict the
-    same thing. So a model stays if it was refused without one, or was on either side of a promotion by hand.
+    same thing. So a model stays if it was refused without one, or was promoted or replaced by hand.
     """
-    judged, uncompared = set(), set()
+    judged = set()
+    uncompared = set()
     for registry in registries(storage):
-        for at, decision in enumerate(registry.decisions):
+        for index, decision in enumerate(registry.decisions):
             judged.add(decision.model)
             if decision.action == "refused" and not decision.difference:
                 uncompared.add(decision.model)
             elif decision.action == "promoted by hand":
-                replaced = _succession(registry.decisions[:at])[-1:]
-                uncompared.update(one.model for one in (decision, *replaced))
+                replaced = _succession(registry.decisions[:index])[-1:]
+                uncompared.update(each.model for each in (decision, *replaced))
     return judged - uncompared

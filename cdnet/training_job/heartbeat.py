@@ -1,4 +1,4 @@
-"""How a TrainJob's nodes know, through the store, that a task still waits for them.
+"""A heartbeat in the store, which tells a TrainJob's nodes that the launching task is still alive.
 
 Kubeflow's launcher passes no SIGTERM on to the task, so a task that is stopped often cannot delete its job.
 The task's pod owns the job, but Kubeflow keeps that pod for an hour or a day.
@@ -15,21 +15,25 @@ from cdnet.graph.run import Run
 
 BEAT_SECONDS = 30.0
 PATIENCE_SECONDS = 900.0
-"""Long enough for Kubeflow to retry the task, which then adopts the job."""
+"""How long the nodes go on without a heartbeat. It lets Kubeflow retry the task, which then adopts the job."""
 
 
 @contextmanager
 def beating(run: Run) -> Iterator[None]:
-    storage, folder, stop = run.store.storage, _folder(run), threading.Event()
+    """Writes heartbeats from a background thread while the block runs."""
+    storage = run.store.storage
+    folder = _folder(run)
+    stop = threading.Event()
 
     def beat() -> None:
         while not stop.wait(BEAT_SECONDS):
-            with suppress(Refusal, OSError):  # the next may get through
+            with suppress(Refusal, OSError):  # the next heartbeat may get through
                 earlier = [f"{folder}/{name}" for name in storage.children(folder)]
                 storage.create(f"{folder}/{uuid.uuid4().hex}", b"")
                 storage.delete(earlier)
 
-    (thread := threading.Thread(target=beat, daemon=True)).start()
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
     try:
         yield
     finally:
@@ -39,12 +43,15 @@ def beating(run: Run) -> Iterator[None]:
 
 
 def wait_for_silence(run: Run) -> None:
-    """Only a change is looked for, so the machines' clocks need not agree."""
-    last, heard = None, time.monotonic()
-    while time.monotonic() - heard < PATIENCE_SECONDS:
-        with suppress(Refusal, OSError):
-            if (beats := run.store.storage.children(_folder(run))) != last:
-                last, heard = beats, time.monotonic()
+    """Returns once the heartbeat has stopped. It looks only for a change, so the machines' clocks need not agree."""
+    last_beats = None
+    last_change = time.monotonic()
+    while time.monotonic() - last_change < PATIENCE_SECONDS:
+        with suppress(Refusal, OSError):  # a store that cannot be read counts as silence
+            beats = run.store.storage.children(_folder(run))
+            if beats != last_beats:
+                last_beats = beats
+                last_change = time.monotonic()
         time.sleep(BEAT_SECONDS)
 
 

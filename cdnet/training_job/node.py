@@ -24,18 +24,19 @@ from cdnet.training_job.training import Training
 from cdnet.wording import count
 
 GRACE_SECONDS = 120.0
+"""How long an abandoned node has to write its checkpoint."""
 
 
 def main(plan: str) -> int:
     # A container's first process ignores every signal that it has no handler for.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(Preempted.STATUS))
-    warnings.showwarning = lambda message, *_, **__: _say(TrainingEvent(warning=str(message)))
+    warnings.showwarning = lambda message, *_, **__: _report(TrainingEvent(warning=str(message)))
     try:
         run = Run.open(unquote(plan), lambda _: None)
         threading.Thread(target=_stop_when_abandoned, args=(run,), daemon=True).start()
         _train(Training(run))
     except Refusal as refusal:
-        _say(TrainingEvent(refusal=str(refusal)))
+        _report(TrainingEvent(refusal=str(refusal)))
         return REFUSED
     except launch.RanksFailed as failure:
         print(failure, flush=True)
@@ -46,27 +47,28 @@ def main(plan: str) -> int:
 def _train(training: Training) -> None:
     print(f"Opening {count(len(training.packs), 'pack')}.", flush=True)
     _ = training.local_packs  # fetched while a signal still ends this process at once
-    with catching_sigterm():  # so that none cuts the last checkpoint's upload short
+    with catching_sigterm():  # so that a signal does not interrupt the last checkpoint's upload
         if os.environ["PET_NODE_RANK"] == "0":
-            training.store_encoder(launch.pretrain_as_node, _say_progress)
+            training.store_encoder(launch.pretrain_as_node, _report_progress)
         else:
             with tempfile.TemporaryDirectory() as unused:
-                training.train(launch.pretrain_as_node, Path(unused), Path(unused), _say_progress)
+                training.train(launch.pretrain_as_node, Path(unused), Path(unused), _report_progress)
 
 
 def _stop_when_abandoned(run: Run) -> None:
     heartbeat.wait_for_silence(run)
     print("No task waits for this job any longer, so it stops.", flush=True)
     os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(GRACE_SECONDS)  # torchrun heeds no signal while it waits for another node
+    time.sleep(GRACE_SECONDS)  # torchrun ignores signals while it waits for another node
     os._exit(Preempted.STATUS)
 
 
-def _say_progress(progress: Progress) -> None:
-    _say(TrainingEvent(progress=progress))
+def _report_progress(progress: Progress) -> None:
+    _report(TrainingEvent(progress=progress))
 
 
-def _say(event: TrainingEvent) -> None:
+def _report(event: TrainingEvent) -> None:
+    """Writes the event to the pod's log, where the launching task reads it."""
     print(event.as_line(), end="", flush=True)
 
 

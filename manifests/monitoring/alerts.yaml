@@ -12,8 +12,9 @@ spec:
         - record: cdnet:last_end_timestamp_seconds
           expr: max by (store, project, target, command) ({__name__=~"cdnet_last_(success|failure)_timestamp_seconds"})
 
-        # Half an hour of silence leaves a retry the time to report. A run that refuses its sheet
-        # has no project yet, unless one was named, so a later success of its target in its store clears it.
+        # The alert waits for half an hour of silence, so that a retry has time to report.
+        # A run that refuses its label sheet may have no project yet. Any later success with the same
+        # store and target clears its alert.
         - alert: CdnetRunFailed
           expr: |
             cdnet_last_failure_timestamp_seconds

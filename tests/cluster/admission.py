@@ -12,7 +12,7 @@ _IMMUTABLE = ("runtimeRef", "trainer", "activeDeadlineSeconds", "runtimePatches"
 
 
 def faults(job, old_job, runtime):
-    """Each reason to refuse the job. `old_job` is None if it is new, and `runtime` is None if there is no such one."""
+    """Yields each reason to refuse the job. `old_job` is None for a new job, and `runtime` is None if it is absent."""
     spec, name = job["spec"], job["metadata"]["name"]
     if runtime is None:
         yield "specified trainingRuntime must be created before the TrainJob is created"
@@ -46,7 +46,7 @@ def _patch_faults(patch, runtime):
 
 
 def _containers(runtime_spec):
-    """By the names of their replicated job and their own."""
+    """Returns the containers, keyed by the replicated job's name and the container's."""
     return {
         (job["name"], container["name"]): container
         for job in runtime_spec["template"]["spec"]["replicatedJobs"]

@@ -28,7 +28,7 @@ _ANYTHING = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
 
 
 class ControlPlane:
-    """Calls are an administrator's, and are validated strictly."""
+    """Calls the API server as an administrator, with strict validation."""
 
     def __init__(self, folder, port, token):
         self.folder, self.url, self.certificate = folder, f"https://127.0.0.1:{port}", str(folder / "apiserver.crt")
@@ -54,7 +54,7 @@ class ControlPlane:
         return done
 
     def account(self, name):
-        """A kubeconfig with the service account's own token."""
+        """Returns a kubeconfig with the service account's own token."""
         self.request("POST", f"{CORE}/serviceaccounts", {"metadata": {"name": name}})
         issued = self.call("POST", f"{CORE}/serviceaccounts/{name}/token", {"spec": {"expirationSeconds": 86400}})
         return self.kubeconfig(name, issued["status"]["token"])
@@ -78,10 +78,14 @@ class ControlPlane:
 
 @contextmanager
 def control_plane(folder):
-    (clients, peers, port), token, key = free_ports(3), secrets.token_hex(), folder / "accounts.key"
+    clients, peers, port = free_ports(3)
+    token = secrets.token_hex()
+    key = folder / "accounts.key"
     (folder / "tokens.csv").write_text(f"{token},admin,1,system:masters\n")
     subprocess.run(["openssl", "genrsa", "-out", key, "2048"], check=True, capture_output=True)
-    etcd, peer, plane = f"http://127.0.0.1:{clients}", f"http://127.0.0.1:{peers}", ControlPlane(folder, port, token)
+    etcd = f"http://127.0.0.1:{clients}"
+    peer = f"http://127.0.0.1:{peers}"
+    plane = ControlPlane(folder, port, token)
     etcd_options = {
         "data-dir": folder / "etcd",
         "listen-client-urls": etcd,
@@ -127,7 +131,7 @@ def _is_ready(plane):
 
 
 def _install(plane):
-    """What Kubeflow and the Prometheus operator bring, and then cdnet's own."""
+    """Installs the resource types of Kubeflow and the Prometheus operator, and then cdnet's manifests."""
     plane.call("POST", "/api/v1/namespaces", {"metadata": {"name": NAMESPACE}})
     for kind in ("TrainJob", "TrainingRuntime"):
         schema = getattr(models, f"TrainerV1alpha1{kind}").model_json_schema(by_alias=True)
@@ -149,7 +153,7 @@ def _define(plane, group, version, kind, schema):
 
 
 def _structural(schema, definitions):
-    """The schema of one of Trainer's pydantic models, in the subset that a resource definition takes."""
+    """Returns the schema of one of Trainer's pydantic models, in the subset that a resource definition takes."""
     if "anyOf" in schema:
         return _structural(schema["anyOf"][0], definitions)
     if name := schema.get("$ref", "").rpartition("/")[2]:
@@ -231,7 +235,7 @@ def _webhook(plane):
 
 @contextmanager
 def _serving_https(plane, handler):
-    """Gives the port. The certificate is the API server's own."""
+    """Serves HTTPS on loopback, and yields the port. The certificate is the API server's own."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(plane.certificate, plane.folder / "apiserver.key")
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:

@@ -12,7 +12,7 @@ from tests.cluster.control_plane import CORE, NAMESPACE, TRAINER
 from tests.servers import free_ports, wait_for
 
 
-class Job:
+class FakeTrainJob:
     def __init__(self, plane, found):
         self.plane, self.spec, self.name = plane, found["spec"], found["metadata"]["name"]
         self.uid, self.path = found["metadata"]["uid"], f"{TRAINER}/trainjobs/{self.name}"
@@ -22,7 +22,7 @@ class Job:
         return any(job["metadata"]["uid"] == self.uid for job in self.plane.jobs())
 
     def pod_spec(self):
-        """Of the Job that Trainer would make, which the API server checks as Kubernetes' own type."""
+        """Returns the pod spec of the Job that Trainer would create, after the API server has validated that Job."""
         runtime = self.plane.call("GET", f"{TRAINER}/trainingruntimes/{self.spec['runtimeRef']['name']}")
         (replicated,) = runtime["spec"]["template"]["spec"]["replicatedJobs"]
         spec, trainer = replicated["template"]["spec"], self.spec["trainer"]
@@ -62,7 +62,7 @@ class Job:
         self.set_status(rank, phase="Failed" if code else "Succeeded", containerStatuses=[container])
 
     def disrupt(self, rank, reason, message):
-        """As the kubelet ends a pod whose machine shuts down (Terminated), or is short of a resource (Evicted)."""
+        """Ends a pod as the kubelet does if its machine shuts down (Terminated) or is short of a resource (Evicted)."""
         condition = {"type": "DisruptionTarget", "status": "True", "reason": "TerminationByKubelet", "message": message}
         self.exit(rank, 137)
         self.set_status(rank, reason=reason, message=message, conditions=[condition])
@@ -94,7 +94,7 @@ class Job:
         return self
 
     def see_out(self):
-        """As with a backoff limit of 0: when one pod fails, the others get SIGTERM and the job has failed."""
+        """Waits for the pods. If one fails, the others get SIGTERM and the job fails, as with a backoff limit of 0."""
 
         def ended():
             codes = [process.poll() for process in self.processes]
@@ -124,14 +124,15 @@ class Job:
 
 @contextmanager
 def controlling(plane, *plays):
-    """Each TrainJob that appears gets the next of `plays`, and must be deleted after it. Gives the list of them."""
+    """Each TrainJob that appears gets the next of `plays`, and must be deleted after it. Yields the list of jobs."""
     jobs, over = [], threading.Event()
 
     def control():
         for play in plays:
             if (found := wait_for(lambda: plane.jobs() or over.is_set())) is True:
                 return
-            jobs.append(job := Job(plane, *found))
+            job = FakeTrainJob(plane, *found)
+            jobs.append(job)
             try:
                 play(job)
                 wait_for(lambda job=job: not job.exists())

@@ -1,4 +1,4 @@
-"""Commands in this process, which is seconds quicker than another."""
+"""Runs commands in this process, which is seconds quicker than starting another."""
 
 import json
 

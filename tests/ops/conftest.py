@@ -21,13 +21,13 @@ def first_lab(tmp_path_factory):
 
 @pytest.fixture
 def lab(first_lab, tmp_path):
-    """That store, moved."""
+    """A copy of that store at another path."""
     return Lab(first_lab[0].slides, shutil.copytree(first_lab[0].store, tmp_path / "my store"))
 
 
 @pytest.fixture
 def first(first_lab, lab):
-    """The result of its run."""
+    """The result of the store's first run, with the copy's paths."""
     original, result = first_lab
     return result | {name: result[name].replace(str(original.store), str(lab.store)) for name in ("model", "encoder")}
 

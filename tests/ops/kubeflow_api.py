@@ -37,7 +37,7 @@ _ARGUMENT_BYTES = 128 << 10
 
 
 def request_of(run):
-    """What the first task of that run, or of that recurring run, is asked for."""
+    """Returns the request that the first task of a run, or of a recurring run, would make."""
     defaults = dict.fromkeys(("project", "settings", "encoder"), "") | {"preset": "tcga-lung", "shards": 1}
     return request_from(**defaults | run["runtime_config"]["parameters"], gpus=-1)
 
@@ -52,17 +52,22 @@ class KubeflowApi(HTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.kept = {kind: [] for kind in _IDS}
         self.states = ["PENDING", "RUNNING", "SUCCEEDED"]
-        """What each look at a run gives. A number is an HTTP error."""
-        self.multi_user, self.token, self.login_page, self.killed_runs = False, None, False, False
+        """The states that successive polls of a run return. A number is an HTTP error."""
+        self.multi_user = False
+        self.token = None
+        self.login_page = False
+        self.killed_runs = False
+        """Whether a recurring run was deleted in a way that also deletes its runs."""
         self.unrecorded = []
         """Runs and recurring runs that were made in Kubernetes, and then not stored. No request lists them."""
         self.database_is_full = False
         self.workflow = Workflow()
-        """Of every run."""
-        self.is_ui, self.has_first_api = True, True
-        """Whether requests pass through the UI's server, and whether /apis/v1beta1 is served."""
+        """The Argo workflow of every run."""
+        self.is_ui = True
+        """Whether requests pass through the UI's server."""
+        self.has_v1beta1 = True
         self.before = {}
-        """By request, something that happens once just before it is served."""
+        """For a request, a function that is called once just before it is served."""
         self._clock = datetime(2026, 1, 1, tzinfo=UTC)
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -94,13 +99,14 @@ class KubeflowApi(HTTPServer):
             case ["POST", kind]:
                 return self.add(kind, json.loads(body))
             case ["GET", "runs", run]:
-                if isinstance(state := self.states.pop(0) if len(self.states) > 1 else self.states[0], int):
+                state = self.states.pop(0) if len(self.states) > 1 else self.states[0]
+                if isinstance(state, int):
                     raise Refused(state, "No answer from the database")
                 found = self.get("runs", run)
                 if len(json.dumps(found["runtime_config"])) > _ARGUMENT_BYTES:
                     state = "FAILED"
                 return found | {"state": state, "run_details": {"task_details": self.workflow.task_details()}}
-            case ["GET", "", "apis", "v1beta1", "runs", run] if self.has_first_api:
+            case ["GET", "", "apis", "v1beta1", "runs", run] if self.has_v1beta1:
                 return {"pipeline_runtime": {"workflow_manifest": self.workflow.manifest()}}
             case ["GET", "", "k8s", "pod", "logs"] if self.is_ui:
                 if query["podnamespace"] != "kubeflow" or query["podname"] not in self.workflow.logs:
@@ -145,7 +151,7 @@ class KubeflowApi(HTTPServer):
         return run
 
     def _list(self, kind, query):
-        found = self.kept[kind][:: -1 if query.get("sort_by") == "created_at desc" else 1]
+        found = self.kept[kind]
         for rule in json.loads(query.get("filter", "{}")).get("predicates", []):
             found = [item for item in found if item.get(rule["key"]) == rule["stringValue"]]
         start = int(query.get("page_token") or 0)

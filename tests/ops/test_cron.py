@@ -48,7 +48,7 @@ def test_a_cron_is_translated(typed, zone, expected):
         ("0 2 30 FEB *", "UTC", "Bad day-of-month"),
         ("0 2 L * *", "UTC", "the last or the nth"),
         ("0 2 * * 1#2", "UTC", "the last or the nth"),
-        ("0 2 */2 * MON", "UTC", "Crons differ"),
+        ("0 2 */2 * MON", "UTC", "read in different ways"),
         ("@monthly", "Europe/Berlin", "--timezone UTC"),
         ("0 0,12 * * MON", "Europe/Berlin", "--timezone UTC"),
         ("0 2 * * *", "Berlin", "no time zone 'Berlin'"),

@@ -59,7 +59,7 @@ def test_a_workflow_that_started_no_pod_gives_its_own_message(api, reason):
 
 
 def test_a_server_that_does_not_give_the_workflow_still_names_the_task(api, reason):
-    api.has_first_api = False
+    api.has_v1beta1 = False
     api.workflow.attempt("cohort", "Failed")
     (line,) = reason()
     assert line == "Failed tasks: cohort."

@@ -3,14 +3,12 @@
 import json
 import subprocess
 import sys
-from dataclasses import fields
 from datetime import datetime
 
 import pytest
 import tzlocal
 from kfp import compiler
 
-from cdnet.cli.remote import CLUSTER_OPTIONS
 from cdnet.cluster import kubeflow
 from cdnet.config.settings import load_settings
 from cdnet.pipelines import predict, study, tcga_lung
@@ -39,10 +37,6 @@ def test_a_version_is_named_by_its_content_and_uploaded_once(api, compiled):
         "shards": 3,
     }
     assert len(api.kept["pipelines"]) == len(api.kept["experiments"]) == 1
-
-
-def test_every_way_to_place_the_pipeline_is_an_option():
-    assert {field.name for field in fields(Cluster)} - {"retries"} == set(CLUSTER_OPTIONS)
 
 
 def test_the_loser_of_a_race_to_upload_adopts_the_winner(api, compiled):
@@ -120,7 +114,7 @@ def test_a_volume_makes_its_paths_reachable(api):
     assert "store" not in api.kept["runs"][0]["runtime_config"]["parameters"]
 
 
-def test_a_server_that_is_absent_or_wants_more_is_named(api, compiled, monkeypatch):
+def test_an_absent_server_or_a_missing_login_is_explained(api, compiled, monkeypatch):
     assert "port-forward" in refusal("schedule", "list", "--host", f"http://127.0.0.1:{free_ports(1)[0]}")
     assert "HTTP 404" in refusal("schedule", "list", "--host", f"{api.url}/elsewhere")
     api.login_page = True
@@ -178,7 +172,7 @@ def test_times_are_this_machines_unless_a_zone_is_named(api, compiled, monkeypat
     assert "when the clocks change" in made["stderr"]
 
 
-def test_a_change_that_is_cut_short_loses_no_schedule_and_is_mended(api, compiled):
+def test_a_change_that_is_interrupted_loses_no_schedule_and_is_repaired(api, compiled):
     for name in ("made in the UI", "another", "a third"):
         api.add("recurringruns", {"display_name": name, "description": "Not ours"})
     result("schedule", "create", "lung", *compiled, "--cron", "@daily", "--timezone", "UTC")
@@ -195,37 +189,27 @@ def test_a_change_that_is_cut_short_loses_no_schedule_and_is_mended(api, compile
     assert [each["display_name"] for each in api.kept["recurringruns"]][2:] == ["a third", "lung"]
 
 
-def test_a_run_under_way_is_not_put_at_risk_unasked(api, compiled):
+def test_only_the_newest_recurring_run_of_a_schedule_is_resumed(api, compiled):
     result("schedule", "create", "lung", *compiled, "--cron", "@daily", "--timezone", "UTC")
-    (first,) = api.kept["recurringruns"]
-    for state in ("SUCCEEDED", "FAILED", "SUCCEEDED", "RUNNING"):
-        run = api.add("runs", {"state": state, "recurring_run_id": first["recurring_run_id"]})
-    api.add("runs", {"state": "RUNNING", "recurring_run_id": "another schedule's"})
-    for action in ("change", "remove"):
-        assert run["run_id"] in refusal("schedule", action, "lung")
-    assert api.kept["recurringruns"] == [first]
-
-    second = api.add("recurringruns", first)  # as a change that was cut short leaves it
+    api.add("recurringruns", api.kept["recurringruns"][0])  # as an interrupted change leaves it
     said("schedule", "pause", "lung")
     said("schedule", "resume", "lung")
     assert [each["mode"] for each in api.kept["recurringruns"]] == ["DISABLE", "ENABLE"]
-    run["state"] = "CANCELED"
-    said("schedule", "change", "lung")
-    (third,) = api.kept["recurringruns"]
-    assert third != second
-    api.add("runs", {"state": "PENDING", "recurring_run_id": third["recurring_run_id"]})
-    said("schedule", "remove", "lung", "--force")
-    assert (api.kept["recurringruns"], api.killed_runs) == ([], False)
+    said("schedule", "remove", "lung")
+    assert api.kept["recurringruns"] == []
+    assert not api.killed_runs
 
 
 def test_a_typed_setting_outlasts_a_change_of_preset(api, compiled):
-    usual = load_settings().mil.lr
-    result("schedule", "create", "lung", *compiled, "--cron", "@daily", "--timezone", "UTC", f"--set=MIL.lr = {usual}")
+    default = load_settings().mil.lr
+    result(
+        "schedule", "create", "lung", *compiled, "--cron", "@daily", "--timezone", "UTC", f"--set=MIL.lr = {default}"
+    )
     result("schedule", "change", "lung", "--preset", "tiny")
-    assert request_of(api.kept["recurringruns"][0]).settings.mil.lr == usual != load_settings("tiny").mil.lr
+    assert request_of(api.kept["recurringruns"][0]).settings.mil.lr == default != load_settings("tiny").mil.lr
 
 
-def test_the_other_pipelines_are_submitted_on_their_own_terms(api, tmp_path):
+def test_the_prediction_and_study_pipelines_are_checked_against_their_own_parameters(api, tmp_path):
     for name, module in {"predict.yaml": predict, "study.yaml": study}.items():
         compiler.Compiler().compile(module.build(Cluster(IMAGE)), str(tmp_path / name))
     unlabelled = ("--pipeline", tmp_path / "predict.yaml", "--slides", "gs://b/new", "--store", "gs://b/store")

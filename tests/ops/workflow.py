@@ -26,14 +26,17 @@ class Workflow:
             self.logs[f"{NAME}-{_EXECUTOR}-{node['id'].removeprefix(f'{NAME}-')}"] = log.encode()
 
     def task_details(self):
-        """All that the second version of the API tells of a node: neither its message nor its pod."""
+        """Returns what the v2beta1 API tells of each node, which includes neither its message nor its pod."""
         return [{"display_name": node["displayName"], "state": _STATES[node["phase"]]} for node in self.nodes.values()]
 
     def manifest(self):
         nodes = dict(sorted(self.nodes.items()))
         packed = base64.b64encode(gzip.compress(json.dumps(nodes).encode())).decode()
-        status = {"compressedNodes": packed} if self.is_compressed else {"nodes": nodes} if nodes else {}
-        status |= {"message": self.message} if self.message else {}
+        status = {"message": self.message} if self.message else {}
+        if self.is_compressed:
+            status["compressedNodes"] = packed
+        elif nodes:
+            status["nodes"] = nodes
         return json.dumps({"metadata": {"name": NAME, "namespace": "kubeflow"}, "status": status})
 
     def _add(self, name, kind, phase, template):
