@@ -1,4 +1,4 @@
-"""What `--features` may name: a feature set, or files made elsewhere."""
+"""Opening what `--features` names: a feature set, or files made by another tool."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -37,7 +37,7 @@ class SlideEntry(BaseModel):
 
 
 class FeatureSet(Record):
-    """Places in the same store are relative to this file, so that the store can be moved."""
+    """The list of a cohort's feature files. Paths in its own store are relative, so that the store can be moved."""
 
     FORMAT = "feature set"
     encoder: StoredEncoder
@@ -54,25 +54,25 @@ class Features:
     slides_table: str | None = None
     members: dict[str, SlideEntry] = field(default_factory=dict)
     maker: str | None = None
-    """The digest of the encoder, which our own files carry even outside a set."""
+    """The digest of the encoder, which cdnet's files carry even outside a set."""
     path_of: Callable[[str], Path] = local_path
-    """Where a bag's file can be read."""
+    """Returns the local path of a bag's file."""
     origins: dict[str, Origin] = field(default_factory=dict)
-    """Outside a feature set: what each slide's file states."""
+    """The origin that each slide's file states. Empty for a feature set."""
     empty: list[str] = field(default_factory=list)
+    """The slides whose file has no rows."""
 
     def origin(self, declared: Origin, mpp_of: Callable[[str], float | None]) -> Origin:
-        """That of all the slides. `declared` is the user's word, and `mpp_of` gives a slide's scale if it is known."""
+        """Returns the slides' common origin. `declared` comes from the user, and `mpp_of` gives a slide's scale."""
         if self.encoder:
             return Origin(maker=self.maker)
-        by_slide = {name: stated.on_slide_of(mpp_of(name)) for name, stated in self.origins.items()}
-        return common_origin({name: origin.completed_by(declared) for name, origin in by_slide.items()})
+        return common_origin(
+            {name: stated.on_slide_of(mpp_of(name)).completed_by(declared) for name, stated in self.origins.items()}
+        )
 
     def tell_empty(self, warn: Callable[[str], None]) -> None:
         if self.empty:
-            warn(
-                f"{count(len(self.empty), 'slide')} with no tiles in the features, left out: {examples(self.empty, 1000)}"
-            )
+            warn(f"{count(len(self.empty), 'slide')} with an empty feature file, left out: {examples(self.empty)}")
 
     def slide_content(self, slide_id: str) -> str:
         return self.members[slide_id].slide if self.members else self.bags[slide_id].content
@@ -83,9 +83,10 @@ class Features:
     def lineage(self, run: Run) -> Lineage:
         return Lineage.of_encoder(run, self.encoder.uri if self.encoder else None, self.maker)
 
-    def refuse_other_scale(self, asked: Mapping[str, float | None]) -> None:
+    def refuse_other_scale(self, sheet_mpp: Mapping[str, float | None]) -> None:
         for slide_id, member in self.members.items():
-            if (mpp := asked.get(slide_id)) and not math.isclose(mpp, member.mpp, rel_tol=0.01):
+            mpp = sheet_mpp.get(slide_id)
+            if mpp and not math.isclose(mpp, member.mpp, rel_tol=0.01):
                 raise Refusal(
                     f"The features of slide {slide_id} were made at {member.mpp:g} µm per pixel, but the sheet "
                     f"says {mpp:g}. Embed again with the same --labels and settings."
@@ -105,30 +106,31 @@ def open_features(uri: str) -> Features:
 
 
 def _open_set(uri: str) -> Features:
-    place = partial(join, parent(uri))
+    listed = FeatureSet.load(local_path(uri))
+    resolve = partial(join, parent(uri))
 
     @cache
     def fetched() -> dict[str, integrity.Expected]:
-        """All side by side, and only when one is read."""
-        files = [place(member.file) for member in listed.members]
+        """Fetches all the files in parallel, when the first one is read."""
+        files = [resolve(member.file) for member in listed.members]
         found = zip(files, unchecked_paths(files), listed.members, strict=True)
         return {file: integrity.Expected(file, path, member.content) for file, path, member in found}
 
     def path_of(file: str) -> Path:
+        expected = fetched()[file]
         try:
-            integrity.require([expected := fetched()[file]])
+            integrity.require([expected])
         except Corrupt:
-            integrity.require([*fetched().values()])  # or each damaged file would cost a run of its own
+            integrity.require([*fetched().values()])  # This finds all the damaged files now, instead of one per run.
             raise
         return expected.path
 
     read = parquet_reader(path_of)
-    listed = FeatureSet.load(local_path(uri))
     return Features(
-        bags={m.slide_id: BagInfo(place(m.file), m.rows, m.content, read) for m in listed.members},
-        encoder=StoredEncoder(place(listed.encoder.uri), listed.encoder.content),
+        bags={m.slide_id: BagInfo(resolve(m.file), m.rows, m.content, read) for m in listed.members},
+        encoder=StoredEncoder(resolve(listed.encoder.uri), listed.encoder.content),
         tiling=listed.tiling,
-        slides_table=place(listed.slides),
+        slides_table=resolve(listed.slides),
         members={member.slide_id: member for member in listed.members},
         maker=listed.encoder.content,
         path_of=path_of,

@@ -1,4 +1,4 @@
-"""Features outside a feature set: Parquet files, or the files of CLAM, TRIDENT or STAMP."""
+"""Finding features outside a feature set: Parquet files, or the files of CLAM, TRIDENT or STAMP."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -14,88 +14,104 @@ from cdnet.mil.parquet_bags import parquet_parts
 from cdnet.store import integrity, tables
 from cdnet.store.uris import join, local_path, require_text
 
-_PARQUET, _HDF5, _TENSOR = (".parquet", ".pq"), (".h5", ".hdf5"), (".pt",)
+_PARQUET = (".parquet", ".pq")
+_HDF5 = (".h5", ".hdf5")
+_TENSOR = (".pt",)
 
 
-class Outside(NamedTuple):
+class ImportedFeatures(NamedTuple):
     bags: dict[str, BagInfo]
     paths: dict[str, Path]
-    """Where each file can be read, by its URI."""
+    """The local path of each file, by URI."""
     origins: dict[str, Origin]
-    """What each file states, by its URI. All state the same encoder."""
+    """The origin that each file states, by URI. All state the same encoder."""
     empty: list[str]
-    """Slides whose file has no rows."""
+    """The slides whose file has no rows."""
 
 
-def open_imported(uri: str) -> Outside:
-    if not (root := local_path(uri)).exists():
+def open_imported(uri: str) -> ImportedFeatures:
+    root = local_path(uri)
+    if not root.exists():
         raise Refusal(f"There are no features at {uri}: no such file or folder.")
-    files = _files(root)
-    parquet = [
-        file for file in files if file.suffix.lower() in _PARQUET or (file == root and not is_from_another_tool(file))
-    ]
-    if parquet:
-        origins = {file: Origin(maker=tables.table_facts(file).get("encoder")) for file in parquet}
+    files = _feature_files(root)
+    if root.is_file() and not is_from_another_tool(root):  # A single Parquet file may have any name.
+        parquet = files
     else:
-        origins = dict(_peers_files(files))
-    paths = {join(uri, str(file.relative_to(root))): file for file in origins}
+        parquet = [file for file in files if file.suffix.lower() in _PARQUET]
+    if parquet:
+        stated = {file: Origin(maker=tables.table_facts(file).get("encoder")) for file in parquet}
+    else:
+        stated = _other_tools_origins(files)
+
+    paths = {join(uri, str(file.relative_to(root))): file for file in stated}
     integrity.check(paths.items())
-    stated = {name: origins[file] for name, file in paths.items()}
-    distinct = {(origin.encoder, origin.maker): name for name, origin in stated.items()}
-    if len(distinct) > 1:
-        one, other, *_ = distinct.values()
+    origins = {name: stated[file] for name, file in paths.items()}
+    one_per_encoder = {(origin.encoder, origin.maker): name for name, origin in origins.items()}
+    if len(one_per_encoder) > 1:
+        one, other, *_ = one_per_encoder.values()
         raise Refusal(
             f"{one} and {other} come from different encoders, so their features cannot be compared. "
-            "Name a folder that holds one encoder's."
+            "Give a folder that holds the features of one encoder."
         )
-    if not (bags := survey_bags(list(paths), parquet_reader(paths.__getitem__) if parquet else _peers_reader(paths))):
+
+    reader = parquet_reader(paths.__getitem__) if parquet else _other_tools_reader(paths)
+    bags = survey_bags(list(paths), reader)
+    if not bags:
         raise Refusal(
             f"{uri} holds no features. Give a feature set, Parquet files, or a CLAM, TRIDENT or STAMP folder."
         )
-    empty = [] if parquet else sorted({file.stem for file in origins} - bags.keys())
-    return Outside(bags, paths, stated, empty)
+    empty = [] if parquet else sorted({file.stem for file in stated} - bags.keys())
+    return ImportedFeatures(bags, paths, origins, empty)
 
 
 def parquet_reader(path_of: Callable[[str], Path]) -> Reader:
     def read(uri: str) -> Iterator[tuple[str, np.ndarray]]:
-        tables.table_facts(path := path_of(uri))
+        path = path_of(uri)
+        tables.table_facts(path)  # This refuses a file that a later release wrote.
         return parquet_parts(path)
 
     return read
 
 
-def _files(root: Path) -> list[Path]:
-    """Those that may hold features. Hidden folders hold drafts and the like."""
+def is_from_another_tool(file: Path) -> bool:
+    return file.suffix.lower() in _HDF5 + _TENSOR
+
+
+def _feature_files(root: Path) -> list[Path]:
+    """Returns the files that may hold features. Hidden files and folders, such as drafts, are skipped."""
     if root.is_file():
         return [root]
     found = []
     for folder, children, names in os.walk(root):
         children[:] = [name for name in children if not name.startswith(".")]
-        wanted = (name for name in names if name[0] != "." and name.lower().endswith(_PARQUET + _HDF5 + _TENSOR))
-        found += [Path(require_text(f"{folder}/{name}")) for name in wanted]
+        for name in names:
+            if not name.startswith(".") and name.lower().endswith(_PARQUET + _HDF5 + _TENSOR):
+                found.append(Path(require_text(f"{folder}/{name}")))
     return sorted(found)
 
 
-def is_from_another_tool(file: Path) -> bool:
-    return file.suffix.lower() in (*_HDF5, *_TENSOR)
+def _other_tools_origins(files: Sequence[Path]) -> dict[Path, Origin]:
+    """Returns each file's origin. CLAM writes every slide twice, so a tensor counts only if it has no HDF5 file."""
+    from cdnet.exchange import clam, layouts  # These import h5py.
 
-
-def _peers_files(files: Sequence[Path]) -> Iterator[tuple[Path, Origin]]:
-    """A tensor is read only if there is no HDF5 file of that slide, since CLAM writes both."""
-    from cdnet.exchange.clam import patch_size
-    from cdnet.exchange.layouts import origin
-
-    found = {file: made for file in files if file.suffix.lower() in _HDF5 and (made := origin(file))}
-    yield from found.items()
-    sibling = next(iter(found.values()), Origin())
-    known = {file.stem for file in found}
+    origins = {}
     for file in files:
-        if file.suffix.lower() in _TENSOR and file.stem not in known and (not found or file.parent.name == "pt_files"):
-            size = patch_size(file)
-            yield file, sibling if size == sibling.level0_px else Origin(sibling.encoder, sibling.maker, level0_px=size)
+        if file.suffix.lower() in _HDF5 and (origin := layouts.origin(file)):
+            origins[file] = origin
+    in_hdf5 = {file.stem for file in origins}
+    sibling = next(iter(origins.values()), Origin())
+
+    for file in files:
+        if file.suffix.lower() not in _TENSOR or file.stem in in_hdf5:
+            continue
+        if not in_hdf5 or file.parent.name == "pt_files":
+            size = clam.patch_size(file)
+            same_size = size == sibling.level0_px
+            origins[file] = sibling if same_size else Origin(sibling.encoder, sibling.maker, level0_px=size)
+    return origins
 
 
-def _peers_reader(paths: dict[str, Path]) -> Reader:
-    from cdnet.exchange.layouts import pieces
+def _other_tools_reader(paths: dict[str, Path]) -> Reader:
+    from cdnet.exchange import layouts  # This imports h5py.
 
-    return lambda uri: ((paths[uri].stem, piece) for piece in pieces(paths[uri]))
+    return lambda uri: ((paths[uri].stem, piece) for piece in layouts.pieces(paths[uri]))

@@ -1,4 +1,4 @@
-"""Whom an encoder or a model has learnt from, as digests."""
+"""The patients and slides that an encoder or a model was trained on, as digests."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -23,9 +23,9 @@ class Lineage(Record):
     patients: list[str] = []
     slides: list[str] = []
     nameless: list[str] = []
-    """Ids of slides whose patient was not known. A later sheet may name them."""
+    """The ids of slides whose patient was unknown. A later sheet may give their patients."""
     complete: bool = True
-    """False if some of it was learnt elsewhere, from data that we cannot see."""
+    """False if part of the training took place elsewhere, on unknown data."""
     caveat: str | None = None
     """What readers of a report should know about the training, such as that it was cut short."""
 
@@ -40,15 +40,18 @@ class Lineage(Record):
 
     @classmethod
     def at(cls, folder: str) -> Self:
-        """That of an encoder folder; unknown for anything else."""
-        return cls.load(local_path(join(folder, FILE))) if is_file(join(folder, FILE)) else cls(complete=False)
+        """Returns the lineage that a folder holds, or an unknown one if it holds none."""
+        uri = join(folder, FILE)
+        return cls.load(local_path(uri)) if is_file(uri) else cls(complete=False)
 
     @classmethod
     def of_encoder(cls, run: Run, uri: str | None, content: str | None) -> Self:
-        """From its folder, else from the store, which knows it by content if only its features or weights are given."""
-        if not (uri and is_file(join(uri, FILE))) and (data := run.store.storage.read(_record(content))):
-            return cls.parse(data, _record(content))
-        return cls.at(uri) if uri else cls(complete=False)
+        """Returns an encoder's lineage from its folder, or else from the store, which records it by digest."""
+        if uri and is_file(join(uri, FILE)):
+            return cls.at(uri)
+        name = _record(content)
+        data = run.store.storage.read(name)
+        return cls.parse(data, name) if data else cls(complete=False)
 
     @classmethod
     def union(cls, parts: Iterable[Self]) -> Self:
@@ -69,7 +72,7 @@ class Lineage(Record):
             self.keep(run.store.storage, _record(content))
 
     def named_by(self, plan: Plan) -> Self:
-        """With the patients that this run's sheet gives to the slides that were learnt from."""
+        """Returns the lineage with the patients that this run's sheet gives to the training slides."""
         named = {_name(slide_id): patient for slide_id, patient in plan.absent_patients.items()}
         named |= {_name(slide.slide_id): slide.patient for slide in plan.slides if slide.patient}
         patients = {named[name] for name in self.nameless if name in named}
@@ -81,6 +84,7 @@ class Lineage(Record):
         )
 
     def knows(self, slide: PlannedSlide) -> bool:
+        """Returns whether the slide, or any slide of its patient, was trained on."""
         return self.knows_slide(slide) or _patient(slide.patient or "") in self._all
 
     def knows_slide(self, slide: PlannedSlide) -> bool:
@@ -92,17 +96,25 @@ class Lineage(Record):
 
 
 def refuse_overlap(plan: Plan, lineage: Lineage) -> None:
+    """Refuses an encoder that was pre-trained on test patients."""
+    if plan.settings.split.allow_pretraining_overlap:
+        return
     lineage = lineage.named_by(plan)
     trained = {slide.case.patient for slide in plan.slides if slide.case and slide.case.side != "test"}
-    tested = [(slide, slide.case.patient) for slide in plan.slides if slide.case and slide.case.side == "test"]
-    # A patient on both sides is there at the user's wish, so only their test slides themselves count.
-    seen = sorted({name for s, name in tested if (lineage.knows_slide if name in trained else lineage.knows)(s)})
-    if seen and not plan.settings.split.allow_pretraining_overlap:
+    seen = set()
+    for slide in plan.slides:
+        if slide.case and slide.case.side == "test":
+            # If the user allowed a patient in both splits, only the test slides themselves count.
+            knows = lineage.knows_slide if slide.case.patient in trained else lineage.knows
+            if knows(slide):
+                seen.add(slide.case.patient)
+    if seen:
         raise Refusal(
-            f"The encoder was pre-trained on {count(len(seen), 'held-out patient')} ({examples(seen, 5)}), so they are "
-            "not a clean test. Pre-train with --labels, which keeps them out; or cross-validate on a shared encoder "
+            f"The encoder was pre-trained on {count(len(seen), 'held-out patient')} ({examples(sorted(seen))}), "
+            "so the test would not be independent. "
+            "Pre-train with --labels, which keeps them out; or cross-validate on a shared encoder "
             "with --set split.outer_folds=5; or accept it with --set split.allow_pretraining_overlap=true. "
-            "If these are other people under the same ids, give the ids a prefix."
+            "If these are different people with the same ids, give the ids a prefix."
         )
 
 

@@ -1,4 +1,4 @@
-"""Features that have a row for every patch of a tile, glass included, as version 1 of their table does."""
+"""Recognising version 1 of the features table, which has a row for every patch of a tile, glass included."""
 
 from cdnet.artifacts.feature_set import Features
 from cdnet.artifacts.imported_features import is_from_another_tool
@@ -8,7 +8,7 @@ UNJUDGED = "were made by cdnet 0.3.0 or earlier, which kept patches of glass and
 
 
 def has_unjudged_patches(features: Features, rows_per_tile: int) -> bool:
-    """An encoder with one row for a tile never had any, since tiles were always judged."""
+    """Returns whether the features may include patches that are not tissue. Whole tiles were always filtered."""
     if rows_per_tile == 1:
         return False
     files = sorted({bag.file for bag in features.bags.values()})

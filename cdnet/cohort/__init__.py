@@ -1,1 +1,1 @@
-"""Who is in a study: the label sheet, its match to the slides, and the split."""
+"""The cohort: reading label sheets, matching their rows to slides, and splitting the patients."""

@@ -1,4 +1,4 @@
-"""A sheet's file as rows of text, from its header down."""
+"""Reading a CSV file or a workbook as rows of text, from its header down."""
 
 import csv
 import io
@@ -19,18 +19,19 @@ MAX_BYTES = 512 << 20
 MAX_ROWS = 1_000_000
 _HEADER_WITHIN_ROWS = 50
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-"""What Excel's "CSV UTF-8", "Unicode Text" and "CSV" are saved in. A sheet has too few accents to tell more apart."""
+"""Excel's "CSV UTF-8", "Unicode Text" and "CSV". A sheet has too few accents to tell more encodings apart."""
 _NOT_CONTENT = re.compile("[\0\u200b\u200e\u200f\u2060\ufeff]|^'(?=\\s*[-=+@])", re.MULTILINE)
-"""Invisible marks, by which two patients could look alike, and the apostrophe that marks text as no formula."""
+"""Invisible characters, and the apostrophe that stops a spreadsheet from reading a cell as a formula."""
 
 Line = tuple[int, list[str]]
+"""A row's line number and its cells."""
 
 
-class _Table(NamedTuple):
-    """One way of reading the file: a worksheet, or a separator."""
+class _Candidate(NamedTuple):
+    """One way to read the file: a worksheet, or the text with one separator."""
 
     name: str
-    likeness: int
+    header_score: int
     rows_above: int
     header: Line
     body: Iterator[Line]
@@ -38,29 +39,18 @@ class _Table(NamedTuple):
 
 def read_cells(
     path: Path,
-    likeness: Callable[[list[str]], int],
+    header_score: Callable[[list[str]], int],
     note: Callable[[str], None] = lambda _: None,
 ) -> Iterator[Line]:
-    """Numbered, non-empty rows. The first is the header: the top row that `likeness` rates highest. It is given once.
+    """Yields the header, and then the rows below it that are neither empty nor a repeat of it.
 
-    Rating every separator and worksheet finds the table under a title, and leaves nothing to sniff.
+    The header is the first row with the highest `header_score`, over every separator or worksheet.
+    That finds a table below a title, and needs no guess at the separator.
     """
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise Refusal(f"The sheet {path} is larger than the limit of {MAX_BYTES >> 20} MB.")
-        is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
-        readings = _worksheets(path) if is_workbook else _separations(_text(path, note))
-        if not (tables := [table for name, lines in readings.items() if (table := _table(name, lines, likeness))]):
-            raise Refusal(f"The sheet {path} is empty.")
-        best = max(tables, key=lambda table: (table.likeness, -table.rows_above, len(table.header[1])))
-        rivals = [table.name for table in tables if table.likeness == best.likeness > 0]
-        if is_workbook and len(rivals) > 1:
-            raise Refusal(
-                f"Several worksheets of {path} could be the sheet: {examples(rivals)}. Save the one to use as a file of "
-                "its own. To use several, save each and give it with its own --labels."
-            )
-        yield best.header
-        body = (line for line in best.body if line[1] != best.header[1])
+        table = _best_candidate(path, header_score, note)
+        yield table.header
+        body = (line for line in table.body if line[1] != table.header[1])
         yield from islice(body, MAX_ROWS)
         if any(body):
             raise Refusal(f"The sheet {path} has more than the limit of {MAX_ROWS:,} rows.")
@@ -70,16 +60,34 @@ def read_cells(
         raise Refusal(f"Cannot read the sheet {path}: {error}.") from None
 
 
-def _table(name: str, lines: Iterator[Line], likeness: Callable[[list[str]], int]) -> _Table | None:
-    if not (top := list(islice(lines, _HEADER_WITHIN_ROWS))):
-        return None
-    ratings = [likeness(cells) for _, cells in top]
-    at = ratings.index(max(ratings))
-    return _Table(name, ratings[at], at, top[at], chain(top[at + 1 :], lines))
+def _best_candidate(path: Path, header_score: Callable[[list[str]], int], note: Callable[[str], None]) -> _Candidate:
+    if path.stat().st_size > MAX_BYTES:
+        raise Refusal(f"The sheet {path} is larger than the limit of {MAX_BYTES >> 20} MB.")
+    is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
+    readings = _worksheets(path) if is_workbook else _by_separator(_decode(path, note))
+
+    candidates = []
+    for name, lines in readings:
+        top = list(islice(lines, _HEADER_WITHIN_ROWS))
+        if top:
+            scores = [header_score(cells) for _, cells in top]
+            at = scores.index(max(scores))
+            candidates.append(_Candidate(name, scores[at], at, top[at], chain(top[at + 1 :], lines)))
+    if not candidates:
+        raise Refusal(f"The sheet {path} is empty.")
+
+    best = max(candidates, key=lambda table: (table.header_score, -table.rows_above, len(table.header[1])))
+    tied = [table.name for table in candidates if table.header_score == best.header_score > 0]
+    if is_workbook and len(tied) > 1:
+        raise Refusal(
+            f"Several worksheets of {path} look like label sheets: {examples(tied)}. "
+            "Save each one that you want as a separate file, and give each file with --labels."
+        )
+    return best
 
 
-def _text(path: Path, note: Callable[[str], None]) -> str:
-    # The library rates how much a text is like prose, and ids are not. So nothing is ruled out by its rating.
+def _decode(path: Path, note: Callable[[str], None]) -> str:
+    # The library scores how much a text looks like prose, and ids do not. The threshold turns that test off.
     fits = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
     best = min(fits, key=lambda fit: fit.encoding == "cp1252", default=None)
     if best is None:
@@ -89,38 +97,47 @@ def _text(path: Path, note: Callable[[str], None]) -> str:
     return str(best)
 
 
-def _separations(text: str) -> dict[str, Iterator[Line]]:
-    data = text.encode()  # The four readers share these bytes, where each would copy the text.
-    files = {mark: io.TextIOWrapper(io.BytesIO(data), "utf-8") for mark in ",;\t|"}
-    return {mark: _lines(csv.reader(file, delimiter=mark, skipinitialspace=True)) for mark, file in files.items()}
+def _by_separator(text: str) -> Iterator[tuple[str, Iterator[Line]]]:
+    data = text.encode()  # The four readers share these bytes, whereas each would copy a string.
+    for separator in ",;\t|":
+        file = io.TextIOWrapper(io.BytesIO(data), "utf-8")
+        yield separator, _lines(csv.reader(file, delimiter=separator, skipinitialspace=True))
 
 
-def _worksheets(path: Path) -> dict[str, Iterator[Line]]:
-    import openpyxl
+def _worksheets(path: Path) -> Iterator[tuple[str, Iterator[Line]]]:
+    import openpyxl  # It is slow to import, and most sheets are text.
 
     def rows(sheet: Any) -> Iterator[list[str]]:
-        with _as_workbook(path):
-            sheet.reset_dimensions()  # some writers declare a smaller range than they fill
-            yield from (
-                ["" if cell is None else str(cell) for cell in row] for row in sheet.iter_rows(values_only=True)
-            )
+        with _refusing_damage(path):
+            sheet.reset_dimensions()  # Some programs declare a smaller range than they fill.
+            for row in sheet.iter_rows(values_only=True):
+                yield ["" if cell is None else str(cell) for cell in row]
 
     data = io.BytesIO(path.read_bytes())
-    with _as_workbook(path):
+    with _refusing_damage(path):
         book = openpyxl.load_workbook(data, read_only=True, data_only=True)
-    return {sheet.title: _lines(rows(sheet)) for sheet in book.worksheets}
+    for sheet in book.worksheets:
+        yield sheet.title, _lines(rows(sheet))
 
 
 @contextmanager
-def _as_workbook(path: Path) -> Iterator[None]:
+def _refusing_damage(path: Path) -> Iterator[None]:
+    """Wraps only calls into openpyxl, which passes on whatever zipfile, zlib, XML and its own checks raise."""
     try:
         yield
-    except Exception as error:  # openpyxl passes on whatever zipfile, zlib, XML and its own checks raise.
-        raise Refusal(f"The sheet {path} is damaged, or is no .xlsx workbook: {error}.") from None
+    except Exception as error:
+        raise Refusal(f"The sheet {path} is damaged, or is not an .xlsx workbook: {error}.") from None
 
 
 def _lines(rows: Iterable[list[str]]) -> Iterator[Line]:
     for number, row in enumerate(rows, 1):
-        visible = [_NOT_CONTENT.sub("", cell) for cell in row] if _NOT_CONTENT.search("\n".join(row)) else row
-        if any(cells := list(map(str.strip, visible))):
+        if _NOT_CONTENT.search("\n".join(row)):
+            row = [_NOT_CONTENT.sub("", cell) for cell in row]
+        cells = list(map(str.strip, row))
+        if any(cells):
             yield number, cells
+
+
+def cell_at(cells: list[str], index: int) -> str:
+    """Returns a row's cell, which is empty if the row ends before it."""
+    return cells[index] if index < len(cells) else ""

@@ -1,9 +1,9 @@
-"""What the classes' names say: which is the positive class, and which means that nothing was found."""
+"""Telling from the classes' names which is the positive class, and which means that nothing was found."""
 
 import re
 from collections.abc import Sequence
 
-from cdnet.cohort.text import normalize_name, with_plain_minus
+from cdnet.cohort.text import normalize_label, words_in
 
 _HEALTHY = {"normal", "benign", "healthy"}
 _NOTHING_FOUND = {"negative", "neg", "absent", "none", "n0", "pn0"}
@@ -20,7 +20,7 @@ _NEGATIONS = ("no", "non", "not", "un", "without")
 
 
 def plainly_positive(classes: Sequence[str]) -> int | None:
-    """Of two classes, the one whose counterpart is named as a negative. None for subtypes, such as LUAD and LUSC."""
+    """Returns the index of the positive class, if the other of two has a negative name. Subtypes give None."""
     if len(classes) != 2:
         return None
     first, second = classes
@@ -29,7 +29,7 @@ def plainly_positive(classes: Sequence[str]) -> int | None:
 
 
 def lesion_free(classes: Sequence[str]) -> int | None:
-    """The one class, if any, that says that a slide shows no lesion."""
+    """Returns the index of the class that means "no lesion", if there is exactly one."""
     found = [at for at, name in enumerate(classes) if _is_lesion_free(name)]
     return found[0] if len(found) == 1 else None
 
@@ -43,23 +43,24 @@ def _is_lesion_free(name: str) -> bool:
 
 def _is_negative(name: str, other: str) -> bool:
     """Only the words that differ count: `HER2 negative` is negative beside `HER2 positive`, not beside `luminal`."""
-    words, other_words = _words(name), _words(other)
+    words = _words(name)
+    other_words = _words(other)
     if _is_lesion_free(name) or re.match(r"0\s*:", name):  # cBioPortal writes `0:DiseaseFree`.
         return True
     if "".join(words) in {negation + "".join(other_words) for negation in _NEGATIONS}:
         return True
-    own = [word for word in words if word not in other_words]
-    if own and own[0] in _NEGATIONS and len(own) < len(words):
+    distinct = [word for word in words if word not in other_words]
+    if distinct and distinct[0] in _NEGATIONS and len(distinct) < len(words):
         return True
-    if not _WILD_TYPE.isdisjoint(own):
+    if not _WILD_TYPE.isdisjoint(distinct):
         return True
-    return "".join(own) in _BASELINES | _NOTHING_FOUND or "".join(words) in _BASELINES
+    return "".join(distinct) in _BASELINES | _NOTHING_FOUND or "".join(words) in _BASELINES
 
 
 def _words(name: str) -> list[str]:
-    """A sign at the end counts as a word: `ER-` is `er negative`."""
-    text = with_plain_minus(normalize_name(name))
+    """Returns the words of a name. A sign at the end counts as a word: `ER-` is `er negative`."""
+    text = normalize_label(name)
     text = re.sub(r"-+(ve)?\)?$", " negative", text)
     text = re.sub(r"\++(ve)?\)?$", " positive", text)
     text = re.sub(r"^0[.,]0$", "0", text)
-    return re.findall(r"[^\W_]+", text)
+    return words_in(text)

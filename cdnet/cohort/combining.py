@@ -1,127 +1,152 @@
-"""Several sheets as one list of rows, with what their files' names add."""
+"""Combining several sheets into one list of rows, with the labels and splits that their file names give."""
 
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
 
-from cdnet.cohort.columns import asked_columns
+from cdnet.cohort.columns import COLUMNS_SHOWN, configured_columns
 from cdnet.cohort.doubtful_ids import refuse_doubtful_ids
 from cdnet.cohort.gdc import is_manifest
 from cdnet.cohort.missing import missing_labels
 from cdnet.cohort.people import People, find_people
 from cdnet.cohort.sheet import Row, Sheet
 from cdnet.cohort.tcga import study_in_name
-from cdnet.cohort.text import normalize_column, normalize_name, with_plain_minus
+from cdnet.cohort.text import normalize_column, normalize_label, split_in_file_name
 from cdnet.config.cohort import CohortSettings
 from cdnet.errors import Refusal
 from cdnet.wording import count, examples
 
 
 @dataclass(frozen=True)
-class Combined:
+class CombinedSheets:
     rows: list[Row]
     notes: list[str]
-    """How the sheets were read, such as what came from a file's name, for the user to check."""
+    """How the sheets were read, for the user to check."""
     others_train: bool = False
-    """A file lists the test slides and none says which train, so all the others do."""
+    """Whether a file lists the test slides and none lists the training slides, so that all other slides train."""
     unused_splits: Sequence[str] = ()
-    """Warnings of columns that look like a split, when no sheet gives one."""
+    """Warnings about columns that look like a split, when no sheet gives one."""
     hospitals: Mapping[str, str] = field(default_factory=dict)
-    """By TCGA site code."""
+    """The hospital of each TCGA site code."""
     people: People = field(default_factory=lambda: People([], {}))
 
 
-def combine(sheets: Sequence[Sheet], settings: CohortSettings, need_labels: bool = True) -> Combined:
-    hospitals = {code: name for sheet in sheets for code, name in sheet.hospitals.items()}
-    notes = [text for sheet in sheets for text in sheet.notes]
+def combine(sheets: Sequence[Sheet], settings: CohortSettings, need_labels: bool = True) -> CombinedSheets:
+    hospitals: dict[str, str] = {}
+    notes = []
+    for sheet in sheets:
+        hospitals |= sheet.hospitals
+        notes += sheet.notes
     sheets = [sheet for sheet in sheets if not sheet.hospitals]
     if not sheets:
         raise Refusal("A table of site codes names no slides. Add a sheet that does, with another --labels.")
-    names_label = settings.label_column == CohortSettings().label_column and all(
-        "label" not in sheet.columns for sheet in sheets
-    )
-    rows, sides = list[Row](), set()
+
+    roles = {role for sheet in sheets for role in sheet.columns}
+    manifests_may_label = "label" not in roles and settings.label_column == CohortSettings().label_column
+    required = configured_columns(settings)
+    if not need_labels or (manifests_may_label and any(is_manifest(sheet.header) for sheet in sheets)):
+        required.pop("label", None)
+
+    rows: list[Row] = []
+    listed_splits = set()
     for sheet in sheets:
-        added: dict[str, Any] = {}
-        if names_label and is_manifest(sheet.header) and (study := study_in_name(sheet.name)):
-            added |= {"label": study, "of_patient": True}
-        elif names_label and is_manifest(sheet.header) and need_labels:
-            raise Refusal(
-                f"The manifest {sheet.name} holds no labels. Put its TCGA study in the file's name, as in "
-                "TCGA-LUAD.txt, or add a sheet that has them, such as a clinical export."
-            )
-        if len(sheets) > 1 and sheet.side and "split" not in sheet.columns:
-            added["split"] = sheet.side
-            sides.add(sheet.side)
-        if added:
-            given = " and ".join(f"the {what} {added[what]}" for what in ("label", "split") if what in added)
-            notes.append(f"By its name, {sheet.name} gives {count(len(sheet.rows), 'row')} {given}.")
-        rows += (replace(row, **added) for row in sheet.rows) if added else sheet.rows
-    labelled = not need_labels or (names_label and any(is_manifest(sheet.header) for sheet in sheets))
-    _refuse_missing_columns(sheets, settings, labelled)
-    others_train = "test" in sides and "train" not in sides and all("split" not in sheet.columns for sheet in sheets)
-    _refuse_idle(sheets)
-    unused = [] if any(row.split for row in rows) else list(_unused_splits(sheets))
-    if missing := missing_labels({row.label for row in rows if row.label}, settings.missing_labels):
+        if manifests_may_label and is_manifest(sheet.header):
+            sheet = _labelled_by_name(sheet, need_labels, notes)
+        split = split_in_file_name(sheet.name)
+        if split and len(sheets) > 1 and "split" not in sheet.columns:
+            sheet = _with_values_from_name(sheet, f"the split {split}", notes, split=split)
+            listed_splits.add(split)
+        rows += sheet.rows
+    _refuse_missing_columns(sheets, required)
+    _refuse_unused_sheets(sheets)
+
+    missing = missing_labels({row.label for row in rows if row.label}, settings.missing_labels)
+    if missing:
         notes.append(f"These labels are read as missing (see cohort.missing_labels): {examples(sorted(missing))}")
         rows = [replace(row, label=None) if row.label in missing else row for row in rows]
+    for column in ("label", "patient", "site"):
+        rows = _unify_spellings(rows, column)
+
     people = find_people(sheets)
     if need_labels and not (settings.patient_column or settings.patient_pattern):
         refuse_doubtful_ids(sheets, people)
-    return Combined(_spell_alike(rows), notes, others_train, unused, hospitals, people)
+
+    others_train = "test" in listed_splits and "train" not in listed_splits and "split" not in roles
+    unused_splits = []
+    if not any(row.split for row in rows):
+        unused_splits = [_unused_split_warning(sheet) for sheet in sheets if sheet.split_like]
+    return CombinedSheets(rows, notes, others_train, unused_splits, hospitals, people)
 
 
-def _refuse_idle(sheets: Sequence[Sheet]) -> None:
-    """A list of held-out slides under a name that does not say so would else be passed over, and trained on."""
+def _labelled_by_name(manifest: Sheet, need_labels: bool, notes: list[str]) -> Sheet:
+    study = study_in_name(manifest.name)
+    if study:
+        return _with_values_from_name(manifest, f"the label {study}", notes, label=study, of_patient=True)
+    if need_labels:
+        raise Refusal(
+            f"The manifest {manifest.name} holds no labels. Put its TCGA study in the file's name, as in "
+            "TCGA-LUAD.txt, or add a sheet that has labels, such as a clinical export."
+        )
+    return manifest
+
+
+def _with_values_from_name(sheet: Sheet, description: str, notes: list[str], **values: Any) -> Sheet:
+    notes.append(f"The file name {sheet.name} gives its {count(len(sheet.rows), 'row')} {description}.")
+    return replace(sheet, rows=[replace(row, **values) for row in sheet.rows])
+
+
+def _refuse_missing_columns(sheets: Sequence[Sheet], required: Mapping[str, str]) -> None:
+    for role, name in required.items():
+        found = {normalize_column(sheet.columns.get(role, "")) for sheet in sheets}
+        if normalize_column(name) not in found:
+            titles = dict.fromkeys(title for sheet in sheets for title in sheet.header)
+            raise Refusal(
+                f"There is no {name!r} column in {examples([sheet.name for sheet in sheets])}. The columns are: "
+                f"{examples(titles, COLUMNS_SHOWN)}. Choose one with --set cohort.{role}_column=NAME."
+            )
+
+
+def _refuse_unused_sheets(sheets: Sequence[Sheet]) -> None:
+    """Refuses a sheet that adds nothing. It may list held-out slides, which would otherwise be trained on."""
     for sheet in sheets:
-        if len(sheet.columns) > 1 or sheet.side or is_manifest(sheet.header):
+        if len(sheet.columns) > 1 or split_in_file_name(sheet.name) or is_manifest(sheet.header):
             continue
         others = [other for other in sheets if other is not sheet]
         if others and ("patient" in sheet.columns or any("slide" in other.columns for other in others)):
             raise Refusal(
-                f"The sheet {sheet.name} adds nothing to the others. Its columns are: {examples(sheet.header, 250)}. "
-                "Name one with --set cohort.label_column=NAME (or patient_column, site_column, split_column). "
-                "If it lists one side of the split, put train, val or test in its file's name."
+                f"The sheet {sheet.name} adds nothing to the other sheets. "
+                f"Its columns are: {examples(sheet.header, COLUMNS_SHOWN)}. "
+                "Choose one with --set cohort.label_column=NAME (or patient_column, site_column, split_column). "
+                "If it lists the training, validation or test set, put train, val or test in the file's name."
             )
 
 
-def _unused_splits(sheets: Sequence[Sheet]) -> Iterator[str]:
-    for sheet in sheets:
-        if title := sheet.split_like:
-            yield (
-                f"The column {title!r} of {sheet.name} holds train and test, but is not the split that is used. "
-                f"Use it with --set {shlex.quote(f'cohort.split_column={title}')}, or confirm with "
-                "--set split.by=patient."
-            )
+def _unused_split_warning(sheet: Sheet) -> str:
+    setting = shlex.quote(f"cohort.split_column={sheet.split_like}")
+    return (
+        f"The column {sheet.split_like!r} of {sheet.name} holds train and test, but is not used as the split. "
+        f"Use it with --set {setting}, or silence this warning with --set split.by=patient."
+    )
 
 
-def _refuse_missing_columns(sheets: Sequence[Sheet], settings: CohortSettings, labelled: bool) -> None:
-    for meaning, name in asked_columns(settings).items():
-        if meaning == "label" and labelled:
-            continue
-        if all(normalize_column(sheet.columns.get(meaning, "")) != normalize_column(name) for sheet in sheets):
-            cells = dict.fromkeys(cell for sheet in sheets for cell in sheet.header)
-            named, one = ", ".join(sheet.name for sheet in sheets), len(sheets) == 1
-            raise Refusal(
-                f"The sheet{f' {named} has' if one else f's {named} have'} no {name!r} column. "
-                f"The columns are: {examples(cells, 250)}. Name another with --set cohort.{meaning}_column=NAME."
-            )
+def _unify_spellings(rows: list[Row], column: str) -> list[Row]:
+    """Gives equal values, such as `LUAD` and `luad` or `1` and `1.0`, the spelling that most rows have."""
+    texts = list(map(attrgetter(column), rows))
+    counts = Counter(filter(None, texts))
+    commonest: dict[str, str] = {}
+    corrections: dict[str, Any] = {}
+    for text in sorted(sorted(counts), key=counts.__getitem__, reverse=True):
+        spelling = commonest.setdefault(_canonical(text), text)
+        if spelling != text:
+            corrections[text] = {column: spelling}
+    return [
+        replace(row, **corrections[text]) if text in corrections else row for row, text in zip(rows, texts, strict=True)
+    ]
 
 
-def _spell_alike(rows: list[Row]) -> list[Row]:
-    """`LUAD` and `luad`, or `1` and `1.0`, are one value, spelt as most rows spell it."""
-
-    def same(text: str) -> str:
-        folded = with_plain_minus(normalize_name(text)).removesuffix(".")
-        return folded[:-2] if folded.endswith((".0", ",0")) and folded[:-2].isdecimal() else folded
-
-    for column in ("label", "patient", "site"):
-        counts = Counter(filter(None, texts := list(map(attrgetter(column), rows))))
-        usual: dict[str, str] = {}
-        ranked = sorted(sorted(counts), key=counts.__getitem__, reverse=True)
-        respelt: dict[str, Any] = {text: to for text in ranked if (to := usual.setdefault(same(text), text)) != text}
-        rows = [replace(r, **{column: respelt[t]}) if t in respelt else r for r, t in zip(rows, texts, strict=True)]
-    return rows
+def _canonical(text: str) -> str:
+    text = normalize_label(text).removesuffix(".")
+    return text[:-2] if text.endswith((".0", ",0")) and text[:-2].isdecimal() else text

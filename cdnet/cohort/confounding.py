@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import NamedTuple
 
-_MOST_GAP = 0.5
-_FEWEST_SLIDES = 5
-_MOST_TRAITS = 10
+_MAX_GAP = 0.5
+_MIN_SLIDES = 5
+_MAX_TRAITS = 10
 
 
-class Share(NamedTuple):
+class ClassShare(NamedTuple):
     """How many of one class's slides have the trait."""
 
     label: str
@@ -26,8 +26,8 @@ class Share(NamedTuple):
 
 
 class Imbalance(NamedTuple):
-    most: Share
-    least: Share
+    most: ClassShare
+    least: ClassShare
 
     @property
     def gap(self) -> float:
@@ -38,20 +38,20 @@ class Imbalance(NamedTuple):
 
 
 def imbalance(labels: Sequence[str], has_trait: Sequence[bool]) -> Imbalance:
-    """The classes in which the trait is most and least common."""
+    """Returns the classes in which the trait is most and least common."""
     having = Counter(compress(labels, has_trait))
-    shares = [Share(label, having[label], slides) for label, slides in sorted(Counter(labels).items())]
+    shares = [ClassShare(label, having[label], slides) for label, slides in sorted(Counter(labels).items())]
     shares.sort(key=lambda share: share.fraction)
     return Imbalance(shares[-1], shares[0])
 
 
 def confounded(labels: Sequence[str], traits: Sequence[str | None]) -> str | None:
-    """A warning, if one of these traits tells two classes apart. Each slide has one trait, or none."""
-    for trait, _ in Counter(filter(None, traits)).most_common(_MOST_TRAITS):
+    """Returns a warning if one of the traits tells two classes apart. Each slide has one trait, or none."""
+    for trait, _ in Counter(filter(None, traits)).most_common(_MAX_TRAITS):
         found = imbalance(labels, [each == trait for each in traits])
-        if found.gap > _MOST_GAP and found.most.having >= _FEWEST_SLIDES:
+        if found.gap > _MAX_GAP and found.most.having >= _MIN_SLIDES:
             return (
                 f"The classes differ in how their slides were made: {trait} is found in {found}. "
-                "The classifier may learn that in place of the disease."
+                "The classifier may learn that instead of the disease."
             )
     return None

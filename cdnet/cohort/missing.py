@@ -1,15 +1,15 @@
-"""Which cells say that a value is missing, and which are classes that only look so."""
+"""Telling missing values from classes that only look like them."""
 
 import re
 from collections.abc import Collection
 
-from cdnet.cohort.text import normalize_name, with_plain_minus
+from cdnet.cohort.text import normalize_label, normalize_name
 from cdnet.errors import Refusal
 from cdnet.wording import examples
 
 _PHRASES = re.compile(
     r"na|nan|nat|null|missing|unk|unknown|unavailable|unspecified|untested|nodata|noresult|pending|tbd|qns|"
-    r"(performedbut)?not(available|applicable|reported|recorded|specified|stated|known|performed|done|tested|"
+    r"(performedbut)?not(available|applicable|reported|recorded|specified|setting|known|performed|done|tested|"
     r"assessed|evaluated|evaluable|determined|allowedtocollect)"
 )
 _PUNCTUATION = re.compile(r"[\s\-_./?#*<>()\[\]]")
@@ -21,20 +21,20 @@ _GRADES = {"mild", "moderate", "severe", "minimal", "marked", "weak", "strong", 
 
 
 def is_missing(text: str) -> bool:
-    folded = normalize_name(text)
-    letters = _PUNCTUATION.sub("", with_plain_minus(folded))
-    return not letters or bool(_PHRASES.fullmatch(letters) or _TCGA_REMARK.fullmatch(folded))
+    text = normalize_label(text)
+    letters = _PUNCTUATION.sub("", text)
+    return not letters or bool(_PHRASES.fullmatch(letters) or _TCGA_REMARK.fullmatch(text))
 
 
-def missing_labels(labels: Collection[str], stated: str | None) -> set[str]:
-    """Those of a column's values that are no class. `stated` is the setting `cohort.missing_labels`."""
-    if stated:
-        listed = {normalize_name(text) for text in stated.split(",")}
+def missing_labels(labels: Collection[str], setting: str | None) -> set[str]:
+    """Returns the labels that mean "missing". `setting` is the value of `cohort.missing_labels`."""
+    if setting:
+        listed = {normalize_name(text) for text in setting.split(",")}
         return {label for label in labels if normalize_name(label) in listed}
 
     missing = {label for label in labels if is_missing(label)}
     classes = {normalize_name(label) for label in labels if label not in missing}
-    minuses = {label for label in missing if _MINUS_SCORE.fullmatch(with_plain_minus(normalize_name(label)))}
+    minuses = {label for label in missing if _MINUS_SCORE.fullmatch(normalize_label(label))}
     if minuses and any(map(_PLUS_SCORE.fullmatch, classes)):
         # Beside `+` and `++`, a minus is the negative score, unless the column has another.
         if classes & {"0", "neg", "negative"}:
@@ -51,6 +51,6 @@ def missing_labels(labels: Collection[str], stated: str | None) -> set[str]:
 def _ambiguous(label: str, labels: Collection[str]) -> Refusal:
     return Refusal(
         f"The label {label!r} may be a class or a missing value. The labels are: {examples(sorted(labels))}. "
-        f"List all that mean missing, with commas between them, as in --set 'cohort.missing_labels={label},NA'. "
-        "Every other label is then a class."
+        f"List all the labels that mean missing, separated by commas, "
+        f"as in --set 'cohort.missing_labels={label},NA'. Every other label is then a class."
     )

@@ -1,23 +1,27 @@
-"""One sheet: a table of slides, a table of patients, a bare list of slides, or GDC's manifest or site codes."""
+"""Reading one sheet: a table of slides or patients, a bare list of slides, or GDC's manifest or site codes."""
 
-from collections.abc import Iterator, Mapping
+import math
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, repeat
 from pathlib import Path
+from typing import Any
 
-from cdnet.cohort.cells import Line, read_cells
-from cdnet.cohort.columns import Names, unknown_ids
+from cdnet.cohort.cells import Line, cell_at, read_cells
+from cdnet.cohort.columns import COLUMNS_SHOWN, ColumnFinder, unknown_ids
 from cdnet.cohort.gdc import is_manifest
 from cdnet.cohort.hospitals import is_site_table, read_site_table
-from cdnet.cohort.text import SIDES, normalize_column, side_in_name, side_named
-from cdnet.cohort.values import values_of
+from cdnet.cohort.missing import is_missing
+from cdnet.cohort.text import SPLIT_NAMES, normalize_column, normalize_name, parse_split, split_in_file_name
 from cdnet.config.cohort import CohortSettings
 from cdnet.errors import Refusal
 from cdnet.slides.discover import EXTENSIONS
 from cdnet.wording import examples
 
-_OTHER_ID = "other id: "
-_UNKNOWN_ID = "unknown id: "
+_FORMULA_ERRORS = {"#DIV/0!", "#REF!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!"}
+_ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?[Ee]\+\d\d")
+"""A long number as a spreadsheet saves it, such as `1.23457E+11`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,12 +35,12 @@ class Row:
     mpp: float | None = None
     tissue: str | None = None
     of_patient: bool = False
-    """The label describes the patient, so it may be untrue of one of their slides."""
+    """Whether the label describes the patient, so that it may be untrue of one of their slides."""
     line: int = field(default=0, compare=False)
     sheet: str = field(default="", compare=False)
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         return f"line {self.line} of {self.sheet}" if self.sheet else f"line {self.line}"
 
 
@@ -45,94 +49,145 @@ class Sheet:
     name: str
     header: list[str]
     columns: dict[str, str]
-    """The header's cells, by meaning."""
+    """The title of each role's column."""
     rows: list[Row]
     notes: list[str]
     split_like: str | None = None
-    """A column that holds both `train` and `test`, whatever it is called."""
+    """The title of a column that holds both `train` and `test`."""
     hospitals: dict[str, str] = field(default_factory=dict)
-    """By TCGA site code. Only GDC's table of codes has these, and it has no rows."""
-    other_ids: dict[str, list[str | None]] = field(default_factory=dict)
-    """By title, the values of further columns that may name the person: one for each row."""
-    unknown_ids: dict[str, list[str]] = field(default_factory=dict)
-    """The same for id columns whose titles do not say what they identify."""
-
-    @property
-    def side(self) -> str | None:
-        return side_in_name(self.name)
+    """The hospital of each TCGA site code. Only GDC's table of codes has these, and it has no `rows`."""
+    person_ids: dict[str, list[Any]] = field(default_factory=dict)
+    """The other columns that may identify the person, by title, with a value for each row."""
+    unknown_ids: dict[str, list[Any]] = field(default_factory=dict)
+    """The id columns whose titles do not say what they identify, likewise."""
 
 
 def read_sheet(path: Path, settings: CohortSettings, source: str = "") -> Sheet:
-    """`source` is what later messages call it."""
-    names, notes = Names(settings), list[str]()
-    lines = read_cells(path, names.likeness, notes.append)
+    """Reads a sheet. Later messages about its rows call it `source`."""
+    finder = ColumnFinder(settings)
+    notes: list[str] = []
+    lines = read_cells(path, finder.header_score, notes.append)
     top = next(lines)
     header = top[1]
-    columns = names.columns(header, path)
-    if is_site_table(header) and not columns.keys() & {"slide", "patient"}:
-        return Sheet(path.name, header, {}, [], notes, hospitals=read_site_table(header, lines, path))
-    if not columns and side_in_name(path.name):
-        return Sheet(path.name, header, {"slide": header[0]}, _listed(top, lines, source), notes)
-    if not columns.keys() & {"slide", "patient"}:
-        raise Refusal(f"The sheet {path} has no 'slide_id' column. Its columns are: {examples(header, 40)}.")
+    columns = finder.columns(header, path)
 
-    titles = {meaning: header[at] for meaning, at in columns.items()}
-    id_columns = {f"{_OTHER_ID}{title}": at for title, at in names.other_ids(header, columns).items()}
-    read = columns | id_columns
-    unknown_columns = {f"{_UNKNOWN_ID}{title}": at for title, at in unknown_ids(header, read.values()).items()}
-    numbers, texts, split_like = _body(lines, header, read | unknown_columns, path)
-    unknown = {key.removeprefix(_UNKNOWN_ID): texts.pop(key) for key in unknown_columns}
-    values = values_of(texts, numbers, path)
-    other_ids = {key.removeprefix(_OTHER_ID): values[key] for key in id_columns if any(values[key])}
-    if other_ids and not any(values["patient"]):
-        titles["patient"] = next(iter(other_ids))
-        values["patient"] = other_ids.pop(titles["patient"])
-    is_vague = normalize_column(titles.get("split", "split")) not in (
-        "split",
-        normalize_column(settings.split_column or ""),
-    )
-    if is_vague and not all(map(side_named, set(values["split"]) - {None})):
+    if "slide" not in columns and "patient" not in columns:
+        if is_site_table(header):
+            return Sheet(path.name, header, {}, [], notes, hospitals=read_site_table(header, lines, path))
+        if not columns and split_in_file_name(path.name):
+            return Sheet(path.name, header, {"slide": header[0]}, _bare_list(top, lines, source), notes)
+        raise Refusal(f"The sheet {path} has no 'slide_id' column. Its columns are: {examples(header, COLUMNS_SHOWN)}.")
+
+    person_columns = finder.person_ids(header, columns)
+    known = {*columns.values(), *person_columns.values()}
+    unknown_columns = unknown_ids(header, known)
+    body = _SheetBody(path, header, lines, known.union(unknown_columns.values()))
+
+    titles = {role: header[index] for role, index in columns.items()}
+    values = {role: body.values(index, role) for role, index in columns.items()}
+    person_ids = {title: body.values(index, "patient") for title, index in person_columns.items()}
+    person_ids = {title: ids for title, ids in person_ids.items() if any(ids)}
+    unknown = {title: body.texts[index] for title, index in unknown_columns.items()}
+    if person_ids and not any(values["patient"]):
+        titles["patient"] = next(iter(person_ids))
+        values["patient"] = person_ids.pop(titles["patient"])
+    if "split" in titles and not _is_split_column(titles["split"], values["split"], settings):
         del values["split"], titles["split"]
+
     of_patient = "slide" not in columns or normalize_column(titles.get("label", "")).endswith("projectid")
-    given = (values.get(meaning, repeat(None)) for meaning in ("label", "patient", "site", "split", "mpp", "tissue"))
-    rows = list(map(Row, values.get("slide", repeat("")), *given, repeat(of_patient), numbers, repeat(source)))
+    slides = values.get("slide", repeat(""))
+    fields = [values.get(role, repeat(None)) for role in ("label", "patient", "site", "split", "mpp", "tissue")]
+    rows = list(map(Row, slides, *fields, repeat(of_patient), body.line_numbers, repeat(source)))
     if is_manifest(header):
         rows = [row for row in rows if row.slide.lower().endswith(EXTENSIONS)]
-        other_ids, unknown = {}, {}
+        person_ids = unknown = {}
     if not rows:
-        raise Refusal(f"The sheet {path} has a header and no rows{' of slides' if is_manifest(header) else ''}.")
-    return Sheet(path.name, header, titles, rows, notes, split_like, other_ids=other_ids, unknown_ids=unknown)
+        raise Refusal(f"The sheet {path} has a header, but no rows of slides or patients.")
+    return Sheet(path.name, header, titles, rows, notes, body.split_like, person_ids=person_ids, unknown_ids=unknown)
 
 
-def _body(
-    lines: Iterator[Line], header: list[str], columns: Mapping[str, int], path: Path
-) -> tuple[list[int], dict[str, list[str]], str | None]:
-    """The rows' line numbers, the cells of the columns that have a meaning, and the sheet's `split_like`."""
-    numbers, texts, sides = [], {meaning: list[str]() for meaning in columns}, set[tuple[int, str]]()
-    for line, cells in lines:
-        if _is_comment(cells):
-            continue
-        if any(cells[len(header) :]):
-            raise Refusal(
-                f"Line {line} of {path} has more values than the header has columns. "
-                "Quote a value that holds a separator."
-            )
-        if not SIDES.keys().isdisjoint(map(str.lower, cells)):
-            sides.update((at, side) for at, cell in enumerate(cells) if (side := SIDES.get(cell.lower())))
-        numbers.append(line)
-        for meaning, at in columns.items():
-            texts[meaning].append(cells[at] if at < len(cells) else "")
-    split_like = next((title for at, title in enumerate(header) if {(at, "train"), (at, "test")} <= sides), None)
-    return numbers, texts, split_like
+class _SheetBody:
+    """The rows below the header. Only the `wanted` columns are kept in memory."""
+
+    def __init__(self, path: Path, header: list[str], lines: Iterator[Line], wanted: set[int]) -> None:
+        self.path = path
+        self.line_numbers: list[int] = []
+        self.texts: dict[int, list[str]] = {index: [] for index in wanted}
+        splits_seen: set[tuple[int, str | None]] = set()
+        for number, cells in lines:
+            if _is_comment(cells):
+                continue
+            if any(cells[len(header) :]):
+                raise Refusal(
+                    f"Line {number} of {path} has more values than the header has columns. "
+                    "Put quotation marks around a value that contains the separator."
+                )
+            if not SPLIT_NAMES.keys().isdisjoint(map(str.lower, cells)):
+                splits_seen.update(enumerate(SPLIT_NAMES.get(cell.lower()) for cell in cells))
+            self.line_numbers.append(number)
+            for index, texts in self.texts.items():
+                texts.append(cell_at(cells, index))
+        split_like = (title for at, title in enumerate(header) if {(at, "train"), (at, "test")} <= splits_seen)
+        self.split_like = next(split_like, None)
+
+    def values(self, index: int, role: str) -> list[Any]:
+        """Returns a column's values, with None for those that are missing. A repeated text is parsed once."""
+        texts = self.texts[index]
+        parsed = dict.fromkeys(texts)
+        for text in parsed:
+            try:
+                parsed[text] = _parse_cell(text, role)
+            except Refusal as problem:
+                raise Refusal(f"Line {self.line_numbers[texts.index(text)]} of {self.path} {problem}") from None
+        if role == "slide":
+            return [text or f"(no slide id on line {n})" for text, n in zip(texts, self.line_numbers, strict=True)]
+        return list(map(parsed.get, texts))
 
 
-def _listed(top: Line, rest: Iterator[Line], source: str) -> list[Row]:
-    """The first column of a list with no header, or with the header and index that pandas or R gives one."""
+def _parse_cell(text: str, role: str) -> str | float | None:
+    """Returns a cell's value. A refusal's text continues the sentence "Line N of SHEET"."""
+    if "\n" in text:
+        raise Refusal("has a value that runs over several lines. Is a quotation mark left open?")
+    if text in _FORMULA_ERRORS:
+        raise Refusal(f"holds {text}, from a formula that failed. Correct or empty the cell.")
+    if role in ("slide", "label"):  # Which labels mean "missing" depends on the other sheets too.
+        return text or None
+    if is_missing(text):
+        return None
+    if role == "mpp":
+        return _parse_mpp(text)
+    if _ROUNDED_NUMBER.fullmatch(text):
+        raise Refusal(f"holds {text}, an id that a spreadsheet has rounded. Format the column as text and refill it.")
+    return text
+
+
+def _parse_mpp(text: str) -> float:
+    try:
+        mpp = float(normalize_name(text).replace(",", "."))
+    except ValueError:
+        mpp = math.nan
+    if not math.isfinite(mpp):
+        raise Refusal(f"has an mpp of {text!r}. Write a number of µm per pixel, such as 0.25.")
+    return mpp
+
+
+def _is_split_column(title: str, values: list[str | None], settings: CohortSettings) -> bool:
+    """A column with a vague title, such as `set`, is the split only if all its values name a split."""
+    if normalize_column(title) in ("split", normalize_column(settings.split_column or "")):
+        return True
+    return all(parse_split(value) for value in set(values) if value)
+
+
+def _bare_list(top: Line, rest: Iterator[Line], source: str) -> list[Row]:
+    """Reads the first column of a list that has no header, or has the header and index that pandas or R writes."""
     lines = [line for line in chain([top], rest) if not _is_comment(line[1])]
-    at = int(len(top[1]) > 1 and not top[1][0])
-    numbered = top[1] == [str(n) for n in range(len(top[1]))] and not all(cells[0].isdecimal() for _, cells in lines)
-    lines = lines[1:] if at or numbered else lines
-    return [Row(cells[at], line=line, sheet=source) for line, cells in lines if any(cells[at : at + 1])]
+    header = top[1]
+    has_index = len(header) > 1 and not header[0]
+    counts_columns = header == [str(number) for number in range(len(header))]
+    if has_index or (counts_columns and not all(cells[0].isdecimal() for _, cells in lines)):
+        lines = lines[1:]
+    rows = (Row(cell_at(cells, int(has_index)), line=number, sheet=source) for number, cells in lines)
+    return [row for row in rows if row.slide]
 
 
 def _is_comment(cells: list[str]) -> bool:

@@ -1,4 +1,4 @@
-"""Dealing groups of slides to sides, so that each side gets its share of every class."""
+"""Assigning groups of slides to splits, so that each split gets its share of every class."""
 
 import hashlib
 from collections import Counter
@@ -9,33 +9,34 @@ from functools import partial
 def stratify(
     groups: Mapping[str, Mapping[str, int]], shares: Mapping[str, float], fixed: Mapping[str, str], seed: int
 ) -> dict[str, str]:
-    """Each group's side. `groups` counts patients by class; a group in `fixed` stays where it is.
+    """Returns each group's split. `groups` counts patients by class, and a group in `fixed` keeps its split.
 
-    Large groups go first, each to the side where it adds least to the squared counts weighed by the
-    shares. For single patients this is Sainte-Laguë apportionment, class by class. The result depends
-    on the names and the seed alone, never on their order.
+    Large groups are assigned first, each to the split where it adds least to the squared class counts, weighted by
+    the shares. For single patients this is Sainte-Laguë apportionment, class by class. The result depends
+    only on the groups' names and the seed, never on their order.
     """
     totals: Counter[str] = Counter()
-    held: dict[str, Counter[str]] = {side: Counter() for side in shares}
-    sides = {name: fixed[name] for name in groups if name in fixed}
+    assigned: dict[str, Counter[str]] = {split: Counter() for split in shares}
+    splits = {name: fixed[name] for name in groups if name in fixed}
     for name, group in groups.items():
         _add(group, totals)
-        if name in sides:
-            _add(group, held[sides[name]])
+        if name in splits:
+            _add(group, assigned[splits[name]])
 
-    def cost(group: list[tuple[str, int]], side: str) -> tuple[float, float]:
-        growth = sum([n * (2 * held[side][label] + n) / totals[label] for label, n in group])
-        return growth / shares[side], held[side].total() / shares[side]
+    def cost(group: list[tuple[str, int]], split: str) -> tuple[float, float]:
+        counts = assigned[split]
+        growth = sum([n * (2 * counts[label] + n) / totals[label] for label, n in group])
+        return growth / shares[split], counts.total() / shares[split]
 
-    def turn(name: str) -> tuple[int, bytes]:
+    def order(name: str) -> tuple[int, bytes]:
         return -sum(groups[name].values()), hashlib.sha256(f"{seed}/{name}".encode()).digest()
 
-    for name in sorted(groups.keys() - sides.keys(), key=turn):
-        sides[name] = min(shares, key=partial(cost, sorted(groups[name].items())))
-        _add(groups[name], held[sides[name]])
-    return sides
+    for name in sorted(groups.keys() - splits.keys(), key=order):
+        splits[name] = min(shares, key=partial(cost, sorted(groups[name].items())))
+        _add(groups[name], assigned[splits[name]])
+    return splits
 
 
 def _add(group: Mapping[str, int], counts: Counter[str]) -> None:
-    for label, number in group.items():  # several times as quick as `Counter.update`
+    for label, number in group.items():  # This is several times as fast as `Counter.update`.
         counts[label] += number

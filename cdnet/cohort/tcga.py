@@ -27,23 +27,24 @@ class Barcode(NamedTuple):
 
 
 def barcode(slide_id: str) -> Barcode | None:
-    """The barcode is the text before the first dot, of any length: a patient may have both DX1 and DX10."""
+    """Parses the text before the first dot, of any length: a patient may have both DX1 and DX10."""
     found = _NAME.fullmatch(slide_id.upper())
     return Barcode(*found.group(1, 2, 3)) if found else None
 
 
 def site_of_patient(name: str) -> str | None:
-    """`05` for `TCGA-05-4244`."""
-    return code.site if (code := barcode(f"{name}-01")) else None
+    """Returns `05` for `TCGA-05-4244`."""
+    code = barcode(f"{name}-01")
+    return code.site if code else None
 
 
 def as_site_code(text: str) -> str:
-    """A spreadsheet saves the code 05 as 5."""
+    """Restores the leading zero that a spreadsheet drops from a code such as 05."""
     return text.upper().zfill(2)
 
 
 def is_site_code(site: str | None, slide_id: str, patient: str | None) -> bool:
-    """Whether a slide's site is only the code in its barcode, and so names no hospital."""
+    """Returns whether a slide's site is only the code in its barcode, and so names no hospital."""
     if not site or len(site) > 2:
         return False
     code = barcode(slide_id)
@@ -51,6 +52,6 @@ def is_site_code(site: str | None, slide_id: str, patient: str | None) -> bool:
 
 
 def study_in_name(name: str) -> str | None:
-    """`LUAD` for a file called `gdc_manifest-TCGA-LUAD.txt`."""
+    """Returns `LUAD` for a file called `gdc_manifest-TCGA-LUAD.txt`."""
     studies = set(_STUDY.findall(name.upper()))
     return studies.pop() if len(studies) == 1 else None

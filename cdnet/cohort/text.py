@@ -1,34 +1,45 @@
-"""When two spellings mean the same."""
+"""Normalising names, so that two spellings of one thing compare equal."""
 
 import re
 import unicodedata
 
-SIDES = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
-    ("val", "valid", "validation"), "val"
-)
+SPLIT_NAMES = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
 
 
 def normalize_name(text: str) -> str:
-    """What is left of a name when case, spacing and Unicode form are set aside."""
+    """Returns the name with its case, spacing and Unicode form normalised."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def normalize_column(name: str) -> str:
-    """A column's name, folded and without spaces or punctuation."""
+    """Returns the normalised name without spaces or punctuation."""
     return re.sub(r"[\W_]+", "", normalize_name(name))
 
 
-def with_plain_minus(text: str) -> str:
-    """Word processors turn a hyphen into a dash."""
-    return re.sub("[\u2010-\u2015\u2212]", "-", text)
+def normalize_label(text: str) -> str:
+    """Returns the normalised name with hyphens for dashes, which word processors substitute."""
+    return re.sub("[\u2010-\u2015\u2212]", "-", normalize_name(text))
 
 
-def side_named(text: str) -> str | None:
-    """`train`, `val` or `test`, if that is what a split cell means."""
-    return SIDES.get(normalize_name(text).removesuffix("."))
+def words_in(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", text)
 
 
-def side_in_name(name: str) -> str | None:
-    """The side that a file's name speaks of, as `TEST_ID.csv` does."""
-    sides = set(map(side_named, re.findall("[A-Z]?[a-z]+|[A-Z]+", name))) - {None}
-    return sides.pop() if len(sides) == 1 else None
+def parse_split(text: str) -> str | None:
+    """Returns `train`, `val` or `test`, if the text means one of them."""
+    return SPLIT_NAMES.get(normalize_name(text).removesuffix("."))
+
+
+def split_in_file_name(name: str) -> str | None:
+    """Returns the one split that a file's name mentions: `test` for `TEST_ID.csv`."""
+    words = re.findall("[A-Z]?[a-z]+|[A-Z]+", name)
+    splits = set(map(parse_split, words)) - {None}
+    return splits.pop() if len(splits) == 1 else None

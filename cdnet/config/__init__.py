@@ -1,3 +1,3 @@
-"""Typed settings: one module a section, joined in `settings`."""
+"""Typed settings: one module for each section, combined in `settings`."""
 
 DEFAULT_PRESET = "tcga-lung"

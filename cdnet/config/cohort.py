@@ -12,21 +12,21 @@ class CohortSettings(Section):
     label_column: str = "label"
     """The sheet's column that holds the class."""
     missing_labels: str | None = None
-    """The labels that mean missing, with commas between them. Unset: NA, unknown, [Not Available] and the like."""
+    """The labels that mean missing, separated by commas. Default: NA, unknown, [Not Available] and similar."""
     patient_column: str | None = None
-    """The sheet's column that names the patient. Unset: of those with a usual name, the coarsest."""
+    """The sheet's column that identifies the patient. Default: the coarsest of patient_id, case_id, MRN and similar."""
     patient_pattern: str | None = None
-    """A regular expression that finds the patient in a slide's name: its first group, or else all that it matches."""
+    """A regular expression that finds the patient in a slide's name: its first group, or else the whole match."""
     site_column: str | None = None
-    """The sheet's column that names the site, if it has none of the usual names."""
+    """The sheet's column that names the site, if its name is not a standard one."""
     split_column: str | None = None
-    """The sheet's column that says train, val or test, if it has none of the usual names."""
+    """The sheet's column that says train, val or test, if its name is not a standard one."""
     keep_frozen: bool = False
-    """Give a patient's label to their frozen sections too. It never reaches their normal tissue."""
+    """Give a patient's label to their frozen sections too. Normal-tissue slides never get it."""
     regions: str | None = None
     """A folder of QuPath files named SLIDE_ID.geojson; a slide that has one is tiled inside its regions only."""
     max_failed_fraction: float = Field(0.1, ge=0, le=1)
-    """The run fails when more than this share of the slides fail. One failure is borne unless this is 0."""
+    """The run fails if more than this fraction of the slides fail. One failure is always allowed, unless this is 0."""
 
     @field_validator("patient_pattern")
     @classmethod
@@ -40,17 +40,17 @@ class CohortSettings(Section):
 
 class SplitSettings(Section):
     by: Literal["patient", "site", "sheet"] | None = None
-    """What stays together. Unset: `sheet` if the sheet has a split column and there are no folds, else `patient`."""
+    """How to split. Default: sheet if the sheet has a split column and outer_folds is not set, otherwise patient."""
     test_fraction: float = Field(0.2, gt=0, lt=1)
-    """The share of each class's patients that is held out."""
+    """The fraction of each class's patients that is held out as the test set."""
     outer_folds: int | None = Field(None, ge=2, le=100)
-    """Test every patient once, in this many folds, instead of holding out one set."""
+    """Cross-validate with this many folds, so that every patient is tested once, instead of holding out one set."""
     seed: int = Field(0, ge=0)
-    """Seeds the dealing of patients."""
+    """The seed for assigning patients to splits."""
     allow_pretraining_overlap: bool = False
     """Accept a given encoder that was pre-trained on held-out patients. The report then says so."""
     allow_patient_overlap: bool = False
-    """Accept a sheet that puts patients on two sides, to reproduce published figures. They will be too good."""
+    """Accept a sheet that puts a patient in several splits, to reproduce published figures. They will be optimistic."""
 
     @model_validator(mode="after")
     def _sheet_has_no_folds(self) -> Self:

@@ -11,7 +11,7 @@ class MonitoringSettings(Section):
     pushgateway: str | None = None
     """The Prometheus Pushgateway to send metrics to, such as http://cdnet-pushgateway:9091."""
     every_hours: float | None = Field(None, gt=0)
-    """The longest gap between runs, so that an alert can tell when they stop. `cdnet schedule` sets it."""
+    """The longest expected gap between runs, for an alert when they stop. `cdnet schedule` sets it."""
 
     @field_validator("pushgateway")
     @classmethod

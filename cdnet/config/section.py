@@ -1,4 +1,4 @@
-"""What every group of settings has in common."""
+"""The base class of every section of the settings."""
 
 from typing import Any, Literal, get_args, get_origin
 
@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
 
 class Section(BaseModel):
-    """Immutable, refuses unknown keys, and takes each field's description from the docstring below it."""
+    """A section is immutable, refuses unknown keys, and takes each field's description from the docstring below it."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 

@@ -1,4 +1,4 @@
-"""All settings, and how a preset, a file and `key=value` pairs make them."""
+"""All the settings, loaded from a preset, a YAML file and `key=value` pairs."""
 
 import difflib
 import json
@@ -45,11 +45,12 @@ class Settings(Section):
 
 
 def load_settings(preset: str = DEFAULT_PRESET, config: Path | None = None, pairs: Sequence[str] = ()) -> Settings:
-    """The preset, overridden by the YAML file, overridden by the pairs."""
+    """Returns the preset's settings, overridden by the YAML file and then by the pairs."""
     if preset.lower() not in PRESETS:
         raise Refusal(f"There is no preset {preset!r}. Choose one of: {', '.join(PRESETS)}.")
     values = dict(flatten(PRESETS[preset.lower()]))
-    values |= read_file(config) if config else {}
+    if config:
+        values |= read_file(config)
     for pair in pairs:
         values |= read_pair(pair, Settings.model_fields)
 
@@ -71,7 +72,7 @@ def load_settings(preset: str = DEFAULT_PRESET, config: Path | None = None, pair
 
 
 def as_yaml(settings: Settings) -> str:
-    """Every value under a comment that says what it means."""
+    """Returns the settings as YAML, with each description as a comment."""
     lines = []
     for name, section in settings:
         lines.append(f"{name}:")
@@ -83,7 +84,7 @@ def as_yaml(settings: Settings) -> str:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested mappings as (dotted key, value) pairs."""
+    """Yields the values of nested mappings as (dotted key, value) pairs."""
     for key, value in values.items():
         if isinstance(value, Mapping):
             yield from flatten(value, f"{prefix}{key}.")
@@ -92,7 +93,8 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _explain(error: ErrorDetails) -> str:
-    key, reason = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ").rstrip(".")
+    key = ".".join(map(str, error["loc"]))
+    reason = error["msg"].removeprefix("Value error, ").rstrip(".")
     if isinstance(error["input"], dict):
-        return f"The {key} settings do not fit together: {reason}."
+        return f"The {key} settings conflict: {reason}."
     return f"The setting {key} cannot be {error['input']!r}: {reason}."

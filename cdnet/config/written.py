@@ -1,6 +1,6 @@
-"""Settings as people write them: a YAML file, or `key=value`.
+"""Parsing settings from a YAML file or from `key=value`.
 
-Values stay text until their field types them: YAML itself reads a class called "no" as false.
+Values stay text until pydantic converts them, because YAML itself reads a class called "no" as false.
 """
 
 import json
@@ -15,7 +15,7 @@ import yaml
 from cdnet.errors import Refusal
 
 Values = dict[str, str | None]
-"""By dotted key. None unsets."""
+"""Values by dotted key. None unsets a setting."""
 
 _UNSET = ("~", "null", "Null", "NULL", "None")
 
@@ -29,7 +29,7 @@ def read_file(path: Path) -> Values:
 
 
 def read_pair(pair: str, sections: Collection[str]) -> Values:
-    """Only a whole section, as in `mil={epochs: 20}`, is YAML: a path or a column's name may start with a bracket."""
+    """Parses `key=value`. Only a section, as in `mil={epochs: 20}`, is YAML, since a path may start with a bracket."""
     key, equals, text = (part.strip() for part in pair.partition("="))
     if not equals:
         raise Refusal(f"A setting is written key=value, such as mil.epochs=20, not {pair!r}.")
@@ -40,15 +40,16 @@ def read_pair(pair: str, sections: Collection[str]) -> Values:
 
 
 def write_pair(key: str, value: Any) -> str:
-    """What `read_pair` reads as this value. NumPy's numbers count as Python's."""
+    """Returns the `key=value` that `read_pair` reads back as this value, which may be a NumPy number."""
     if not isinstance(value, str | os.PathLike):
         return f"{key}={json.dumps(value.tolist() if hasattr(value, 'tolist') else value)}"
-    pair = f"{key}={(text := os.fspath(value))}"
+    text = os.fspath(value)
+    pair = f"{key}={text}"
     return pair if text in read_pair(pair, ()).values() else f'{key}="{text}"'
 
 
 def _read_yaml(text: str | IO[bytes], source: str) -> Values:
-    """From the nodes, since a loader drops the first of two equal keys, or of two equal sections, without a word."""
+    """Reads YAML's nodes, because its loaders silently drop the first of two equal keys or sections."""
     try:
         top = yaml.compose(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
@@ -57,14 +58,16 @@ def _read_yaml(text: str | IO[bytes], source: str) -> Values:
         return {}
     if not isinstance(top, yaml.MappingNode):
         raise Refusal(f"{source} must hold sections of settings, such as `mil: {{epochs: 20}}`.")
-    values, lines = Values(), dict[str, int]()
+    values: Values = {}
+    lines: dict[str, int] = {}
     for key, node in _leaves(top):
         line = node.start_mark.line + 1
         if not isinstance(node, yaml.ScalarNode):
             raise Refusal(f"Line {line} of {source} gives {key} several values, and a setting takes one.")
         value = _value(node.value, bool(node.style))
-        if values.setdefault(key, value) != value:
-            raise Refusal(f"{source} sets {key} twice: {values[key]} on line {lines[key]} and {value} on line {line}.")
+        first = values.setdefault(key, value)
+        if first != value:
+            raise Refusal(f"{source} sets {key} twice: {first} on line {lines[key]} and {value} on line {line}.")
         lines[key] = line
     return values
 

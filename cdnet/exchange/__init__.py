@@ -1,1 +1,1 @@
-"""Feature files as CLAM, TRIDENT and STAMP lay them out."""
+"""Reading and writing feature files in the layouts of CLAM, TRIDENT and STAMP."""

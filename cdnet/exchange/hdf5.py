@@ -1,4 +1,4 @@
-"""What the layouts' HDF5 files have in common."""
+"""Opening, creating and checking the HDF5 files of every layout."""
 
 import math
 from collections.abc import Iterator
@@ -13,17 +13,18 @@ from cdnet.exchange.slide import SlideFeatures
 from cdnet.mil.bags import MAX_INSTANCES
 
 VERSION = 1
-"""Of the `cdnet_` attributes, which keep what a layout has no place for."""
+"""The version of the `cdnet_` attributes, which record what a layout has no field for."""
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[h5py.File]:
+    """Opens a file to read. On a damaged file, h5py may raise any of these errors at any access."""
     try:
         with h5py.File(path, "r", locking=False) as file:
             check_version(path, int(file.attrs.get("cdnet_version", 0)), VERSION)
             yield file
     except (OSError, LookupError, ValueError, TypeError, RuntimeError, ArithmeticError) as error:
-        raise Refusal(f"Cannot read features from {path}: {error}. Mend or remove the file.") from None
+        raise Refusal(f"Cannot read features from {path}: {error}. Replace or remove the file.") from error
 
 
 @contextmanager
@@ -37,14 +38,17 @@ def created(path: Path, slide: SlideFeatures) -> Iterator[h5py.File]:
 
 def text(holder: h5py.HLObject, name: str) -> str | None:
     value = holder.attrs.get(name)
-    return None if value is None else value.decode() if isinstance(value, bytes) else str(value)
+    if value is None:
+        return None
+    return value.decode() if isinstance(value, bytes) else str(value)
 
 
 def number(holder: h5py.HLObject, name: str) -> float | None:
-    """A size, a scale or a level; of a pair, the first."""
+    """Returns an attribute that holds a size, a scale or a level. If it holds a pair, returns the first."""
     if name not in holder.attrs:
         return None
-    if not 0 <= (value := float(np.ravel(holder.attrs[name])[0])) < 2**31:
+    value = float(np.ravel(holder.attrs[name])[0])
+    if not 0 <= value < 2**31:
         raise ValueError(f"its {name} is {value:g}")
     return value
 
@@ -54,12 +58,12 @@ def corners(file: h5py.File) -> np.ndarray | None:
         return None
     values = numbers(file, "coords")
     if values.shape[1:] != (2,) or len(values) > MAX_INSTANCES:
-        raise ValueError(f"its coords have the shape {values.shape}, and should be an x and a y for each tile")
+        raise ValueError(f"its coords have the shape {values.shape}, and should be an x and a y for each patch")
     return values[()]
 
 
 def numbers(file: h5py.File, name: str) -> h5py.Dataset:
-    """A dataset that was written to its end. HDF5 reads what a killed writer left out as zeros, without an error."""
+    """Returns a dataset, if it was completely written. HDF5 silently reads what a killed writer left out as zeros."""
     values = file[name]
     if not isinstance(values, h5py.Dataset) or values.dtype.kind not in "fiu" or values.shape is None:
         raise ValueError(f"its {name} are not a table of numbers")

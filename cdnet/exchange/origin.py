@@ -1,4 +1,4 @@
-"""What made some features: the encoder, and the scale at which it saw the tissue."""
+"""The origin of features: the encoder, and the scale at which it saw the tissue."""
 
 import math
 from collections.abc import Mapping
@@ -8,12 +8,13 @@ from cdnet.cohort.text import normalize_column
 from cdnet.errors import Refusal
 
 _SCALE_TOLERANCE = 0.11
-"""Scanners of one magnification differ by up to this share. Patches of 224 and of 256 px differ by more."""
+"""Scanners of one magnification differ by up to this fraction. Patches of 224 and of 256 px differ by more."""
+_OMIT = "Leave that option out."
 
 
 @dataclass(frozen=True)
 class Origin:
-    """A field is None if nothing states it."""
+    """An encoder and a scale. A field is None if neither the files nor the user state it."""
 
     encoder: str | None = None
     """The encoder's name."""
@@ -40,7 +41,7 @@ class Origin:
         return "patches of an unstated size"
 
     def is_by_another_encoder(self, other: "Origin") -> bool:
-        """Whether that is plain from what the two state."""
+        """Returns whether the two origins state different encoders."""
         if self.maker and other.maker:
             return self.maker != other.maker
         if self.encoder and other.encoder:
@@ -49,28 +50,28 @@ class Origin:
         return bool((self.maker and other.encoder) or (self.encoder and other.maker))
 
     def is_at_another_scale(self, other: "Origin") -> bool:
-        """Whether that is plain from what the two state."""
+        """Returns whether the two origins state different scales."""
         return _differ(self.patch_um, other.patch_um) or _differ(self.mpp, other.mpp)
 
     def completed_by(self, declared: "Origin") -> "Origin":
-        """With what the user has declared, which serves only where the file states nothing."""
+        """Fills the gaps with what the user has declared, and refuses a declaration that contradicts the file."""
         if self.encoder and self.is_by_another_encoder(declared):
-            raise Refusal(f"--features-encoder is {declared.encoder}, but the features state {self.encoder}.")
+            raise Refusal(f"--features-encoder is {declared.encoder}, but the features state {self.encoder}. {_OMIT}")
         if self.is_at_another_scale(declared):
-            raise Refusal(f"--patch-um is {declared.patch_um:g}, but the features state {self.scale}.")
+            raise Refusal(f"--patch-um is {declared.patch_um:g}, but the features state {self.scale}. {_OMIT}")
         return replace(self, encoder=self.encoder or declared.encoder, patch_um=self.patch_um or declared.patch_um)
 
     def on_slide_of(self, mpp: float | None) -> "Origin":
-        """With the patch's side in µm, where that follows from the slide's scale."""
+        """Returns the origin with the patch's side in µm, where that follows from the slide's scale."""
         if self.patch_um or not (self.level0_px and mpp):
             return self
         return replace(self, patch_um=self.level0_px * 10 / nominal_power(mpp))
 
 
 def common_origin(by_slide: Mapping[str, Origin]) -> Origin:
-    """The origin of one encoder's features of a cohort. A mixture of scales is refused."""
+    """Returns the origin of one encoder's features of a cohort. A mixture of scales is refused."""
     (first_slide, first), *others = by_slide.items()
-    if first.maker:  # One of cdnet's encoders has one scale.
+    if first.maker:  # Each of cdnet's encoders has a single scale.
         return first
     for slide, origin in others:
         both = f"Slide {first_slide} has {first.scale}, and slide {slide} has {origin.scale}."
@@ -89,7 +90,7 @@ def common_origin(by_slide: Mapping[str, Origin]) -> Origin:
 
 
 def nominal_power(mpp: float) -> int:
-    """The objective that a scanner of this resolution is said to have."""
+    """Returns the nominal magnification of a scanner with this resolution."""
     return min((5, 10, 20, 40, 60, 80), key=lambda power: abs(math.log(power * mpp / 10)))
 
 

@@ -1,4 +1,4 @@
-"""Where the rows of a Parquet file of features lie, if it says."""
+"""Reading the patches' coordinates from a Parquet file of features."""
 
 from pathlib import Path
 
@@ -8,15 +8,16 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from cdnet.errors import Refusal
-from cdnet.exchange.slide import Places
+from cdnet.exchange.slide import PatchGrid
 from cdnet.mil.parquet_bags import by_slide, slide_column
 
 
-def places(path: Path) -> dict[str, Places]:
-    """By slide id, with no scale."""
+def patch_grids(path: Path) -> dict[str, PatchGrid]:
+    """Returns each slide's grid, without a scale. A file that has no `x` and `y` columns gives none."""
     with pq.ParquetFile(path) as file:
         names = {name.casefold(): name for name in file.schema_arrow.names}
-        if not (slide := slide_column(names)) or not {"x", "y"} <= names.keys():
+        slide = slide_column(names)
+        if not slide or not {"x", "y"} <= names.keys():
             return {}
         wanted = [names[name] for name in ("x", "y", "size") if name in names]
         table = file.read([slide, *wanted])
@@ -28,7 +29,8 @@ def places(path: Path) -> dict[str, Places]:
         raise Refusal(f"Every row of {path} needs numbers in {', '.join(wanted)}.")
     found = {}
     for name, rows in by_slide(table[slide].combine_chunks(), numbers):
-        if len(sizes := np.unique(rows[:, 2:])) > 1:
-            raise Refusal(f"Slide {name} has tiles of {sizes[0]} and of {sizes[1]} px; these layouts hold one size.")
-        found[name] = Places(rows[:, :2], int(sizes[0]) if len(sizes) else None)
+        sizes = np.unique(rows[:, 2:])
+        if len(sizes) > 1:
+            raise Refusal(f"Slide {name} has patches of {sizes[0]} and of {sizes[1]} px, but an export needs one size.")
+        found[name] = PatchGrid(rows[:, :2], int(sizes[0]) if len(sizes) else None)
     return found

@@ -10,7 +10,14 @@ from cdnet.cohort.splits import Case
 from cdnet.errors import Refusal
 from cdnet.exchange import hdf5
 from cdnet.exchange.origin import Origin
-from cdnet.exchange.slide import Places, SlideFeatures, Tables, pixels_at_20x, refuse_unknown_scale, refuse_unknown_size
+from cdnet.exchange.slide import (
+    PatchGrid,
+    SlideFeatures,
+    Tables,
+    pixels_at_20x,
+    refuse_unknown_scale,
+    refuse_unknown_size,
+)
 
 FEATURES = "feats"
 _OLDEST_STRIDE = 224
@@ -21,7 +28,8 @@ def recognises(file: h5py.File) -> bool:
 
 
 def origin(file: h5py.File) -> Origin:
-    side_um, side_px = _stated_um(file), hdf5.number(file, "tile_size_px")
+    side_um = _stated_um(file)
+    side_px = hdf5.number(file, "tile_size_px")
     mpp = side_um / side_px if side_um and side_px else None
     return Origin(encoder=hdf5.text(file, "extractor"), patch_um=side_um, mpp=mpp)
 
@@ -30,18 +38,20 @@ def slide_mpp(file: h5py.File) -> float | None:
     return None
 
 
-def places(file: h5py.File, mpp: float | None, patch_um: float | None) -> Places:
-    if (xy_um := hdf5.corners(file)) is None:
-        return Places(mpp=mpp)
-    slide_id, size_um = Path(file.filename).stem, _stated_um(file)
+def patch_grid(file: h5py.File, mpp: float | None, patch_um: float | None) -> PatchGrid:
+    xy_um = hdf5.corners(file)
+    if xy_um is None:
+        return PatchGrid(mpp=mpp)
+    slide_id = Path(file.filename).stem
+    size_um = _stated_um(file)
     if not size_um:
-        # The oldest files count 224 to a patch, whatever its size.
+        # In STAMP's oldest files, coordinates advance by 224 per patch, whatever its size.
         if (np.round(xy_um) % _OLDEST_STRIDE).any():
-            return Places(mpp=mpp)
+            return PatchGrid(mpp=mpp)
         size_um = patch_um or refuse_unknown_size(slide_id)
         xy_um = xy_um * (size_um / _OLDEST_STRIDE)
     mpp = mpp or refuse_unknown_scale(slide_id)
-    return Places(np.round(xy_um.astype(np.float64) / mpp).astype(np.int64), round(size_um / mpp), mpp)
+    return PatchGrid(np.round(xy_um.astype(np.float64) / mpp).astype(np.int64), round(size_um / mpp), mpp)
 
 
 def _stated_um(file: h5py.File) -> float | None:
@@ -50,10 +60,11 @@ def _stated_um(file: h5py.File) -> float | None:
 
 
 def write(folder: Path, slide: SlideFeatures) -> None:
-    """STAMP's own files hold float16. It converts whatever it reads to float32, so nothing need be rounded."""
+    """Writes float32. STAMP's own files hold float16, but it converts whatever it reads to float32."""
     xy, size, mpp = slide.located("STAMP")
     with hdf5.created(folder / slide.encoder / f"{slide.slide_id}.h5", slide) as file:
-        file[FEATURES], file["coords"] = slide.features, (xy * mpp).astype(np.float32)
+        file[FEATURES] = slide.features
+        file["coords"] = (xy * mpp).astype(np.float32)
         file.attrs.update(
             tile_size_um=size * mpp,
             tile_size_px=pixels_at_20x(size, mpp),
@@ -66,9 +77,10 @@ def write(folder: Path, slide: SlideFeatures) -> None:
 def tables(cases: Sequence[Case]) -> Tables:
     labels: dict[str, str] = {}
     for case in cases:
-        if (first := labels.setdefault(case.patient, case.label)) != case.label:
+        first = labels.setdefault(case.patient, case.label)
+        if first != case.label:
             raise Refusal(
-                f"STAMP has one label a patient, but the slides of {case.patient} are {first} and {case.label}. "
+                f"STAMP has one label per patient, but the slides of {case.patient} are {first} and {case.label}. "
                 "Export without --labels, or leave one of them out of the sheet."
             )
     return {

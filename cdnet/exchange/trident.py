@@ -1,15 +1,13 @@
 """TRIDENT: `20x_896px_0px_overlap/features_ENCODER/SLIDE.h5`, and the corners again in `patches/SLIDE_patches.h5`."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import h5py
 import numpy as np
 
-from cdnet.cohort.splits import Case
 from cdnet.exchange import clam, hdf5
 from cdnet.exchange.origin import Origin, nominal_power
-from cdnet.exchange.slide import Places, SlideFeatures, Tables, pixels_at_20x
+from cdnet.exchange.slide import PatchGrid, SlideFeatures, pixels_at_20x
 
 FEATURES = "features"
 
@@ -21,9 +19,10 @@ def recognises(file: h5py.File) -> bool:
 
 
 def origin(file: h5py.File) -> Origin:
-    """Its scales are nominal, as TRIDENT's magnifications are."""
+    """Returns an origin whose scales are nominal, as TRIDENT's magnifications are."""
     encoder = hdf5.text(file[FEATURES], "encoder")
-    side, power = _stated(file, "patch_size"), _stated(file, "target_magnification")
+    side = _stated(file, "patch_size")
+    power = _stated(file, "target_magnification")
     if side and power:
         return Origin(encoder=encoder, patch_um=side * 10 / power, mpp=10 / power)
     size = _stated(file, "patch_size_level0")
@@ -35,12 +34,14 @@ def slide_mpp(file: h5py.File) -> float | None:
     return 10 / power if power else None
 
 
-def places(file: h5py.File, mpp: float | None, patch_um: float | None) -> Places:
-    names = ("patch_size_level0", "patch_size", "level0_magnification", "target_magnification")
-    size, side, power, target = (_stated(file, name) for name in names)
+def patch_grid(file: h5py.File, mpp: float | None, patch_um: float | None) -> PatchGrid:
+    size = _stated(file, "patch_size_level0")
+    side = _stated(file, "patch_size")
+    power = _stated(file, "level0_magnification")
+    target = _stated(file, "target_magnification")
     if not size and side and power and target:
         size = side * power / target
-    return Places(hdf5.corners(file), round(size) if size else None, mpp)
+    return PatchGrid(hdf5.corners(file), round(size) if size else None, mpp)
 
 
 def _stated(file: h5py.File, name: str) -> float | None:
@@ -69,6 +70,5 @@ def write(folder: Path, slide: SlideFeatures) -> None:
             holder.create_dataset("coords", data=np.round(xy).astype(np.int64)).attrs.update(attributes)
 
 
-def tables(cases: Sequence[Case]) -> Tables:
-    """TRIDENT has no table of its own; the tools that train on its folders read CLAM's."""
-    return clam.tables(cases)
+tables = clam.tables
+"""TRIDENT has no label table of its own. The tools that train on its folders read CLAM's."""

@@ -1,4 +1,4 @@
-"""The cohort and split that a run would have, from the sheets and the slides' names alone."""
+"""Working out the cohort and split that a run would have, from the sheets and the slides' names alone."""
 
 import gc
 from collections import Counter
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from cdnet.cohort.matching import slides_named
-from cdnet.cohort.splits import classes_of
+from cdnet.cohort.splits import Case, classes_of
 from cdnet.errors import Refusal
 from cdnet.events import Listener
 from cdnet.graph.plan import PlannedSlide
@@ -22,8 +22,8 @@ from cdnet.slides.discover import MAX_SLIDES
 
 
 @contextmanager
-def _without_collector() -> Iterator[None]:
-    """A cohort is millions of objects with no cycles, and searching them for some takes a third of the time."""
+def _without_garbage_collection() -> Iterator[None]:
+    """A large cohort is millions of objects with no cycles. Not searching them saves a fifth of the time."""
     gc.disable()
     try:
         yield
@@ -31,16 +31,19 @@ def _without_collector() -> Iterator[None]:
         gc.enable()
 
 
-@_without_collector()
+@_without_garbage_collection()
 def check_cohort(request: Request, listener: Listener) -> dict[str, Any]:
-    """No slide is read or fetched, and nothing is stored."""
-    run = Run(plan := new_plan(request), listener)
+    """Returns the result of `cdnet cohort`. No slide is read or fetched, and nothing is stored."""
+    plan = new_plan(request)
+    run = Run(plan, listener)
     sheets = read_sheets(request.sheets, plan.settings.cohort, need_labels=True)
     if request.slides:
         files = inventory.find(request.slides, request.settings.storage, run.warn)
         slide_ids = [file.slide_id for file in files]
-    elif not (slide_ids := slides_named(sheets.rows)):
-        raise Refusal("The sheets name patients and no slides. Add --slides, or a manifest or a sheet of slides.")
+    else:
+        slide_ids = slides_named(sheets.rows)
+        if not slide_ids:
+            raise Refusal("The sheets name patients and no slides. Add --slides, or a manifest or a sheet of slides.")
     if len(slide_ids) > MAX_SLIDES:
         raise Refusal(f"The sheets name {len(slide_ids):,} slides, above the limit of {MAX_SLIDES:,}.")
     rows = rows_of(run, slide_ids, sheets, splits=True)
@@ -50,10 +53,10 @@ def check_cohort(request: Request, listener: Listener) -> dict[str, Any]:
     split.split_cohort(run, given, request.project, lambda: None, record=False)
 
     cases = [slide.case for slide in plan.slides if slide.case]
-    sides = ["val" if case.validates else case.side for case in cases]
+    cohort = list(map(_cohort_row, cases))
     counts: dict[str, Counter[str]] = {}
-    for side, label in sorted(zip(sides, (case.label for case in cases), strict=True)):
-        counts.setdefault(side, Counter())[label] += 1
+    for name, label in sorted((row["split"], row["label"]) for row in cohort):
+        counts.setdefault(name, Counter())[label] += 1
     classes = classes_of(cases)
     positive = reported_class(classes, plan.settings.mil)
     return {
@@ -63,9 +66,16 @@ def check_cohort(request: Request, listener: Listener) -> dict[str, Any]:
         "split": str(plan.scheme),
         "counts": counts,
         "crossing_patients": given.crossing if given else {},
-        "cohort": [
-            {"slide_id": c.slide_id, "patient_id": c.patient, "site": c.site, "label": c.label, "split": side}
-            for c, side in zip(cases, sides, strict=True)
-        ],
+        "cohort": cohort,
         "warnings": plan.warnings,
+    }
+
+
+def _cohort_row(case: Case) -> dict[str, Any]:
+    return {
+        "slide_id": case.slide_id,
+        "patient_id": case.patient,
+        "site": case.site,
+        "label": case.label,
+        "split": "val" if case.validates else case.side,
     }

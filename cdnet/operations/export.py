@@ -3,7 +3,7 @@
 import filecmp
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from cdnet.errors import Refusal
 from cdnet.events import Listener
 from cdnet.exchange import layouts, parquet
 from cdnet.exchange.origin import Origin
-from cdnet.exchange.slide import UNNAMED, Places, SlideFeatures
+from cdnet.exchange.slide import UNNAMED, PatchGrid, SlideFeatures
 from cdnet.graph.results import tally
 from cdnet.graph.run import Run
 from cdnet.mil.bags import BagInfo, Bags
@@ -34,12 +34,14 @@ _LONGEST_ID_BYTES = 255 - len("_patches.h5")
 
 
 def export(request: Request, format_: str, out: str, overwrite: bool, listener: Listener) -> dict[str, Any]:
-    """All is written aside first, so a refusal or an interruption leaves `out` as it was."""
-    if not (layout := layouts.LAYOUTS.get(format_.lower())):
+    """Exports to a draft folder first, so that a refusal or an interruption leaves `out` as it was."""
+    layout = layouts.LAYOUTS.get(format_.lower())
+    if not layout:
         raise Refusal(f"There is no format {format_!r}. Choose one of: {', '.join(sorted(layouts.LAYOUTS))}.")
-    if not out or is_bucket(out) or (folder := local_path(out)).is_file():
+    if not out or is_bucket(out) or local_path(out).is_file():
         raise Refusal(f"--out must be a folder on this machine, not {out!r}.")
-    run, source = Run(new_plan(request), listener), open_features(str(request.features))
+    run = Run(new_plan(request), listener)
+    source = open_features(str(request.features))
     _refuse_unsafe_ids(source.bags)
     source.tell_empty(run.warn)
     sheets = read_sheets(request.sheets, run.settings.cohort, need_labels=False) if request.sheets else None
@@ -52,6 +54,7 @@ def export(request: Request, format_: str, out: str, overwrite: bool, listener: 
         run.warn(f"No label table is written, since no slide has a label in a column {column!r} (cohort.label_column).")
     tables = layout.tables(sorted(cases, key=lambda case: case.patient)) if cases else {}
 
+    folder = local_path(out)
     folder.mkdir(parents=True, exist_ok=True)
     with draft_folder(folder) as draft:
         slides = slides_of(source, scales, draft, run.settings.tiling.mpp, request.declared)
@@ -72,9 +75,9 @@ def slides_of(
     fallback_mpp: float | None = None,
     declared: Origin | None = None,
 ) -> Iterator[SlideFeatures]:
-    """Each slide's features with their places, one slide in memory at a time.
+    """Yields each slide's features with their patch grid, one slide in memory at a time.
 
-    `scales` are the sheet's. `fallback_mpp` serves only a slide whose scale nothing else states.
+    `scales` are the sheet's. `fallback_mpp` is used only for a slide whose scale nothing else states.
     """
     declared = declared or Origin()
     origins = [origin.completed_by(declared) for origin in source.origins.values()]
@@ -84,20 +87,22 @@ def slides_of(
         by_file[bag.file][name] = bag
     width = None
     for file, wanted in by_file.items():
-        bags, path = Bags(wanted, scratch), source.path_of(file)
-        located = None if is_from_another_tool(path) else parquet.places(path)
+        bags = Bags(wanted, scratch)
+        path = source.path_of(file)
+        parquet_grids = None if is_from_another_tool(path) else parquet.patch_grids(path)
         for at, name in enumerate(wanted):
-            if (width := width or bags.width) != bags.width:
-                raise Refusal(f"Slide {name} has {bags.width} features a row; others have {width}.")
+            width = width or bags.width
+            if width != bags.width:
+                raise Refusal(f"Slide {name} has {bags.width} features per row, but other slides have {width}.")
             mpp = source.members[name].mpp if source.members else scales.get(name)
-            if located is None:
-                places = layouts.places(path, mpp, fallback_mpp, declared.patch_um)
+            if parquet_grids is None:
+                grid = layouts.patch_grid(path, mpp, fallback_mpp, declared.patch_um)
             else:
-                places = replace(located.get(name, Places()), mpp=mpp or fallback_mpp)
-            if not places.size and declared.patch_um and places.mpp:
-                places = replace(places, size=round(declared.patch_um / places.mpp))
-            places.check(wanted[name].rows, file)
-            yield SlideFeatures(name, bags[at], places, encoder, source.maker)
+                grid = replace(parquet_grids.get(name, PatchGrid()), mpp=mpp or fallback_mpp)
+            if not grid.size and declared.patch_um and grid.mpp:
+                grid = replace(grid, size=round(declared.patch_um / grid.mpp))
+            grid.check(wanted[name].rows, file)
+            yield SlideFeatures(name, bags[at], grid, encoder, source.maker)
 
 
 def _encoder_name(source: Features, stated: str | None) -> str:
@@ -107,7 +112,7 @@ def _encoder_name(source: Features, stated: str | None) -> str:
     return re.sub(r"[^\w-]+", "_", name, flags=re.ASCII).strip("_")[-100:] or UNNAMED
 
 
-def _refuse_unsafe_ids(slide_ids: Mapping[str, object]) -> None:
+def _refuse_unsafe_ids(slide_ids: Iterable[str]) -> None:
     for name in slide_ids:
         if not re.fullmatch(r"[^./\\\0][^/\\\0]*", name) or len(name.encode(errors="replace")) > _LONGEST_ID_BYTES:
             raise Refusal(
@@ -117,12 +122,13 @@ def _refuse_unsafe_ids(slide_ids: Mapping[str, object]) -> None:
 
 
 def _move(draft: Path, folder: Path, overwrite: bool) -> tuple[int, int]:
-    """How many files were written, and how many were there already."""
+    """Moves the draft into the folder. Returns how many files were written, and how many were there already."""
     moves = {file: folder / file.relative_to(draft) for file in sorted(draft.rglob("*")) if file.is_file()}
     new = {file: to for file, to in moves.items() if not (to.is_file() and filecmp.cmp(file, to, shallow=False))}
-    if not overwrite and (taken := [str(to) for to in new.values() if to.exists() or to.is_symlink()]):
+    taken = [str(to) for to in new.values() if to.exists() or to.is_symlink()]
+    if taken and not overwrite:
         raise Refusal(
-            f"The export would replace {count(len(taken), 'file')} with other contents: {examples(taken, 3)}. "
+            f"The export would replace {count(len(taken), 'file')} whose contents differ: {examples(taken, 3)}. "
             "Nothing was written. Name another --out, or add --overwrite."
         )
     for file, to in new.items():

@@ -1,4 +1,4 @@
-"""Differences between the classes' slides that are not in the tissue, and that a classifier could learn instead."""
+"""Checking for differences between the classes' slides that a classifier could learn instead of the tissue."""
 
 from pathlib import PurePath
 
@@ -8,11 +8,11 @@ from cdnet.errors import Refusal
 from cdnet.graph.run import Run
 from cdnet.planning.sheets import caution
 
-_MOST_REGION_GAP = 0.25
+_MAX_REGION_GAP = 0.25
 
 
 def check_confounders(run: Run) -> None:
-    """Regions are refused, since the user can take them away. The rest is how the slides were made."""
+    """Refuses uneven regions, which the user can remove, and warns of differences in how the slides were made."""
     slides = [slide for slide in run.plan.slides if slide.case]
     labels = [slide.case.label for slide in slides if slide.case]
 
@@ -22,10 +22,10 @@ def check_confounders(run: Run) -> None:
         outlined = [bool(slide.regions) for slide in slides]
     regions = imbalance(labels, outlined)
     one_class_has_none = regions.least.having == 0 and regions.most.having > 1
-    if one_class_has_none or regions.gap > _MOST_REGION_GAP:
+    if one_class_has_none or regions.gap > _MAX_REGION_GAP:
         raise Refusal(
-            f"Regions are drawn on {regions}. The other slides are tiled whole, so the regions give the label away. "
-            "Draw regions on every class alike, or tile all the slides without cohort.regions."
+            f"Regions are drawn on {regions}. The other slides are tiled whole, so the regions reveal the label. "
+            "Draw regions on the same fraction of every class, or tile all the slides without cohort.regions."
         )
 
     preparations = ["a frozen section" if is_frozen(slide.slide_id, slide.tissue) else None for slide in slides]

@@ -1,4 +1,4 @@
-"""The sides that projects have recorded, and which project a run is in when the user names none."""
+"""The splits that projects have recorded, and the project that a run belongs to when the user names none."""
 
 import itertools
 import re
@@ -13,13 +13,13 @@ from cdnet.store.storage import Storage
 from cdnet.wording import count, examples
 
 _SAME_COHORT = 0.8
-"""The share of the smaller one's patients that a cohort and a project must have in common."""
+"""A cohort belongs to a project if this fraction of the patients of the smaller of the two is in both."""
 
 
 class Sides(Record):
-    """Sides newly given, by `patient/NAME`, `site/NAME` and `slide/CONTENT`.
+    """The splits that one run assigned, by `patient/NAME`, `site/NAME` and `slide/CONTENT`.
 
-    Slides are entered by content, so that renaming a slide or its patient does not move it.
+    Slides are recorded by content, so that renaming a slide or its patient does not move it.
     """
 
     FORMAT = "split"
@@ -28,43 +28,48 @@ class Sides(Record):
 
 
 class Project:
-    """As it was when it was read. One with no `scheme` has yet to begin."""
+    """A project's split, as it was when it was read. A new project has no `scheme`."""
 
     def __init__(self, storage: Storage, name: str) -> None:
-        self.name, self._journal = name, Journal(storage, name, "split")
+        self.name = name
         self.scheme: Scheme | None = None
-        self.sides: dict[str, str] = {}
+        self.splits: dict[str, str] = {}
+        self._journal = Journal(storage, name, "split")
         has_models = any(folder != "split" for folder in storage.children(f"projects/{name}"))
         for found in self._journal.unread():
             entry = Sides.parse(*found)
             self.scheme = entry.scheme
-            self.sides |= entry.sides
+            self.splits |= entry.sides
         if has_models and not self.scheme:
             raise Corrupt(
                 f"The project {storage.uri(f'projects/{name}')} has models, but the record of its split is missing. "
-                "Restore it from a backup, or start anew with --project."
+                "Restore it from a backup, or start a new project with --project."
             )
 
-    def add(self, scheme: Scheme, sides: dict[str, str]) -> bool:
-        """False if another run has added to the project since it was read."""
-        return self._journal.append(Sides(scheme=scheme, sides=sides))
+    def add(self, scheme: Scheme, splits: dict[str, str]) -> bool:
+        """Records new assignments. Returns False if another run has added to the project since it was read."""
+        return self._journal.append(Sides(scheme=scheme, sides=splits))
 
 
 def default_projects(storage: Storage, scheme: Scheme, has_patients: bool) -> list[Project]:
-    """One for each cohort that has been split in this way, and last the one that a new cohort would begin."""
-    first = _name(scheme, has_patients)
-    names = [name for name in storage.children("projects") if re.fullmatch(rf"{re.escape(first)}(-cohort-\d+)?", name)]
-    begun = {name: project for name in names if (project := Project(storage, name)).scheme}
-    later = (f"{first}-cohort-{number}" for number in itertools.count(2))
-    free = next(name for name in itertools.chain([first], later) if name not in begun)
-    return [*begun.values(), Project(storage, free)]
+    """Returns the project of each cohort that has been split in this way, followed by one for a new cohort."""
+    first_name = _default_name(scheme, has_patients)
+    existing = {}
+    for name in storage.children("projects"):
+        if re.fullmatch(rf"{re.escape(first_name)}(-cohort-\d+)?", name):
+            project = Project(storage, name)
+            if project.scheme:
+                existing[name] = project
+    later_names = (f"{first_name}-cohort-{number}" for number in itertools.count(2))
+    free_name = next(name for name in itertools.chain([first_name], later_names) if name not in existing)
+    return [*existing.values(), Project(storage, free_name)]
 
 
-def home_among(projects: list[Project], slides_of: Mapping[str, Set[str]], by_ids: bool) -> Project:
-    """The project of this cohort. If the cohort shares nothing with any, that is the last, which has yet to begin.
+def choose_project(projects: list[Project], slides_of: Mapping[str, Set[str]], by_ids: bool) -> Project:
+    """Returns the cohort's project among `default_projects`, or asks for its name if that is ambiguous.
 
     `slides_of` gives each patient's slides, all named as a project records them.
-    Unrelated cohorts often reuse patient ids, so those count only with `by_ids`, and only if no slide settles it.
+    Unrelated cohorts often reuse patient ids, so ids count only with `by_ids`, and only if the slides do not decide.
     """
     overlaps = _overlaps(projects, slides_of)
     if by_ids and not any(overlap.is_same_cohort for overlap in overlaps):
@@ -73,23 +78,22 @@ def home_among(projects: list[Project], slides_of: Mapping[str, Set[str]], by_id
         return projects[-1]
 
     matches = [overlap for overlap in overlaps if overlap.is_same_cohort]
-    if len(matches) > 1:
-        # A cohort that was once pooled with another is in two projects, and returns to its own.
-        best = max(overlap.jaccard for overlap in matches)
-        matches = [overlap for overlap in matches if overlap.jaccard == best >= _SAME_COHORT]
+    if len(matches) > 1:  # A cohort that has been pooled with another is in two projects.
+        matches = [overlap for overlap in matches if overlap.is_exact]
     if len(matches) == 1:
         return matches[0].project
 
-    shares = [f"{found.shared:,} with the {found.in_project:,} of {found.project.name}" for found in overlaps]
+    shared = [f"{found.shared:,} in {found.project.name} (which has {found.in_project:,})" for found in overlaps]
     raise Refusal(
-        f"It is unclear which project this cohort belongs to. Of its {count(len(slides_of), 'patient')}, "
-        f"it shares {examples(shares)}. If it is the same cohort as one of those, name that one with --project. "
-        f"If it is another, begin a project for it with --project {projects[-1].name}"
+        f"It is unclear which project this cohort of {count(len(slides_of), 'patient')} belongs to. "
+        f"Some of its patients are already in a project: {examples(shared)}. "
+        "To add the cohort to one of these, name it with --project. "
+        f"To start a new project, use --project {projects[-1].name}"
     )
 
 
-class _Overlap(NamedTuple):
-    """What a cohort and a project have in common, counted in patients."""
+class _ProjectOverlap(NamedTuple):
+    """The numbers of patients in a cohort, in a project, and in both."""
 
     project: Project
     shared: int
@@ -98,28 +102,28 @@ class _Overlap(NamedTuple):
 
     @property
     def is_same_cohort(self) -> bool:
-        """Whether one is the other, grown or cut down."""
+        """Whether the cohort is the project's, perhaps with patients added or removed."""
         return self.shared >= _SAME_COHORT * min(self.in_cohort, self.in_project)
 
     @property
-    def jaccard(self) -> float:
-        return self.shared / max(self.shared, self.in_cohort + self.in_project - self.shared)
+    def is_exact(self) -> bool:
+        return self.shared >= max(self.in_cohort, self.in_project)
 
 
-def _overlaps(projects: list[Project], names_of: Mapping[str, Set[str]]) -> list[_Overlap]:
-    """With each project that has recorded any of the patients' names."""
+def _overlaps(projects: list[Project], keys_of: Mapping[str, Set[str]]) -> list[_ProjectOverlap]:
+    """Returns the overlap with each project that has recorded any of the patients' keys."""
     overlaps = []
     for project in projects:
-        shared = sum(not project.sides.keys().isdisjoint(names) for names in names_of.values())
+        shared = sum(not project.splits.keys().isdisjoint(keys) for keys in keys_of.values())
         if shared:
-            recorded = sum(name.startswith("patient/") for name in project.sides)
-            overlaps.append(_Overlap(project, shared, len(names_of), recorded))
+            recorded = sum(key.startswith("patient/") for key in project.splits)
+            overlaps.append(_ProjectOverlap(project, shared, len(keys_of), recorded))
     return overlaps
 
 
-def _name(scheme: Scheme, has_patients: bool) -> str:
+def _default_name(scheme: Scheme, has_patients: bool) -> str:
     if scheme.by == "sheet":
         return "by-sheet-patients-cross" if scheme.patients_cross else "by-sheet"
     by = "slide" if scheme.by == "patient" and not has_patients else scheme.by
-    how = f"{scheme.outer_folds}-folds" if scheme.outer_folds else f"test-{scheme.test_fraction}"
-    return f"by-{by}-{how}-seed-{scheme.seed}"
+    size = f"{scheme.outer_folds}-folds" if scheme.outer_folds else f"test-{scheme.test_fraction}"
+    return f"by-{by}-{size}-seed-{scheme.seed}"

@@ -1,9 +1,9 @@
-"""The sheets that a request names, read from wherever they lie and joined to the slides."""
+"""Reading the sheets that a request names, and joining them to the slides."""
 
 from collections.abc import Collection, Sequence
 
 from cdnet.cohort import slide_names
-from cdnet.cohort.combining import Combined, combine
+from cdnet.cohort.combining import CombinedSheets, combine
 from cdnet.cohort.joining import join
 from cdnet.cohort.sheet import Row, Sheet, read_sheet
 from cdnet.cohort.text import normalize_column
@@ -15,73 +15,75 @@ from cdnet.store.uris import absolute, local_file
 from cdnet.wording import count, examples
 
 
-def read_sheets(uris: Sequence[str], settings: CohortSettings, need_labels: bool) -> Combined:
+def read_sheets(uris: Sequence[str], settings: CohortSettings, need_labels: bool) -> CombinedSheets:
     return combine([_read(uri, settings) for uri in dict.fromkeys(map(absolute, uris))], settings, need_labels)
 
 
 def label_column_for(target: str, uris: Sequence[str], settings: CohortSettings) -> str:
-    """The column that a model of this target is scored against: the target's own, wherever a sheet has it."""
-    asked = settings.label_column
-    if normalize_column(asked) == normalize_column(target):
-        return asked
+    """Returns the column to score a model against: that of its `target` if a sheet has it, else the label column."""
+    configured = settings.label_column
+    if normalize_column(configured) == normalize_column(target):
+        return configured
     by_target = settings.model_copy(update={"label_column": target})
     if all("label" not in _read(absolute(uri), by_target).columns for uri in uris):
-        return asked
-    if asked != DEFAULT_TARGET:
+        return configured
+    if configured != DEFAULT_TARGET:
         raise Refusal(
-            f"The model predicts {target}, which the sheet has a column for, but cohort.label_column is {asked}. "
-            f"Leave that setting out, or choose a model of {asked} with --target or --model."
+            f"The model predicts {target}, which the sheet has a column for, but cohort.label_column is {configured}. "
+            f"Leave that setting out, or choose a model of {configured} with --target or --model."
         )
     return target
 
 
-def rows_of(run: Run, slide_ids: Collection[str], sheets: Combined | None, splits: bool) -> dict[str, Row]:
-    """Each slide's row. The user is told of all that did not join."""
+def rows_of(run: Run, slide_ids: Collection[str], sheets: CombinedSheets | None, splits: bool) -> dict[str, Row]:
+    """Returns each slide's row, and warns of the rows and slides that did not match."""
+    settings = run.settings
     if sheets is None:
-        pattern = run.settings.cohort.patient_pattern
+        pattern = settings.cohort.patient_pattern
         return slide_names.with_named_patients({name: Row(name) for name in slide_ids}, pattern) if pattern else {}
     for note in sheets.notes:
         run.note(note)
-    deals_unasked = splits and not (run.settings.split.by or run.settings.split.outer_folds)
-    for text in sheets.unused_splits if deals_unasked else ():
-        caution(run, text)
-    joined = join(slide_ids, sheets, run.settings.cohort.keep_frozen)
+    if splits and not settings.split.by and not settings.split.outer_folds:
+        for warning in sheets.unused_splits:
+            caution(run, warning)
+
+    joined = join(slide_ids, sheets, settings.cohort.keep_frozen)
     if joined.repeats:
         run.note(f"{count(len(joined.repeats), 'slide')} in several rows that agree: {examples(joined.repeats)}")
     for problem in joined.problems(splits):
         caution(run, problem)
     absent = joined.rows_without_slide
     run.plan.absent_patients = {row.slide: sheets.people.person(row.patient) for row in absent if row.patient}
-    return _with_final_patients(run, joined.rows, sheets, splits)
-
-
-def _with_final_patients(run: Run, rows: dict[str, Row], sheets: Combined, splits: bool) -> dict[str, Row]:
-    """Takes the patients from the slides' names where the sheet does not give them, and says which source counts."""
-    settings = run.settings.cohort
-    pattern = settings.patient_pattern
-    if not pattern and slide_names.each_is_own_patient(rows):
-        pattern = slide_names.stated_pattern(rows)
-        if splits and not pattern and not settings.patient_column:
-            labelled = {name: row for name, row in rows.items() if row.label}
-            slide_names.refuse_shared_names(labelled, sheets.people.columns)
-    if pattern:
-        rows = slide_names.with_named_patients(rows, pattern)
-        slide_id, row = next(iter(rows.items()))
-        run.note(f"Patients are read from the slides' names: {slide_id} is of {row.patient}.")
-    elif sheets.people.columns:
-        run.note(f"Patients are read from the column {' and '.join(map(repr, sheets.people.columns))}.")
-    return rows
+    return _with_final_patients(run, joined.rows, sheets.people.columns, splits)
 
 
 def caution(run: Run, text: str, first: bool = False) -> None:
-    """Warns now, and again in the report. What makes its figures too good goes `first`."""
+    """Warns now, and again in the report. A warning that the results are optimistic should go `first`."""
     run.plan.warnings.insert(0 if first else len(run.plan.warnings), text)
     run.warn(text)
+
+
+def _with_final_patients(run: Run, rows: dict[str, Row], patient_columns: list[str], splits: bool) -> dict[str, Row]:
+    """Takes the patients from the slides' names if the sheet does not give them, and says which source is used."""
+    settings = run.settings.cohort
+    pattern = settings.patient_pattern
+    if not pattern and slide_names.each_is_own_patient(rows):
+        pattern = slide_names.explicit_pattern(rows)
+        if splits and not pattern and not settings.patient_column:
+            labelled = {name: row for name, row in rows.items() if row.label}
+            slide_names.refuse_shared_names(labelled, patient_columns)
+    if pattern:
+        rows = slide_names.with_named_patients(rows, pattern)
+        slide_id, row = next(iter(rows.items()))
+        run.note(f"Patients are read from the slides' names. For example, {slide_id} is from patient {row.patient}.")
+    elif patient_columns:
+        run.note(f"Patients are read from the column {' and '.join(map(repr, patient_columns))}.")
+    return rows
 
 
 def _read(uri: str, settings: CohortSettings) -> Sheet:
     path = local_file(uri)
     try:
         return read_sheet(path, settings, uri)
-    except Refusal as refusal:
+    except Refusal as refusal:  # The message should name the sheet in its bucket, not the downloaded copy.
         raise Refusal(str(refusal).replace(str(path), uri)) from None

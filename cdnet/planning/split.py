@@ -1,7 +1,7 @@
-"""A project's split: sides are read from its record, and only new patients are dealt."""
+"""Splitting a run's cohort. Patients whom the project knows keep their split, and only new ones are assigned."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
@@ -14,21 +14,21 @@ from cdnet.config.cohort import SplitSettings
 from cdnet.errors import Refusal
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.run import Run
-from cdnet.planning.projects import Project, default_projects, home_among
+from cdnet.planning.projects import Project, choose_project, default_projects
 from cdnet.planning.sheets import caution
-from cdnet.planning.site_checks import refuse_split_by_project_codes, tell_of_sites
+from cdnet.planning.site_checks import refuse_split_by_project_codes, warn_about_sites
 from cdnet.wording import count, examples
 
-_HOW = {"patient": "patient", "site": "site", "slide": "content"}
+_RECOGNISED_BY = {"patient": "patient", "site": "site", "slide": "content"}
 
 
-class _Member(NamedTuple):
+class _LabelledSlide(NamedTuple):
     slide: PlannedSlide
     case: Case
-    dealt_as: Case
-    """The slides of a patient who may cross are dealt and recorded one by one."""
-    names: tuple[str, ...]
-    """Those by which a project records its side: the patient's, the slide's, and any site's."""
+    assigned_as: Case
+    """The case, except that each slide of a patient who may be in several splits counts as a patient."""
+    keys: tuple[str, ...]
+    """The project's keys for the split: the patient's, the slide's and, in a split by site, the site's."""
 
 
 def case_of(slide_id: str, row: Row) -> Case | None:
@@ -36,74 +36,81 @@ def case_of(slide_id: str, row: Row) -> Case | None:
 
 
 def sheet_split(run: Run, rows: Mapping[str, Row]) -> GivenSplit | None:
-    """The sheet's split, if that is the one to use."""
+    """Returns the sheet's split, if that is the one to use."""
     settings = run.settings.split
-    if _scheme(settings, any(row.split for row in rows.values() if row.label)).by != "sheet":
+    has_column = any(row.split for row in rows.values() if row.label)
+    if _scheme(settings, has_column).by != "sheet":
         return None
     given = given_split(rows)
     if not settings.allow_patient_overlap:
         given.refuse_crossing()
     elif given.crossing:
-        caution(run, f"{given.describe_crossing()} That was asked for, and makes the figures too good.", first=True)
+        text = f"{given.describe_crossing()} split.allow_patient_overlap permits it, but the results are optimistic."
+        caution(run, text, first=True)
     return given
 
 
 def split_cohort(
     run: Run, given: GivenSplit | None, project: str | None, check: Callable[[], None], record: bool
 ) -> None:
-    """Gives each labelled slide of the plan its side. Nothing is recorded unless `check` passes."""
+    """Assigns each labelled slide of the plan to a split. Nothing is recorded in the project unless `check` passes."""
     plan = run.plan
-    asked, crossing = (given.sides, given.crossing) if given else ({}, {})
+    from_sheet = given.splits if given else {}
+    crossing = given.crossing if given else {}
     plan.scheme = scheme = replace(_scheme(plan.settings.split, bool(given)), patients_cross=bool(crossing))
-    members = [_member(slide, slide.case, scheme, crossing) for slide in plan.slides if slide.case]
-    while True:
-        home, others = _projects(run, project, scheme, members)
-        plan.project = home.name
-        if scheme.by == "site" and not home.scheme:
-            refuse_split_by_project_codes([member.case for member in members])
-        # A patient has one side in all the default projects, in case the same people return with other slides.
-        decided = _decided(members, scheme, [home] if given else [home, *others], asked)
-        sides = assign([member.dealt_as for member in members], scheme, decided)
-        for slide, case, *_ in members:
-            name = case.slide_id
-            slide.case = Case(name, case.patient, case.label, case.site, sides[name], asked.get(name) == "val")
-            slide.pretrains = sides[name] != "test"
+    labelled = [_labelled(slide, slide.case, scheme, crossing) for slide in plan.slides if slide.case]
+
+    while True:  # This repeats if another run adds to the project in the meantime.
+        own, others = _find_projects(run, project, scheme, labelled)
+        plan.project = own.name
+        if scheme.by == "site" and not own.scheme:
+            refuse_split_by_project_codes([entry.case for entry in labelled])
+        # A patient keeps one split in all the default projects, in case the same people return with other slides.
+        fixed = _fixed_groups(labelled, scheme, [own] if given else [own, *others], from_sheet)
+        splits = assign([entry.assigned_as for entry in labelled], scheme, fixed)
+
+        cases = []
+        new: dict[str, str] = {}
+        for slide, case, _, keys in labelled:
+            split = splits[case.slide_id]
+            validates = from_sheet.get(case.slide_id) == "val"
+            slide.case = Case(case.slide_id, case.patient, case.label, case.site, split, validates)
+            slide.pretrains = split != "test"
+            cases.append(slide.case)
+            if record:
+                new |= {key: split for key in keys if key not in own.splits}
         if plan.goal != "pretrain":
-            cases = [slide.case for slide in plan.slides if slide.case]
-            check_split(cases, scheme, every_class_tested=not given, inherited=bool(decided) and not given)
+            check_split(cases, scheme, every_class_tested=not given, inherited=bool(fixed) and not given)
         check()
-        new = {name: sides[m.case.slide_id] for m in members for name in m.names if record and name not in home.sides}
-        if not new or home.add(scheme, new):
+        if not new or own.add(scheme, new):
             break
 
-    patients = len({member.case.patient for member in members})
-    held = sum(side == "test" for side in sides.values())
-    classes = [f"{n:,} {label}" for label, n in sorted(Counter(member.case.label for member in members).items())]
-    run.note(
-        f"{count(len(members), 'labelled slide')} ({examples(classes)}) of {count(patients, 'patient')}, "
-        f"split {scheme}{f' ({held:,} test slides)' if held else ''}; project {home.name}."
-    )
-    tell_of_sites(run, [member.case for member in members], scheme)
-    if others and not home.scheme:
-        _tell_of_new_cohort(run, others, [] if given else members)
+    run.note(f"{_summary(cases, scheme)}; project {own.name}.")
+    warn_about_sites(run, cases, scheme)
+    if others and not own.scheme:
+        _note_new_project(run, others, [] if given else labelled)
 
 
 def spare_held_out(run: Run, project: str | None) -> None:
-    """With no sheet, every slide pre-trains but those that the project has set aside for testing."""
-    run.plan.project, storage = project, run.store.storage
+    """Marks the slides to pre-train on when there is no sheet: all but those in the project's test set."""
+    run.plan.project = project
+    storage = run.store.storage
+    projects = []
     if project:
-        projects = [Project(storage, project)]
+        projects.append(Project(storage, project))
     else:
         schemes = {_scheme(run.settings.split, has_column) for has_column in (False, True)}
         schemes.add(Scheme("sheet", None, None, None, patients_cross=True))
-        projects = [found for way in product(schemes, (False, True)) for found in default_projects(storage, *way)]
-    held = {name for found in projects for name, side in found.sides.items() if side == "test"}
+        for scheme, has_patients in product(schemes, (False, True)):
+            projects += default_projects(storage, scheme, has_patients)
+
+    held_out = {key for found in projects for key, split in found.splits.items() if split == "test"}
     for slide in run.plan.slides:
-        slide.pretrains = held.isdisjoint(_names(slide, slide.patient or ""))
-    if spared := [slide.slide_id for slide in run.plan.slides if not slide.pretrains]:
-        run.note(
-            f"{count(len(spared), 'slide')} of the project's test set stay out of pre-training: {examples(spared)}"
-        )
+        slide.pretrains = held_out.isdisjoint(_keys(slide, slide.patient or ""))
+    left_out = [slide.slide_id for slide in run.plan.slides if not slide.pretrains]
+    if left_out:
+        slides = count(len(left_out), "slide")
+        run.note(f"{slides} of the project's test set stay out of pre-training: {examples(left_out)}")
 
 
 def _scheme(settings: SplitSettings, has_column: bool) -> Scheme:
@@ -113,68 +120,94 @@ def _scheme(settings: SplitSettings, has_column: bool) -> Scheme:
     return Scheme(by, None if settings.outer_folds else settings.test_fraction, settings.outer_folds, settings.seed)
 
 
-def _member(slide: PlannedSlide, case: Case, scheme: Scheme, crossing: Mapping[str, object]) -> _Member:
-    dealt_as = replace(case, patient=case.slide_id) if case.patient in crossing else case
-    site = (f"site/{group_of(case, 'site')}",) if scheme.by == "site" else ()
-    return _Member(slide, case, dealt_as, _names(slide, dealt_as.patient) + site)
+def _labelled(slide: PlannedSlide, case: Case, scheme: Scheme, crossing: Collection[str]) -> _LabelledSlide:
+    assigned_as = replace(case, patient=case.slide_id) if case.patient in crossing else case
+    keys = _keys(slide, assigned_as.patient)
+    if scheme.by == "site":
+        keys += (f"site/{group_of(case, 'site')}",)
+    return _LabelledSlide(slide, case, assigned_as, keys)
 
 
-def _names(slide: PlannedSlide, patient: str) -> tuple[str, str]:
+def _keys(slide: PlannedSlide, patient: str) -> tuple[str, ...]:
     return f"patient/{normalize_name(patient)}", f"slide/{slide.content}"
 
 
-def _projects(run: Run, name: str | None, scheme: Scheme, members: Sequence[_Member]) -> tuple[Project, list[Project]]:
-    """The run's project and, if that is a default one, those of the store's other cohorts."""
+def _find_projects(
+    run: Run, name: str | None, scheme: Scheme, labelled: Sequence[_LabelledSlide]
+) -> tuple[Project, list[Project]]:
+    """Returns the run's project and, if the user named none, the default projects of the store's other cohorts."""
     if name:
-        projects = [home := Project(run.store.storage, name)]
+        own = Project(run.store.storage, name)
+        projects = []
     else:
-        projects = default_projects(run.store.storage, scheme, all(member.slide.patient for member in members))
-        slides_of = defaultdict[str, set[str]](set)
-        for member in members:
-            patient, slide = member.names[:2]
-            slides_of[patient].add(slide)
-        has_slides = any(member.slide.path for member in members) or (run.features and run.features.members)
-        home = home_among(projects, slides_of, by_ids=not has_slides)
-    if home.scheme not in (None, scheme):
+        projects = default_projects(run.store.storage, scheme, all(entry.slide.patient for entry in labelled))
+        slides_of = defaultdict(set)
+        for entry in labelled:
+            patient_key, slide_key = entry.keys[:2]
+            slides_of[patient_key].add(slide_key)
+        has_slides = any(entry.slide.path for entry in labelled) or (run.features and run.features.members)
+        own = choose_project(projects, slides_of, by_ids=not has_slides)
+    if own.scheme not in (None, scheme):
         raise Refusal(
-            f"Project {home.name} is split {home.scheme}, and this run asks for a split {scheme}. "
-            "Another split is another project: name one with --project."
+            f"Project {own.name} is split {own.scheme}, but this run would split {scheme}. "
+            "A project's split cannot change, so name a new project with --project."
         )
-    return home, [project for project in projects if project is not home and project.scheme == scheme]
+    return own, [project for project in projects if project is not own and project.scheme == scheme]
 
 
-def _decided(
-    members: Sequence[_Member], scheme: Scheme, projects: Sequence[Project], asked: Mapping[str, str]
+def _fixed_groups(
+    labelled: Sequence[_LabelledSlide], scheme: Scheme, projects: Sequence[Project], from_sheet: Mapping[str, str]
 ) -> dict[str, str]:
-    """The groups whose side the records or the sheet have settled. The first project that has a name speaks for it."""
-    if not (asked or any(project.sides for project in projects)):
+    """Returns the split of each patient or site that the projects or the sheet have already decided."""
+    if not from_sheet and not any(project.splits for project in projects):
         return {}
-    decided: dict[str, tuple[str, str]] = {}
-    for _, _, case, names in members:
-        holders = {name: project for project in reversed(projects) for name in names if name in project.sides}
-        claims = [
-            (holder.sides[name], f"project {holder.name} has slide {case.slide_id} (by its {_HOW[name.split('/')[0]]})")
-            for name, holder in holders.items()
-        ]
-        if asked:
-            claims.append((asked[case.slide_id].replace("val", "train"), f"the sheet puts slide {case.slide_id}"))
-        for side, who in claims:
-            first_side, first = decided.setdefault(group_of(case, scheme.by), (side, who))
-            if side != first_side:
+    fixed: dict[str, str] = {}
+    reasons: dict[str, str] = {}
+    for entry in labelled:
+        group = group_of(entry.assigned_as, scheme.by)
+        for split, reason in _earlier_assignments(entry, projects, from_sheet):
+            first_split = fixed.setdefault(group, split)
+            first_reason = reasons.setdefault(group, reason)
+            if split != first_split:
                 raise Refusal(
-                    f"Patient {case.patient} would change sides: {first} in {first_side}, but {who} in {side}. "
-                    "A project keeps its split, so correct the sheet or start another with --project."
+                    f"Patient {entry.case.patient} would move to another split: {first_reason} in {first_split}, "
+                    f"but {reason} in {split}. A project's split cannot change, so correct the sheet or name a new "
+                    "project with --project."
                 )
-    return {group: side for group, (side, _) in decided.items()}
+    return fixed
 
 
-def _tell_of_new_cohort(run: Run, others: Sequence[Project], members: Sequence[_Member]) -> None:
+def _earlier_assignments(
+    entry: _LabelledSlide, projects: Sequence[Project], from_sheet: Mapping[str, str]
+) -> Iterator[tuple[str, str]]:
+    """Yields each split that the slide is already in, with the reason. The first project that has a key decides it."""
+    slide_id = entry.case.slide_id
+    for key in entry.keys:
+        for project in projects:
+            if key in project.splits:
+                recognised_by = _RECOGNISED_BY[key.partition("/")[0]]
+                yield project.splits[key], f"project {project.name} has slide {slide_id} (by its {recognised_by})"
+                break
+    if from_sheet:
+        yield from_sheet[slide_id].replace("val", "train"), f"the sheet puts slide {slide_id}"
+
+
+def _summary(cases: Sequence[Case], scheme: Scheme) -> str:
+    classes = [f"{number:,} {label}" for label, number in sorted(Counter(case.label for case in cases).items())]
+    patients = count(len({case.patient for case in cases}), "patient")
+    text = f"{count(len(cases), 'labelled slide')} ({examples(classes)}) of {patients}, split {scheme}"
+    tested = sum(case.side == "test" for case in cases)
+    return f"{text} ({tested:,} test slides)" if tested else text
+
+
+def _note_new_project(run: Run, others: Sequence[Project], labelled: Sequence[_LabelledSlide]) -> None:
     run.note(
-        "These slides are in none of the store's earlier cohorts, so they begin a project with its own model in use. "
-        f"To add them to one instead, name it with --project: {examples([project.name for project in others])}"
+        "None of these slides is in an existing project, so they start a new project, which has its own model in use. "
+        f"To add them to an existing one, name it with --project: {examples([project.name for project in others])}"
     )
-    if known := {m.case.patient for m in members if any(m.names[0] in project.sides for project in others)}:
+    known = {entry.case.patient for entry in labelled if any(entry.keys[0] in other.splits for other in others)}
+    if known:
         run.note(
-            f"The ids of {count(len(known), 'patient')} are known from an earlier cohort, and keep their sides. "
-            "If these are other people, name a new project with --project."
+            f"The ids of {count(len(known), 'patient')} are known from an earlier cohort, and keep their split. "
+            "If these are different people, name a new project with --project."
         )

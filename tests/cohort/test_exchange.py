@@ -138,15 +138,15 @@ def test_the_tools_own_files_are_read(tmp_path):
         assert np.array_equal(slide.features, FEATURES)
         assert np.array_equal(slide.places.xy, XY)
     assert open_features(str(tmp_path / "trident")).empty == ["glass"]
-    with pytest.raises(Refusal, match=r"how many µm.*tiling\.mpp"):
+    with pytest.raises(Refusal, match=r"µm per pixel.*tiling\.mpp"):
         export(tmp_path / "new", "clam", tmp_path / "out")
 
 
 @pytest.mark.parametrize("datasets", [{"feats": FEATURES}, {"features": FEATURES}], ids=["oldest STAMP", "bare CLAM"])
-def test_a_tile_size_that_no_file_states_is_asked_for(tmp_path, datasets):
+def test_a_patch_size_that_no_file_states_is_asked_for(tmp_path, datasets):
     write_h5(tmp_path / "in/s.h5", coords=XY // 512 * 224, **datasets)
     given = (tmp_path / "in", "trident", tmp_path / "out", "--set", "tiling.mpp=0.5")
-    with pytest.raises(Refusal, match=r"do not state their tile size.*--patch-um"):
+    with pytest.raises(Refusal, match=r"do not state their patch size.*--patch-um"):
         export(*given)
     export(*given, "--patch-um", 112, "--features-encoder", "uni")
     slide = imported(tmp_path / "out")["s"]
@@ -229,7 +229,7 @@ def test_unsound_files_are_refused_by_name(tmp_path):
     messages = {
         "two": "different encoders",
         "cube": "not a table of numbers",
-        "short": "3 rows of features and 2 of corners",
+        "short": "3 rows of features and 2 of coordinates",
         "nan": "missing or infinite",
         "later": "Upgrade cdnet",
         "cut.h5": "Cannot read features from .*cut.h5",

@@ -30,7 +30,7 @@ def evaluate(folder, tables, settings=()):
 
 @pytest.mark.parametrize("has_site_column", [False, True])
 @pytest.mark.parametrize("saved_by_excel", [False, True])
-def test_the_table_puts_a_hospitals_codes_on_one_side(tmp_path, has_site_column, saved_by_excel):
+def test_the_table_puts_a_hospitals_codes_in_one_split(tmp_path, has_site_column, saved_by_excel):
     def as_saved(code):
         return code.lstrip("0") if saved_by_excel else code
 

@@ -35,13 +35,13 @@ def tcga(shared):
     return shared / "data/tcga"
 
 
-def test_the_papers_split_is_refused_with_its_13_patients_named(tcga, tmp_path):
+def test_the_papers_split_is_refused_for_its_13_crossing_patients(tcga, tmp_path):
     sheets = [*sorted(tcga.glob("gdc_manifest*")), tcga / "TEST_ID.csv"]
     table = list(csv.DictReader((tcga / "tcga_lung_slides.csv").read_text().splitlines()))
-    train, test = ({row["patient"] for row in table if row["paper_split"] == side} for side in ("train", "test"))
-    with pytest.raises(Refusal, match=r"13 patients on two sides.* 17 of the 215 test slides") as refusal:
+    train, test = ({row["patient"] for row in table if row["paper_split"] == split} for split in ("train", "test"))
+    with pytest.raises(Refusal, match=r"13 patients in more than one split.* 17 of the 215 test slides") as refusal:
         check(tmp_path, sheets)
-    assert all(patient in str(refusal.value) for patient in train & test)
+    assert f"{sorted(train & test)[4]} and 8 more" in str(refusal.value)
 
     accepted = check(tmp_path, sheets, "split.allow_patient_overlap=true")
     assert set(accepted["crossing_patients"]) == train & test
@@ -120,14 +120,14 @@ def test_cutting_a_sheet_into_two_changes_nothing(table, cut, backwards):
 def test_a_file_called_test_lists_the_test_slides(tmp_path, listed):
     result = check(tmp_path, {"all.csv": [("slide", "patient", "label"), *TABLE], "myTestList.csv": listed})
     assert column(result, "split") == {s: "test" if p in ("p0", "p1") else "train" for s, p, _ in TABLE}
-    assert "By its name, myTestList.csv gives" in result["said"]
+    assert "The file name myTestList.csv gives" in result["said"]
     assert not result["warnings"]
 
 
 @pytest.mark.parametrize(("title", "last"), [("data_split", "train"), ("set", "external")])
 def test_a_split_that_is_not_used_is_pointed_out(tmp_path, title, last):
-    sides = ["test"] * 4 + ["Train"] * 18 + [last] * 2
-    table = [("slide", "patient", "label", title), *((*row, side) for row, side in zip(TABLE, sides, strict=True))]
+    splits = ["test"] * 4 + ["Train"] * 18 + [last] * 2
+    table = [("slide", "patient", "label", title), *((*row, split) for row, split in zip(TABLE, splits, strict=True))]
     (warning,) = check(tmp_path, {"l.csv": table})["warnings"]
     assert f"--set cohort.split_column={title}" in warning
     assert not check(tmp_path, {"l.csv": table}, "split.by=patient")["warnings"]
@@ -141,7 +141,7 @@ def test_a_second_table_in_a_workbook_is_refused(tmp_path):
         for row in (("slide", "patient", "label"), *TABLE):
             table.append(row)
     book.save(tmp_path / "l.xlsx")
-    with pytest.raises(Refusal, match="could be the sheet: First, Corrected"):
+    with pytest.raises(Refusal, match="look like label sheets: First, Corrected"):
         check(tmp_path, [tmp_path / "l.xlsx"])
     book.remove(book["First"])
     book.save(tmp_path / "l.xlsx")
@@ -167,7 +167,7 @@ def test_repeated_rows_are_reported_by_line(tmp_path):
         ({"m.txt": manifest(["a"])}, "m.txt holds no labels"),
         ({"LUAD.txt": manifest(["a"]), "LUSC.txt": manifest(["a"])}, "LUAD on line 2 of .* and LUSC on line 2 of"),
         ({"c.csv": [("patient", "label"), ("p", "a")]}, "patients and no slides"),
-        ({"c.csv": [("patient", "label"), ("p", "a")], "m.txt": manifest(["a"])}, "own none of the slides"),
+        ({"c.csv": [("patient", "label"), ("p", "a")], "m.txt": manifest(["a"])}, "match none of the slides"),
         ({"a.csv": [("slide", "label"), ("a", "x")], "held.csv": [("slide",), ("a",)]}, "held.csv adds nothing"),
         ({"LUAD.txt": manifest(["a"]), "c.csv": [("patient", "stage"), ("a", "I")]}, "c.csv adds nothing.*stage"),
         ({"a.csv": [("slide",), ("a",)], "ids.csv": [("a",)]}, "ids.csv has no 'slide_id' column"),
@@ -179,11 +179,11 @@ def test_sheets_that_do_not_join_name_the_cause(tmp_path, sheets, message):
 
 
 def test_a_split_that_patients_cross_is_a_project_of_its_own(tmp_path):
-    sides = {s: "test" if s in ("s0", "s2", "s3") else "train" for s, *_ in TABLE}
+    splits = {s: "test" if s in ("s0", "s2", "s3") else "train" for s, *_ in TABLE}
     sheet = write_sheet(
-        tmp_path / "l.csv", [("slide", "patient", "label", "split"), *((*r, sides[r[0]]) for r in TABLE)]
+        tmp_path / "l.csv", [("slide", "patient", "label", "split"), *((*r, splits[r[0]]) for r in TABLE)]
     )
-    features = write_bags(tmp_path / "f.parquet", {s: np.full((1, 2), n) for n, s in enumerate(sides)})
+    features = write_bags(tmp_path / "f.parquet", {s: np.full((1, 2), n) for n, s in enumerate(splits)})
 
     def plan(*pairs, project=None):
         settings = load_settings(pairs=["mil.epochs=2", *pairs])
@@ -191,17 +191,17 @@ def test_a_split_that_patients_cross_is_a_project_of_its_own(tmp_path):
         return prepare(Request("evaluate", str(tmp_path / "store"), settings, **inputs), lambda _: None).plan
 
     plan("split.by=patient", project="clean")
-    with pytest.raises(Refusal, match="Another split is another project"):
+    with pytest.raises(Refusal, match="A project's split cannot change"):
         plan("split.allow_patient_overlap=true", project="clean")
     for _ in range(2):
         leaky = plan("split.allow_patient_overlap=true")
         assert [slide.case for slide in leaky.slides] == [
-            Case(s, p, label, side=sides[s]) for s, p, label in sorted(TABLE)
+            Case(s, p, label, side=splits[s]) for s, p, label in sorted(TABLE)
         ]
     local.execute(run := Run(leaky, lambda _: None))
-    assert {s: row["split"] for s, row in by_slide(run.result()["predictions"]).items()} == sides
+    assert {s: row["split"] for s, row in by_slide(run.result()["predictions"]).items()} == splits
     report = Path(run.result()["report"]).read_text()
-    assert "puts 1 patient on two sides" in report
+    assert "puts 1 patient in more than one split" in report
     assert "No patient is on both sides" not in report
     refuse_overlap(leaky, Lineage.of(slide for slide in leaky.slides if slide.pretrains))
     with pytest.raises(Refusal, match="pre-trained on 1 held-out patient"):

@@ -1,4 +1,4 @@
-"""No person is on both sides of the split, and nothing but the tissue tells the classes apart."""
+"""No person is in two splits, and nothing but the tissue tells the classes apart."""
 
 import csv
 import re
@@ -51,7 +51,7 @@ def test_the_coarser_id_is_the_person_whatever_the_columns_are_called(fine, coar
 
 def test_a_persons_cases_are_found_in_two_sheets(tmp_path):
     header, *rows = table(slide=SLIDES, case_id=CASES, MRN=PEOPLE, label=LABELS)
-    with pytest.raises(Refusal, match="10 patients on two sides"):
+    with pytest.raises(Refusal, match="10 patients in more than one split"):
         check(tmp_path, {"train.csv": [header, *rows[::4]], "test.csv": [header, *rows[2::4]]})
 
 
@@ -147,7 +147,7 @@ def test_the_sheets_own_ids_are_not_replaced_by_names_unasked(tmp_path):
     assert set(column(check(tmp_path, sheets, "cohort.patient_column=patient_id"), "patient_id").values()) == {*SLIDES}
 
 
-def test_a_pattern_may_not_part_a_patient_of_the_sheet(tmp_path):
+def test_a_pattern_may_not_divide_a_patient_of_the_sheet(tmp_path):
     with pytest.raises(Refusal, match="gives s0 and s1 different patients"):
         check(tmp_path, {"l.csv": table(slide=SLIDES, patient=PEOPLE, label=LABELS)}, "cohort.patient_pattern=.+")
 

@@ -51,9 +51,9 @@ def held_out(plan):
 
 def test_each_cohort_has_a_project_that_it_keeps_as_it_changes(lab):
     lung = lab.plan(cohort("lung"))
-    assert (lung.project, "begin a project" in lab.said) == (FIRST, False)
+    assert (lung.project, "start a new project" in lab.said) == (FIRST, False)
     skin = lab.plan(cohort("skin"))
-    assert (skin.project, "begin a project" in lab.said) == (SECOND, True)
+    assert (skin.project, "start a new project" in lab.said) == (SECOND, True)
     assert held_out(skin) == held_out(lab.plan(cohort("skin"), store="empty"))
     assert lab.plan(cohort("lung", 60)[3:]).project == FIRST
     assert lab.plan(cohort("skin", 18)).project == SECOND
@@ -70,7 +70,7 @@ def test_each_cohort_has_a_project_that_it_keeps_as_it_changes(lab):
 def test_a_cohort_that_shares_some_slides_is_asked_for_its_project(lab, shared):
     lab.plan(cohort("lung"))
     mixed = cohort("lung", shared) + cohort("skin")
-    with pytest.raises(Refusal, match=f"shares {shared} with the 20 of {FIRST}.*--project {SECOND}"):
+    with pytest.raises(Refusal, match=rf"{shared} in {FIRST} \(which has 20\).*--project {SECOND}"):
         lab.plan(mixed)
     assert lab.plan(mixed, project=SECOND).project == SECOND
     assert [lab.plan(table).project for table in (cohort("lung"), mixed)] == [FIRST, SECOND]
@@ -78,7 +78,7 @@ def test_a_cohort_that_shares_some_slides_is_asked_for_its_project(lab, shared):
 
 def test_reused_ids_do_not_make_one_shared_slide_the_same_cohort(lab):
     lab.plan(lung := cohort("lung", person="P"))
-    with pytest.raises(Refusal, match="shares 1 with"):
+    with pytest.raises(Refusal, match="already in a project: 1 in"):
         lab.plan(lung[:1] + cohort("skin", person="P")[1:])
 
 
@@ -93,12 +93,19 @@ def test_cohorts_that_were_pooled_return_to_their_own_projects(lab, lung):
     assert [lab.plan(table).project for table in (*cohorts, pooled)] == [FIRST, SECOND, f"{FIRST}-cohort-3"]
 
 
+def test_a_changed_cohort_that_fits_two_projects_is_asked_for_its_project(lab):
+    lab.plan(cohort("lung"))
+    lab.plan(cohort("lung") + cohort("skin"), project=SECOND)
+    with pytest.raises(Refusal, match=f"20 in {FIRST}.*20 in {SECOND}"):
+        lab.plan(cohort("lung", 22))
+
+
 def test_new_labels_that_the_kept_split_cannot_test_ask_for_a_new_project(lab):
     tested = held_out(lab.plan(cohort("lung")))
     relabelled = [
         (slide, patient, "normal" if patient in tested else label) for slide, patient, label in cohort("lung")
     ]
-    with pytest.raises(Refusal, match=r"0 to test.*keep their sides.*--project"):
+    with pytest.raises(Refusal, match=r"0 for testing.*keep their split.*--project"):
         lab.plan(relabelled)
     assert held_out(lab.plan(relabelled, project="relabelled")) != tested
 
@@ -111,7 +118,7 @@ def test_removing_one_project_hides_no_other(lab, tmp_path):
     assert lab.plan(cohort("liver")).project == last.project
 
 
-def test_reused_ids_keep_their_sides_and_share_no_model(lab):
+def test_reused_ids_keep_their_split_and_share_no_model(lab):
     lab.plan(cohort("lung", 10, "P"))
     grown = lab.plan(cohort("lung", 30, "P"))
     skin = lab.plan(cohort("skin", 30, "P"))
@@ -120,13 +127,13 @@ def test_reused_ids_keep_their_sides_and_share_no_model(lab):
 
 
 def test_sheets_with_their_own_splits_may_reuse_ids(lab):
-    def sided(organ, tested):
+    def with_split(organ, tested):
         return [(*row, "test" if n in tested else "train") for n, row in enumerate(cohort(organ, 10, "P"))]
 
-    assert lab.plan(sided("lung", (0, 1))).project == "by-sheet"
-    assert held_out(lab.plan(sided("skin", (2, 3)))) == {"P-2", "P-3"}
-    with pytest.raises(Refusal, match="would change sides"):
-        lab.plan(sided("lung", (2, 3)))
+    assert lab.plan(with_split("lung", (0, 1))).project == "by-sheet"
+    assert held_out(lab.plan(with_split("skin", (2, 3)))) == {"P-2", "P-3"}
+    with pytest.raises(Refusal, match="would move to another split"):
+        lab.plan(with_split("lung", (2, 3)))
 
 
 def test_features_made_elsewhere_join_the_project_of_their_patients(lab, tmp_path):

@@ -1,9 +1,8 @@
 import openpyxl
 import pytest
 
-from cdnet.cohort.combining import Combined, combine
-from cdnet.cohort.joining import join
-from cdnet.cohort.matching import with_patients
+from cdnet.cohort.combining import CombinedSheets, combine
+from cdnet.cohort.joining import join, with_patients
 from cdnet.cohort.sheet import Row, read_sheet
 from cdnet.config.cohort import CohortSettings
 from cdnet.errors import Refusal
@@ -19,7 +18,7 @@ def rows_in(path, **settings):
 
 
 def match(slides, rows):
-    return join(slides, Combined(rows, []))
+    return join(slides, CombinedSheets(rows, []))
 
 
 @pytest.fixture
@@ -90,7 +89,7 @@ def test_another_label_column_and_a_decimal_comma(read):
         ("slide_id,label\na,b,c\n", "Line 2.*more values"),
         ('slide_id,label\na,"b\nc,d\n', "quotation"),
         ("slide_id,label\na,#REF!\n", "Line 2.*#REF!"),
-        ("slide_id,label,mpp\na,b,40x\n", "slide a an mpp of '40x'"),
+        ("slide_id,label,mpp\na,b,40x\n", "Line 2.*an mpp of '40x'"),
         (b"\xd0\xcf\x11\xe0\x81\x8d", "not UTF-8"),
     ],
 )
@@ -108,7 +107,7 @@ def test_rows_find_their_slides_and_both_leftovers_are_listed():
 
 
 def test_a_barcode_must_not_pick_between_scans():
-    with pytest.raises(Refusal, match="fits several slides"):
+    with pytest.raises(Refusal, match="matches several slides"):
         match([f"{TCGA}.one", f"{TCGA}.two"], [Row(TCGA, "x")])
     assert match([f"{TCGA}.one", "b"], [Row(f"{TCGA}.two.svs", "x"), Row("b", "y")]).slides_without_row == [
         f"{TCGA}.one"

@@ -20,38 +20,38 @@ def cohort(sizes, slides=2):
     ]
 
 
-def dealt(cases, scheme):
-    sides = assign(cases, scheme, {})
-    return [replace(case, side=sides[case.slide_id]) for case in cases]
+def assigned(cases, scheme):
+    splits = assign(cases, scheme, {})
+    return [replace(case, side=splits[case.slide_id]) for case in cases]
 
 
 @given(st.lists(st.integers(5, 60), min_size=2, max_size=3), st.sampled_from([HELD_OUT, FOLDS]), st.randoms())
-def test_each_side_gets_its_share_of_whole_patients_in_any_order(sizes, scheme, random):
+def test_each_split_gets_its_share_of_whole_patients_in_any_order(sizes, scheme, random):
     cases = cohort(sizes)
-    sides = assign(cases, scheme, {})
-    assert assign(random.sample(cases, len(cases)), scheme, {}) == sides
-    patients = {(case.patient, case.label, sides[case.slide_id]) for case in cases}
+    splits = assign(cases, scheme, {})
+    assert assign(random.sample(cases, len(cases)), scheme, {}) == splits
+    patients = {(case.patient, case.label, splits[case.slide_id]) for case in cases}
     assert len(patients) == sum(sizes)
-    counts = Counter((label, side) for _, label, side in patients)
+    counts = Counter((label, split) for _, label, split in patients)
     for label, size in zip("abc", sizes, strict=False):
-        assert all(abs(counts[label, side] - size * share) < 1 for side, share in scheme.shares.items())
+        assert all(abs(counts[label, split] - size * share) < 1 for split, share in scheme.shares.items())
 
 
 @given(st.integers(3, 30), st.integers(1, 30))
 def test_new_patients_keep_the_shares_and_move_no_one(first, more):
-    before = {case.patient: case.side for case in dealt(cohort([first, first], 1), HELD_OUT)}
+    before = {case.patient: case.side for case in assigned(cohort([first, first], 1), HELD_OUT)}
     cases = cohort([first + more] * 2, 1)
-    sides = assign(cases, HELD_OUT, before)
-    assert all(sides[f"{patient}-0"] == side for patient, side in before.items())
-    assert abs(Counter(sides.values())["test"] - 0.2 * len(cases)) <= 1
+    splits = assign(cases, HELD_OUT, before)
+    assert all(splits[f"{patient}-0"] == split for patient, split in before.items())
+    assert abs(Counter(splits.values())["test"] - 0.2 * len(cases)) <= 1
 
 
-def test_the_seed_changes_the_deal():
+def test_the_seed_changes_the_split():
     assert assign(cohort([20, 20]), HELD_OUT, {}) != assign(cohort([20, 20]), replace(HELD_OUT, seed=1), {})
 
 
 def test_sites_stay_whole():
-    cases = dealt(cohort([40, 30]), Scheme("site", None, 3, 0))
+    cases = assigned(cohort([40, 30]), Scheme("site", None, 3, 0))
     assert len({(case.site, case.side) for case in cases}) == 7
     assert len({case.side for case in cases}) == 3
     with pytest.raises(Refusal, match="cannot be split by site"):
@@ -61,7 +61,7 @@ def test_sites_stay_whole():
 @pytest.mark.parametrize("scheme", [HELD_OUT, FOLDS])
 def test_two_patients_in_a_class_are_refused(scheme):
     with pytest.raises(Refusal, match="Class b has too few patients"):
-        check_split(dealt(cohort([20, 2]), scheme), scheme, True)
+        check_split(assigned(cohort([20, 2]), scheme), scheme, True)
 
 
 @given(st.lists(st.integers(2, 25), min_size=2, max_size=3), st.sampled_from(["patient", "site"]))

@@ -1,4 +1,4 @@
-"""Input just within a limit works, and just beyond it is refused by name, through every door."""
+"""Input just within a limit works, and just beyond it is refused by name, at every entry point."""
 
 import os
 import struct
@@ -73,7 +73,7 @@ def test_a_larger_slide_is_refused(tmp_path, shape, message):
         read(path, [(0, 0)])
 
 
-def doors(folder, size):
+def entry_points(folder, size):
     """Each way of naming a cohort of this size."""
     names = [f"s{n}" for n in range(size)]
     bags = {name: np.full((1, 2), n, "f4") for n, name in enumerate(names)}
@@ -97,7 +97,7 @@ def doors(folder, size):
     }
 
 
-def test_the_size_of_a_cohort_is_limited_at_every_door(tmp_path, monkeypatch):
+def test_the_size_of_a_cohort_is_limited_at_every_entry_point(tmp_path, monkeypatch):
     for module in (discover, bags, cohort_check):
         monkeypatch.setattr(module, "MAX_SLIDES", MOST)
     monkeypatch.setattr(cells, "MAX_ROWS", MOST)
@@ -108,8 +108,8 @@ def test_the_size_of_a_cohort_is_limited_at_every_door(tmp_path, monkeypatch):
             return len(cohort_check.check_cohort(request, print)["cohort"])
         return len(prepare(request, print, dry=True).plan.slides)
 
-    for door, inputs in doors(tmp_path / "within", MOST).items():
-        assert size(inputs) == MOST, door
-    for inputs in doors(tmp_path / "beyond", MOST + 1).values():
+    for entry_point, inputs in entry_points(tmp_path / "within", MOST).items():
+        assert size(inputs) == MOST, entry_point
+    for inputs in entry_points(tmp_path / "beyond", MOST + 1).values():
         with pytest.raises(Refusal, match=f"the limit of {MOST}"):
             size(inputs)
