@@ -27,7 +27,7 @@ Line = tuple[int, list[str]]
 """A row's line number and its cells."""
 
 
-class _Candidate(NamedTuple):
+class _CandidateTable(NamedTuple):
     """One way to read the file: a worksheet, or the text with one separator."""
 
     name: str
@@ -60,7 +60,9 @@ def read_cells(
         raise Refusal(f"Cannot read the sheet {path}: {error}.") from None
 
 
-def _best_candidate(path: Path, header_score: Callable[[list[str]], int], note: Callable[[str], None]) -> _Candidate:
+def _best_candidate(
+    path: Path, header_score: Callable[[list[str]], int], note: Callable[[str], None]
+) -> _CandidateTable:
     if path.stat().st_size > MAX_BYTES:
         raise Refusal(f"The sheet {path} is larger than the limit of {MAX_BYTES >> 20} MB.")
     is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
@@ -72,7 +74,7 @@ def _best_candidate(path: Path, header_score: Callable[[list[str]], int], note: 
         if top:
             scores = [header_score(cells) for _, cells in top]
             at = scores.index(max(scores))
-            candidates.append(_Candidate(name, scores[at], at, top[at], chain(top[at + 1 :], lines)))
+            candidates.append(_CandidateTable(name, scores[at], at, top[at], chain(top[at + 1 :], lines)))
     if not candidates:
         raise Refusal(f"The sheet {path} is empty.")
 
