@@ -1,4 +1,4 @@
-"""Typed settings: one module a section, joined in `settings`."""
+"""Typed settings: one module for each section, combined in `settings`."""
 
 DEFAULT_PRESET = "tcga-lung"
 DEFAULT_STORE = "./cdnet-store"
