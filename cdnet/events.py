@@ -10,7 +10,7 @@ MARK = "cdnet-event "
 
 @dataclass(frozen=True)
 class Event:
-    kind: Literal["note", "warning", "progress", "finished", "refusal", "failures"]
+    kind: Literal["note", "warning", "progress", "finished", "refusal"]
     text: str = ""
     stage: str = ""
     done: int = 0

@@ -19,10 +19,11 @@ from cdnet.pipelines.placement import Cluster
 class KubeflowExecutor(Executor):
     """Adds each stage's tasks to the pipeline that is being defined."""
 
-    def __init__(self, cluster: Cluster, command: Command, plan: str) -> None:
+    def __init__(self, cluster: Cluster, command: Command, plan: str, *after: dsl.PipelineTask) -> None:
         self._cluster = cluster
         self._command = command
         self._plan = plan
+        self._first_after = after
         self._next_items: Any = None
         self.by_stage: dict[str, Any] = {}
         """The task of each stage so far."""
@@ -61,7 +62,7 @@ class KubeflowExecutor(Executor):
         return self._cluster.place(task, gpu=stage.resources == "gpu", heavy=stage.resources != "small")
 
     def _after_last(self, task: dsl.PipelineTask) -> dsl.PipelineTask:
-        return task.after(self.last) if self.last else task
+        return task.after(self.last) if self.last else task.after(*self._first_after)
 
 
 def add_stages(cluster: Cluster, command: Command, plan: str) -> KubeflowExecutor:
@@ -69,3 +70,19 @@ def add_stages(cluster: Cluster, command: Command, plan: str) -> KubeflowExecuto
     executor = KubeflowExecutor(cluster, command, plan)
     executor.execute(stage_names(COMMANDS[command]))
     return executor
+
+
+def to_encoder(cluster: Cluster, plan: str, *after: dsl.PipelineTask) -> dsl.PipelineTask:
+    """For a pipeline of your own: adds the stages up to pre-training, and returns the last task."""
+    return _up_to("pretrain", KubeflowExecutor(cluster, "run", plan, *after))
+
+
+def to_features(cluster: Cluster, plan: str, *after: dsl.PipelineTask) -> dsl.PipelineTask:
+    """For a pipeline of your own: adds the stages up to embedding, and returns the last task."""
+    return _up_to("embed", KubeflowExecutor(cluster, "run", plan, *after))
+
+
+def _up_to(target: str, executor: KubeflowExecutor) -> dsl.PipelineTask:
+    stages = stage_names(COMMANDS["run"])
+    executor.execute(stages[: stages.index(target) + 1])
+    return executor.last

@@ -109,7 +109,7 @@ class Cluster(ClusterOptions):
         return self.place(task)
 
     def fan_out(self, step: Any, listed: dsl.PipelineTask, gpu: bool = False) -> Any:
-        """A heavy task of `step` for each item of the list that `listed` returns: none, if that is empty.
+        """For a pipeline of your own: places a heavy task of `step` for each item that the task `listed` returns.
 
         The item is the step's one argument, as `kfp.local` gives a loop's body no other task's output.
         """

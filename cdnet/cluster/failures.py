@@ -95,7 +95,7 @@ def _reason_in_log(log: Iterable[str]) -> list[str]:
         event = None
         with suppress(ValueError, TypeError):  # the line was cut short
             event = Event.from_line(line)
-        if event and event.kind in ("refusal", "failures"):
+        if event and event.kind == "refusal":
             message = event.text
         elif not event and line.strip() and not _KUBEFLOW_INFO_LINE.match(line):
             last_lines.append(line.rstrip())

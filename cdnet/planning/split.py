@@ -79,7 +79,7 @@ def split_cohort(
             cases.append(slide.case)
             if record:
                 new |= {key: split for key in keys if key not in own.splits}
-        if plan.goal != "pretrain":
+        if "evaluation" in plan.phases:
             check_split(cases, scheme, every_class_tested=not given, inherited=bool(fixed) and not given)
         check()
         if not new or own.add(scheme, new):

@@ -169,7 +169,7 @@ def test_one_node_trains_from_a_volume_and_a_cached_encoder_starts_no_job(plane,
         run_stages(run, "pretrain")
     assert re.search(r"node-0-0-\w+: Opening 2 packs", said(events))
     with controlling(plane):
-        pretrain(again)
+        run_stages(again, "pretrain")
     assert again.result()["work"]["pretrain"]["cached"] == 1
     assert again.result()["encoder"] == run.result()["encoder"]
 
@@ -326,4 +326,4 @@ def test_missing_rights_are_named(plane, become_pod, packed, monkeypatch):
     become_pod()
     monkeypatch.setenv("KUBECONFIG", plane.account("default"))
     with pytest.raises(Refusal, match=r"Cannot .* TrainJob: .*forbidden.* Apply cdnet's manifests"):
-        pretrain(packed()[0])
+        run_stages(packed()[0], "pretrain")

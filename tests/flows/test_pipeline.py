@@ -16,7 +16,7 @@ from sklearn import metrics
 
 from cdnet.components import display, steps
 from cdnet.events import Event
-from cdnet.pipelines import command
+from cdnet.pipelines import command, graph
 from cdnet.pipelines.placement import Cluster
 from cdnet.pipelines.tcga_lung import build
 from tests.support import QUICK, cdnet, computed
@@ -94,7 +94,19 @@ def test_options_that_cannot_work_are_refused(options, message, monkeypatch, tmp
     assert message in capsys.readouterr().err
 
 
-def test_by_default_an_earlier_kubeflow_meets_no_retry_policy():
+def test_a_pipeline_of_ones_own_reuses_the_stages():
+    cluster = Cluster(IMAGE)
+
+    @dsl.pipeline
+    def own(plan: str):
+        collect = cluster.place(steps.collect(plan=plan).after(graph.to_features(cluster, plan)))
+        cluster.fan_out(steps.evaluate, collect, gpu=True)
+
+    stages = {name.removeprefix("exec-") for name in own.pipeline_spec.deployment_spec["executors"]}
+    assert stages == {"resolve-encoder", "tile", "survey", "pack", "pretrain", "embed", "collect", "evaluate"}
+
+
+def test_by_default_there_is_no_retry_policy_which_kubeflow_2_17_would_refuse():
     assert "POLICY_" not in str(build(Cluster(IMAGE)).pipeline_spec)
 
 
