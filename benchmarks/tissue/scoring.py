@@ -11,18 +11,18 @@ from cdnet.geometry import TILE_PX, TILE_UM
 from cdnet.slides.glass import glass_colour
 from cdnet.slides.jobs import TileIndex
 from cdnet.slides.patches import patch_corners
-from cdnet.slides.survey import Rules, Survey, select_tiles
-from cdnet.slides.tissue import Masks, find_tissue, on_cpu
+from cdnet.slides.survey import MaskInput, Rules, select_tiles
+from cdnet.slides.tissue import Masks, cpu_backend, find_tissue
 
 _MASK_PX = 32
-"""Mask pixels along a tile, as in tiling."""
+"""The side of a tile in mask pixels, as in tiling."""
 _INKED_TILE, _TISSUE_TILE = 0.1, 0.5
 """The shares of a tile or a patch above which it counts as ink, and as tissue."""
 _GRIDS = {"tiles": 1, "patches": 4}
 
 
 def score(picture: Labelled) -> tuple[Counter[str], np.ndarray]:
-    """Counts of pixels, tiles and 20× patches, and an overlay to look at."""
+    """Returns counts of pixels, tiles and 20× patches, and an overlay to look at."""
     zoom = picture.um_per_px * _MASK_PX / TILE_UM
     overview = cv2.resize(picture.pixels, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_CUBIC)
     ink, tissue = (_resized(mask, overview) for mask in (picture.ink, picture.tissue))
@@ -54,18 +54,18 @@ def score(picture: Labelled) -> tuple[Counter[str], np.ndarray]:
 
 
 def _detect(overview: np.ndarray) -> tuple[Masks, TileIndex]:
-    """The masks and the tiles under the default settings."""
+    """Returns the masks and the tiles under the default settings."""
     settings = TilingSettings()
     rules = Rules(settings.min_tissue, settings.max_ink, settings.coloured_ink)
     height, width = (side * TILE_PX // _MASK_PX for side in overview.shape[:2])
-    facts = TileIndex("failed", size=TILE_PX, bounds=(0, 0, width, height))
-    found = Survey(facts, overview, overview, _MASK_PX, glass_colour(overview), None, False)
-    masks = find_tissue(*found.tissue_arguments(rules), on_cpu())
-    return masks, select_tiles(found, masks, rules)
+    index = TileIndex("failed", size=TILE_PX, bounds=(0, 0, width, height))
+    source = MaskInput(index, overview, overview, _MASK_PX, glass_colour(overview))
+    masks = find_tissue(*source.tissue_arguments(rules), cpu_backend())
+    return masks, select_tiles(source, masks, rules)
 
 
 def _kept(index: TileIndex, grid: int) -> np.ndarray:
-    """Which cells are kept, where a tile is `grid` cells wide."""
+    """Returns which cells are kept, where a tile is `grid` cells wide."""
     _, _, width, height = index.bounds
     kept = np.zeros(((height // TILE_PX + 1) * grid, (width // TILE_PX + 1) * grid), bool)
     xy = patch_corners(index.xy, TILE_PX, grid)[index.patches[grid]] if grid in index.patches else index.xy

@@ -1,4 +1,4 @@
-"""The unit of reading: a compact patch of one slide's tiles, handed to one decoder."""
+"""The unit of reading, a chunk: a compact block of one slide's tiles that one decoder reads."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ if TYPE_CHECKING:
 
 _BAND_ROWS = 4
 CHUNK_TILES = _BAND_ROWS**2
-"""A square, so that few stored tiles lie on the seam between two decoders."""
+"""A chunk is a square, so that few stored tiles lie on the border between two chunks."""
 
 
 @dataclass(frozen=True)
 class Chunk:
-    number: int
-    """Of the job."""
+    job_number: int
     job: ReadJob
     rows: np.ndarray
+    """The rows of the job's `xy` that belong to this chunk."""
     is_last: bool
 
     @property
@@ -32,24 +32,23 @@ class Chunk:
 
 
 @dataclass(frozen=True)
-class Piece:
-    """A chunk once read."""
-
+class DecodedChunk:
     chunk: Chunk
     rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-    """Those of the chunk's rows that were sound."""
+    """The chunk's rows whose tiles are not damaged."""
     pixels: np.ndarray | torch.Tensor | None = None
-    """(len(rows), 896, 896, 3)"""
+    """uint8 (len(rows), px, px, 3)."""
     damaged: int = 0
     reader: str = ""
     error: str | None = None
     slot: int | None = None
-    """The shared memory that `pixels` occupies."""
+    """The slot of shared memory that `pixels` occupies."""
 
 
-def split(number: int, job: ReadJob, tiles: int) -> Iterator[Chunk]:
-    """At least one chunk. The order of the tiles depends on their positions alone, so batches are repeatable."""
+def split_into_chunks(job_number: int, job: ReadJob, chunk_tiles: int) -> Iterator[Chunk]:
+    """Yields at least one chunk. The order of the tiles depends only on their positions, so batches are repeatable."""
     x, y = np.asarray(job.xy).reshape(-1, 2).T
     order = np.lexsort((y, x, y // (_BAND_ROWS * job.size))) if len(x) else np.empty(0, np.int64)
-    for start in range(0, max(1, len(order)), tiles):
-        yield Chunk(number, job, order[start : start + tiles], start + tiles >= len(order))
+    for start in range(0, max(1, len(order)), chunk_tiles):
+        end = start + chunk_tiles
+        yield Chunk(job_number, job, order[start:end], is_last=end >= len(order))

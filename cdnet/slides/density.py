@@ -12,14 +12,14 @@ NEARBY_UM = 56
 
 
 class Density(NamedTuple):
-    """Optical densities against the glass, in thousandths. They are 16-bit, so may be multiplied by 9 at most."""
+    """Optical densities against the glass, in thousandths. They are int16, so a factor above 9 can overflow."""
 
     red: Array
     green: Array
     blue: Array
     low: Array
     high: Array
-    """The least and the greatest of the three."""
+    """`low` and `high` are the least and the greatest of the three channels."""
     grain: Array
     """The height of fine peaks and dips in `green`. Cells make it large; ink and mountant have almost none."""
 
@@ -27,7 +27,8 @@ class Density(NamedTuple):
 def measure(overview: np.ndarray, glass: tuple[int, int, int], filters: Filters) -> Density:
     xp = filters.xp
     pixels = xp.asarray(overview)
-    red, green, blue = (xp.asarray(_table(level))[pixels[..., channel]] for channel, level in enumerate(glass))
+    tables = [xp.asarray(_table(level)) for level in glass]
+    red, green, blue = (table[pixels[..., channel]] for channel, table in enumerate(tables))
     low = xp.minimum(xp.minimum(red, green), blue)
     high = xp.maximum(xp.maximum(red, green), blue)
     # Unlike a gradient, this difference is zero at the edge of a stroke.
@@ -36,5 +37,5 @@ def measure(overview: np.ndarray, glass: tuple[int, int, int], filters: Filters)
 
 
 def _table(glass: int) -> np.ndarray:
-    """The density of each 8-bit value."""
+    """Returns the density of each 8-bit value, for a channel in which the glass has this value."""
     return np.clip(1000 * np.log(glass / np.maximum(np.arange(256), 8)), 0, None).astype(np.int16)

@@ -1,4 +1,4 @@
-"""One slide's tiles at a caller's corners, decoded by threads of the caller's process."""
+"""`cdnet.read_tiles`, which decodes one slide's tiles in threads of the caller's process."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ if TYPE_CHECKING:
 def read_tiles(
     path: str | os.PathLike[str], xy: ArrayLike, *, mpp: float | None = None, batch_size: int = 8
 ) -> Iterator[torch.Tensor]:
-    """The 448 µm tiles at the level-0 corners `xy` (N, 2), in order, as uint8 CPU tensors (B, 3, 896, 896).
+    """Yields the 448 µm tiles at the level-0 corners `xy` (N, 2), in order, as uint8 CPU tensors (B, 3, 896, 896).
 
-    `mpp` overrides the slide's µm per pixel. Batches are the caller's to keep. Raises `Refusal` for an unreadable
+    `mpp` overrides the slide's µm per pixel. The caller may keep the batches. Raises `Refusal` for an unreadable
     slide, an unknown scale, a tile that lies off the slide and a tile that touches damaged data.
     """
     import torch
@@ -37,29 +37,32 @@ def read_tiles(
     if batch_size < 1:
         raise Refusal(f"batch_size must be at least 1, not {batch_size}.")
     corners = _corners(xy)
+    cores = usable_cores()
     try:
-        # Threads, not processes: the decoders release the GIL, nothing has to start, and seams are shared.
-        with Slide(os.fspath(path), lazy=True) as slide, thread_pool(cores := usable_cores()) as pool:
+        # Threads suffice, since the decoders release the GIL. They start at once, and share one cache.
+        with Slide(os.fspath(path), lazy=True) as slide, thread_pool(cores) as pool:
             tiles = TileReader(slide, find_scale(slide.properties, mpp).tile_size)
             off = ((corners <= -tiles.size) | (corners >= (slide.width, slide.height))).any(axis=1)
             if off.any():
                 corner = tuple(corners[off][0].tolist())
-                raise Refusal(f"the tile at {corner} lies off the slide, of {slide.width} by {slide.height} px.")
+                raise Refusal(f"the tile at {corner} lies off the slide, which is {slide.width} by {slide.height} px.")
 
             tiles.expect(corners)
-            tasks = _tasks(tiles, corners, batch_size, cores)
-            for batch in map_ahead(pool, _Task.run, tasks, batch_size + 2 * cores):
+            steps = _steps(tiles, corners, batch_size, cores)
+            for batch in map_ahead(pool, _ReadStep.run, steps, batch_size + 2 * cores):
                 if batch is not None:
                     yield torch.from_numpy(batch).permute(0, 3, 1, 2)
     except Refusal as refusal:
         raise Refusal(f"{path}: {refusal}") from refusal
 
 
-class _Task(NamedTuple):
+class _ReadStep(NamedTuple):
+    """The work of one thread on one tile, or on a strip of it."""
+
     corner: tuple[int, int]
     work: Callable[[], None]
     completes: np.ndarray | None
-    """The batch of which this is the last task."""
+    """The batch, if this is its last step."""
 
     def run(self) -> np.ndarray | None:
         try:
@@ -69,20 +72,22 @@ class _Task(NamedTuple):
         return self.completes
 
 
-def _tasks(tiles: TileReader, corners: np.ndarray, batch_size: int, cores: int) -> Iterator[_Task]:
-    # Fresh pages cost a tenth of a JPEG decode, so a batch's memory is used again once the caller has let go of it.
+def _steps(tiles: TileReader, corners: np.ndarray, batch_size: int, cores: int) -> Iterator[_ReadStep]:
+    # Fresh pages cost a tenth of a JPEG decode, so a batch's memory is reused once the caller has let go of it.
     spare: deque[np.ndarray] = deque(maxlen=2)
     for start in range(0, len(corners), batch_size):
-        some = corners[start : start + batch_size].tolist()
-        memory = spare.pop() if spare else np.empty((len(some), *TILE_SHAPE), np.uint8)
-        batch = np.asarray(memory[: len(some)].data)  # By way of a memoryview, so that every view keeps `batch` alive.
+        xy = corners[start : start + batch_size].tolist()
+        memory = spare.pop() if spare else np.empty((len(xy), *TILE_SHAPE), np.uint8)
+        batch = np.asarray(memory[: len(xy)].data)  # The memoryview makes every view of `batch` keep it alive.
         weakref.finalize(batch, spare.append, memory)
-        for row, (x, y) in enumerate(some):
-            # The last tiles are shared out, so that no core idles at the end, nor when there are few.
-            is_late = cores > 1 and start + row >= len(corners) - cores
-            *first, last = tiles.strips(x, y, batch[row]) if is_late else [partial(tiles.read, x, y, batch[row])]
-            yield from (_Task((x, y), work, None) for work in first)
-            yield _Task((x, y), last, batch if row == len(some) - 1 else None)
+        for row, (x, y) in enumerate(xy):
+            # The last few tiles are split among the threads, so that no core idles at the end.
+            if cores > 1 and start + row >= len(corners) - cores:
+                *strips, last = tiles.strips(x, y, batch[row])
+                yield from (_ReadStep((x, y), strip, None) for strip in strips)
+            else:
+                last = partial(tiles.read, x, y, batch[row])
+            yield _ReadStep((x, y), last, batch if row == len(xy) - 1 else None)
 
 
 def _corners(xy: ArrayLike) -> np.ndarray:
@@ -93,6 +98,7 @@ def _corners(xy: ArrayLike) -> np.ndarray:
         raise Refusal(f"xy must hold (x, y) corners, in shape (N, 2), not {corners.shape}.")
     if len(corners) > MAX_TILES:
         raise Refusal(f"xy has {len(corners):,} corners, above the limit of {MAX_TILES:,} tiles a slide.")
-    if corners.dtype.kind not in "iuf" or not (np.abs(corners.astype(float)) <= 2**53).all() or (corners % 1).any():
+    in_range = corners.dtype.kind in "iuf" and (np.abs(corners.astype(float)) <= 2**53).all()
+    if not in_range or (corners % 1).any():
         raise Refusal("xy must hold whole numbers of level-0 pixels.")
     return corners.astype(np.int64)

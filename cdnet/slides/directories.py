@@ -1,6 +1,6 @@
 """The directories of a TIFF or BigTIFF file, whose values stay on disk until they are asked for.
 
-tifffile will not do here: it follows a loop of directories for ever, and holds each table of tiles as Python
+We do not use tifffile here. It follows a loop of directories for ever, and holds each table of tiles as Python
 integers, which for the largest slides is 350 MB in every process.
 """
 
@@ -12,14 +12,14 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-_KINDS = {b"II*\0": "<", b"MM\0*": ">", b"II+\0\x08\0\0\0": "<", b"MM\0+\0\x08\0\0": ">"}
-"""Byte order, by how the file starts. The longer starts are BigTIFF's."""
-_WIDTHS = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 1, 7: 1, 8: 2, 9: 4, 10: 8, 11: 4, 12: 8, 13: 4, 16: 8, 17: 8, 18: 8}
-"""Bytes in one value, by field type."""
-_UNSIGNED = (1, 3, 4, 13, 16, 18)
+_BYTE_ORDERS = {b"II*\0": "<", b"MM\0*": ">", b"II+\0\x08\0\0\0": "<", b"MM\0+\0\x08\0\0": ">"}
+"""The byte order for each signature that a file can start with. The longer signatures are BigTIFF's."""
+_BYTES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 1, 7: 1, 8: 2, 9: 4, 10: 8, 11: 4, 12: 8, 13: 4, 16: 8, 17: 8, 18: 8}
+"""The size of one value of each field type."""
+_UNSIGNED_TYPES = (1, 3, 4, 13, 16, 18)
 _MOST_FIELDS = 4096
 _BEYOND_ANY_FILE = 1 << 61
-"""Two such numbers add up without overflow."""
+"""Larger values are clamped to this, so that an offset plus a length cannot overflow."""
 
 
 class Tag(IntEnum):
@@ -40,40 +40,45 @@ class Tag(IntEnum):
 
 
 class Malformed(Exception):
-    """The file is no TIFF, or its structure is damaged."""
+    """The file is not a TIFF, or its structure is damaged."""
 
 
-class Field(NamedTuple):
+class TiffField(NamedTuple):
+    """The type of a field's values, and the range of bytes that they occupy in the file."""
+
     kind: int
     start: int
     length: int
-    """Of its values, in bytes."""
 
 
 @dataclass(frozen=True)
 class Directory:
-    """Values can be read while the file is open."""
+    """The fields of one page. Their values can be read only while the file is open."""
 
     file: IO[bytes]
     order: str
     offset: int
-    fields: dict[int, Field]
+    fields: dict[int, TiffField]
 
     def raw(self, tag: Tag) -> bytes:
-        """Empty if there is no such field."""
-        return _read(self.file, field.start, field.length) if (field := self.fields.get(tag)) else b""
+        """Returns a field's bytes, which are empty if there is no such field."""
+        field = self.fields.get(tag)
+        return _read(self.file, field.start, field.length) if field else b""
 
     def text(self, tag: Tag) -> str:
         return self.raw(tag).partition(b"\0")[0].decode(errors="replace")
 
     def numbers(self, tag: Tag) -> np.ndarray:
-        if not (field := self.fields.get(tag)) or field.kind not in _UNSIGNED or not field.length:
+        field = self.fields.get(tag)
+        if not field or field.kind not in _UNSIGNED_TYPES or not field.length:
             raise Malformed
-        values = np.frombuffer(self.raw(tag), f"{self.order}u{_WIDTHS[field.kind]}")
-        return (np.minimum(values, _BEYOND_ANY_FILE) if values.itemsize == 8 else values).astype(np.int64)
+        values = np.frombuffer(self.raw(tag), f"{self.order}u{_BYTES[field.kind]}")
+        if values.itemsize == 8:
+            values = np.minimum(values, _BEYOND_ANY_FILE)
+        return values.astype(np.int64)
 
     def number(self, tag: Tag, default: int = 0) -> int:
-        """The one value of a field, or that which all of a pixel's samples have."""
+        """Returns the value that all of a field's entries share, or `default` if they differ or it is absent."""
         if tag not in self.fields:
             return default
         value, *others = set(self.numbers(tag).tolist())
@@ -81,28 +86,35 @@ class Directory:
 
 
 def directories(file: IO[bytes]) -> list[Directory]:
-    """The main chain, in order. Raises `Malformed` unless it is whole."""
-    first = _read(file, 0, 8)
-    if not (start := next((start for start in _KINDS if first.startswith(start)), None)):
+    """Returns the main chain of directories, in order. Raises `Malformed` if any part of it is damaged."""
+    start = _read(file, 0, 8)
+    signature = next(filter(start.startswith, _BYTE_ORDERS), None)
+    if not signature:
         raise Malformed
-    order, is_big = _KINDS[start], len(start) == 8
-    counter, pointer, entry = (struct.Struct(order + s) for s in (("Q", "Q", "HHQQ") if is_big else ("H", "I", "HHII")))
+    order = _BYTE_ORDERS[signature]
+    formats = ("Q", "Q", "HHQQ") if len(signature) == 8 else ("H", "I", "HHII")
+    counter, pointer, entry = (struct.Struct(order + one) for one in formats)
 
     found: dict[int, Directory] = {}
-    link = len(start)
-    while offset := pointer.unpack(_read(file, link, pointer.size))[0]:
+    position = len(signature)
+    while True:
+        (offset,) = pointer.unpack(_read(file, position, pointer.size))
+        if not offset:
+            return list(found.values())
         (count,) = counter.unpack(_read(file, offset, counter.size))
         if offset in found or count > _MOST_FIELDS:
             raise Malformed
-        link, fields = offset + counter.size, dict[int, Field]()
-        for tag, kind, values, where in entry.iter_unpack(_read(file, link, count * entry.size)):
-            link += entry.size
-            if kind not in _WIDTHS:
+        position = offset + counter.size
+        fields: dict[int, TiffField] = {}
+        for tag, kind, n_values, address in entry.iter_unpack(_read(file, position, count * entry.size)):
+            position += entry.size
+            if kind not in _BYTES:
                 raise Malformed
-            length = values * _WIDTHS[kind]
-            fields.setdefault(tag, Field(kind, where if length > pointer.size else link - pointer.size, length))
+            length = n_values * _BYTES[kind]
+            if length <= pointer.size:  # Values that fit are stored in place of their address.
+                address = position - pointer.size
+            fields.setdefault(tag, TiffField(kind, address, length))
         found[offset] = Directory(file, order, offset, fields)
-    return list(found.values())
 
 
 def _read(file: IO[bytes], start: int, length: int) -> bytes:

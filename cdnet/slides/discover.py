@@ -1,4 +1,4 @@
-"""Which files under the given paths are slides, and what each is called."""
+"""Finds the slides under the given paths, and gives each its id."""
 
 import os
 import warnings
@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import IO, TypeVar
@@ -36,7 +37,7 @@ T = TypeVar("T")
 
 
 class Disk:
-    """All that the search asks of a file system."""
+    """The file system operations that the search needs. A subclass provides them for a bucket."""
 
     def spell(self, path: Path) -> str:
         return str(path)
@@ -51,15 +52,15 @@ class Disk:
         return path.is_dir()
 
     def listing(self, folder: Path) -> tuple[list[Path], list[Path]]:
-        """Visible folders and files. A broken link counts as a file, so that it fails by name rather than vanishes."""
+        """Returns the visible folders and files. A broken link counts as a file, so that it is reported as failed."""
         try:
             with os.scandir(folder) as found:
-                entries = sorted((entry for entry in found if not entry.name.startswith(".")), key=attrgetter("name"))
+                entries = [entry for entry in found if not entry.name.startswith(".")]
         except OSError as error:
             raise Refusal(f"Cannot list {folder}: {error.strerror}.") from error
         folders, files = [], []
-        for entry in entries:
-            # Of all but links, the listing itself says what they are.
+        for entry in sorted(entries, key=attrgetter("name")):
+            # The first test needs no system call, and settles most entries.
             if entry.is_file(follow_symlinks=False) or os.path.isfile(entry) or not os.path.exists(entry):  # noqa: PTH110, PTH113
                 files.append(folder / entry.name)
             elif entry.is_dir():
@@ -74,12 +75,12 @@ class Disk:
 
 
 def find_slides(sources: Sequence[str]) -> list[SlideFile]:
-    """The slides in these files and folders, sorted by id."""
+    """Returns the slides in these files and folders, sorted by id."""
     return gather(sources, lambda source: slides_at(Path(source).expanduser().absolute(), Disk()))
 
 
 def gather(sources: Sequence[str], slides_in: Callable[[str], Iterable[S]]) -> list[S]:
-    """The slides of all the sources, once each, sorted by id."""
+    """Returns the slides of all the sources, once each, sorted by id."""
     found: dict[str, S] = {}
     for source in sources:
         for slide in slides_in(source):
@@ -94,69 +95,80 @@ def gather(sources: Sequence[str], slides_in: Callable[[str], Iterable[S]]) -> l
 
 
 def slides_at(source: Path, disk: Disk, seen: list[str] | None = None) -> list[SlideFile]:
-    """`seen` gains every file that was considered, whether or not it is part of a slide."""
+    """Returns the slides in one file or folder. Appends to `seen` every file that it finds, slide or not."""
     if not disk.exists(source):
         raise Refusal(f"There is no file or folder at {disk.spell(source)}.")
     is_folder = disk.is_dir(source)
-    folders = list(_under(source, disk, set())) if is_folder else [[source]]
+    folders = list(_walk(source, disk, set())) if is_folder else [[source]]
     if seen is not None:
         seen += [disk.spell(file) for files in folders for file in files]
     if not is_folder and source.suffix.lower() == ".dcm":
-        return [slide for slide in _among([disk.listing(source.parent)[1]], disk) if disk.spell(source) in slide.files]
-    return _among(folders, disk)
+        _, siblings = disk.listing(source.parent)  # The rest of its series lies beside it.
+        return [slide for slide in _slides_among([siblings], disk) if disk.spell(source) in slide.files]
+    return _slides_among(folders, disk)
 
 
-def _under(folder: Path, disk: Disk, visited: set[Path]) -> Iterator[list[Path]]:
-    """The files of each folder."""
-    if (real := disk.real(folder)) in visited:
+def _walk(folder: Path, disk: Disk, visited: set[Path]) -> Iterator[list[Path]]:
+    """Yields the list of files in this folder, and in each folder below it."""
+    real = disk.real(folder)
+    if real in visited:
         return
     visited.add(real)
     folders, files = disk.listing(folder)
     yield files
     for child in folders:
         if child.name != "cdnet-store" and not _is_store(child, disk):
-            yield from _under(child, disk, visited)
+            yield from _walk(child, disk, visited)
 
 
 def _is_store(folder: Path, disk: Disk) -> bool:
     try:
         return disk.exists(folder / STORE_MARKER)
     except OSError:
-        return False  # listing it says why
+        return False  # Listing the folder will report the error.
 
 
-def _among(folders: list[list[Path]], disk: Disk) -> list[SlideFile]:
-    series = {}
-    if dicom := [file for files in folders for file in files if file.suffix.lower() == ".dcm"]:
+def _slides_among(folders: list[list[Path]], disk: Disk) -> list[SlideFile]:
+    dicom = [file for file in chain.from_iterable(folders) if file.suffix.lower() == ".dcm"]
+    series_of = {}
+    if dicom:
         with warnings.catch_warnings(action="ignore"):
-            series = dict(zip(dicom, disk.each(lambda file: _dicom_series(file, disk), dicom), strict=True))
-    return [slide for files in folders for slide in _in_folder(files, series, disk)]
+            uids = disk.each(lambda file: _dicom_series(file, disk), dicom)
+        series_of = dict(zip(dicom, uids, strict=True))
+    return [slide for files in folders for slide in _slides_in_folder(files, series_of, disk)]
 
 
-def _in_folder(files: list[Path], series_of: dict[Path, str | None], disk: Disk) -> Iterator[SlideFile]:
+def _slides_in_folder(files: list[Path], series_of: dict[Path, str | None], disk: Disk) -> Iterator[SlideFile]:
     series: dict[str, list[Path]] = defaultdict(list)
     others = 0
     for file in files:
         if series_of and file in series_of:
-            if uid := series_of[file]:
+            uid = series_of[file]
+            if uid:
                 series[uid].append(file)
         elif file.suffix.lower() in EXTENSIONS:
             others += 1
-            yield SlideFile(file.stem, disk.spell(file), tuple(map(disk.spell, [file, *_companions(file, disk)])))
+            yield _slide_file(file.stem, [file, *_companions(file, disk)], disk)
     for members in series.values():
         first = members[0]
         # The files of a series are named after levels or UIDs; people name the folder.
         has_own_folder = len(members) > 1 and len(series) == 1 and not others
         name = Path(os.path.normpath(first.parent)).name if has_own_folder else ""
-        yield SlideFile(name or first.stem, disk.spell(first), tuple(map(disk.spell, members)))
+        yield _slide_file(name or first.stem, members, disk)
+
+
+def _slide_file(slide_id: str, files: list[Path], disk: Disk) -> SlideFile:
+    paths = tuple(map(disk.spell, files))
+    return SlideFile(slide_id, paths[0], paths)
 
 
 def _companions(file: Path, disk: Disk) -> list[Path]:
+    """Returns the other files that a MIRAX or Hamamatsu slide consists of."""
     suffix = file.suffix.lower()
     if suffix == ".mrxs" and disk.is_dir(file.with_suffix("")):
         return disk.listing(file.with_suffix(""))[1]
     if suffix in (".vms", ".vmu") and disk.exists(file):
-        with suppress(OSError), disk.open(file) as text:  # The slide then fails by name, as it is read.
+        with suppress(OSError), disk.open(file) as text:  # The error is reported when the slide is read.
             lines = text.read(_MOST_VMS_BYTES).decode(errors="replace").splitlines()
             values = {line.partition("=")[2].strip() for line in lines}
             return [other for other in disk.listing(file.parent)[1] if other.name in values and other != file]
@@ -164,14 +176,18 @@ def _companions(file: Path, disk: Disk) -> list[Path]:
 
 
 def _dicom_series(file: Path, disk: Disk) -> str | None:
-    """The series of a slide image; None for other DICOM objects. An unreadable file is its own series, to fail."""
-    import pydicom  # Slow to import, and few cohorts need it.
+    """Returns the series of a whole-slide image, or None for another kind of DICOM object.
 
-    try:
-        with disk.open(file) as data:
+    An unreadable file gets a series of its own, so that it is reported as a failed slide.
+    """
+    import pydicom  # It is slow to import, and few cohorts need it.
+
+    with suppress(OSError), disk.open(file) as data:
+        try:
             tags = pydicom.dcmread(data, stop_before_pixels=True, specific_tags=["SOPClassUID", "SeriesInstanceUID"])
             return str(tags.SeriesInstanceUID) if tags.SOPClassUID == _WHOLE_SLIDE_IMAGE else None
-    except Refusal:
-        raise  # not the file's fault
-    except Exception:
-        return str(file)
+        except Refusal:
+            raise  # The bucket failed, which is not the file's fault.
+        except Exception:  # pydicom raises many types of error for a damaged file.
+            pass
+    return str(file)

@@ -1,6 +1,6 @@
 """Filters over a square around each pixel, for NumPy and CuPy alike.
 
-They are made of whole-array operations on whole numbers, so they are quick and give the same result on both.
+They are made of whole-array operations on integers, so they are quick and give the same result on both.
 """
 
 from collections.abc import Callable
@@ -8,12 +8,13 @@ from types import ModuleType
 from typing import Any
 
 Array = Any
-"""Of NumPy or of CuPy."""
+"""A NumPy or CuPy array."""
 
 
 class Filters:
     def __init__(self, xp: ModuleType, um_per_px: float) -> None:
-        self.xp, self.um_per_px = xp, um_per_px
+        self.xp = xp
+        self.um_per_px = um_per_px
 
     def pixels(self, um: float) -> int:
         return max(1, round(um / self.um_per_px))
@@ -34,7 +35,7 @@ class Filters:
         return self.erosion(self.dilation(image, radius_um), radius_um)
 
     def mean(self, image: Array, radius_um: float) -> Array:
-        """Rounded down. Beyond the image, its edge is repeated."""
+        """Returns the local mean, rounded down. The edge is repeated beyond the image."""
         radius = self.pixels(radius_um)
         padded = self.xp.pad(image, radius, mode="edge").astype(self.xp.int32)
         total = self._reduce(self.xp.add, padded, radius_um)
@@ -42,7 +43,7 @@ class Filters:
         return total[radius:-radius, radius:-radius].astype(image.dtype)
 
     def grow(self, seeds: Array, within: Array, reach_um: float) -> Array:
-        """The seeds, and what can be reached from them without leaving `within`."""
+        """Returns the seeds, and every pixel that a short path inside `within` connects to them."""
         # Only the rows within reach of a seed can change.
         rows = self.xp.flatnonzero(self.dilation(seeds.any(axis=1, keepdims=True), reach_um))
         grown = seeds[rows]
@@ -55,7 +56,7 @@ class Filters:
         return result
 
     def _reduce(self, operation: Callable[..., Array], image: Array, radius_um: float) -> Array:
-        """Down the columns, and then along the rows. Only pixels inside the image take part."""
+        """Combines each pixel with its neighbours inside the image, down the columns and then along the rows."""
         shifts = range(1, self.pixels(radius_um) + 1)
         columns = image.copy()
         for shift in shifts:

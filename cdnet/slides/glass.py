@@ -1,17 +1,18 @@
-"""The colour of a slide's empty glass, and the slides whose background shows that they cannot be used."""
+"""Measures the colour of a slide's empty glass, and refuses a slide whose background shows it to be unusable."""
 
 import cv2
 import numpy as np
 
 from cdnet.errors import Refusal
 
-_USUAL_GLASS, _WHITE = (244, 244, 244), (255, 255, 255)
+_TYPICAL_GLASS = (244, 244, 244)
+_WHITE = (255, 255, 255)
 _MOST_TINT = 45
 _SAMPLES = 100_000
 
 
 def glass_colour(overview: np.ndarray) -> tuple[int, int, int]:
-    """The commonest flat, pale, nearly grey colour. Refuses a slide that is not bright-field in true colour."""
+    """Returns the commonest flat, pale, nearly grey colour. Refuses a slide that is not bright-field in true colour."""
     stride = 1 + overview.size // 3 // _SAMPLES
     local_range = cv2.morphologyEx(overview, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
     flat = local_range.reshape(-1, 3)[::stride].max(axis=1) <= 6
@@ -25,14 +26,17 @@ def glass_colour(overview: np.ndarray) -> tuple[int, int, int]:
 
     # Pure white is padding, unless there is no other glass.
     padding = flat & (low >= 254)
-    glass = flat & (low > 170) & (high - low <= np.where(_is_pinkish(colours), 25, _MOST_TINT)) & ~padding
+    tint = high - low
+    pinkish = _is_pinkish(colours)
+    nearly_grey = tint <= np.where(pinkish, 25, _MOST_TINT)
+    glass = flat & (low > 170) & nearly_grey & ~padding
     if (glass | padding).mean() < 0.01:
         _refuse_impossible(colours[flat & ~dark], len(colours))
-        return _USUAL_GLASS
+        return _TYPICAL_GLASS
     if glass.mean() < 0.01:
         return _WHITE
     # Flat, pale tissue may outnumber the glass, so grey or white is preferred to a commoner pink.
-    pale_tissue = _is_pinkish(colours) & (high - low > 12)
+    pale_tissue = pinkish & (tint > 12)
     if (glass & ~pale_tissue).mean() > min(0.01, 0.1 * glass.mean()):
         glass &= ~pale_tissue
     elif padding.mean() > 0.01:
@@ -46,14 +50,14 @@ def _is_pinkish(colours: np.ndarray) -> np.ndarray:
     return colours[..., 1] < np.minimum(colours[..., 0], colours[..., 2])
 
 
-def _refuse_impossible(flat_colours: np.ndarray, of: int) -> None:
-    """With no glass in sight, a large flat area must at least have the colour of a stain."""
+def _refuse_impossible(flat_colours: np.ndarray, n_samples: int) -> None:
+    """Refuses a slide that shows no glass, if it has a large flat area whose colour is not that of a stain."""
     if len(flat_colours) == 0:
         return
     (red, green, blue), count = _commonest(flat_colours)
     tinted = max(red, green, blue) - min(red, green, blue) > _MOST_TINT
     like_a_stain = green + 8 < min(red, blue) < 250
-    if count > 0.1 * of and tinted and not like_a_stain:
+    if count > 0.1 * n_samples and tinted and not like_a_stain:
         raise Refusal(
             f"wrong colours: the glass reads RGB ({red}, {green}, {blue}) and not near white. "
             "The file's colour space is probably mislabelled; convert it again."
@@ -61,6 +65,7 @@ def _refuse_impossible(flat_colours: np.ndarray, of: int) -> None:
 
 
 def _commonest(colours: np.ndarray) -> tuple[list[int], int]:
+    """Returns the commonest colour, and how many of the colours are close to it."""
     bins = (colours // 8).astype(np.int32) @ np.array([1024, 32, 1], np.int32)
     centre = np.median(colours[bins == np.bincount(bins).argmax()], axis=0)
     near = colours[np.abs(colours - centre).max(axis=1) <= 6]

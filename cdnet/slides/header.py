@@ -1,4 +1,4 @@
-"""What a slide file says of itself: its properties and the sizes of its levels, in OpenSlide's terms."""
+"""A slide's properties and the sizes of its levels, as OpenSlide reports them."""
 
 import re
 from collections.abc import Sequence
@@ -9,28 +9,42 @@ import openslide
 from cdnet.slides.tiff import StoredTiles
 
 
-class Header(NamedTuple):
+class SlideHeader(NamedTuple):
     properties: dict[str, str]
     dimensions: Sequence[tuple[int, int]]
     downsamples: Sequence[float]
 
 
-def by_openslide(handle: openslide.OpenSlide) -> Header:
+def openslide_header(handle: openslide.OpenSlide) -> SlideHeader:
     properties = {name: handle.properties[name] for name in handle.properties if name.startswith("openslide.")}
-    return Header(properties, handle.level_dimensions, handle.level_downsamples)
+    return SlideHeader(properties, handle.level_dimensions, handle.level_downsamples)
 
 
-def of_plain_aperio(pages: Sequence[StoredTiles]) -> Header | None:
-    """What OpenSlide would say, which spares hashing a whole level as it does. None unless there is no doubt."""
+def aperio_header(pages: Sequence[StoredTiles]) -> SlideHeader | None:
+    """Returns what OpenSlide would report for an ordinary Aperio file, or None for any other file.
+
+    This is quicker than OpenSlide, which hashes a whole level when it opens a slide.
+    """
     if not pages or not pages[0].description.startswith("Aperio"):
         return None
-    pairs = [[part.strip() for part in field.split("=", 1)] for field in pages[0].description.split("|")[1:]]
-    mpp, power = ([pair[-1] for pair in pairs if pair[0] == name] for name in ("MPP", "AppMag"))
-    if not (re.fullmatch(r"[0-9]{1,3}\.[0-9]+", "|".join(mpp)) and re.fullmatch("[0-9]{1,3}", "|".join(power))):
+    full = pages[0]
+    mpp = _aperio_value(full.description, "MPP")
+    power = _aperio_value(full.description, "AppMag")
+    if not (re.fullmatch(r"[0-9]{1,3}\.[0-9]+", mpp) and re.fullmatch("[0-9]{1,3}", power)):
         return None
-    properties = {"vendor": "aperio", "mpp-x": mpp[0], "mpp-y": mpp[0], "objective-power": power[0]}
-    return Header(
-        {f"openslide.{name}": value for name, value in properties.items()},
-        [(page.width, page.height) for page in pages],
-        [(pages[0].width / page.width + pages[0].height / page.height) / 2 for page in pages],
-    )
+    properties = {
+        "openslide.vendor": "aperio",
+        "openslide.mpp-x": mpp,
+        "openslide.mpp-y": mpp,
+        "openslide.objective-power": power,
+    }
+    dimensions = [(page.width, page.height) for page in pages]
+    downsamples = [(full.width / width + full.height / height) / 2 for width, height in dimensions]
+    return SlideHeader(properties, dimensions, downsamples)
+
+
+def _aperio_value(description: str, name: str) -> str:
+    """Returns the value in `|name = value`. It is empty unless the description has exactly one such field."""
+    fields = [field.partition("=") for field in description.split("|")[1:]]
+    values = [value.strip() for key, _, value in fields if key.strip() == name]
+    return values[0] if len(values) == 1 else ""

@@ -1,4 +1,4 @@
-"""Pen ink in an overview.
+"""Finds pen ink in an overview.
 
 Thin ink has the colours of tissue. So each pen is first found where it is unmistakable, and then followed
 for a short way through pixels that only might be its ink.
@@ -18,10 +18,12 @@ _SMOOTH_BLACK_RADIUS_UM, _SMOOTH_RED_RADIUS_UM = 28, 42
 _REACH_UM = 300
 _LEAST_RED_PEN_MM2 = 0.1
 _BLUE_STAIN_SHARE = 0.25
-"""Of all that is stained."""
+"""If more of the stained area than this is grainy blue, the blue is a stain."""
 
 
 class _Pen(NamedTuple):
+    """The pixels that are certainly one pen's ink, and those that might be."""
+
     sure: Array
     possible: Array
 

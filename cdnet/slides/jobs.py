@@ -11,20 +11,20 @@ if TYPE_CHECKING:
     import torch
 
 MAX_TILES = 1_000_000
-"""Of one slide."""
+"""The most tiles that one slide may have."""
 
 
 @dataclass(frozen=True)
 class IndexJob:
     path: str
     mpp: float | None = None
-    """Overrides the slide's metadata."""
+    """A scale that overrides the slide's metadata."""
     regions: str | None = None
     """A QuPath GeoJSON file. Only tissue inside its annotations counts."""
     held_width: int | None = None
-    """Set if the file is a partial copy, which holds the stored tiles of levels up to this width only."""
+    """If the file is a partial copy, the width of the largest level whose stored tiles it holds."""
     fallback_mpp: float | None = None
-    """Used only if the slide states no scale of its own."""
+    """The scale to use if the slide states none."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class TileIndex:
     width: int = 0
     height: int = 0
     size: int = 0
-    """Side of a tile."""
+    """The side of a tile."""
     xy: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
     """(N, 2) top-left corners, row by row."""
     tissue: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
@@ -48,13 +48,13 @@ class TileIndex:
     patches: dict[int, np.ndarray] = field(default_factory=dict)
     """For each of `patches.GRIDS`, (N, grid²): which patches of each tile are kept. Empty if there are no tiles."""
     n_inked: int = 0
-    """Tiles of tissue that were dropped for pen ink."""
+    """The number of tissue tiles that were dropped for pen ink."""
     preview: bytes | None = None
     """A small JPEG of the scanned area, with the kept tiles outlined."""
     bounds: tuple[int, int, int, int] = (0, 0, 0, 0)
     """x, y, width and height of the scanned area: what the preview shows, and where QuPath puts its origin."""
     wanted_width: int | None = None
-    """Set if it failed only because a partial copy lacks the level of this width."""
+    """The width of the level that a partial copy lacks, if tiling failed only for that reason."""
     corrected_levels: tuple[tuple[int, float], ...] = ()
     """The number and downsample of each level in use, if they are not what OpenSlide reports."""
 
@@ -79,8 +79,8 @@ class TileBatch:
 class SlideEnd:
     job: int
     damaged: int
-    """Tiles left out because they touch a stored tile that cannot be decoded."""
+    """The number of tiles that were left out because they touch a stored tile that cannot be decoded."""
     error: str | None
     """Why the slide could not be read to its end. Its batches so far should be thrown away."""
     reader: str
-    """The readers that served it, joined by `+`."""
+    """The readers that read the slide, joined by `+`."""

@@ -1,9 +1,9 @@
-"""A small picture of the whole scanned area, made in bounded memory."""
+"""Reads a small picture of a slide's whole scanned area, in bounded memory."""
 
 import math
 from concurrent.futures import Executor
 from contextlib import suppress
-from itertools import product
+from itertools import chain, product
 
 import cv2
 import numpy as np
@@ -12,32 +12,36 @@ from cdnet import compute
 from cdnet.errors import Refusal
 from cdnet.slides.readers.base import WHITE, Damaged, Reader
 from cdnet.slides.readers.choose import best_level, open_reader
-from cdnet.slides.slide import Box, Slide
+from cdnet.slides.slide import Box, Level, Slide
 
 _PIECE_PX = 2048
-"""Side of what is decoded at once, in pixels of the level."""
+"""The side of the square that is decoded at once, in pixels of the level."""
 _MOST_DECODES = 4096
 """A level with more stored tiles than this is sampled."""
 _WIDEST_BLOCK_PX = 48
 """Samples are never further apart than this many pixels of the overview, whatever that costs."""
 
 
-class NotHeld(Exception):
-    """The file is a partial copy without the level of this width."""
+class LevelNotHeld(Exception):
+    """The file is a partial copy, and lacks the level whose width is this exception's argument."""
 
 
 class Overview:
-    """`pixels` shows `slide.bounds`, at `step` level-0 pixels to each of its own."""
+    """A picture of `slide.bounds`, in `pixels`. Each of its pixels is `step` level-0 pixels wide."""
 
     def __init__(self, slide: Slide, step: float, choice: str, pool: Executor, held_width: int | None = None) -> None:
-        self._slide, self._step, self._choice, self._held_width = slide, step, choice, held_width
-        self._readers: dict[int, Reader] = {}
-        self._lost: list[int] = []
+        self._slide = slide
+        self._step = step
+        self._choice = choice
+        self._held_width = held_width
+        self._readers: dict[Level, Reader] = {}
+        self._losses: list[int] = []
         self.notes: list[str] = []
-        height, width = (max(1, int(side / step + 1e-6)) for side in (slide.bounds.height, slide.bounds.width))
+
+        width = max(1, int(slide.bounds.width / step + 1e-6))
+        height = max(1, int(slide.bounds.height / step + 1e-6))
         level = best_level(slide, step)
-        position = slide.levels.index(level)
-        reader = self._reader(position)
+        reader = self._reader(level)
         if level.stored and level.stored.lengths.size > _MOST_DECODES:
             self.pixels = _shrink(self._sampled(reader, pool), width, height)
             self.notes.append("no small pyramid level, so tissue was found from a sample of the stored tiles")
@@ -46,89 +50,101 @@ class Overview:
             side = max(1, int(_PIECE_PX * level.downsample / step))
             corners = product(range(0, width, side), range(0, height, side))
             boxes = [Box(x, y, min(side, width - x), min(side, height - y)) for x, y in corners]
-            list(pool.map(lambda box: self._paint(box, position), boxes))
-        if self._lost:
+            list(pool.map(lambda box: self._paint(box, level), boxes))
+        self.is_damaged = bool(self._losses)
+        if self.is_damaged:
             self.notes.append("some stored tiles are damaged")
 
-    @property
-    def is_damaged(self) -> bool:
-        return bool(self._lost)
-
-    def _reader(self, level: int) -> Reader:
-        """Every pixel is read through here, or from a smaller level. `level` is a position in `slide.levels`."""
+    def _reader(self, level: Level) -> Reader:
+        """Returns a level's reader, unless the file is a partial copy that lacks the level."""
         if level not in self._readers:
-            stored = self._slide.levels[level].stored
+            stored = level.stored
             if self._held_width is not None and not (stored and stored.width <= self._held_width):
-                raise NotHeld(stored.width if stored else self._slide.width)
-            self._readers[level] = open_reader(self._slide, self._slide.levels[level], self._step, self._choice)
+                raise LevelNotHeld(stored.width if stored else self._slide.width)
+            self._readers[level] = open_reader(self._slide, level, self._step, self._choice)
             compute.note("decoders", self._readers[level].name)
         return self._readers[level]
 
-    def _paint(self, box: Box, level: int) -> None:
-        """Around damage, narrow down and turn to finer levels, so that no sound tissue goes unseen."""
-        reader, bounds = self._reader(level), self._slide.bounds
+    def _paint(self, box: Box, level: Level) -> None:
+        """Fills a box of the overview. Around damage it tries smaller boxes and then finer levels."""
+        reader = self._reader(level)
+        bounds = self._slide.bounds
         left, right = (round((bounds.x + x * self._step) / reader.step) for x in (box.x, box.x + box.width))
         top, bottom = (round((bounds.y + y * self._step) / reader.step) for y in (box.y, box.y + box.height))
         with suppress(Damaged):
             piece = reader.read(Box(left, top, max(1, right - left), max(1, bottom - top)))
             self.pixels[box.y : box.y + box.height, box.x : box.x + box.width] = _shrink(piece, box.width, box.height)
             return
-        if max(box.width, box.height) > max(1, 256 * reader.level.downsample / self._step):
+        levels = self._slide.levels
+        if max(box.width, box.height) > max(1, 256 * level.downsample / self._step):
             for half in _halves(box):
                 self._paint(half, level)
-        elif level > 0:
-            self._paint(box, level - 1)
+        elif level is not levels[0]:
+            self._paint(box, levels[levels.index(level) - 1])
         else:
-            self._lose(box.width * box.height, self.pixels.size // 3)
+            self._record_loss(box.width * box.height, self.pixels.size // 3)
 
     def _sampled(self, reader: Reader, pool: Executor) -> np.ndarray:
-        """Decode the shortest and the longest stored tile of each block; the rest copy the nearer in length.
-
-        Glass compresses far better than tissue, so lengths trace the outline and a small fragment is not missed.
-        """
+        """Returns a picture of the level, for which only two stored tiles in each block of them are decoded."""
         stored = reader.level.stored
         assert stored
-        width, height = stored.tile_width // reader.reduction, stored.tile_height // reader.reduction
-        cell = math.ceil(width * reader.step / self._step)
-        block = min(math.ceil(math.sqrt(2 * stored.lengths.size / _MOST_DECODES)), max(1, _WIDEST_BLOCK_PX // cell))
-        stand_ins = _stand_ins(stored.lengths, block)
-        chosen, which = np.unique(stand_ins, return_inverse=True)
+        width = stored.tile_width // reader.reduction
+        height = stored.tile_height // reader.reduction
+        if not (width and height):
+            raise Refusal(
+                f"unreadable: it has no small pyramid level, and its stored tiles of {stored.tile_width} by "
+                f"{stored.tile_height} px are too small to sample. Convert it to a pyramidal TIFF."
+            )
+        cell_px = math.ceil(width * reader.step / self._step)
+        affordable_block = math.ceil(math.sqrt(2 * stored.lengths.size / _MOST_DECODES))
+        block = min(affordable_block, max(1, _WIDEST_BLOCK_PX // cell_px))
+        representatives = _representatives(stored.lengths, block)
+        chosen, which = np.unique(representatives, return_inverse=True)
 
         def decode(number: int) -> np.ndarray:
             row, column = divmod(number, stored.lengths.shape[1])
             try:
-                return _shrink(reader.read(Box(column * width, row * height, width, height)), cell, cell)
+                return _shrink(reader.read(Box(column * width, row * height, width, height)), cell_px, cell_px)
             except Damaged:
-                self._lose(1, len(chosen))
-                return np.full((cell, cell, 3), WHITE, np.uint8)
+                self._record_loss(1, len(chosen))
+                return np.full((cell_px, cell_px, 3), WHITE, np.uint8)
 
-        groups = pool.map(lambda some: [decode(number) for number in some.tolist()], np.array_split(chosen, 64))
-        cells = np.stack([pixels for group in groups for pixels in group])[which.reshape(stand_ins.shape)]
-        mosaic = cells.swapaxes(1, 2).reshape(len(cells) * cell, -1, 3)
-        across, down = cell / (width * reader.step), cell / (height * reader.step)
-        return mosaic[: round(self._slide.height * down), : round(self._slide.width * across)]
+        groups = pool.map(lambda numbers: list(map(decode, numbers.tolist())), np.array_split(chosen, 64))
+        decoded = np.stack(list(chain.from_iterable(groups)))
+        cells = decoded[which.reshape(representatives.shape)]
+        mosaic = cells.swapaxes(1, 2).reshape(len(cells) * cell_px, -1, 3)
+        # The last stored tiles hang over the edge of the slide.
+        rows = round(self._slide.height * (cell_px / (height * reader.step)))
+        columns = round(self._slide.width * (cell_px / (width * reader.step)))
+        return mosaic[: max(1, rows), : max(1, columns)]
 
-    def _lose(self, amount: int, of: int) -> None:
-        self._lost.append(amount)
-        if sum(self._lost) > of / 2:
+    def _record_loss(self, amount: int, total: int) -> None:
+        self._losses.append(amount)
+        if sum(self._losses) > total / 2:
             raise Refusal("unreadable: most of its stored tiles are damaged.")
 
 
-def _stand_ins(lengths: np.ndarray, block: int) -> np.ndarray:
-    """For each stored tile, the flat index of the one in its block that is decoded in its place."""
+def _representatives(lengths: np.ndarray, block: int) -> np.ndarray:
+    """Returns, for each stored tile, the flat index of the tile that is decoded in its place.
+
+    That is the shortest or the longest tile of its block, whichever is nearer in length. Glass compresses far better
+    than tissue, so the lengths trace the outline of the tissue, and a small fragment is not missed.
+    """
     rows, columns = lengths.shape
-    padded = np.pad(np.arange(lengths.size).reshape(rows, columns), ((0, -rows % block), (0, -columns % block)), "edge")
-    shape = len(padded) // block, block, -1, block
-    members = padded.reshape(shape).swapaxes(1, 2).reshape(-1, block * block)
-    # The ramp settles ties by position, as in an uncompressed file.
-    size = np.log1p(lengths.ravel()[members]) + np.linspace(0, 1e-6, block * block)
-    present = lengths.ravel()[members] > 0
-    ends = np.stack([np.where(present, size, np.inf).argmin(1), size.argmax(1)], axis=1)
-    is_long = size > np.take_along_axis(size, ends, 1).mean(1, keepdims=True)
-    picks = np.take_along_axis(members, np.take_along_axis(ends, is_long.astype(int), 1), 1)
-    stand_ins = np.empty(lengths.size, np.int64)
-    stand_ins[members] = np.where(present, picks, lengths.argmin())
-    return stand_ins.reshape(rows, columns)
+    indices = np.arange(lengths.size).reshape(rows, columns)
+    indices = np.pad(indices, ((0, -rows % block), (0, -columns % block)), "edge")
+    members = indices.reshape(len(indices) // block, block, -1, block).swapaxes(1, 2).reshape(-1, block * block)
+    member_lengths = lengths.ravel()[members]
+    present = member_lengths > 0
+    # The ramp settles ties by position. In an uncompressed file, all the lengths are equal.
+    size = np.log1p(member_lengths) + np.linspace(0, 1e-6, block * block)
+    shortest = np.where(present, size, np.inf).argmin(1, keepdims=True)
+    longest = size.argmax(1, keepdims=True)
+    midpoint = (np.take_along_axis(size, shortest, 1) + np.take_along_axis(size, longest, 1)) / 2
+    picks = np.take_along_axis(members, np.where(size > midpoint, longest, shortest), 1)
+    representatives = np.empty(lengths.size, np.int64)
+    representatives[members] = np.where(present, picks, lengths.argmin())
+    return representatives.reshape(rows, columns)
 
 
 def _halves(box: Box) -> tuple[Box, Box]:

@@ -11,14 +11,14 @@ GRIDS = (2, 4)
 
 
 def patch_corners(tile_xy: np.ndarray, tile_size: int, grid: int) -> np.ndarray:
-    """(N, grid², 2): the top-left corner of each patch of N tiles, in row-major order."""
+    """Returns the top-left corner of each patch of N tiles, in row-major order, with shape (N, grid², 2)."""
     down, across = np.divmod(np.arange(grid * grid), grid)
     offsets = np.stack([across, down], axis=1) * tile_size // grid
     return tile_xy[:, None] + offsets
 
 
 def patch_shares(tile_masks: np.ndarray, grid: int) -> np.ndarray:
-    """(N, grid²): how much of each patch is true in the (N, px, px) masks of its tiles."""
+    """Returns the share of each patch that is true in the tiles' (N, px, px) masks, with shape (N, grid²)."""
     n_tiles, px, _ = tile_masks.shape
     if px < grid:  # The mask of a huge slide is coarser than a patch.
         tile_masks = tile_masks.repeat(grid // px, axis=1).repeat(grid // px, axis=2)
@@ -28,7 +28,7 @@ def patch_shares(tile_masks: np.ndarray, grid: int) -> np.ndarray:
 
 
 def is_on_slide(tile_xy: np.ndarray, tile_size: int, grid: int, bounds: tuple[int, int, int, int]) -> np.ndarray:
-    """(N, grid²): whether each patch's centre lies in the scanned area."""
+    """Returns whether each patch's centre lies in the scanned area, with shape (N, grid²)."""
     x, y, width, height = bounds
     centres = patch_corners(tile_xy, tile_size, grid) + tile_size / grid / 2
     return (centres <= (x + width, y + height)).all(axis=2)

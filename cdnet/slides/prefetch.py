@@ -1,4 +1,4 @@
-"""Reads the chunks of many slides ahead of their consumer, on the cores and on a GPU."""
+"""Reads the chunks of many slides ahead of their consumer, on the CPU and on a GPU."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from cdnet import compute
 from cdnet.geometry import TILE_PX
 from cdnet.hardware import free_memory
 from cdnet.parallel import map_ahead, thread_pool, usable_cores
-from cdnet.slides.chunks import CHUNK_TILES, Chunk, Piece, split
+from cdnet.slides.chunks import CHUNK_TILES, Chunk, DecodedChunk, split_into_chunks
 from cdnet.slides.gpu.libraries import load_libraries
 from cdnet.slides.jobs import ReadJob
-from cdnet.slides.readers.exchange import EXCHANGE_BYTES
+from cdnet.slides.readers.shared_cache import SHARED_CACHE_BYTES
 from cdnet.slides.tiles import close_reader, read_into_slot
 from cdnet.slides.workers import TaskFailed, Workers
 
@@ -25,54 +25,57 @@ if TYPE_CHECKING:
     from cdnet.config.tiling import ReadingSettings
     from cdnet.slides.gpu.decoding import GpuDecoding
 
-_MOST_LANES = 12
-_LANE_BYTES = 600 << 20
-"""Device memory for one lane's work and the chunks that it has finished ahead."""
+_MOST_GPU_STREAMS = 12
+_GPU_STREAM_BYTES = 600 << 20
+"""The GPU memory for one decoder stream's work, and for the chunks that it has finished ahead."""
 _SLOT_BYTES = CHUNK_TILES * TILE_PX * TILE_PX * 3
 
 
 class Prefetcher:
-    """Its processes, threads and GPU decoders serve one list of jobs after another, until it is closed."""
+    """Owns the processes, threads and GPU decoders, which read one list of jobs after another until it is closed."""
 
     def __init__(self, reading: ReadingSettings, batch_size: int, device: str) -> None:
-        self._choice, self._device = reading.reader, device
-        self._count = workers = reading.workers or usable_cores()
-        lanes = _lanes(device, workers) if reading.reader == "auto" else 0
-        # Enough for every decoder to be busy while the consumer works on a batch. GPU lanes outrun a core severalfold.
-        self._ahead = workers + max(workers // 2, math.ceil(batch_size / CHUNK_TILES)) + 4 * lanes
-        slots = self._ahead + 1
+        self._choice = reading.reader
+        self._device = device
+        self._n_workers = n_workers = reading.workers or usable_cores()
+        n_streams = _count_gpu_streams(device, n_workers) if reading.reader == "auto" else 0
+        # Every decoder stays busy while the consumer works on a batch. A GPU stream is as fast as several workers.
+        batch_chunks = math.ceil(batch_size / CHUNK_TILES)
+        self._ahead = n_workers + max(n_workers // 2, batch_chunks) + 4 * n_streams
+        n_slots = self._ahead + 1
 
+        # The stack unwinds in reverse. So the decoders stop before the pool waits for its threads, which call them.
         self._stack = ExitStack()
-        self._gpu = _open_gpu(reading, device, lanes) if lanes else None
+        self._gpu = _open_gpu(reading, device, n_streams) if n_streams else None
         if self._gpu:
             self._stack.callback(self._gpu.close)
-        self._pool = self._stack.enter_context(thread_pool(workers + lanes))
-        # These end before the pool does, so that its threads are not waited for in vain.
+        self._pool = self._stack.enter_context(thread_pool(n_workers + n_streams))
         if self._gpu:
             self._stack.callback(self._gpu.stop)
-        shared_bytes = slots * _SLOT_BYTES + EXCHANGE_BYTES
-        self._workers = self._stack.enter_context(Workers(workers, reading.timeout_seconds, shared_bytes))
-        self._seams, _ = self._workers.slot(slots * _SLOT_BYTES, EXCHANGE_BYTES)
+        slots_end = n_slots * _SLOT_BYTES
+        self._workers = Workers(n_workers, reading.timeout_seconds, slots_end + SHARED_CACHE_BYTES)
+        self._stack.enter_context(self._workers)
+        self._shared_cache, _ = self._workers.slot(slots_end, SHARED_CACHE_BYTES)
 
-        # Last in, first out: a slot that is never used never takes memory.
-        self._free: queue.LifoQueue[int] = queue.LifoQueue()
-        for slot in range(slots):
-            self._free.put(slot)
+        # The slot that was freed last is used first, because a slot that is never used takes no memory.
+        self._free_slots: queue.LifoQueue[int] = queue.LifoQueue()
+        for slot in range(n_slots):
+            self._free_slots.put(slot)
         self._errors: dict[int, str] = {}
         self._earlier_jobs = 0
 
-    def pieces(self, jobs: Sequence[ReadJob], px: int) -> Generator[Piece]:
-        """Every chunk of every job, in order. A piece is valid until the next is pulled.
+    def read(self, jobs: Sequence[ReadJob], px: int) -> Generator[DecodedChunk]:
+        """Yields every chunk of every job, in order. Each is valid until the next is requested.
 
         Leaving before the end closes the prefetcher, since only that stops the work in progress.
         """
         total = sum(len(job.xy) for job in jobs)
-        chunk_tiles = max(1, min(CHUNK_TILES, total // self._count))
-        chunks = (chunk for number, job in enumerate(jobs) for chunk in split(number, job, chunk_tiles))
+        chunk_tiles = max(1, min(CHUNK_TILES, total // self._n_workers))
+        chunks = (chunk for number, job in enumerate(jobs) for chunk in split_into_chunks(number, job, chunk_tiles))
         try:
-            for piece in map_ahead(self._pool, partial(self._read, px), chunks, self._ahead):
-                yield piece
-                self._release(piece)
+            for decoded in map_ahead(self._pool, partial(self._decode, px), chunks, self._ahead):
+                yield decoded
+                self._release(decoded)
         except BaseException:
             self.close()
             raise
@@ -86,62 +89,68 @@ class Prefetcher:
     def close(self) -> None:
         self._stack.close()
 
-    def _read(self, px: int, chunk: Chunk) -> Piece:
-        if len(chunk.rows) == 0 or chunk.number in self._errors:
-            return Piece(chunk, error=self._errors.get(chunk.number))
-        if self._gpu and px == TILE_PX and (decoded := self._gpu.read(chunk)):
-            return Piece(chunk, chunk.rows, decoded[0], reader=decoded[1])
-        piece = self._on_cores(chunk, px)
-        return self._uploaded(piece) if self._device.startswith("cuda") and piece.pixels is not None else piece
+    def _decode(self, px: int, chunk: Chunk) -> DecodedChunk:
+        if len(chunk.rows) == 0 or chunk.job_number in self._errors:
+            return DecodedChunk(chunk, error=self._errors.get(chunk.job_number))
+        decoded = self._gpu.read(chunk) if self._gpu and px == TILE_PX else None
+        if decoded:
+            return decoded
+        decoded = self._decode_on_cpu(chunk, px)
+        if self._device.startswith("cuda") and decoded.pixels is not None:
+            return self._upload(decoded)
+        return decoded
 
-    def _release(self, piece: Piece) -> None:
-        if piece.slot is not None:
-            self._free.put(piece.slot)
+    def _release(self, decoded: DecodedChunk) -> None:
+        if decoded.slot is not None:
+            self._free_slots.put(decoded.slot)
 
-    def _on_cores(self, chunk: Chunk, px: int) -> Piece:
-        number, job = self._free.get(), chunk.job
-        slot, memory = self._workers.slot(number * _SLOT_BYTES, _SLOT_BYTES)
-        # The seams still hold stored tiles of earlier jobs, so no two jobs may ever have one number there.
-        job_number = self._earlier_jobs + chunk.number
+    def _decode_on_cpu(self, chunk: Chunk, px: int) -> DecodedChunk:
+        job = chunk.job
+        slot_number = self._free_slots.get()
+        slot, memory = self._workers.slot(slot_number * _SLOT_BYTES, _SLOT_BYTES)
+        # The shared cache still holds stored tiles of earlier jobs, so a job's number there is never used again.
+        cache_number = self._earlier_jobs + chunk.job_number
         try:
-            sound, name = self._workers.call(
-                read_into_slot, job_number, job.path, job.size, self._choice, px, chunk.xy, slot, self._seams
+            intact, reader = self._workers.call(
+                read_into_slot, cache_number, job.path, job.size, self._choice, px, chunk.xy, slot, self._shared_cache
             )
         except TaskFailed as failure:
-            return Piece(chunk, error=self._errors.setdefault(chunk.number, str(failure)), slot=number)
-        pixels = memory.reshape(-1, px, px, 3)[: sound.sum()]
-        return Piece(chunk, chunk.rows[sound], pixels, int((~sound).sum()), name, slot=number)
+            first_error = self._errors.setdefault(chunk.job_number, str(failure))
+            return DecodedChunk(chunk, error=first_error, slot=slot_number)
+        rows = chunk.rows[intact]
+        pixels = memory.reshape(-1, px, px, 3)[: len(rows)]
+        return DecodedChunk(chunk, rows, pixels, damaged=len(intact) - len(rows), reader=reader, slot=slot_number)
 
-    def _uploaded(self, piece: Piece) -> Piece:
-        """Here and on a stream of its own, so that the copy overlaps the model."""
+    def _upload(self, decoded: DecodedChunk) -> DecodedChunk:
+        """Copies the pixels to the GPU on a stream of their own, so that the copy overlaps the model's work."""
         import torch
 
         from cdnet.slides.gpu.streams import stream_for
 
         with stream_for(torch.device(self._device), "upload").finishing():
-            pixels = torch.as_tensor(piece.pixels).to(self._device)
-        self._release(piece)
-        return replace(piece, pixels=pixels, slot=None)
+            pixels = torch.as_tensor(decoded.pixels).to(self._device)
+        self._release(decoded)
+        return replace(decoded, pixels=pixels, slot=None)
 
 
-def _lanes(device: str, workers: int) -> int:
-    """As many GPU decoders as fit in a quarter of the device's free memory."""
+def _count_gpu_streams(device: str, n_workers: int) -> int:
+    """Returns how many decoder streams to run. They may take a quarter of the GPU's free memory."""
     if not device.startswith("cuda"):
         return 0
     if load_libraries() is None:
         compute.fall_back("The CPU decodes the slides, because nvTIFF 0.8 does not load. Install the cuda13 extra.")
         return 0
-    fitting = free_memory(device) // 4 // _LANE_BYTES
+    fitting = free_memory(device) // 4 // _GPU_STREAM_BYTES
     if fitting == 0:
         compute.fall_back("The CPU decodes the slides, because too little of the GPU's memory is free.")
-    return min(_MOST_LANES, workers, fitting)
+    return min(_MOST_GPU_STREAMS, n_workers, fitting)
 
 
-def _open_gpu(reading: ReadingSettings, device: str, lanes: int) -> GpuDecoding:
+def _open_gpu(reading: ReadingSettings, device: str, n_streams: int) -> GpuDecoding:
     import torch
 
     from cdnet.slides.gpu.decoding import GpuDecoding
 
     libraries = load_libraries()
     assert libraries
-    return GpuDecoding(libraries, torch.device(device), lanes, reading.timeout_seconds)
+    return GpuDecoding(libraries, torch.device(device), n_streams, reading.timeout_seconds)

@@ -1,26 +1,28 @@
-"""The picture by which a person checks a slide's tiling."""
+"""Draws the picture with which a user checks a slide's tiling."""
 
 import cv2
 import numpy as np
 import simplejpeg
 
 _LONGEST_PX = 1024
-_KEPT, _INKED = (0, 150, 60), (235, 120, 0)
+_GREEN = (0, 150, 60)
+_ORANGE = (235, 120, 0)
 
 
 def draw_preview(
     overview: np.ndarray, tile_px: float = 0, kept: np.ndarray | None = None, inked: np.ndarray | None = None
 ) -> bytes:
-    """A JPEG. `kept` and `inked` mark cells of the tile grid: green squares, and orange crosses for those left out."""
+    """Returns a JPEG with a green square on each `kept` cell of the tile grid, and a cross on each `inked` one."""
     zoom = min(1, _LONGEST_PX / max(overview.shape))
     size = [max(1, round(side * zoom)) for side in overview.shape[1::-1]]
     picture = cv2.resize(overview, size, interpolation=cv2.INTER_AREA)
+    cell_px = tile_px * zoom
     for corner in _corners(kept):
-        start, end = np.rint(tile_px * zoom * np.array([corner, corner + 1])).astype(int).tolist()
-        cv2.rectangle(picture, start, end, _KEPT)
+        start, end = np.rint(cell_px * np.array([corner, corner + 1])).astype(int).tolist()
+        cv2.rectangle(picture, start, end, _GREEN)
     for corner in _corners(inked):
-        centre = np.rint(tile_px * zoom * (corner + 0.5)).astype(int).tolist()
-        cv2.drawMarker(picture, centre, _INKED, cv2.MARKER_TILTED_CROSS, max(2, round(tile_px * zoom / 2)))
+        centre = np.rint(cell_px * (corner + 0.5)).astype(int).tolist()
+        cv2.drawMarker(picture, centre, _ORANGE, cv2.MARKER_TILTED_CROSS, max(2, round(cell_px / 2)))
     return simplejpeg.encode_jpeg(picture, quality=80)
 
 

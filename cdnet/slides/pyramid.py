@@ -16,18 +16,21 @@ _POWERS_OF_TWO = [2**power for power in range(20)]
 _FEWEST_STORED_TILES = 4
 """A padded level with fewer along its longer side has a size that several downsamples would give."""
 _LARGEST_LABEL = 0.1
-"""As a share of the slide's pixels. A larger image in the same file is another scan."""
+"""The share of the slide's pixels that a label can have. A larger image in the same file is another scan."""
 
 
 def whole_downsample(full: Size, level: Size, reported: float) -> int | None:
-    """Scanners shrink by a whole factor and drop the odd pixels, so a ratio of 4.003 is really 4."""
+    """Returns the integer downsample that gives a level's size, if there is one.
+
+    Scanners shrink by an integer and drop the pixels that are left over, so a ratio of 4.003 is really 4.
+    """
     whole = round(reported)
     fits = all(abs(side / whole - shrunk) < 1 for side, shrunk in zip(full, level, strict=True))
     return whole if fits else None
 
 
 def true_downsample(full: Size, level: Size, stored_tile: Size, reported: float) -> float | None:
-    """None if the level's size does not show how it lies on the slide. A finer level is then read in its place."""
+    """Returns a level's downsample, or None if its size does not settle that. A finer level is then read instead."""
     whole = whole_downsample(full, level, reported)
     if whole in _POWERS_OF_TWO:
         return whole
@@ -38,11 +41,13 @@ def true_downsample(full: Size, level: Size, stored_tile: Size, reported: float)
             if level == _padded((full[0] // factor, full[1] // factor), stored_tile):
                 return factor
         return whole
-    return (whole or reported) if _has_same_shape(full, level) else None
+    if _has_same_shape(full, level):
+        return whole or reported
+    return None
 
 
 def refuse_several_images(sizes: Sequence[Size]) -> None:
-    """`sizes` are of a TIFF's tiled pages that are not marked as reduced. OpenSlide would read only the first."""
+    """Refuses a TIFF whose full-resolution pages, of these sizes, hold several scans. OpenSlide would read only one."""
     if not sizes:
         return
     first, *others = sizes
@@ -62,5 +67,5 @@ def _padded(size: Size, stored_tile: Size) -> Size:
 
 
 def _has_same_shape(full: Size, level: Size) -> bool:
-    """Whether one factor gives both sides, to within two pixels each."""
+    """Returns whether one downsample gives both sides of the level, to within two pixels each."""
     return abs(full[0] * level[1] - full[1] * level[0]) <= 2 * sum(full)

@@ -8,41 +8,50 @@ from cdnet.errors import Refusal
 from cdnet.geometry import TILE_MPP, TILE_UM
 
 FINEST_MPP, COARSEST_MPP = 0.08, 1.1
-"""From a 100× scan to a 10× one."""
+"""The accepted range, from a 100× scan to a 10× one."""
 
 _COARSEST_SCAN_MPP = 40
-"""A coarser value is no scanner's but a printer's or a screen's, such as the 352.8 µm of 72 dots per inch."""
+"""A coarser value describes a printer or a screen, such as 352.8 µm for 72 dots per inch, and not a scan."""
 
 _FIX_IN_SHEET = "Give the true value in the sheet's mpp column"
 _FIX = f"{_FIX_IN_SHEET} or the setting tiling.mpp"
 
 
 @dataclass(frozen=True)
-class Scale:
+class SlideScale:
     mpp: float
     source: str
     notes: tuple[str, ...]
 
     @property
     def tile_size(self) -> int:
-        """Side of a tile in level-0 pixels."""
+        """The side of a tile, in level-0 pixels."""
         return round(TILE_UM / self.mpp)
 
 
-def find_scale(properties: Mapping[str, str], override: float | None = None, fallback: float | None = None) -> Scale:
-    """The scale from an override, else from OpenSlide's µm per pixel, the objective power or the fallback."""
-    across, down, power = (_number(properties, name) for name in ("mpp-x", "mpp-y", "objective-power"))
+def find_scale(
+    properties: Mapping[str, str], override: float | None = None, fallback: float | None = None
+) -> SlideScale:
+    """Returns the first scale that exists: the override, the metadata's, the objective power's or the fallback."""
+    across = _number(properties, "mpp-x")
+    down = _number(properties, "mpp-y")
+    power = _number(properties, "objective-power")
     power = power if power and power > 0 else None
+
     if override is not None:
-        mpp, source = _plausible(override, "the override"), "override"
+        source = "override"
+        mpp = _plausible(override, "the override")
     elif across is not None and FINEST_MPP <= across <= _COARSEST_SCAN_MPP:
-        mpp, source = _plausible(across, "the metadata"), "metadata"
+        source = "metadata"
+        mpp = _plausible(across, "the metadata")
         if down is not None and not math.isclose(across, down, rel_tol=0.02):
             raise Refusal(f"pixels are not square: {across:g} by {down:g} µm. {_FIX_IN_SHEET}.")
     elif across is None and power:
-        mpp, source = _plausible(10 / power, f"objective power {power:g}×"), "objective_power"
+        source = "objective_power"
+        mpp = _plausible(10 / power, f"objective power {power:g}×")
     elif fallback is not None:
-        mpp, source = _plausible(fallback, "tiling.mpp", _FIX), "override"
+        source = "override"
+        mpp = _plausible(fallback, "tiling.mpp", _FIX)
         if power and _disagrees(power, mpp):
             raise Refusal(f"unclear scale: objective power {power:g}× contradicts tiling.mpp={mpp:g}. {_FIX_IN_SHEET}.")
     elif across is not None:
@@ -57,7 +66,7 @@ def find_scale(properties: Mapping[str, str], override: float | None = None, fal
         notes.append(f"objective power {power:g}× disagrees with {mpp:g} µm per pixel")
     if mpp > 1.3 * TILE_MPP:
         notes.append(f"coarser than 20×: tiles are enlarged {mpp / TILE_MPP:.1f} times")
-    return Scale(mpp, source, tuple(notes))
+    return SlideScale(mpp, source, tuple(notes))
 
 
 def _number(properties: Mapping[str, str], name: str) -> float | None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from cdnet import compute
 from cdnet.geometry import TILE_PX
-from cdnet.slides.chunks import Piece
+from cdnet.slides.chunks import DecodedChunk
 from cdnet.slides.jobs import ReadJob, SlideEnd, TileBatch
 from cdnet.slides.prefetch import Prefetcher
 
@@ -22,35 +22,37 @@ if TYPE_CHECKING:
 
 
 class TileStreamer:
-    """Decoders run in worker processes, so a crash or a hang costs only one job. They are kept until `close`."""
+    """Reads slides in worker processes, so that a crash or a hang fails only one job. They live until `close`."""
 
     def __init__(self, reading: ReadingSettings, batch_size: int, device: str = "cpu") -> None:
-        self._batch_size, self._device = batch_size, _numbered(str(device))
+        self._batch_size = batch_size
+        self._device = _numbered(str(device))
         self._prefetcher = Prefetcher(reading, batch_size, self._device)
 
     def stream(self, jobs: Sequence[ReadJob], px: int = TILE_PX) -> Generator[TileBatch | SlideEnd]:
-        """Each job's batches and then its `SlideEnd`, job after job. Only a job's last batch may be short.
+        """Yields each job's batches and then its `SlideEnd`, job after job. Only a job's last batch may be short.
 
         A `px` below 896 gives the same squares of tissue at a coarser scale, from the smallest level that has it.
         Leaving before the end closes the streamer.
         """
         batcher = _Batcher(self._batch_size, self._device, px)
-        damaged, error, names = 0, None, set()
-        with closing(self._prefetcher.pieces(jobs, px)) as pieces:
-            for piece in pieces:
-                damaged += piece.damaged
-                error = error or piece.error
-                if piece.reader:
-                    names.add(piece.reader)
-                    compute.note("decoders", piece.reader)
+        damaged, error, readers = 0, None, set()
+        with closing(self._prefetcher.read(jobs, px)) as chunks:
+            for decoded in chunks:
+                number = decoded.chunk.job_number
+                damaged += decoded.damaged
+                error = error or decoded.error
+                if decoded.reader:
+                    readers.add(decoded.reader)
+                    compute.note("decoders", decoded.reader)
                 if error is None:
-                    yield from batcher.add(piece)
-                if piece.chunk.is_last:
-                    last = batcher.flush(piece.chunk.number)
-                    if last and error is None:
-                        yield last
-                    yield SlideEnd(piece.chunk.number, damaged, error, "+".join(sorted(names)))
-                    damaged, error, names = 0, None, set()
+                    yield from batcher.add(decoded)
+                if decoded.chunk.is_last:
+                    rest = batcher.flush(number)
+                    if error is None:
+                        yield from rest
+                    yield SlideEnd(number, damaged, error, "+".join(sorted(readers)))
+                    damaged, error, readers = 0, None, set()
 
     def close(self) -> None:
         self._prefetcher.close()
@@ -59,13 +61,13 @@ class TileStreamer:
 def stream_tiles(
     jobs: Sequence[ReadJob], reading: ReadingSettings, batch_size: int, device: str = "cpu", px: int = TILE_PX
 ) -> Generator[TileBatch | SlideEnd]:
-    """`TileStreamer.stream`, for a caller that has all of its jobs at once."""
+    """Does what `TileStreamer.stream` does, for a caller that has all of its jobs at once."""
     with closing(TileStreamer(reading, batch_size, device)) as streamer:
         yield from streamer.stream(jobs, px)
 
 
 def _numbered(device: str) -> str:
-    """The current CUDA device belongs to a thread, and other threads do the decoding."""
+    """Returns `cuda:N` for `cuda`, because each thread has its own current device and other threads do the decoding."""
     if device != "cuda":
         return device
     import torch
@@ -74,39 +76,46 @@ def _numbered(device: str) -> str:
 
 
 class _Batcher:
-    """Regroups pieces into batches, in one buffer that is used again and again."""
+    """Regroups decoded chunks into batches, which all reuse one buffer."""
 
     def __init__(self, size: int, device: str, px: int) -> None:
-        self._size, self._device, self._px = size, device, px
+        self._size = size
+        self._device = device
+        self._px = px
         self._rows: list[int] = []
 
     @cached_property
     def _pixels(self) -> torch.Tensor:
-        import torch  # Late, so that the workers are already decoding while it loads.
+        import torch  # This is imported late, so that the workers are already decoding while it loads.
 
         return torch.empty((self._size, self._px, self._px, 3), dtype=torch.uint8, device=self._device)
 
-    def add(self, piece: Piece) -> Iterator[TileBatch]:
+    def add(self, decoded: DecodedChunk) -> Iterator[TileBatch]:
+        """Copies a chunk's tiles into the buffer, and yields each batch that they fill."""
         done = 0
-        while piece.pixels is not None and done < len(piece.rows):
+        while decoded.pixels is not None and done < len(decoded.rows):
             held = len(self._rows)
-            count = min(self._size - held, len(piece.rows) - done)
-            _copy(piece.pixels[done : done + count], self._pixels[held : held + count])
-            self._rows += piece.rows[done : done + count].tolist()
+            count = min(self._size - held, len(decoded.rows) - done)
+            _copy(decoded.pixels[done : done + count], self._pixels[held : held + count])
+            self._rows += decoded.rows[done : done + count].tolist()
             done += count
-            if len(self._rows) == self._size and (batch := self.flush(piece.chunk.number)):
-                yield batch
+            if len(self._rows) == self._size:
+                yield from self.flush(decoded.chunk.job_number)
 
-    def flush(self, job: int) -> TileBatch | None:
-        rows, self._rows = np.array(self._rows, np.int64), []
-        return TileBatch(job, rows, self._pixels[: len(rows)].permute(0, 3, 1, 2)) if len(rows) else None
+    def flush(self, job: int) -> list[TileBatch]:
+        """Empties the buffer. Returns its tiles as one batch, or no batch if there are none."""
+        rows = np.array(self._rows, np.int64)
+        self._rows.clear()
+        if len(rows) == 0:
+            return []
+        return [TileBatch(job, rows, self._pixels[: len(rows)].permute(0, 3, 1, 2))]
 
 
 def _copy(source: np.ndarray | torch.Tensor, out: torch.Tensor) -> None:
     import torch
 
     if out.is_cpu:
-        out.numpy()[:] = np.asarray(source)  # Not by torch, whose threads would spin on the decoders' cores.
+        out.numpy()[:] = np.asarray(source)  # torch's threads would spin on the decoders' cores.
         return
     tensor = torch.as_tensor(source)
     out.copy_(tensor)

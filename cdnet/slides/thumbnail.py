@@ -1,4 +1,4 @@
-"""A slide as a person is shown it: an overview of the scanned area, and a few squares in detail."""
+"""Pictures of a slide for display: an overview of the scanned area, and a few tiles in detail."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,16 +19,19 @@ class Thumbnails:
     bounds: tuple[int, int, int, int]
     overview: np.ndarray
     squares: dict[int, np.ndarray]
-    """RGB at a tile's 896 px. A damaged one is left out."""
+    """The RGB pixels of each requested tile, under the caller's key. Damaged tiles are left out."""
 
 
 def read_thumbnails(path: str, corners: dict[int, tuple[int, int]], size: int, choice: str) -> Thumbnails:
-    """`corners` and `size` are in level-0 pixels."""
+    """Reads the overview, and the tile at each corner. `corners` and `size` are in level-0 pixels."""
     with Slide(path) as slide, thread_pool(1) as pool:
         step = max(1, slide.bounds.width / _OVERVIEW_PX, slide.bounds.height / _OVERVIEW_PX)
-        overview, reader, squares = Overview(slide, step, choice, pool).pixels, TileReader(slide, size, choice), {}
-        for name, (x, y) in corners.items():
+        overview = Overview(slide, step, choice, pool)
+        reader = TileReader(slide, size, choice)
+        squares = {}
+        for key, (x, y) in corners.items():
+            pixels = np.empty(TILE_SHAPE, np.uint8)
             with suppress(Damaged):
-                reader.read(x, y, pixels := np.empty(TILE_SHAPE, np.uint8))
-                squares[name] = pixels
-        return Thumbnails((*slide.bounds,), overview, squares)
+                reader.read(x, y, pixels)
+                squares[key] = pixels
+        return Thumbnails((*slide.bounds,), overview.pixels, squares)

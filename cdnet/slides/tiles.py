@@ -1,15 +1,16 @@
-"""Tiles of one slide, on the CPU."""
+"""Reads the tiles of one slide on the CPU."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import pairwise
+from itertools import count, pairwise
 
 import numpy as np
 
 from cdnet.geometry import TILE_PX
 from cdnet.slides.readers.base import Damaged
 from cdnet.slides.readers.choose import best_level, open_reader
-from cdnet.slides.readers.exchange import Exchange
+from cdnet.slides.readers.shared_cache import SharedTileCache
 from cdnet.slides.resample import resample, window
 from cdnet.slides.slide import Slide
 from cdnet.slides.workers import Slot
@@ -18,41 +19,45 @@ TILE_SHAPE = (TILE_PX, TILE_PX, 3)
 
 
 class TileReader:
-    """Turns squares of `size` level-0 pixels into tiles of `px`. Safe to use from several threads."""
+    """Turns squares of `size` level-0 pixels into tiles of `px`. Several threads may use it at once."""
 
     def __init__(self, slide: Slide, size: int, choice: str = "auto", px: int = TILE_PX) -> None:
         step = size / px
-        self.size, self._px = size, px
+        self.size = size
+        self._px = px
         self.reader = open_reader(slide, best_level(slide, step), step, choice)
         self.ratio = step / self.reader.step
 
-    def expect(self, xy: np.ndarray, exchange: Exchange | None = None) -> None:
-        """Says which tiles will be read, so that only what they share is kept."""
-        self.reader.expect((window(x, y, self.size, self.reader.step)[0] for x, y in xy.tolist()), exchange)
+    def expect(self, xy: np.ndarray, shared: SharedTileCache | None = None) -> None:
+        """Declares which tiles will be read, so that the reader caches only the stored tiles that they share."""
+        boxes = (window(x, y, self.size, self.reader.step)[0] for x, y in xy.tolist())
+        self.reader.expect(boxes, shared)
 
     def read(self, x: int, y: int, out: np.ndarray) -> None:
-        """Write the tile at this corner into `out`, or raise `Damaged`."""
-        self.strips(x, y, out, cut=False)[0]()
+        """Writes the tile at this corner into `out`, or raises `Damaged`."""
+        [read_whole] = self.strips(x, y, out, split=False)
+        read_whole()
 
-    def strips(self, x: int, y: int, out: np.ndarray, cut: bool = True) -> list[Callable[[], None]]:
-        """`read` as pieces of work for several threads. The one that ends last finishes the tile."""
+    def strips(self, x: int, y: int, out: np.ndarray, split: bool = True) -> list[Callable[[], None]]:
+        """Returns the work of `read` as functions for several threads. The last one to end resamples the tile."""
         box, start = window(x, y, self.size, self.reader.step, self.reader.shift)
-        is_exact = self.ratio == 1 and (box.width, box.height, *start) == (self._px, self._px, 0, 0)
+        is_exact = self.ratio == 1 and start == (0, 0) and box.width == box.height == self._px
         pixels = out if is_exact else np.empty((box.height, box.width, 3), np.uint8)
-        cuts = [0, *(self.reader.cuts(box) if cut else ()), box.height]
-        others_left = iter(range(len(cuts) - 2, -1, -1))
+        cuts = self.reader.cuts(box) if split else ()
+        finished = count()  # Taking its next number is atomic.
 
-        def read(top: int, bottom: int) -> None:
+        def read_strip(top: int, bottom: int) -> None:
             self.reader.read(box._replace(y=box.y + top, height=bottom - top), pixels[top:bottom])
-            if next(others_left) == 0 and not is_exact:
+            is_last = next(finished) == len(cuts)
+            if is_last and not is_exact:
                 resample(pixels, start, self.ratio, out)
 
-        return [partial(read, *rows) for rows in pairwise(cuts)]
+        return [partial(read_strip, top, bottom) for top, bottom in pairwise([0, *cuts, box.height])]
 
 
 @lru_cache(maxsize=1)
 def current_reader(path: str, size: int, choice: str, px: int = TILE_PX) -> TileReader:
-    """For a worker process, which keeps one slide open at a time."""
+    """Returns a slide's reader in a worker process, which keeps one slide open at a time."""
     return TileReader(Slide(path, lazy=True), size, choice, px)
 
 
@@ -61,16 +66,18 @@ def close_reader() -> None:
 
 
 def read_into_slot(
-    number: int, path: str, size: int, choice: str, px: int, xy: np.ndarray, slot: Slot, seams: Slot
+    cache_number: int, path: str, size: int, choice: str, px: int, xy: np.ndarray, slot: Slot, shared_cache: Slot
 ) -> tuple[np.ndarray, str]:
-    """In a worker: pack the sound tiles at the start of the slot. Returns which were sound, and the reader's name."""
-    tiles, out = current_reader(path, size, choice, px), slot.array().reshape(-1, px, px, 3)
-    tiles.expect(xy, Exchange(seams.array(), number))
-    sound = np.zeros(len(xy), bool)
+    """Runs in a worker, and writes the intact tiles one after another into the slot.
+
+    Returns which tiles were intact, and the reader's name.
+    """
+    tiles = current_reader(path, size, choice, px)
+    tiles.expect(xy, SharedTileCache(shared_cache.array(), cache_number))
+    out = slot.array().reshape(-1, px, px, 3)
+    intact = np.zeros(len(xy), bool)
     for row, (x, y) in enumerate(xy.tolist()):
-        try:
-            tiles.read(x, y, out[sound.sum()])
-            sound[row] = True
-        except Damaged:
-            continue
-    return sound, tiles.reader.name
+        with suppress(Damaged):
+            tiles.read(x, y, out[intact.sum()])
+            intact[row] = True
+    return intact, tiles.reader.name

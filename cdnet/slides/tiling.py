@@ -1,4 +1,4 @@
-"""The tile index of every slide of a cohort, made in parallel."""
+"""Makes the tile index of many slides in parallel."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,27 +9,31 @@ from cdnet.config.tiling import ReadingSettings, TilingSettings
 from cdnet.parallel import map_ahead, thread_pool, usable_cores
 from cdnet.slides.gpu.masks import GpuMasks, gpu_backend
 from cdnet.slides.jobs import IndexJob, TileIndex
-from cdnet.slides.survey import Rules, index_slide, select_tiles, survey
+from cdnet.slides.survey import Rules, index_slide, read_mask_input, select_tiles
 from cdnet.slides.workers import TaskFailed, Workers
 
 
 def index_slides(
     jobs: Sequence[IndexJob], tiling: TilingSettings, reading: ReadingSettings
 ) -> Iterator[tuple[int, TileIndex]]:
-    """Each job's position with its index."""
+    """Yields each job's position in `jobs` with its tile index."""
     if not jobs:
         return
     count = min(reading.workers or usable_cores(), len(jobs))
     with thread_pool(count) as pool, indexer(tiling, reading, len(jobs)) as index:
-        # Far enough ahead that one slow slide does not leave the other workers idle.
+        # The work runs far enough ahead that one slow slide does not leave the other workers idle.
         yield from enumerate(map_ahead(pool, index, jobs, 16 * count))
 
 
 @contextmanager
 def indexer(tiling: TilingSettings, reading: ReadingSettings, slides: int) -> Iterator[Callable[[IndexJob], TileIndex]]:
-    """A function for any thread. A bad slide gives a failed index, even if it crashes or hangs a decoder."""
+    """Provides a function that tiles one slide, and that any thread may call.
+
+    A bad slide gives a failed index, even if it crashes or hangs a decoder.
+    """
     cores = reading.workers or usable_cores()
     count = min(cores, slides)
+    threads = cores // count
     rules = Rules(tiling.min_tissue, tiling.max_ink, tiling.coloured_ink)
     with Workers(count, reading.timeout_seconds) as workers:
         compute.note("devices", "cpu")
@@ -40,12 +44,13 @@ def indexer(tiling: TilingSettings, reading: ReadingSettings, slides: int) -> It
             job = replace(job, fallback_mpp=tiling.mpp)
             try:
                 if not (gpu and gpu.usable):
-                    return workers.call(index_slide, job, reading.reader, cores // count, rules)
-                found = workers.call(survey, job, reading.reader, cores // count)
+                    return workers.call(index_slide, job, reading.reader, threads, rules)
+                source = workers.call(read_mask_input, job, reading.reader, threads)
             except TaskFailed as failure:
                 return TileIndex("failed", str(failure))
-            if isinstance(found, TileIndex):
-                return found
-            return select_tiles(found, gpu.find(*found.tissue_arguments(rules)), rules)
+            if isinstance(source, TileIndex):
+                return source
+            masks = gpu.find(*source.tissue_arguments(rules))
+            return select_tiles(source, masks, rules)
 
         yield index

@@ -1,6 +1,6 @@
-"""Tissue and pen ink in an overview. The same code runs on NumPy with scikit-image and on CuPy with cuCIM.
+"""Finds tissue and pen ink in an overview. The same code runs on NumPy with scikit-image and on CuPy with cuCIM.
 
-It uses whole numbers only, so the two give the same masks.
+It uses only integers, so the two give the same masks.
 """
 
 from types import ModuleType
@@ -13,14 +13,14 @@ from cdnet.slides.filters import Array, Filters
 from cdnet.slides.ink import find_ink
 
 _LEAST_TINT, _STRONG_TINT = 35, 70
-"""Spread of optical density between the channels, in thousandths. Grey shadows and dust have none."""
+"""Tint is the spread of optical density between the channels, in thousandths. Grey shadows and dust have none."""
 _COUNTERSTAIN_TINT, _COUNTERSTAIN_DENSITY = 8, 60
-"""The least of each that a pale counterstain has."""
+"""The least tint and density that a pale counterstain has."""
 _LEAST_GRAIN, _CLEAR_GRAIN = 15, 45
 _SCRATCH_RADIUS_UM = 70
 _SPECK_MM2 = 0.004
 _FRINGE_UM = 42
-"""The pale fringe of a stroke is no tissue."""
+"""The pale fringe of a stroke is not tissue."""
 
 
 class Masks(NamedTuple):
@@ -29,19 +29,19 @@ class Masks(NamedTuple):
     """Pen strokes and black margins."""
 
 
-class Backend(NamedTuple):
+class ArrayBackend(NamedTuple):
     xp: ModuleType
     morphology: ModuleType
 
 
-def on_cpu() -> Backend:
+def cpu_backend() -> ArrayBackend:
     from skimage import morphology
 
-    return Backend(np, morphology)
+    return ArrayBackend(np, morphology)
 
 
 def find_tissue(
-    overview: np.ndarray, glass: tuple[int, int, int], um_per_px: float, coloured_ink: bool, backend: Backend
+    overview: np.ndarray, glass: tuple[int, int, int], um_per_px: float, coloured_ink: bool, backend: ArrayBackend
 ) -> Masks:
     xp, morphology = backend
     filters = Filters(xp, um_per_px)
@@ -52,8 +52,11 @@ def find_tissue(
         stained &= ~filters.dilation(ink, _FRINGE_UM)
 
     tissue = morphology.closing(stained, xp.ones((3, 3), bool))
-    tissue = morphology.remove_small_objects(tissue, max_size=int(_SPECK_MM2 * 1e6 / um_per_px**2)) & ~ink
-    return Masks(*(mask if isinstance(mask, np.ndarray) else mask.get() for mask in (tissue, ink)))
+    speck_pixels = int(_SPECK_MM2 * 1e6 / um_per_px**2)
+    tissue = morphology.remove_small_objects(tissue, max_size=speck_pixels) & ~ink
+    if xp is np:
+        return Masks(tissue, ink)
+    return Masks(tissue.get(), ink.get())
 
 
 def _stained(density: Density, filters: Filters) -> Array:

@@ -1,4 +1,4 @@
-"""Messages about the files among the slides that might be slides too, and are not read."""
+"""Warnings about files that lie among the slides and are not read, but might be slides too."""
 
 import os
 from collections import defaultdict
@@ -13,12 +13,11 @@ _ANNOTATIONS = (".json", ".geojson", ".xml", ".ndpa", ".qpdata", ".qpproj")
 _DOCUMENTS = (".txt", ".md", ".pdf", ".html", ".log", ".yaml", ".yml", ".ini", ".md5", ".parcel", ".py", ".sh")
 _NEVER_SLIDES = (*_TABLES, *_ANNOTATIONS, *_DOCUMENTS, "thumbs.db")
 """Scanners' formats are too many to list, so any other file might be a slide."""
-_MOST_NAMED = 5
 _MOST_KINDS = 20
 
 
 def unread_files(seen: Iterable[str], slides: Iterable[SlideFile]) -> Iterator[str]:
-    """One message for each extension, so that many thumbnails do not hide one slide of another format."""
+    """Yields one message for each extension, so that many thumbnails do not hide one slide of another format."""
     read = {file for slide in slides for file in slide.files}
     unread = {file for file in seen if file not in read and not file.lower().endswith(_NEVER_SLIDES)}
     if unread:
@@ -32,9 +31,10 @@ def unread_files(seen: Iterable[str], slides: Iterable[SlideFile]) -> Iterator[s
         by_extension[PurePath(name).suffix.lower()].append(name)
     kinds = list(by_extension.values())
     if len(kinds) > _MOST_KINDS:  # Files that are named by a UID each have an extension of their own.
-        kinds = [names for names in kinds if len(names) > 1] + [[names[0] for names in kinds if len(names) == 1]]
+        singles = [names[0] for names in kinds if len(names) == 1]
+        kinds = [names for names in kinds if len(names) > 1] + [singles]
     for names in filter(None, kinds):
         yield (
-            f"Skipped {count(len(names), 'file')} of no known slide format: {examples(names, _MOST_NAMED)}. "
+            f"Skipped {count(len(names), 'file')} of no known slide format: {examples(names)}. "
             "Convert any that is a slide to a tiled TIFF, or give it its format's extension."
         )

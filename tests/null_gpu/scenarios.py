@@ -105,9 +105,9 @@ def encoder_graphs(folder):
     encoder.load_state_dict({name: value.clone() for name, value in encoder.state_dict().items()}, assign=True)
     recorded["weights assigned"] = embed(encoder)
     alive["in use"] = counter("graphs")
-    twin = copy.deepcopy(encoder)
-    recorded["copied"] = embed(twin)
-    del encoder, twin
+    duplicate = copy.deepcopy(encoder)
+    recorded["copied"] = embed(duplicate)
+    del encoder, duplicate
     alive["deleted"] = counter("graphs")
     return {"alive": alive, "recorded": recorded}
 

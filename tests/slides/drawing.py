@@ -99,11 +99,11 @@ def damage(path, cells, how, page=0):
         for row, column in cells:
             number = row * -(-level.imagewidth // level.tilewidth) + column
             noise = np.random.default_rng(number).bytes(lengths[number])
-            spoilt = {"empty": b"", "zeros": bytes(len(noise)), "hole": bytes(len(noise))}.get(how, noise)
+            corrupted = {"empty": b"", "zeros": bytes(len(noise)), "hole": bytes(len(noise))}.get(how, noise)
             start = len(noise) // 2 if how in ("middle", "hole") else 0
-            spoilt = spoilt[: len(noise) // 3] if start else spoilt
+            corrupted = corrupted[: len(noise) // 3] if start else corrupted
             tiff.filehandle.seek(offsets[number] + start)
-            tiff.filehandle.write(spoilt)
+            tiff.filehandle.write(corrupted)
             lengths[number] *= how != "empty"
         level.tags["TileByteCounts"].overwrite(lengths)
     return path

@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import openslide_bin
 import pytest
 import tifffile
 from PIL import Image
@@ -10,7 +11,8 @@ from PIL import Image
 from cdnet.errors import Refusal
 from cdnet.slides.jobs import ReadJob
 from cdnet.slides.readers.base import Damaged
-from cdnet.slides.readers.plain import OpenSlideReader
+from cdnet.slides.readers.jpeg import Jpeg
+from cdnet.slides.readers.reference import _DISK_FAULT, OpenSlideReader
 from cdnet.slides.slide import Box, Slide
 from cdnet.slides.tiles import TILE_SHAPE, TileReader
 from tests.slides.drawing import cells, damage, error, glass, grid, index, read, stream, texture, write_slide
@@ -99,7 +101,7 @@ def test_openslide_reads_on_after_a_failed_read(tmp_path):
     assert error(tile, PICTURE[:, 896:1792]) < 2
 
 
-def test_files_that_are_no_slides_are_unreadable(tmp_path):
+def test_files_that_are_not_slides_are_unreadable(tmp_path):
     (tmp_path / "empty.svs").touch()
     (tmp_path / "text.svs").write_text("<html>403 Forbidden</html>")
     for name, levels in (("half.svs", (1,)), ("half-pyramid.svs", (1, 4))):
@@ -121,6 +123,17 @@ def test_files_that_are_no_slides_are_unreadable(tmp_path):
         assert found.status == "failed" and found.reason.startswith("unreadable") and cause in found.reason, name
 
 
+def test_a_bug_in_a_reader_is_not_taken_for_damage(tmp_path, monkeypatch):
+    tiles = TileReader(Slide(write_slide(tmp_path / "a.svs", PICTURE)), 896)
+    monkeypatch.setattr(Jpeg, "decode", lambda self, data: np.zeros(5).reshape(2, 2))
+    with pytest.raises(ValueError, match="cannot reshape"):
+        tiles.read(0, 0, np.empty(TILE_SHAPE, np.uint8))
+
+
+def test_openslide_still_words_a_disk_fault_as_we_expect():
+    assert f"{_DISK_FAULT} reading file".encode() in Path(openslide_bin.libopenslide1._name).read_bytes()
+
+
 def test_a_failing_disk_is_not_taken_for_damage_nor_for_another_format(tmp_path, monkeypatch):
     def fail(*_):
         raise OSError(errno.EIO, "Input/output error")
@@ -131,7 +144,7 @@ def test_a_failing_disk_is_not_taken_for_damage_nor_for_another_format(tmp_path,
         with pytest.raises(Damaged):
             reader.read(box)
         monkeypatch.setattr(os, "pread", fail)
-        with pytest.raises(OSError, match="Input/output"):
+        with pytest.raises(Refusal, match="unreadable: Input/output"):
             reader.read(box)
     monkeypatch.setattr("cdnet.slides.tiff.directories", fail)
     with pytest.raises(Refusal, match="unreadable: Input/output error"):

@@ -55,7 +55,7 @@ def test_a_dicom_series_is_one_slide(shared, tmp_path):
         [slide] = find_slides([str(source)])
         assert (slide.slide_id, len(slide.files)) == ("case 1", 3)
     shutil.copy(shared / "data/slides/dicom_jpeg/camelyon_jpeg.dcm", series)
-    touch(series, "spoilt.dcm")
+    touch(series, "corrupted.dcm")
     assert sorted(len(slide.files) for slide in find_slides([str(tmp_path)])) == [1, 1, 3]
 
 

@@ -24,22 +24,22 @@ from cdnet.slides.tiles import TILE_SHAPE, TileReader, current_reader
 from tests.slides.drawing import index, texture, write_slide
 
 KINDS = {"jpeg": {}, "jpeg-rgb": {"aperio": False}, "33005": {}, "33003": {}}
-TELLING = st.sampled_from([0, 1, 2, 3, 6, 7, 16, 17, 255, 256, 257, 322, 4096, 33003, 65535, 2**31 - 1, 2**32 - 1])
+EDGE_VALUES = st.sampled_from([0, 1, 2, 3, 6, 7, 16, 17, 255, 256, 257, 322, 4096, 33003, 65535, 2**31 - 1, 2**32 - 1])
 
 
 @pytest.fixture(scope="module")
-def sound(tmp_path_factory):
-    folder, picture = tmp_path_factory.mktemp("sound"), texture(400, 300)
+def intact(tmp_path_factory):
+    folder, picture = tmp_path_factory.mktemp("intact"), texture(400, 300)
     paths = [write_slide(folder / c, picture, 0.25, 40, c, (1, 4), 128, **more) for c, more in KINDS.items()]
     return {codec: Path(path).read_bytes() for codec, path in zip(KINDS, paths, strict=True)}
 
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    return tmp_path_factory.mktemp("spoilt") / "a.svs"
+    return tmp_path_factory.mktemp("corrupted") / "a.svs"
 
 
-class Held(io.BytesIO):
+class FetchedObject(io.BytesIO):
     """A bucket's object, all of which has been fetched."""
 
     def fetch(self, spans=()):
@@ -89,32 +89,34 @@ def test_directories_are_read_as_tifffile_reads_them(path, big, order, width, he
 
 
 @settings(max_examples=150)
-@given(st.sampled_from(list(KINDS)), st.integers(0, 1), st.sampled_from(Tag), st.sampled_from([0, 2, 4, 8]), TELLING)
-def test_a_damaged_directory_never_gives_other_pixels_than_openslides(sound, path, codec, level, tag, part, value):
-    directory = directories(io.BytesIO(sound[codec]))[level]
+@given(
+    st.sampled_from(list(KINDS)), st.integers(0, 1), st.sampled_from(Tag), st.sampled_from([0, 2, 4, 8]), EDGE_VALUES
+)
+def test_a_damaged_directory_never_gives_other_pixels_than_openslides(intact, path, codec, level, tag, part, value):
+    directory = directories(io.BytesIO(intact[codec]))[level]
     entry = directory.offset + 2 + 12 * [*directory.fields, tag].index(tag)  # or the link to the next directory
-    path.write_bytes(sound[codec])
+    path.write_bytes(intact[codec])
     before = tile(path, "auto")
-    path.write_bytes(data := changed(sound[codec], entry + part, value, 2 if part < 4 else 4))
+    path.write_bytes(data := changed(intact[codec], entry + part, value, 2 if part < 4 else 4))
     if (ours := tile(path, "auto")) is not None and not np.array_equal(ours, before):
         assert same_picture(ours, tile(path, "openslide"))
     assert index(path).status in ("ok", "empty", "failed")
-    assert len(ranged._levels(Held(data))) <= 2
+    assert len(ranged._levels(FetchedObject(data))) <= 2
     planned(path)
 
 
-def test_a_loop_of_directories_is_refused(sound, path):
-    first, last = directories(io.BytesIO(sound["jpeg"]))
-    path.write_bytes(data := changed(sound["jpeg"], last.offset + 2 + 12 * len(last.fields), first.offset, 4))
+def test_a_loop_of_directories_is_refused(intact, path):
+    first, last = directories(io.BytesIO(intact["jpeg"]))
+    path.write_bytes(data := changed(intact["jpeg"], last.offset + 2 + 12 * len(last.fields), first.offset, 4))
     with pytest.raises(Refusal, match="unreadable"):
         Slide(str(path), lazy=True)
-    assert ranged._levels(Held(data)) == []
+    assert ranged._levels(FetchedObject(data)) == []
 
 
 @pytest.mark.parametrize("side", [64, 144, 50_000])
 @pytest.mark.parametrize(("codec", "marker", "form"), [("33005", b"\xff\x51", ">2I"), ("jpeg", b"\xff\xc0", ">2H")])
-def test_a_tile_that_declares_another_size_is_damage(sound, path, codec, marker, form, side):
-    path.write_bytes(data := sound[codec])
+def test_a_tile_that_declares_another_size_is_damage(intact, path, codec, marker, form, side):
+    path.write_bytes(data := intact[codec])
     assert all(planned(path)[1:])
     at = data.index(marker, stored_levels(str(path))[0].offsets[0, 0]) + (5 if codec == "jpeg" else 6)
     path.write_bytes(data[:at] + struct.pack(form, side, side) + data[at + struct.calcsize(form) :])
@@ -124,13 +126,13 @@ def test_a_tile_that_declares_another_size_is_damage(sound, path, codec, marker,
 
 @settings(max_examples=400)
 @given(st.lists(st.tuples(st.integers(0, 170), st.integers(0, 255)), max_size=3), st.integers(0, 4), st.integers(0, 9))
-def test_a_damaged_codestream_is_rewritten_or_turned_down(sound, edits, halvings, cut):
-    first = directories(io.BytesIO(sound["33005"]))[0]
+def test_a_damaged_codestream_is_rewritten_or_rejected(intact, edits, halvings, cut):
+    first = directories(io.BytesIO(intact["33005"]))[0]
     start, length = first.numbers(Tag.TILE_OFFSETS)[0], first.numbers(Tag.TILE_LENGTHS)[0]
-    data = sound["33005"][start : start + length]
+    data = intact["33005"][start : start + length]
     for at, value in edits:
         data = changed(data, at, value, 1)
-    with suppress(ValueError, Irregular):
+    with suppress(Damaged, Irregular):
         stream = Codestream.parse(data if cut else data[:60] + data[-2:]).reduced(halvings)
         assert Codestream.parse(stream.to_bytes()) == stream
         assert join([stream, stream]).count(stream.packets) == 2

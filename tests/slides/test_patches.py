@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from cdnet.slides.jobs import TileIndex
 from cdnet.slides.patches import GRIDS, patch_corners
-from cdnet.slides.survey import Rules, Survey, select_tiles
+from cdnet.slides.survey import MaskInput, Rules, select_tiles
 from cdnet.slides.tissue import Masks
 from tests.slides.drawing import GLASS, glass
 
@@ -16,11 +16,11 @@ RULES = Rules(min_tissue=0.15, max_ink=0.02, coloured_ink=True)
 
 
 def select(tissue, ink=None, region=None, mask_px=32, origin=(0, 0)):
-    """The index of a slide that has these masks."""
+    """Returns the index of a slide that has these masks."""
     height, width = tissue.shape
-    facts = TileIndex("failed", size=TILE, bounds=(*origin, width * TILE // mask_px, height * TILE // mask_px))
+    index = TileIndex("failed", size=TILE, bounds=(*origin, width * TILE // mask_px, height * TILE // mask_px))
     overview = glass(width, height)
-    found = Survey(facts, overview, overview, mask_px, GLASS, region, False)
+    found = MaskInput(index, overview, overview, mask_px, GLASS, region)
     return select_tiles(found, Masks(tissue, np.zeros_like(tissue) if ink is None else ink), RULES)
 
 
@@ -32,7 +32,7 @@ def mask(*areas, height=32, width=32):
 
 
 def kept(found, grid):
-    """The (column, row) of each kept patch."""
+    """Returns the (column, row) of each kept patch."""
     corners = patch_corners(found.xy, found.size, grid)[found.patches[grid]] - found.bounds[:2]
     return {(x, y) for x, y in (corners * grid // found.size).tolist()}
 

@@ -18,11 +18,12 @@ from hypothesis import strategies as st
 
 from cdnet.config.tiling import ReadingSettings, TilingSettings
 from cdnet.parallel import map_ahead, thread_pool
-from cdnet.slides.chunks import split
+from cdnet.slides.chunks import split_into_chunks
 from cdnet.slides.jobs import IndexJob, ReadJob, TileBatch
+from cdnet.slides.scale import find_scale
 from cdnet.slides.stream import TileStreamer, stream_tiles
 from cdnet.slides.tiling import index_slides
-from cdnet.slides.workers import TaskFailed, Workers
+from cdnet.slides.workers import TaskFailed, WorkerBug, Workers
 from tests.slides.drawing import error, grid, read, stream, texture, write_slide
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc")
@@ -30,7 +31,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="finds processes t
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    return write_slide(tmp_path_factory.mktemp("sound") / "a.svs", texture(1792, 896))
+    return write_slide(tmp_path_factory.mktemp("intact") / "a.svs", texture(1792, 896))
 
 
 @pytest.fixture
@@ -56,7 +57,7 @@ def run(tmp_path, script, *arguments):
 
 @given(st.lists(st.tuples(st.integers(-9, 99), st.integers(-9, 99)), max_size=60), st.integers(1, 16))
 def test_chunks_hold_each_row_once(corners, tiles):
-    chunks = list(split(0, ReadJob("a", np.array(corners), 7), tiles))
+    chunks = list(split_into_chunks(0, ReadJob("a", np.array(corners), 7), tiles))
     assert sorted(row for chunk in chunks for row in chunk.rows) == list(range(len(corners)))
     assert [chunk.is_last for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
 
@@ -115,12 +116,23 @@ def test_a_crash_costs_one_slide(path, stuck):
 def test_a_worker_survives_an_error_and_is_replaced_after_an_exit():
     with Workers(1, 60) as workers:
         first = workers.call(os.getpid)
-        with pytest.raises(TaskFailed, match="ValueError"):
-            workers.call(int, "x")
+        with pytest.raises(TaskFailed, match=r"^no scale"):
+            workers.call(find_scale, {})
+        with pytest.raises(WorkerBug, match=r"(?s)Traceback.*in find_scale.*AttributeError"):
+            workers.call(find_scale, None)
+        with pytest.raises(WorkerBug, match="cannot pickle"):
+            workers.call(threading.Lock)
         assert workers.call(os.getpid) == first
         with pytest.raises(TaskFailed, match="exit status 3"):
             workers.call(os._exit, 3)
         assert workers.call(os.getpid) != first
+
+
+def test_a_bug_in_a_worker_stops_the_run_and_fails_no_slide(path):
+    with pytest.raises(WorkerBug, match="TypeError"):
+        list(index_slides([IndexJob(path, mpp="not a number")], TilingSettings(), ReadingSettings(workers=1)))
+    with pytest.raises(WorkerBug, match="TypeError"):
+        stream([ReadJob(None, grid(1, 1), 896)])
 
 
 @on_linux
@@ -163,7 +175,7 @@ def test_a_busy_worker_dies_with_its_parent(tmp_path):
     assert select.select([worker], [], [], 30)[0]
 
 
-def test_a_plain_script_with_few_descriptors_gets_through_many_slides(tmp_path):
+def test_an_unguarded_script_with_few_descriptors_gets_through_many_slides(tmp_path):
     for number in range(150):
         (tmp_path / f"{number}.svs").symlink_to(tmp_path / "a.slide")
     write_slide(tmp_path / "a.slide", texture(448, 448), mpp=None)

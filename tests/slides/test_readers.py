@@ -15,9 +15,9 @@ from PIL import Image
 from cdnet.errors import Refusal
 from cdnet.slides import direct
 from cdnet.slides.readers.codestream import Codestream, Irregular, join
-from cdnet.slides.readers.exchange import EXCHANGE_BYTES, Exchange
 from cdnet.slides.readers.jpeg2000 import Jpeg2000
 from cdnet.slides.readers.reduced import ReducedReader
+from cdnet.slides.readers.shared_cache import SHARED_CACHE_BYTES, SharedTileCache
 from cdnet.slides.slide import Box, Slide
 from cdnet.slides.tiff import stored_levels
 from cdnet.slides.tiles import TILE_SHAPE, TileReader
@@ -58,7 +58,7 @@ def test_a_coarser_read_shows_the_same_square(files, codec, px):
     assert error(tile, expected(51)) < min(3.5, error(tile, expected(48)), error(tile, expected(54)))
 
 
-def test_a_decoder_with_wrong_colours_gives_way(files, monkeypatch):
+def test_a_decoder_with_wrong_colours_falls_back(files, monkeypatch):
     decode = Jpeg2000.decode
     monkeypatch.setattr(Jpeg2000, "decode", lambda self, data: decode(self, data)[..., ::-1])
     with pytest.warns(UserWarning, match="OpenSlide reads some slides.*pixels differ"):
@@ -135,20 +135,20 @@ def test_each_stored_tile_is_decoded_once(tmp_path, monkeypatch):
     assert len(decoded) == decoded.total() == 12 * 12
 
     decoded.clear()
-    memory, workers = np.zeros(EXCHANGE_BYTES, np.uint8), [TileReader(Slide(path), 898) for _ in range(4)]
+    memory, workers = np.zeros(SHARED_CACHE_BYTES, np.uint8), [TileReader(Slide(path), 898) for _ in range(4)]
     for at, corner in enumerate(grid(3, 3, 898).tolist()):
-        workers[at % 4].expect(np.array([corner]), Exchange(memory, 0))
+        workers[at % 4].expect(np.array([corner]), SharedTileCache(memory, 0))
         workers[at % 4].read(*corner, tile := np.empty(TILE_SHAPE, np.uint8))
         assert np.array_equal(tile, expected[at])
     assert len(decoded) == decoded.total() == 12 * 12
 
 
 @given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 3), st.sampled_from(["put", "use", "tear"])), max_size=30))
-def test_an_exchange_gives_the_right_pixels_or_none(steps):
+def test_the_shared_cache_gives_the_right_pixels_or_none(steps):
     """Two slides with stored tiles of different sizes share too little memory, and writers die halfway."""
     memory, shapes = np.zeros(65536 + 1000, np.uint8), [(8, 8, 3), (10, 10, 3)]
     pixels = [np.random.default_rng(slide).integers(256, size=(4, *shapes[slide]), dtype=np.uint8) for slide in (0, 1)]
-    views = [Exchange(memory, slide) for slide in (0, 1)]
+    views = [SharedTileCache(memory, slide) for slide in (0, 1)]
     for slide, column, step in steps:
         if step == "put":
             views[slide].put(0, column, pixels[slide][column])

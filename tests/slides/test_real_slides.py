@@ -90,9 +90,10 @@ def test_features_do_not_depend_on_the_reader(paths, big):
     model = timm.create_model("cdnet_small").eval()
     xy = np.array([(7088, 3544), (8860, 3544), (10632, 5316)])
     jobs = [ReadJob(path, xy, 1772) for path in (paths["breast-lobular-40x"], *map(str, sorted(big.iterdir())))]
-    (fast, ends), (plain, _) = stream(jobs), stream(jobs, reader="openslide")
+    fast, ends = stream(jobs)
+    slow, _ = stream(jobs, reader="openslide")
     assert [end.reader for end in ends] == ["jpeg", "jpeg2000", "jpeg", "jpeg", "jpeg2000"]
-    for pair in zip(fast, plain, strict=True):
+    for pair in zip(fast, slow, strict=True):
         pixels = torch.from_numpy(np.stack([tiles[row] for tiles in pair for row in range(len(xy))]))
         with torch.inference_mode():
             ours, theirs = model(pixels.permute(0, 3, 1, 2) / 255).chunk(2)

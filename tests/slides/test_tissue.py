@@ -11,7 +11,7 @@ from benchmarks.tissue.labels import field_pictures
 from benchmarks.tissue.scoring import score
 from cdnet.slides.filters import Filters
 from cdnet.slides.glass import glass_colour
-from cdnet.slides.tissue import find_tissue, on_cpu
+from cdnet.slides.tissue import cpu_backend, find_tissue
 from tests.slides.drawing import GLASS, PINK, PURPLE, cells, glass, index, paint, texture, write_slide
 
 T = 448
@@ -117,7 +117,7 @@ def test_real_blue_purple_lung_is_never_ink(shared):
 
     jpegs = pq.read_table(shared / "data/lung_tiles/lc25000_lung.parquet", columns=["jpeg"])["jpeg"].to_pylist()
     pictures = [np.asarray(Image.open(io.BytesIO(jpeg)).reduce(14)) for jpeg in jpegs]
-    masks = find_tissue(np.concatenate(pictures), GLASS, 14, True, on_cpu())
+    masks = find_tissue(np.concatenate(pictures), GLASS, 14, True, cpu_backend())
     assert not masks.ink.any() and masks.tissue.mean() > 0.99
 
 

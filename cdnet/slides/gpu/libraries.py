@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 _NVTIFF_VERSION = (0, 8)
-"""Its structures change from one minor version to the next."""
+"""nvTIFF's structures change from one minor version to the next."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Libraries:
 
 @cache
 def load_libraries() -> Libraries | None:
-    """None unless the `cuda13` extra, or the same libraries, are installed."""
+    """Returns None unless the libraries of the `cuda13` extra are installed. The caller reports that as a fallback."""
     try:
         # nvTIFF opens the other two by name, so they are loaded first.
         _, nvjpeg2k, nvtiff = map(_load, ("libnvjpeg.so.13", "libnvjpeg2k.so.0", "libnvtiff.so.0"))
@@ -42,12 +42,13 @@ def _load(name: str) -> ctypes.CDLL:
 
 
 def call(library: Any, name: str, *arguments: Any) -> None:
-    if status := getattr(library, name)(*arguments):
+    status = getattr(library, name)(*arguments)
+    if status:
         raise RuntimeError(f"{name} returned status {status}")
 
 
 def create(library: Any, name: str, *before: Any, after: tuple[Any, ...] = ()) -> ctypes.c_void_p:
-    """Call a function that returns a handle through a pointer among its arguments."""
+    """Calls a function that returns a handle through a pointer among its arguments."""
     handle = ctypes.c_void_p()
     call(library, name, *before, ctypes.pointer(handle), *after)
     return handle

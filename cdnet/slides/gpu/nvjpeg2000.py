@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from cdnet.slides.gpu.libraries import call, create
-from cdnet.slides.gpu.plans import Plan
-from cdnet.slides.gpu.streams import Stream
+from cdnet.slides.gpu.plans import DecodePlan
+from cdnet.slides.gpu.streams import CudaStream
 
 _UINT8 = 0
 
 
-class Image(Structure):
+class NvJpeg2000Image(Structure):
     """nvjpeg2kImage_t"""
 
     _fields_ = (
@@ -25,10 +25,11 @@ class Image(Structure):
 
 
 class NvJpeg2000:
-    """One decode at a time."""
+    """An nvJPEG2000 decoder, which runs one decode at a time."""
 
-    def __init__(self, library: Any, stream: Stream, cleanup: ExitStack) -> None:
-        self._library, self._stream = library, stream
+    def __init__(self, library: Any, stream: CudaStream, cleanup: ExitStack) -> None:
+        self._library = library
+        self._stream = stream
         self._handle = create(library, "nvjpeg2kCreateSimple")
         cleanup.callback(library.nvjpeg2kDestroy, self._handle)
         self._state = create(library, "nvjpeg2kDecodeStateCreate", self._handle)
@@ -36,14 +37,16 @@ class NvJpeg2000:
         self._parsed = create(library, "nvjpeg2kStreamCreate")
         cleanup.callback(library.nvjpeg2kStreamDestroy, self._parsed)
 
-    def decode(self, plan: Plan, out: torch.Tensor) -> None:
-        """Each box goes to the top left of its (height, width, 3) part of `out`, with no colour conversion."""
+    def decode(self, plan: DecodePlan, out: torch.Tensor) -> None:
+        """Writes each box to the top left of its (height, width, 3) part of `out`, with no colour conversion."""
         joined = plan.joined
         assert joined
-        (width, height), (across, down) = joined.tile_size, joined.subsampling
+        width, height = joined.tile_size
+        across, down = joined.subsampling
         total = sum(count for _, count in joined.codestreams)
-        shapes = [(height, width), *2 * [(height // down, width // across)]]
-        planes = [out.new_empty((total, *shape)) for shape in shapes]
+        luma_shape = total, height, width
+        chroma_shape = total, height // down, width // across
+        planes = [out.new_empty(shape) for shape in (luma_shape, chroma_shape, chroma_shape)]
         done = 0
         for codestream, count in joined.codestreams:
             self._decode_column(codestream, [plane[done : done + count] for plane in planes])
@@ -58,7 +61,8 @@ class NvJpeg2000:
     def _decode_column(self, codestream: bytes, planes: list[torch.Tensor]) -> None:
         library, handle = self._library, self._handle
         addresses = (c_void_p * 3)(*(plane.data_ptr() for plane in planes))
-        image = pointer(Image(addresses, (c_size_t * 3)(*(plane.stride(1) for plane in planes)), _UINT8, 3))
+        pitches = (c_size_t * 3)(*(plane.stride(1) for plane in planes))
+        image = pointer(NvJpeg2000Image(addresses, pitches, _UINT8, 3))
         call(library, "nvjpeg2kStreamParse", handle, codestream, c_size_t(len(codestream)), 0, 0, self._parsed)
         with self._stream.finishing():
             call(library, "nvjpeg2kDecodeImage", handle, self._state, self._parsed, None, image, self._stream.pointer)

@@ -1,17 +1,18 @@
-"""The host's share of GPU decoding. It runs in a worker process, so that only screened data reaches the GPU."""
+"""The CPU's part of GPU decoding. It runs in a worker process, and checks all data before the GPU sees it."""
 
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 from typing import Literal
 
 import numpy as np
 
 from cdnet import compute
 from cdnet.slides import tiff
-from cdnet.slides.readers.codestream import HOLE, Codestream, Irregular, MainHeader, join
+from cdnet.slides.readers.base import Damaged
+from cdnet.slides.readers.codestream import ZERO_RUN, Codestream, Irregular, MainHeader, join
 from cdnet.slides.readers.jpeg2000 import Jpeg2000
 from cdnet.slides.readers.reduced import ReducedReader
 from cdnet.slides.resample import window
@@ -19,6 +20,7 @@ from cdnet.slides.slide import Box
 from cdnet.slides.tiles import TILE_SHAPE, TileReader, current_reader
 
 Method = Literal["joined-reduced", "joined", "nvtiff"]
+"""nvJPEG2000 on joined codestreams, at reduced or at full size, or nvTIFF on the file."""
 
 _JOINED_TILES = 128
 _START_OF_SCAN = b"\xff\xda"
@@ -27,11 +29,11 @@ _JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 
 
 @dataclass(frozen=True)
-class Joined:
+class JoinedTiles:
     """Stored JPEG 2000 tiles as a few tall codestreams."""
 
     codestreams: list[tuple[bytes, int]]
-    """Each with the number of stored tiles in it."""
+    """Each codestream, with the number of stored tiles in it."""
     tile_size: tuple[int, int]
     subsampling: tuple[int, int]
     grids: list[np.ndarray]
@@ -39,31 +41,31 @@ class Joined:
 
 
 @dataclass(frozen=True)
-class Plan:
+class DecodePlan:
     """How to make a chunk's tiles: decode `boxes`, take block means by `pooling`, and resample."""
 
     path: str
     directory_offset: int
     boxes: list[Box]
-    """In decoded pixels."""
+    """The box under each tile, in decoded pixels."""
     pooling: int
     starts: list[tuple[float, float]]
     ratio: float
     is_ycbcr: bool = False
-    joined: Joined | None = None
+    joined: JoinedTiles | None = None
 
 
 @dataclass(frozen=True)
-class Trial:
-    """One tile by OpenSlide, and by each method that may suit the slide, best first."""
+class TrialTile:
+    """One tile as OpenSlide reads it, and a plan to read it by each method that may suit the slide, best first."""
 
     expected: np.ndarray
-    plans: dict[Method, Plan]
+    plans: dict[Method, DecodePlan]
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """All that a GPU decoder learns of a slide beyond its pixels. A method that is right for one is right for all."""
+    """All that a GPU decoder learns of a slide beyond its pixels. One trial serves every slide that has the same."""
 
     vendor: str
     compression: int
@@ -75,14 +77,14 @@ class Encoding:
 
 
 def encoding_of(path: str, size: int) -> Encoding | None:
-    """None for a slide that no GPU decoder reads."""
+    """Returns a slide's encoding, or None if no GPU decoder reads the slide."""
     reader = current_reader(path, size, "auto").reader
     if not isinstance(reader, ReducedReader):
         return None
     stored = reader.stored
     header: MainHeader | bytes
     if isinstance(reader.codec, Jpeg2000):
-        header = reader.codec.usual_header
+        header = reader.codec.sample_header
     else:
         sample = reader.slide.stored_bytes(stored, *stored.samples()[0])
         header = sample[:_LONGEST_JPEG_HEADER].partition(_START_OF_SCAN)[0]
@@ -97,84 +99,96 @@ def encoding_of(path: str, size: int) -> Encoding | None:
     )
 
 
-def plan_trial(path: str, size: int, xy: np.ndarray, methods: Sequence[Method]) -> Trial | None:
-    """For the first of these tiles that a GPU could decode."""
+def plan_trial(path: str, size: int, xy: np.ndarray, methods: Sequence[Method]) -> TrialTile | None:
+    """Plans a trial on the first of these tiles that a GPU could decode."""
     for corner in xy:
         plans = {}
         for method in methods:
-            with suppress(ValueError, Irregular):
-                if plan := _plan(path, size, corner[None], method):
+            with suppress(Damaged, Irregular):
+                plan = _plan(path, size, corner[None], method)
+                if plan:
                     plans[method] = plan
         if plans:
-            expected, slide = np.empty(TILE_SHAPE, np.uint8), current_reader(path, size, "auto").reader.slide
-            TileReader(slide, size, "openslide").read(int(corner[0]), int(corner[1]), expected)
-            return Trial(expected, plans)
+            slide = current_reader(path, size, "auto").reader.slide
+            expected = np.empty(TILE_SHAPE, np.uint8)
+            with suppress(Damaged):
+                TileReader(slide, size, "openslide").read(int(corner[0]), int(corner[1]), expected)
+                return TrialTile(expected, plans)
     return None
 
 
-def plan_chunk(path: str, size: int, xy: np.ndarray, method: Method) -> Plan | None:
-    """None leaves the chunk to the cores: it hangs over the edge, may be damaged, or does not suit the method."""
+def plan_chunk(path: str, size: int, xy: np.ndarray, method: Method) -> DecodePlan | None:
+    """Returns None for a chunk that hangs over the edge, may be damaged or does not suit the method."""
     try:
         return _plan(path, size, xy, method)
-    except (ValueError, Irregular):
+    except (Damaged, Irregular):
         compute.fall_back("The CPU reads some tiles, because their data is missing, damaged or laid out unusually.")
         return None
 
 
-def _plan(path: str, size: int, xy: np.ndarray, method: Method) -> Plan | None:
-    """None at the slide's edge. Raises `ValueError` for damage, and `Irregular` if the method does not suit."""
+def _plan(path: str, size: int, xy: np.ndarray, method: Method) -> DecodePlan | None:
+    """Returns None at the slide's edge. Raises `Damaged`, or `Irregular` if the method does not suit the data."""
     tiles = current_reader(path, size, "auto")
     reader = tiles.reader
     assert isinstance(reader, ReducedReader)
     stored = reader.stored
-    shrunk = reader.reduction if method == "joined-reduced" else 1
-    shift = reader.shift if shrunk > 1 else 0
-    windows = [window(x, y, size, reader.step, shift) for x, y in xy.tolist()]
-    full = [box.times(reader.reduction) for box, _ in windows]
-    if not all(box.is_inside(stored.width, stored.height) for box in full):
+    # The decoder shrinks by `reduction`, and block means do the rest.
+    reduction = reader.reduction if method == "joined-reduced" else 1
+    pooling = reader.reduction // reduction
+    shift = reader.shift if reduction > 1 else 0
+    boxes, starts = zip(*(window(x, y, size, reader.step, shift) for x, y in xy.tolist()), strict=True)
+    full_boxes = [box.times(reader.reduction) for box in boxes]
+    if not all(box.is_inside(stored.width, stored.height) for box in full_boxes):
         return None
-    spans = [stored.touched(*box) for box in full]
-    cells = [[*product(range(rows.start, rows.stop), range(columns.start, columns.stop))] for rows, columns in spans]
-    data = {at: reader.slide.stored_bytes(stored, *at) for at in sorted({at for some in cells for at in some})}
+
+    spans = [stored.touched(*box) for box in full_boxes]
+    cells = sorted(set(chain.from_iterable(product(rows, columns) for rows, columns in spans)))
+    data = [reader.slide.stored_bytes(stored, row, column) for row, column in cells]
     # A GPU decoder writes what the tile's header declares, so that must be exactly what is allocated for it.
-    if not all(map(reader.codec.is_as_declared, data.values())):
-        raise ValueError("a stored tile has the wrong size")
+    if not all(map(reader.codec.is_as_declared, data)):
+        raise Damaged("a stored tile has the wrong size")
     joined = None
     if stored.compression == tiff.JPEG:
-        if not all(map(_is_whole_jpeg, data.values())):
-            raise ValueError("a stored tile is corrupt")
+        if not all(map(_is_whole_jpeg, data)):
+            raise Damaged("a stored tile is corrupt")
     else:
-        streams = [Codestream.parse(one).reduced(shrunk.bit_length() - 1) for one in data.values()]
+        streams = [Codestream.parse(one).reduced(reduction.bit_length() - 1) for one in data]
         if method != "nvtiff":
-            numbers = {at: number for number, at in enumerate(data)}
-            grids = [
-                np.reshape([numbers[at] for at in some], (rows.stop - rows.start, -1))
-                for some, (rows, _) in zip(cells, spans, strict=True)
-            ]
-            joined = _join(streams, (stored.tile_width // shrunk, stored.tile_height // shrunk), grids)
-    pooling = reader.reduction // shrunk
-    return Plan(
-        path,
-        stored.directory_offset,
-        [box.times(pooling) for box, _ in windows],
-        pooling,
-        [start for _, start in windows],
-        tiles.ratio,
+            tile_size = stored.tile_width // reduction, stored.tile_height // reduction
+            joined = _join(streams, tile_size, _grids(cells, spans))
+    return DecodePlan(
+        path=path,
+        directory_offset=stored.directory_offset,
+        boxes=[box.times(pooling) for box in boxes],
+        pooling=pooling,
+        starts=list(starts),
+        ratio=tiles.ratio,
         is_ycbcr=joined is not None and stored.compression == tiff.JPEG2000_YCBCR,
         joined=joined,
     )
 
 
-def _join(streams: list[Codestream], tile_size: tuple[int, int], grids: list[np.ndarray]) -> Joined:
-    if not streams[0].is_plain_8_bit or len({one.siz for one in streams}) > 1:
+def _grids(cells: list[tuple[int, int]], spans: list[tuple[range, range]]) -> list[np.ndarray]:
+    """Returns, for the rows and columns of each span, the position of each of its stored tiles in `cells`."""
+    positions = {cell: position for position, cell in enumerate(cells)}
+    grids = []
+    for rows, columns in spans:
+        flat = [positions[cell] for cell in product(rows, columns)]
+        grids.append(np.reshape(flat, (len(rows), -1)))
+    return grids
+
+
+def _join(streams: list[Codestream], tile_size: tuple[int, int], grids: list[np.ndarray]) -> JoinedTiles:
+    if not streams[0].is_ordinary_8_bit or len({one.siz for one in streams}) > 1:
         raise Irregular
     groups = [streams[start : start + _JOINED_TILES] for start in range(0, len(streams), _JOINED_TILES)]
-    return Joined([(join(group), len(group)) for group in groups], tile_size, streams[0].subsampling, grids)
+    codestreams = [(join(group), len(group)) for group in groups]
+    return JoinedTiles(codestreams, tile_size, streams[0].subsampling, grids)
 
 
 def _is_whole_jpeg(data: bytes) -> bool:
-    """nvJPEG does not report corrupt data, so check that the first marker inside the scan is its end."""
-    if HOLE in data:
+    """Returns whether the first marker inside the scan is its end, since nvJPEG does not report corrupt data."""
+    if ZERO_RUN in data:
         return False
     scan = data.find(_START_OF_SCAN)
     marker = _JPEG_MARKER.search(data, scan + 2)

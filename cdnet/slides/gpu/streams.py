@@ -14,22 +14,22 @@ import torch
 T = TypeVar("T")
 
 
-class Stream:
-    """A stream with a thread of its own. On a CPU device there is nothing to wait for."""
+class CudaStream:
+    """A CUDA stream with a thread of its own. On a CPU device there is nothing to wait for."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        # torch deals streams from a small pool per priority. This one is not the pool on which models capture graphs.
-        self._cuda = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        # torch has a small pool of streams for each priority. Models capture their graphs on another pool's streams.
+        self._cuda = torch.cuda.CudaStream(device, priority=-1) if device.type == "cuda" else None
         self.pointer = ctypes.c_void_p(self._cuda.cuda_stream if self._cuda else None)
 
     @contextmanager
     def finishing(self) -> Iterator[None]:
-        """Work queued inside is complete on leaving, even after an error: the libraries reuse their buffers."""
+        """Waits on exit for the work queued inside, even after an error, because the libraries reuse their buffers."""
         if self._cuda is None:
             yield
             return
-        torch.cuda.set_device(self.device)  # For this thread; the libraries use the current device.
+        torch.cuda.set_device(self.device)  # The libraries use this thread's current device.
         with torch.cuda.stream(self._cuda):
             try:
                 yield
@@ -37,7 +37,7 @@ class Stream:
                 self._cuda.synchronize()
 
     def submit(self, function: Callable[[], T]) -> Future[T]:
-        """Runs it in the stream's thread. Unlike an executor's, that thread can be abandoned if it hangs."""
+        """Runs a function in the stream's thread. Unlike an executor's, that thread can be abandoned if it hangs."""
         future = Future[T]()
         self._tasks.put((function, future))
         return future
@@ -57,15 +57,15 @@ class Stream:
 def _settle(function: Callable[[], T], future: Future[T]) -> None:
     try:
         future.set_result(function())
-    except Exception as error:
+    except Exception as error:  # It is raised again in the thread that waits for the result.
         future.set_exception(error)
 
 
 @cache
-def stream_for(device: torch.device, purpose: str) -> Stream:
-    """The same stream and thread for the life of the process.
+def stream_for(device: torch.device, purpose: str) -> CudaStream:
+    """Returns the same stream and thread for the life of the process.
 
     PyTorch caches memory for each stream, and a cuBLAS workspace for each pair of a stream and a thread. New ones
     would fill the GPU.
     """
-    return Stream(device)
+    return CudaStream(device)

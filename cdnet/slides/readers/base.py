@@ -2,65 +2,75 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from itertools import product
 
 import cv2
 import numpy as np
 
-from cdnet.slides.readers.exchange import Exchange
+from cdnet.slides.readers.shared_cache import SharedTileCache
 from cdnet.slides.slide import Box, Level, Slide
+from cdnet.slides.tiff import ceil_div
 
 WHITE = 255
 
 
 class Damaged(Exception):
-    """A stored tile under the requested box cannot be decoded. The rest of the slide may be sound."""
+    """A stored tile under the requested box cannot be decoded. The rest of the slide may be intact."""
 
 
 class Unsupported(Exception):
-    """This reader cannot serve this level. Another may."""
+    """This reader cannot read this level, though another may."""
+
+
+class NotApplicable(Unsupported):
+    """An optional reader is not installed or not meant for this level, so using another is not a fallback."""
 
 
 class Reader(ABC):
-    """Safe to use from several threads."""
+    """Reads one level, shrunk by the factor `reduction`. Several threads may use a reader at once."""
 
     name: str
     shift = 0.0
     """How far, in the reader's pixels, each sample lies before the centre of the block that it stands for."""
 
     def __init__(self, slide: Slide, level: Level, reduction: int) -> None:
-        self.slide, self.level, self.reduction = slide, level, reduction
+        self.slide = slide
+        self.level = level
+        self.reduction = reduction
 
     @property
     def step(self) -> float:
-        """Level-0 pixels to one of the reader's."""
+        """The width of one of the reader's pixels, in level-0 pixels."""
         return self.level.downsample * self.reduction
 
     def read(self, box: Box, out: np.ndarray | None = None) -> np.ndarray:
-        """RGB pixels of a box, both in the reader's own pixels. What lies outside the slide is white."""
+        """Returns the RGB pixels of a box, which is given in the reader's pixels. Outside the slide they are white."""
         if out is None:
             out = np.empty((box.height, box.width, 3), np.uint8)
-        if (inside := self._inside(box)) != box:
+        inside = self._inside(box)
+        if inside != box:
             out.fill(WHITE)
         if inside:
-            self._fill(inside, out[inside.y - box.y :, inside.x - box.x :][: inside.height, : inside.width])
+            left, top = inside.x - box.x, inside.y - box.y
+            self._fill(inside, out[top : top + inside.height, left : left + inside.width])
         return out
 
-    def expect(self, boxes: Iterable[Box], exchange: Exchange | None = None) -> None:  # noqa: B027
-        """A hint that these are the boxes to come, and that other processes read the rest and meet at `exchange`."""
+    def expect(self, boxes: Iterable[Box], shared: SharedTileCache | None = None) -> None:  # noqa: B027
+        """Hints that these boxes will be read next. Processes that read neighbouring boxes use the cache `shared`."""
 
     def cuts(self, box: Box) -> range:
-        """The rows of a box at which it can be split for several threads, with nothing decoded twice."""
+        """Returns the rows at which a box can be split among threads, with nothing decoded twice."""
         return range(0)
 
     def _inside(self, box: Box) -> Box | None:
         left, top = max(box.x, 0), max(box.y, 0)
-        right = min(box.x + box.width, -(-self.level.width // self.reduction))
-        bottom = min(box.y + box.height, -(-self.level.height // self.reduction))
+        right = min(box.x + box.width, ceil_div(self.level.width, self.reduction))
+        bottom = min(box.y + box.height, ceil_div(self.level.height, self.reduction))
         return Box(left, top, right - left, bottom - top) if right > left and bottom > top else None
 
     @abstractmethod
     def _fill(self, box: Box, out: np.ndarray) -> None:
-        """Write the pixels of a box that lies inside the level."""
+        """Writes the pixels of a box that lies inside the level."""
 
 
 class FullSizeReader(Reader):
@@ -69,30 +79,31 @@ class FullSizeReader(Reader):
     def _fill(self, box: Box, out: np.ndarray) -> None:
         full = box.times(self.reduction)
         stored = self.level.stored
-        # The libraries paint such a tile blank, or from another level, without an error.
         if stored:
-            rows, columns = stored.touched(*full)
-            missing = np.argwhere(stored.lengths[rows, columns] == 0) + np.array([rows.start, columns.start])
-            if not all(self.slide.is_unscanned(self.level, *at) for at in missing.tolist()):
-                raise Damaged("a stored tile has no bytes")
+            for row, column in product(*stored.touched(*full)):
+                # The libraries would paint such a tile blank, or from another level, without an error.
+                if not stored.lengths.item(row, column) and not self.slide.is_unscanned(self.level, row, column):
+                    raise Damaged("a stored tile has no bytes")
         out[:] = block_means(self._decode(full), self.reduction)
 
     @abstractmethod
     def _decode(self, box: Box) -> np.ndarray:
-        """RGB pixels of a box of the level."""
+        """Returns the RGB pixels of a box, which is given in the level's pixels."""
 
 
 def block_means(pixels: np.ndarray, factor: int) -> np.ndarray:
-    return (
-        pixels if factor == 1 else cv2.resize(pixels, None, fx=1 / factor, fy=1 / factor, interpolation=cv2.INTER_AREA)
-    )
+    if factor == 1:
+        return pixels
+    return cv2.resize(pixels, None, fx=1 / factor, fy=1 / factor, interpolation=cv2.INTER_AREA)
 
 
-def same_picture(ours: np.ndarray, plain: np.ndarray) -> bool:
-    """Whether two decodes differ by no more than rounding and filters explain: not in colour, place or content."""
-    if ours.shape != plain.shape:
+def same_picture(ours: np.ndarray, reference: np.ndarray) -> bool:
+    """Returns whether two decodes differ only as rounding and filters explain, and not in colour, place or content."""
+    if ours.shape != reference.shape:
         return False
-    difference = ours.astype(np.float32) - plain
+    difference = ours.astype(np.float32) - reference
     height, width = difference.shape[:2]
-    blocks = cv2.resize(difference, (-(-width // 8), -(-height // 8)), interpolation=cv2.INTER_AREA)
-    return bool(np.abs(blocks.mean((0, 1))).max() < 2 and np.abs(blocks).mean() < 3 and np.abs(blocks).max() < 48)
+    blocks = cv2.resize(difference, (ceil_div(width, 8), ceil_div(height, 8)), interpolation=cv2.INTER_AREA)
+    colour_cast = np.abs(blocks.mean((0, 1))).max()
+    errors = np.abs(blocks)
+    return bool(colour_cast < 2 and errors.mean() < 3 and errors.max() < 48)

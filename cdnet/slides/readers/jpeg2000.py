@@ -9,13 +9,15 @@ import imagecodecs
 import numpy as np
 from PIL import Image
 
-from cdnet.slides.readers.base import Unsupported
+from cdnet.slides.readers.base import Damaged, Unsupported
 from cdnet.slides.readers.codestream import Codestream, Irregular, MainHeader, main_header
 from cdnet.slides.tiff import JPEG2000_YCBCR, StoredTiles
 
 _CENTRED = np.array([[1, 0, 1.402], [1, -0.344136, -0.714136], [1, 1.772, 0]])
 FROM_YCBCR = np.column_stack([_CENTRED, _CENTRED @ [0, -128, -128]])
-"""RGB from (Y, Cb, Cr, 1)."""
+"""The matrix that turns (Y, Cb, Cr, 1) into RGB."""
+_DECODER_ERRORS = (RuntimeError, ValueError, OSError, SyntaxError)
+"""What imagecodecs and Pillow raise for corrupt data."""
 
 
 class Jpeg2000:
@@ -23,35 +25,42 @@ class Jpeg2000:
 
     def __init__(self, stored: StoredTiles, reduction: int, samples: Sequence[bytes]) -> None:
         self._size = stored.tile_width, stored.tile_height
-        self.usual_header = _first_sound(samples)
-        self._halvings = min(reduction.bit_length() - 1, self.usual_header.halvings, 4)
+        self.sample_header = _first_intact_header(samples)
+        self._halvings = min(reduction.bit_length() - 1, self.sample_header.halvings, 4)
         self.reduction = 1 << self._halvings
         # The wavelet's samples sit on the first pixel of each block, not in its middle.
         self.shift = (1 - 1 / self.reduction) / 2
         # Both decoders convert the colours themselves when the chroma is subsampled.
-        self._is_ycbcr = stored.compression == JPEG2000_YCBCR and not self.usual_header.is_subsampled
+        self._is_ycbcr = stored.compression == JPEG2000_YCBCR and not self.sample_header.is_subsampled
 
     def is_as_declared(self, data: bytes) -> bool:
-        """Whether the tile's own header agrees with the TIFF's size, and with the other tiles' colours."""
+        """Returns whether the tile's own header agrees with the TIFF's size, and with the other tiles' colours."""
         header = main_header(data)
-        return (header.width, header.height, header.components) == (*self._size, self.usual_header.components)
+        return (header.width, header.height, header.components) == (*self._size, self.sample_header.components)
 
     def decode(self, data: bytes) -> np.ndarray:
         if not self.is_as_declared(data):  # Decoders allocate whatever the header asks for.
-            raise ValueError("it has the wrong size or colours")
+            raise Damaged("it has the wrong size or colours")
         try:
-            pixels = imagecodecs.jpeg2k_decode(Codestream.parse(data).reduced(self._halvings).to_bytes())
+            reduced = Codestream.parse(data).reduced(self._halvings).to_bytes()
         except Irregular:
-            # Pillow reduces any layout, but its build of OpenJPEG is slower.
-            with Image.open(io.BytesIO(data), formats=["JPEG2000"]) as image:
-                image.reduce = self._halvings  # type: ignore[method-assign, assignment]
-                image.load()
-                pixels = np.asarray(image)
+            reduced = None
+        try:
+            pixels = imagecodecs.jpeg2k_decode(reduced) if reduced else self._decode_any_layout(data)
+        except _DECODER_ERRORS as error:
+            raise Damaged(str(error)) from error
         return cv2.transform(pixels, FROM_YCBCR) if self._is_ycbcr else pixels
 
+    def _decode_any_layout(self, data: bytes) -> np.ndarray:
+        """Decodes with Pillow, which can reduce any layout but has a slower build of OpenJPEG."""
+        with Image.open(io.BytesIO(data), formats=["JPEG2000"]) as image:
+            image.reduce = self._halvings  # type: ignore[method-assign, assignment]
+            image.load()
+            return np.asarray(image)
 
-def _first_sound(samples: Sequence[bytes]) -> MainHeader:
+
+def _first_intact_header(samples: Sequence[bytes]) -> MainHeader:
     for data in samples:
-        with suppress(ValueError):
+        with suppress(Damaged):
             return main_header(data)
-    raise Unsupported("no sound JPEG 2000 codestream")
+    raise Unsupported("none of the sampled JPEG 2000 tiles is intact")

@@ -1,7 +1,7 @@
-"""OpenSlide: reads every format, and is the twin that the faster readers are compared with."""
+"""The reference reader, OpenSlide. It reads every format, and the faster readers are compared with it."""
 
-import errno
 import threading
+from contextlib import suppress
 from itertools import product
 
 import cv2
@@ -9,8 +9,12 @@ import numpy as np
 import openslide
 from PIL import Image
 
+from cdnet.errors import Refusal
 from cdnet.slides.readers.base import Damaged, FullSizeReader
-from cdnet.slides.slide import Box, Level, Slide
+from cdnet.slides.slide import Box, Level, Slide, open_handle
+
+_DISK_FAULT = "I/O error"
+"""OpenSlide has one exception type and no error codes, so only these words in its message mark a failed read."""
 
 
 class OpenSlideReader(FullSizeReader):
@@ -21,31 +25,28 @@ class OpenSlideReader(FullSizeReader):
         self._lock = threading.Lock()
 
     def _decode(self, box: Box) -> np.ndarray:
-        handle = self.slide.handle
-        try:
-            return self._read(handle, box)
-        except openslide.OpenSlideError:
-            pass
-        # One failed read leaves a handle in error for good, and for every thread, so the fault may not be this box's.
+        with suppress(openslide.OpenSlideError):
+            return self._read(self.slide.handle, box)
+        # After one failed read, a handle fails every call from every thread. So another box may have been at fault.
         with self._lock:
-            fresh = openslide.OpenSlide(self.slide.path)
+            fresh = open_handle(self.slide.path)
             try:
                 return self._read(fresh, box)
             except openslide.OpenSlideError as error:
-                fresh = openslide.OpenSlide(self.slide.path)
-                self._raise_if_the_disk_fails(box, error)
+                fresh = open_handle(self.slide.path)
+                self._refuse_disk_fault(box, error)
                 raise Damaged(str(error)) from error
             finally:
                 self.slide.handle = fresh
 
-    def _raise_if_the_disk_fails(self, box: Box, error: Exception) -> None:
-        """Damage is stored with a slide's features, and a disk's fault may pass."""
-        if "I/O error" in str(error):
-            raise OSError(errno.EIO, str(error)) from error
-        if stored := self.level.stored:  # libtiff hides the cause
-            rows, columns = stored.touched(*box)
-            for place in product(range(rows.start, rows.stop), range(columns.start, columns.stop)):
-                self.slide.stored_bytes(stored, *place)
+    def _refuse_disk_fault(self, box: Box, error: Exception) -> None:
+        """Fails the slide if the disk is at fault. That may pass, whereas damage is stored with the features."""
+        if _DISK_FAULT in str(error):
+            raise Refusal(f"unreadable: {error}.") from error
+        stored = self.level.stored
+        if stored:  # libtiff hides the cause, so read the same bytes to see whether the disk fails.
+            for row, column in product(*stored.touched(*box)):
+                self.slide.stored_bytes(stored, row, column)
 
     def _read(self, handle: openslide.OpenSlide, box: Box) -> np.ndarray:
         # OpenSlide divides the corner by its own downsample, not by the whole number that the level stands for.

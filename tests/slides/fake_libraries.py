@@ -13,11 +13,14 @@ import numpy as np
 import tifffile
 
 
-class StandIn:
-    """Calls that only make or free a handle succeed. `fault` spoils every decode after the first `sound` ones."""
+class FakeLibrary:
+    """Calls that only make or free a handle succeed. `fault` affects every decode after the first `good_calls`."""
 
-    def __init__(self, fault=None, sound=0):
-        self.fault, self.sound, self.held, self.live = fault, sound, {}, set()
+    def __init__(self, fault=None, good_calls=0):
+        self.fault = fault
+        self.good_calls = good_calls
+        self.held = {}
+        self.live = set()
         self.released = threading.Event()
         self._lock = threading.Lock()
 
@@ -40,9 +43,9 @@ class StandIn:
             self.live.add(handle)
 
     def _write(self, planes):
-        """Each (pixels, address, pitch). Returns the status."""
-        self.sound -= 1
-        fault = self.fault if self.sound < 0 else None
+        """Writes each (pixels, address, pitch) to memory, and returns the library's status."""
+        self.good_calls -= 1
+        fault = self.fault if self.good_calls < 0 else None
         if fault == "hang":
             self.released.wait()
         if fault in ("error", "hang"):
@@ -54,7 +57,7 @@ class StandIn:
         return 0
 
 
-class NvTiff(StandIn):
+class FakeNvTiff(FakeLibrary):
     def nvtiffStreamOpenFromFile(self, name, pointer):
         self._new(pointer, os.fsdecode(name))
         return 0
@@ -74,7 +77,7 @@ class NvTiff(StandIn):
 
 @functools.lru_cache(maxsize=2)
 def decoded_level(path, directory, version):
-    """RGB, and not by OpenSlide, with which the product compares nvTIFF."""
+    """Returns RGB pixels. It avoids OpenSlide, since that is what cdnet compares nvTIFF with."""
     with tifffile.TiffFile(path) as tiff:
         [page] = [page for page in tiff.pages if page.offset == directory]
         pixels = page.asarray()
@@ -85,7 +88,7 @@ def decoded_level(path, directory, version):
     return pixels
 
 
-class NvJpeg2k(StandIn):
+class FakeNvJpeg2k(FakeLibrary):
     def nvjpeg2kStreamParse(self, handle, data, length, save_metadata, save_stream, parsed):
         self.held[parsed.value] = data[: length.value]
         return 0
