@@ -28,13 +28,14 @@ class _Plane(NamedTuple):
 
 
 def encode_rgb_jpeg(pixels: np.ndarray, quality: int) -> tuple[bytes, bytes]:
-    """The tables that all tiles of this quality share, and a JPEG stream without them.
+    """Returns the tables that all tiles of this quality share, and a JPEG stream without them.
 
     The stream holds RGB, and nothing in it says so. Only the TIFF's photometric tag does.
     """
     data = bytes(imagecodecs.jpeg8_encode(pixels, level=quality, outcolorspace="rgb", optimize=False))
     tables, header = bytearray(), bytearray()
-    marker, at = None, len(_SOI)
+    marker = None
+    at = len(_SOI)
     while marker != _SOS:
         marker = data[at + 1]
         end = at + 2 + int.from_bytes(data[at + 2 : at + 4])
@@ -51,7 +52,7 @@ def encode_rgb_jpeg(pixels: np.ndarray, quality: int) -> tuple[bytes, bytes]:
 
 
 def encode_422(pixels: np.ndarray, psnr: float = 60) -> bytes:
-    """JPEG 2000 with 4:2:2 chroma (TIFF compression 33003). `psnr` is the quality in dB.
+    """Returns JPEG 2000 with 4:2:2 chroma (TIFF compression 33003). `psnr` is the quality in dB.
 
     JPEG 2000 codes each component on its own. So Y, Cb and Cr are encoded as three grey pictures, and their packets
     are put under one header (ITU-T T.800, annex A). The sides of the RGB picture must be even and at least 64 px.
@@ -90,7 +91,8 @@ def _encode_plane(plane: np.ndarray, psnr: float) -> _Plane:
     )
     data = file.getvalue()
 
-    segments, at = {}, len(_SOC)
+    segments = {}
+    at = len(_SOC)
     while not data.startswith(_SOD, at):
         end = at + 2 + int.from_bytes(data[at + 2 : at + 4])
         segments[data[at + 1]] = data[at + 4 : end]

@@ -40,7 +40,8 @@ def add_levels(source: Path, target: Path) -> None:
         layout |= {"description": page.description, "metadata": None}
         stored = (data for data, _ in old.filehandle.read_segments(page.dataoffsets, page.databytecounts, sort=False))
         new.write(stored, shape=page.shape, dtype=page.dtype, jpegtables=page.jpegtables, **layout)
-        new.write(small := quarter(source), **layout)
+        small = quarter(source)
+        new.write(small, **layout)
         new.write(np.asarray(Image.fromarray(small).reduce(4)), **layout)
 
 

@@ -61,7 +61,7 @@ def by_fastslide(path: str, size: int, corners: Corners) -> None:
 
 
 def resized(pixels: np.ndarray) -> np.ndarray:
-    """OpenCV's quickest filter. At exactly half size it is the block mean; elsewhere it aliases, to the peers' gain."""
+    """Uses OpenCV's quickest filter. It aliases unless it halves the size, so this favours the other libraries."""
     return pixels if len(pixels) == TILE_PX else cv2.resize(pixels, (TILE_PX, TILE_PX), interpolation=cv2.INTER_LINEAR)
 
 
@@ -87,7 +87,7 @@ def by_read_tiles(job: ReadJob, mpp: float, count: int) -> int:
 
 
 def by_stream(streamer: TileStreamer, job: ReadJob, count: int) -> int:
-    """A cohort's worth: the slide again and again, under other names so that it is opened afresh each time."""
+    """Reads the slide repeatedly, as if it were a cohort. Its path is spelt differently each time, to reopen it."""
     folder, name = os.path.split(job.path)
     names = [f"{folder}/{'./' * (copy % 8)}{name}" for copy in range(math.ceil(count / len(job.xy)))]
     jobs = [ReadJob(path, job.xy[:count], job.size) for path in names]
@@ -102,12 +102,13 @@ def by_stream(streamer: TileStreamer, job: ReadJob, count: int) -> int:
 
 
 def best_rates(readers: dict[str, Callable[[int], int]], cores: int, seconds: float, rounds: int) -> dict[str, float]:
-    """Readers take turns, so that a busy spell on the machine hits all alike. Each gets about `seconds` a round."""
+    """Returns each reader's best rate. They take turns of about `seconds`, so a busy machine slows all alike."""
     best = {}
     for _ in range(rounds + 1):
         for name, read in readers.items():
             count = max(4, round(best[name] * seconds / cores)) * cores if name in best else 2 * cores
-            start, tiles = time.perf_counter(), 0
+            tiles = 0
+            start = time.perf_counter()
             while tiles < count:  # A small slide is opened and read again and again.
                 tiles += read(count)
             best[name] = max(best.get(name, 0), tiles / (time.perf_counter() - start))
@@ -126,15 +127,10 @@ def main() -> None:
     if args.cores:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.cores])
     cores = usable_cores()
-    import_module("torch")  # Not on the clock: a script that wants tensors has it already.
+    import_module("torch")  # This is not timed, since a script that wants tensors has already imported it.
 
     paths = [slide.path for source in args.slides for slide in find_slides([source])]
-    indexes = dict(index_slides([IndexJob(path) for path in paths], TilingSettings(), ReadingSettings()))
-    unscaled = [number for number, index in indexes.items() if index.mpp is None and args.mpp]
-    again = index_slides(
-        [IndexJob(paths[number], args.mpp) for number in unscaled], TilingSettings(), ReadingSettings()
-    )
-    indexes |= {unscaled[number]: index for number, index in again}
+    indexes = list(index_slides([IndexJob(path) for path in paths], TilingSettings(mpp=args.mpp), ReadingSettings()))
     peers = {name: read for name, (module, read) in PEERS.items() if find_spec(module)}
     ratios = [f"over {name.split()[0]}" for name in peers]
     print(f"Tiles per second on {cores} cores. The ratios are those of `read_tiles`.\n")
@@ -142,22 +138,20 @@ def main() -> None:
     print("|---" * (2 * len(peers) + 4) + "|")
 
     with peer_pool(cores) as pool:
-        for number, index in sorted(indexes.items()):
+        for number, index in indexes:
             whole = index.xy[(index.xy + index.size <= (index.width, index.height)).all(axis=1)]
             if index.mpp is None or len(whole) == 0:
                 continue
             job = ReadJob(paths[number], whole, index.size)
             readers = {name: partial(by_peer, pool, cores, read, job) for name, read in peers.items()}
-            rates = best_rates(
-                readers | {"ours": partial(by_read_tiles, job, index.mpp)}, cores, args.seconds, args.rounds
-            )
+            readers["ours"] = partial(by_read_tiles, job, index.mpp)
+            rates = best_rates(readers, cores, args.seconds, args.rounds)
             start = time.perf_counter()
             with closing(TileStreamer(ReadingSettings(), 32, args.device)) as streamer:
                 tiles = by_stream(streamer, job, round(rates["ours"] * 6 * args.seconds))
             streamed = tiles / (time.perf_counter() - start)
-            cells = [f"{rate:.1f}" for rate in rates.values()] + [
-                f"{rates['ours'] / rates[name]:.2f}" for name in peers
-            ]
+            cells = [f"{rate:.1f}" for rate in rates.values()]
+            cells += [f"{rates['ours'] / rates[name]:.2f}" for name in peers]
             print(f"| {Path(job.path).name} | {index.mpp:.4g} | {' | '.join(cells)} | {streamed:.1f} |", flush=True)
 
 

@@ -23,8 +23,10 @@ from cdnet.slides.tiling import index_slides
 
 
 def peak_megabytes() -> float:
-    children = [pid for task in Path("/proc/self/task").iterdir() for pid in (task / "children").read_text().split()]
-    statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in ["self", *children])
+    pids = ["self"]
+    for thread in Path("/proc/self/task").iterdir():
+        pids += (thread / "children").read_text().split()
+    statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in pids)
     return sum(map(int, re.findall(r"VmHWM:\s*(\d+) kB", statuses))) / 1024
 
 
@@ -41,7 +43,7 @@ def read(job: ReadJob) -> float:
     return peak_megabytes()
 
 
-def afresh(function: Callable[[Any], Any], argument: Any) -> Any:
+def in_new_process(function: Callable[[Any], Any], argument: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, argument).result()
 
@@ -52,14 +54,18 @@ def main() -> None:
     parser.add_argument("--read", action="store_true")
     parser.add_argument("--rounds", type=int, default=3, help="the quickest is reported")
     args = parser.parse_args()
-    columns = ["Slide", "Pixels", "Tiles", "Tiling, s", "Tiling, MB", *["Reading, MB"] * args.read]
+    columns = ["Slide", "Pixels", "Tiles", "Tiling, s", "Tiling, MB"]
+    if args.read:
+        columns.append("Reading, MB")
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-    for path in (slide.path for source in args.slides for slide in find_slides([source])):
-        seconds, megabytes, index = min((afresh(tile, path) for _ in range(args.rounds)), key=lambda run: run[0])
+    paths = [slide.path for source in args.slides for slide in find_slides([source])]
+    for path in paths:
+        runs = [in_new_process(tile, path) for _ in range(args.rounds)]
+        seconds, megabytes, index = min(runs, key=lambda run: run[0])
         tiles = f"{len(index.xy):,}" if index.status == "ok" else index.status
         cells = [Path(path).name, f"{index.width:,} × {index.height:,}", tiles, f"{seconds:.2f}", f"{megabytes:.0f}"]
         if args.read:
-            cells.append(f"{afresh(read, ReadJob(path, index.xy, index.size)):.0f}")
+            cells.append(f"{in_new_process(read, ReadJob(path, index.xy, index.size)):.0f}")
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -18,10 +18,10 @@ from skimage import morphology
 Box = tuple[int, int, int, int]
 """Left, top, right and bottom, in the picture's pixels."""
 
-_USUAL_UM = 28
-"""Per pixel. A scan that fills a slide is about 22 mm high, and its thumbnail 768 px."""
+_TYPICAL_UM = 28
+"""The size of a pixel in most pictures. A scan that fills a slide is about 22 mm high, and its thumbnail 768 px."""
 _SMALL_SCANS_UM = {1: 20, 7: 10, 34: 14, 52: 16, 60: 20}
-"""By a picture's position. These were judged by the width of their pen strokes."""
+"""The size of a pixel in the others, by their position in the table, as judged from the width of their pen strokes."""
 _NO_INK: dict[int, list[Box]] = {
     9: [(230, 170, 290, 230)],
     10: [(745, 160, 800, 195)],
@@ -36,7 +36,7 @@ _NO_INK: dict[int, list[Box]] = {
 _PURPLE_PENS = {15: 42, 23: 36, 24: 42, 26: 38, 35: 48, 37: 48, 39: 42, 42: 50, 50: 45, 51: 38, 52: 62, 59: 42, 60: 55}
 """Where a pen is too thin for the usual rules: the lightness below which all that joins a stroke is ink."""
 _MARGIN_PX = 4
-"""Around ink, where a pixel counts as neither ink nor clean tissue."""
+"""The width of the band around ink in which a pixel counts as neither ink nor clean tissue."""
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,13 @@ class Labelled:
 
 
 def pen_pictures(data: Path, half: str) -> Iterator[Labelled]:
-    """In order of name, the even ones are the `development` half and the odd ones the `held-out` half."""
+    """Yields one half of the pictures. In order of name, the even ones are `development` and the odd `held-out`."""
     table = pq.read_table(data / "pen_marks/msk_thumbnails.parquet").sort_by("name")
     rows = list(enumerate(table.to_pylist()))
     for number, row in rows[half == "held-out" :: 2]:
         pixels = _open(io.BytesIO(row["jpeg"]))
         ink = _pen(pixels, _PURPLE_PENS.get(number, 0)) & ~_boxes(pixels, _NO_INK.get(number, []))
-        um_per_px = _SMALL_SCANS_UM.get(number, _USUAL_UM)
+        um_per_px = _SMALL_SCANS_UM.get(number, _TYPICAL_UM)
         yield Labelled(f"pen-{number:02}", um_per_px, pixels, ink, _clean(_pink(pixels), ink))
 
 
@@ -95,13 +95,13 @@ def _open(file: Path | io.BytesIO) -> np.ndarray:
 
 
 def _lab(pixels: np.ndarray) -> np.ndarray:
-    """CIELAB's three planes, after a median filter."""
+    """Returns CIELAB's three planes, after a median filter."""
     smooth = cv2.medianBlur(pixels, 3).astype(np.float32) / 255
     return cv2.cvtColor(smooth, cv2.COLOR_RGB2Lab).transpose(2, 0, 1)
 
 
 def _pen(pixels: np.ndarray, darker_than: int = 0) -> np.ndarray:
-    """Marks of a sure colour, with the paler strokes that join them."""
+    """Returns the marks whose colour is certainly ink, with the paler strokes that join them."""
     lightness, red_green, yellow_blue = _lab(pixels)
     chroma = np.hypot(red_green, yellow_blue)
     hue = np.degrees(np.arctan2(yellow_blue, red_green)) % 360
@@ -120,7 +120,7 @@ def _solid(mask: np.ndarray) -> np.ndarray:
 
 
 def _pink(pixels: np.ndarray) -> np.ndarray:
-    """Haematoxylin and eosin. Air spaces and the inside of fat cells are left out."""
+    """Returns what haematoxylin and eosin have stained. Air spaces and the inside of fat cells are left out."""
     lightness, red_green, _ = _lab(pixels)
     return morphology.remove_small_objects((red_green > 5) & (lightness < 90), max_size=50)
 

@@ -53,7 +53,7 @@ FILES = {
 }
 
 
-def spoil(data, seed, is_text):
+def corrupt(data, seed, is_text):
     choose = random.Random(seed)
     used = [at for at, byte in enumerate(data) if byte]
     for _ in range(choose.randint(1, 3)):
@@ -67,11 +67,13 @@ def spoil(data, seed, is_text):
 @pytest.mark.parametrize("name", FILES)
 def test_damage_is_refused_with_the_files_name(tmp_path, name, seeds):
     write, read = FILES[name]
-    write(path := tmp_path / name)
+    path = tmp_path / name
+    write(path)
     read(path)
-    sound, messages = path.read_bytes(), []
+    intact = path.read_bytes()
+    messages = []
     for seed in seeds:
-        path.write_bytes(spoil(sound, seed, is_text=b"\0" not in sound))
+        path.write_bytes(corrupt(intact, seed, is_text=b"\0" not in intact))
         try:
             read(path)
         except Refusal as refusal:
@@ -114,7 +116,7 @@ def test_compressed_and_growing_datasets_are_whole(tmp_path):
 
 
 @pytest.mark.parametrize("coords", [XY * np.nan, XY * 2**40, XY[:, 0], np.array([[b"1", b"2"]] * 3)])
-def test_corners_that_are_no_pixels_are_refused(tmp_path, coords):
+def test_corners_that_are_not_pixels_are_refused(tmp_path, coords):
     write_h5(tmp_path / "a.h5", features=FEATURES, coords=coords)
     with pytest.raises(Refusal, match=r"a\.h5.*(corners|coords)"):
         imported(tmp_path)

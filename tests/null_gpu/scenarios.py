@@ -71,7 +71,8 @@ def tiles(count, device="cuda"):
 
 def encoder_over_slides(folder):
     """Each slide ends with a batch of another size."""
-    outside, batch = published(folder), tiles(256)
+    outside = published(folder)
+    batch = tiles(256)
     precisions = set()
     outside.networks[0].model.blocks[0].mlp.fc1.register_forward_hook(lambda *call: precisions.add(str(call[2].dtype)))
     encoder = fuse(untrained("cdnet"), outside).cuda()
@@ -83,7 +84,7 @@ def encoder_over_slides(folder):
 
 
 def encoder_graphs(folder):
-    """How many graphs are alive after each step, and whether embedding then records anew."""
+    """Returns how many graphs are alive after each step, and whether embedding then records anew."""
     torch._dynamo.config.disable = True
     recordings, begin = [], torch.cuda.CUDAGraph.capture_begin
     torch.cuda.CUDAGraph.capture_begin = lambda *call, **options: recordings.append(1) or begin(*call, **options)
@@ -123,7 +124,7 @@ def fit_once(classifier, sizes, models):
 
 
 def classifier_fits(folder):
-    """With no help from the garbage collector."""
+    """Fits several times, with the garbage collector switched off."""
     gc.disable()
     sizes, found = np.geomspace(50, 4096, 40).astype(int), []
     for _ in range(4):
@@ -219,7 +220,7 @@ def hung_training(folder):
 
 
 def second_gpu(folder):
-    """All that a process does when it is given GPU 1."""
+    """Does all that a process does when it is given GPU 1."""
     device, opened = torch.device("cuda", 1), {}
     list(train(folder, device, 2))
     opened["training"] = opened_devices()

@@ -29,7 +29,7 @@ def glass(width, height=None, colour=GLASS):
 
 
 def texture(width, height, colour=PINK, contrast=18, seed=0):
-    """Blobs of about the size of nuclei."""
+    """Returns a picture of blobs of about the size of nuclei."""
     noise = np.random.default_rng(seed).normal(0, contrast, (height // 12 + 2, width // 12 + 2, 1))
     coarse = np.clip(noise + colour, 0, 255).astype(np.uint8)
     return np.ascontiguousarray(cv2.resize(coarse, None, fx=12, fy=12, interpolation=cv2.INTER_CUBIC)[:height, :width])
@@ -41,7 +41,7 @@ def paint(picture, x, y, width, height, colour=PINK, contrast=18):
 
 
 def write_slide(path, picture, mpp=0.5, power=None, codec="jpeg", levels=(1,), tile=256, aperio=True):
-    """An Aperio file, or a generic TIFF whose resolution tags give the scale."""
+    """Writes an Aperio file, or a generic TIFF whose resolution tags give the scale."""
     height, width = picture.shape[:2]
     fields = "".join(f"|{name} = {value}" for name, value in (("AppMag", power), ("MPP", mpp)) if value is not None)
     tags = {"description": f"Aperio Image Library v12\r\n{width}x{height} ({tile}x{tile}){fields}"}
@@ -65,7 +65,7 @@ def write_slide(path, picture, mpp=0.5, power=None, codec="jpeg", levels=(1,), t
 
 
 def stored_tiles(picture, side):
-    """The picture's squares, row by row. Those at the edges are padded to the full size."""
+    """Yields the picture's squares, row by row. Those at the edges are padded to the full size."""
     height, width = picture.shape[:2]
     padded = np.pad(picture, ((0, -height % side), (0, -width % side), (0, 0)), mode="edge")
     for y in range(0, height, side):
@@ -74,7 +74,7 @@ def stored_tiles(picture, side):
 
 
 def write_leica(path, picture, x, y, side):
-    """A scan at (x, y) of a canvas `side` px square. OpenSlide gives it bounds and transparent margins."""
+    """Writes a scan at (x, y) of a canvas `side` px square. OpenSlide gives it bounds and transparent margins."""
     height, width = picture.shape[:2]
     description = f"""<?xml version="1.0"?>
 <scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01">
@@ -92,7 +92,7 @@ def write_leica(path, picture, x, y, side):
 
 
 def damage(path, cells, how, page=0):
-    """Spoil the stored tiles at these (row, column) cells."""
+    """Corrupts the stored tiles at these (row, column) cells."""
     with tifffile.TiffFile(path, mode="r+b") as tiff:
         level = tiff.pages[page]
         offsets, lengths = level.dataoffsets, list(level.databytecounts)
@@ -110,14 +110,14 @@ def damage(path, cells, how, page=0):
 
 
 def index(path, mpp=None, regions=None, reader="auto", **settings):
-    """What a worker does, in this process."""
+    """Tiles a slide in this process, as a worker would."""
     tiling = TilingSettings(**settings)
     rules = Rules(tiling.min_tissue, tiling.max_ink, tiling.coloured_ink)
     return index_slide(IndexJob(str(path), mpp, regions and str(regions)), reader, 1, rules)
 
 
 def cells(found):
-    """The (column, row) of each kept tile."""
+    """Returns the (column, row) of each kept tile."""
     return {tuple(cell) for cell in ((found.xy - found.bounds[:2]) // max(1, found.size)).tolist()}
 
 
@@ -130,7 +130,7 @@ def read(path, xy, **options):
 
 
 def stream(jobs, batch_size=4, **settings):
-    """For each job, its tiles by row and its end."""
+    """Returns each job's tiles by row, and each job's `SlideEnd`."""
     tiles, ends = [{} for _ in jobs], []
     for item in stream_tiles(jobs, ReadingSettings(**{"workers": 1} | settings), batch_size):
         assert item.job == len(ends)
@@ -144,7 +144,7 @@ def stream(jobs, batch_size=4, **settings):
 
 
 def reference(path, x, y, size):
-    """A tile by OpenSlide and Pillow alone."""
+    """Returns a tile as OpenSlide and Pillow read it."""
     with openslide.OpenSlide(path) as slide:
         region = slide.read_region((int(x), int(y)), 0, (size, size))
     on_white = Image.alpha_composite(Image.new("RGBA", region.size, "white"), region).convert("RGB")
@@ -152,5 +152,5 @@ def reference(path, x, y, size):
 
 
 def error(ours, theirs):
-    """Mean difference, in grey levels."""
+    """Returns the mean difference, in grey levels."""
     return cv2.absdiff(np.ascontiguousarray(ours), np.ascontiguousarray(theirs)).mean()

@@ -26,7 +26,7 @@ def test_ids_are_whole_names_and_stay_text(tmp_path):
     assert ids(tmp_path) == ["007", "1e3", "7", tcga, "a.1", "a.2", "größe 1"]
 
 
-def test_what_is_no_slide_is_skipped(tmp_path):
+def test_what_is_not_a_slide_is_skipped(tmp_path):
     touch(tmp_path, "a.svs", "._a.svs", ".hidden/b.svs", "labels.csv", "a.svs.partial", "a.jpg")
     touch(tmp_path, "cdnet-store/c.svs", "results/d.tiff", f"results/{STORE_MARKER}")
     assert ids(tmp_path) == ["a"]

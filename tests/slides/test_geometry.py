@@ -86,7 +86,7 @@ def test_a_tiff_of_several_scans_is_refused(tmp_path, size):
     assert found.status == "failed" and "2 full-resolution pages" in found.reason
 
 
-def test_unmarked_levels_and_labels_are_no_other_scans(tmp_path):
+def test_unmarked_levels_and_labels_are_not_taken_for_other_scans(tmp_path):
     pages = [(PICTURE, False), (PICTURE[::2, ::2], False), (texture(300, 300), False)]
     assert cells(index(write_pages(tmp_path / "a.tif", pages))) == CORNER
 

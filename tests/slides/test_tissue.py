@@ -73,7 +73,7 @@ def test_a_blue_stain_is_tissue_and_a_blue_pen_beside_it_is_not(tiled):
 
 
 @pytest.mark.parametrize("ink", [(196, 22, 36), (105, 85, 108)])
-def test_red_and_thin_purple_pens_on_glass_are_no_tissue(tiled, ink):
+def test_red_and_thin_purple_pens_on_glass_are_not_tissue(tiled, ink):
     picture = paint(glass(4 * T, T), 0, 0, T, T)
     picture[:, 2 * T : 3 * T] = ink
     assert cells(tiled(picture)) == {(0, 0)}
@@ -90,7 +90,7 @@ def test_a_pale_counterstain_is_tissue_and_mountant_is_not(tiled):
     assert cells(tiled(picture)) == {(0, 1), (1, 1)}
 
 
-def test_grey_dirt_on_a_blank_slide_is_no_tissue(tiled):
+def test_grey_dirt_on_a_blank_slide_is_not_tissue(tiled):
     assert tiled(paint(glass(3 * T, T), 0, 0, T, T, (213, 212, 213), contrast=8)).status == "empty"
 
 
@@ -130,7 +130,7 @@ def test_black_and_transparent_margins_hold_no_tiles(tiled, tmp_path):
     assert cells(index(tmp_path / "b.tif", 1.0)) == {(1, 1), (2, 1)}
 
 
-def test_tinted_glass_beside_white_padding_is_no_tissue(tiled):
+def test_tinted_glass_beside_white_padding_is_not_tissue(tiled):
     picture = glass(4 * T, 2 * T, (255, 255, 255))
     picture[:, : 2 * T] = (236, 226, 231)
     assert cells(tiled(paint(picture, 0, 0, T, T))) == {(0, 0)}

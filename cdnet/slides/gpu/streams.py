@@ -20,7 +20,7 @@ class CudaStream:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         # torch has a small pool of streams for each priority. Models capture their graphs on another pool's streams.
-        self._cuda = torch.cuda.CudaStream(device, priority=-1) if device.type == "cuda" else None
+        self._cuda = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self.pointer = ctypes.c_void_p(self._cuda.cuda_stream if self._cuda else None)
 
     @contextmanager

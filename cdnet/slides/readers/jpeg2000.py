@@ -16,8 +16,8 @@ from cdnet.slides.tiff import JPEG2000_YCBCR, StoredTiles
 _CENTRED = np.array([[1, 0, 1.402], [1, -0.344136, -0.714136], [1, 1.772, 0]])
 FROM_YCBCR = np.column_stack([_CENTRED, _CENTRED @ [0, -128, -128]])
 """The matrix that turns (Y, Cb, Cr, 1) into RGB."""
-_DECODER_ERRORS = (RuntimeError, ValueError, OSError, SyntaxError)
-"""What imagecodecs and Pillow raise for corrupt data."""
+_DECODER_ERRORS = (RuntimeError, ValueError, OSError, SyntaxError, cv2.error)
+"""The errors that imagecodecs, Pillow and OpenCV raise for corrupt data."""
 
 
 class Jpeg2000:
@@ -47,9 +47,9 @@ class Jpeg2000:
             reduced = None
         try:
             pixels = imagecodecs.jpeg2k_decode(reduced) if reduced else self._decode_any_layout(data)
+            return cv2.transform(pixels, FROM_YCBCR) if self._is_ycbcr else pixels
         except _DECODER_ERRORS as error:
             raise Damaged(str(error)) from error
-        return cv2.transform(pixels, FROM_YCBCR) if self._is_ycbcr else pixels
 
     def _decode_any_layout(self, data: bytes) -> np.ndarray:
         """Decodes with Pillow, which can reduce any layout but has a slower build of OpenJPEG."""
