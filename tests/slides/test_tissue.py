@@ -11,7 +11,7 @@ from benchmarks.tissue.labels import field_pictures
 from benchmarks.tissue.scoring import score
 from cdnet.slides.filters import Filters
 from cdnet.slides.glass import glass_colour
-from cdnet.slides.tissue import find_tissue, on_cpu
+from cdnet.slides.tissue import cpu_backend, find_tissue
 from tests.slides.drawing import GLASS, PINK, PURPLE, cells, glass, index, paint, texture, write_slide
 
 T = 448
@@ -73,7 +73,7 @@ def test_a_blue_stain_is_tissue_and_a_blue_pen_beside_it_is_not(tiled):
 
 
 @pytest.mark.parametrize("ink", [(196, 22, 36), (105, 85, 108)])
-def test_red_and_thin_purple_pens_on_glass_are_no_tissue(tiled, ink):
+def test_red_and_thin_purple_pens_on_glass_are_not_tissue(tiled, ink):
     picture = paint(glass(4 * T, T), 0, 0, T, T)
     picture[:, 2 * T : 3 * T] = ink
     assert cells(tiled(picture)) == {(0, 0)}
@@ -90,7 +90,7 @@ def test_a_pale_counterstain_is_tissue_and_mountant_is_not(tiled):
     assert cells(tiled(picture)) == {(0, 1), (1, 1)}
 
 
-def test_grey_dirt_on_a_blank_slide_is_no_tissue(tiled):
+def test_grey_dirt_on_a_blank_slide_is_not_tissue(tiled):
     assert tiled(paint(glass(3 * T, T), 0, 0, T, T, (213, 212, 213), contrast=8)).status == "empty"
 
 
@@ -117,7 +117,7 @@ def test_real_blue_purple_lung_is_never_ink(shared):
 
     jpegs = pq.read_table(shared / "data/lung_tiles/lc25000_lung.parquet", columns=["jpeg"])["jpeg"].to_pylist()
     pictures = [np.asarray(Image.open(io.BytesIO(jpeg)).reduce(14)) for jpeg in jpegs]
-    masks = find_tissue(np.concatenate(pictures), GLASS, 14, True, on_cpu())
+    masks = find_tissue(np.concatenate(pictures), GLASS, 14, True, cpu_backend())
     assert not masks.ink.any() and masks.tissue.mean() > 0.99
 
 
@@ -130,7 +130,7 @@ def test_black_and_transparent_margins_hold_no_tiles(tiled, tmp_path):
     assert cells(index(tmp_path / "b.tif", 1.0)) == {(1, 1), (2, 1)}
 
 
-def test_tinted_glass_beside_white_padding_is_no_tissue(tiled):
+def test_tinted_glass_beside_white_padding_is_not_tissue(tiled):
     picture = glass(4 * T, 2 * T, (255, 255, 255))
     picture[:, : 2 * T] = (236, 226, 231)
     assert cells(tiled(paint(picture, 0, 0, T, T))) == {(0, 0)}
