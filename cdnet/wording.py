@@ -16,7 +16,7 @@ def duration(seconds: float) -> str:
 
 
 def examples(names: Collection[str], most: int = 5) -> str:
-    """The names, or the first of them and how many more there are."""
+    """Lists the first few names, and says how many more there are."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(islice(names, most)) + rest
 

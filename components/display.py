@@ -30,7 +30,7 @@ def show_metrics(result: dict[str, Any], metrics: dsl.Metrics) -> None:
 
 
 def show_charts(predictions: str, charts: dsl.ClassificationMetrics, positive: str | None = None) -> None:
-    """Of the test slides. Kubeflow draws one ROC curve: the positive class's, or that of all classes pooled.
+    """Charts the test slides. Kubeflow draws one ROC curve: the positive class's, or that of all classes pooled.
 
     If neither of two classes is positive, either one's curve has the same area, and the last is drawn.
     """

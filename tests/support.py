@@ -42,9 +42,9 @@ def refused(*args):
 
 
 def model_in_use(store, project=None):
-    from cdnet.promotion.registry import the_registry
+    from cdnet.promotion.registry import find_registry
 
-    registry = the_registry(store, project)
+    registry = find_registry(store, project)
     return registry.uri(registry.succession[-1])
 
 

@@ -8,10 +8,10 @@ import numpy as np
 from benchmarks.tissue.labels import Labelled
 from cdnet.config.tiling import TilingSettings
 from cdnet.geometry import TILE_PX, TILE_UM
+from cdnet.slides.detection import MaskInput, Rules, select_tiles
 from cdnet.slides.glass import glass_colour
 from cdnet.slides.jobs import TileIndex
 from cdnet.slides.patches import patch_corners
-from cdnet.slides.survey import MaskInput, Rules, select_tiles
 from cdnet.slides.tissue import Masks, cpu_backend, find_tissue
 
 _MASK_PX = 32

@@ -14,13 +14,15 @@ from cdnet.store.keys import digest
 from cdnet.store.records import Record
 from cdnet.store.uris import local_path
 
-_SLIDES, _TILES_A_SLIDE, _FEWEST_TILES = 6, 4, 4
+_SLIDES = 6
+_TILES_PER_SLIDE = 4
+_FEWEST_TILES = 4
 
 
 class Dependence(Record):
     FORMAT = "detail dependence"
     share: float
-    """Of a feature's variation, what goes when all that is finer than 5× is flattened: the mean over features."""
+    """The mean share of a feature's variation that is lost when all detail finer than 5× is removed."""
     tiles: int
     slides: int
 
@@ -30,13 +32,15 @@ def has_detail_input(encoder: StoredEncoder) -> bool:
 
 
 def measure_dependence(run: Run, encoder: StoredEncoder) -> Dependence | None:
-    """A run that was given features has no pixels, and gets what an earlier run in the store measured, if any did."""
+    """A run that was given features has no pixels, so it gets what an earlier run in the store measured, if any."""
     if not has_detail_input(encoder):
         return None
-    storage, folder = run.store.storage, f"dependence/{encoder.content}"
+    storage = run.store.storage
+    folder = f"dependence/{encoder.content}"
     if run.plan.features:
-        return next(filter(None, (Dependence.recall(storage, f"{folder}/{n}") for n in storage.children(folder))), None)
-    # Smaller slides, since one in a bucket is fetched whole.
+        earlier = (Dependence.recall(storage, f"{folder}/{name}") for name in storage.children(folder))
+        return next(filter(None, earlier), None)
+    # The smaller slides are chosen, since one in a bucket is downloaded whole.
     slides = sorted(tile_index.usable(run, run.plan.slides), key=lambda tiled: (tiled.slide.size, tiled.slide_id))
     chosen = slides[:: max(1, len(slides) // (2 * _SLIDES))][:_SLIDES]
     name = f"{folder}/{digest(Dependence.VERSION, [tiled.identity for tiled in chosen])}.json"
@@ -56,14 +60,15 @@ def _measure(run: Run, encoder: StoredEncoder, chosen: Sequence[TiledSlide]) -> 
 
     batches = []
     for tiled in chosen:
-        xy = np.random.default_rng(0).permutation(tiled.corners())[:_TILES_A_SLIDE]
+        xy = np.random.default_rng(0).permutation(tiled.corners())[:_TILES_PER_SLIDE]
         with SlideCache(run.settings.storage) as cache, cache.whole(tiled.slide) as path:
             try:
                 if path and is_unchanged(tiled.slide):
                     batches.append(torch.cat(list(read_tiles(path, xy, mpp=tiled.facts["mpp"]))))
-            except Refusal:  # a damaged tile is no reason to lose the report
+            except Refusal:  # A damaged tile is no reason to lose the report.
                 continue
-    if (tiles := sum(map(len, batches))) < _FEWEST_TILES:
+    tiles = sum(map(len, batches))
+    if tiles < _FEWEST_TILES:
         return None
     shares = detail_shares(load_encoder(local_path(encoder.uri)), torch.cat(batches))
     return Dependence(share=round(shares.mean().item(), 3), tiles=tiles, slides=len(batches))

@@ -32,7 +32,7 @@ class StoredEncoder:
 
     @classmethod
     def of(cls, output: Output) -> Self:
-        """From its manifest, so nothing is read."""
+        """Takes the digest from the manifest, so that no file is read."""
         return cls(output.uri(), digest([output.manifest.digests[name] for name in FILES]))
 
 
@@ -58,22 +58,22 @@ def row_name(parts: Sequence[str], trained: Mapping[str, str]) -> str:
 
 
 def described(uri: str) -> list[dict[str, Any]]:
-    """The description of each network in an encoder's folder, read without torch."""
+    """Returns the description of each network in an encoder's folder, without importing torch."""
     return json.loads(local_path(join(uri, DESCRIPTION_FILE)).read_bytes())["parts"]
 
 
 def parts(name: str) -> list[str]:
-    """The two encoders of a fusion, or the one."""
-    if not _is_folder(name):
-        pluses = [at for at, mark in enumerate(name) if mark == "+"]
-        # Folders first, since one above them may have an @ and a + in its name.
-        if cuts := [at for at in pluses if _is_folder(name[:at])] or [at for at in pluses if "@" in name[:at]]:
-            return [name[: cuts[0]], name[cuts[0] + 1 :]]
-    return [name]
+    """Returns the two names of a fusion, or else just the name."""
+    if "+" not in name or _is_folder(name):
+        return [name]
+    pluses = [index for index, character in enumerate(name) if character == "+"]
+    # A folder is looked for first, since its path may hold both an @ and a +.
+    cuts = [cut for cut in pluses if _is_folder(name[:cut])] or [cut for cut in pluses if "@" in name[:cut]]
+    return [name[: cuts[0]], name[cuts[0] + 1 :]] if cuts else [name]
 
 
 def check(name: str) -> str:
-    """The name with folders made absolute, or a refusal."""
+    """Returns the name with its folders made absolute. It refuses what cannot be an encoder."""
     checked = []
     for part in parts(name):
         if _is_folder(part):
@@ -89,7 +89,7 @@ def check(name: str) -> str:
 
 
 def find(run: Run, name: str) -> StoredEncoder | None:
-    """The encoder, if nothing has to be fetched or joined."""
+    """Returns the encoder, unless it has yet to be fetched or joined."""
     if _is_folder(name):
         return StoredEncoder.at(name)
     halves = [find(run, part) for part in parts(name)] if len(parts(name)) > 1 else []
@@ -98,7 +98,7 @@ def find(run: Run, name: str) -> StoredEncoder | None:
 
 
 def obtain(run: Run, name: str) -> StoredEncoder:
-    """A published model is copied into the store once, so later changes at its source change no feature."""
+    """Fetches or joins the encoder. A published model is stored once, so a later change at its source has no effect."""
     if _is_folder(name):
         return StoredEncoder.at(name)
     halves = [obtain(run, part) for part in parts(name)] if len(parts(name)) > 1 else []
@@ -118,7 +118,7 @@ def obtain(run: Run, name: str) -> StoredEncoder:
 
 
 def layouts(name: str) -> list[PatchLayout]:
-    """Of each of the encoder's networks. Nothing is fetched or joined."""
+    """Returns the layout of each of the encoder's networks. Nothing is fetched or joined."""
     found = []
     for part in parts(name):
         if not _is_folder(part):
@@ -133,12 +133,12 @@ def layouts(name: str) -> list[PatchLayout]:
 
 
 def tile_px(name: str) -> int:
-    """The side at which tiles are read for the encoder."""
+    """Returns the width in pixels at which tiles are read for the encoder."""
     return max(layout.tile_px for layout in layouts(name))
 
 
 def lineage(run: Run, name: str) -> Lineage:
-    """Whom the encoder has learnt from, without fetching or joining anything."""
+    """Returns whom the encoder has learnt from. Nothing is fetched or joined."""
     return Lineage.union(
         Lineage.of_encoder(run, part, StoredEncoder.at(part).content) if _is_folder(part) else Lineage(complete=False)
         for part in parts(name)
@@ -146,7 +146,7 @@ def lineage(run: Run, name: str) -> Lineage:
 
 
 def published_key(model: str) -> str:
-    """Changes with the files of a model that is given as a folder."""
+    """Returns a published model's key. If the model is a folder, the key changes with its files."""
     return _key(f"{model}@5x", [])
 
 
@@ -157,7 +157,7 @@ def _key(name: str, halves: Sequence[StoredEncoder | None]) -> str:
     files = []
     if spec.source.startswith("local-dir:"):
         files = sorted(local_path(spec.source.removeprefix("local-dir:")).glob("*.*"))
-    fields = {field: value for field, value in asdict(spec).items() if value}  # an unused option changes no key
+    fields = {field: value for field, value in asdict(spec).items() if value}  # An unused option changes no key.
     return digest(VERSION, fields, [file_digest(file) for file in files if file.is_file()])
 
 

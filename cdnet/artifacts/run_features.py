@@ -31,12 +31,14 @@ def open_bags(run: Run, slides: Sequence[PlannedSlide]) -> Bags:
 
 
 def each_bag(run: Run, slides: Sequence[PlannedSlide]) -> Iterator[tuple[int, np.ndarray]]:
-    """Each slide's place in the list and its bag, in the order of their files, of which only a few are spooled."""
-    listed, by_file = features_of(run).bags, defaultdict(list)
-    for at, slide in enumerate(slides):
-        by_file[listed[slide.slide_id].file].append(at)
-    groups = [*by_file.values()]
+    """Yields each slide's index in the list and its bag. They come file by file, so only a few files are open."""
+    listed = features_of(run).bags
+    by_file = defaultdict(list)
+    for index, slide in enumerate(slides):
+        by_file[listed[slide.slide_id].file].append(index)
+    groups = list(by_file.values())
     for first in range(0, len(groups), _FILES_AT_ONCE):
-        places = [at for group in groups[first : first + _FILES_AT_ONCE] for at in group]
-        bags = open_bags(run, [slides[at] for at in places])
-        yield from ((at, bags[number]) for number, at in enumerate(places))
+        indices = [index for group in groups[first : first + _FILES_AT_ONCE] for index in group]
+        bags = open_bags(run, [slides[index] for index in indices])
+        for number, index in enumerate(indices):
+            yield index, bags[number]

@@ -53,7 +53,7 @@ def runs(
             compared = compare(history.find_run(storage, first), history.find_run(storage, second))
             show(compared, as_json, [*_runs(compared["runs"]), "", *_differences(compared)])
         case _:
-            raise Refusal("Say `cdnet runs`, `cdnet runs show RUN` or `cdnet runs compare RUN RUN`.")
+            raise Refusal("Use `cdnet runs`, `cdnet runs show RUN` or `cdnet runs compare RUN RUN`.")
 
 
 @app.command()
@@ -66,8 +66,8 @@ def models(
     target: Target = None,
     as_json: Json = False,
 ) -> None:
-    """List models, put a run's model in use past the gate, or go back to the one before."""
-    from cdnet.promotion.registry import registries, the_registry
+    """List models, put a run's model in use without the gate's comparison, or go back to the one before."""
+    from cdnet.promotion.registry import find_registry, registries
     from cdnet.store.outputs import open_storage
 
     storage = open_storage(store)
@@ -79,10 +79,10 @@ def models(
         case ["rollback"]:
             from cdnet.promotion.manual import roll_back
 
-            found = [the_registry(store, project, target)]
+            found = [find_registry(store, project, target)]
             roll_back(*found)
         case _:
-            raise Refusal("Say `cdnet models`, `cdnet models promote RUN` or `cdnet models rollback`.")
+            raise Refusal("Use `cdnet models`, `cdnet models promote RUN` or `cdnet models rollback`.")
     projects = [_project(registry) for registry in found]
     lines = [line for described in projects for line in ("", *_decisions(described))][1:]
     show({"projects": projects}, as_json, lines or [f"No model is in use in {storage.uri()}. `cdnet run` makes one."])
@@ -120,7 +120,7 @@ def _decisions(project: dict[str, Any]) -> Iterator[str]:
     yield f"For the target {project['target']}, project {project['project']} uses the model of run {project['run']}:"
     yield project["in_use"]
     rows = [(_when(d["time"]), d["action"], d["run"], _value(d["auc"]), d["reason"]) for d in project["decisions"]]
-    yield from _table(("When", "Decision", "Run", "AUC", "Why"), rows[::-1])
+    yield from _table(("Date", "Decision", "Run", "AUC", "Reason"), rows[::-1])
 
 
 def _runs(listed: Sequence[dict[str, Any]]) -> Iterator[str]:
@@ -138,7 +138,7 @@ def _runs(listed: Sequence[dict[str, Any]]) -> Iterator[str]:
         )
         for run in listed
     ]
-    return _table(("Run", "Command", "State", "Slides", "Took", "AUC", "Model", "Project", "Target"), rows)
+    return _table(("Run", "Command", "State", "Slides", "Time", "AUC", "Model", "Project", "Target"), rows)
 
 
 def _details(run: dict[str, Any]) -> Iterator[str]:
@@ -176,7 +176,7 @@ def _when(seconds: float) -> str:
 
 
 def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    """Plain columns, which are never cut or wrapped, so that an id can be copied."""
+    """Yields columns that are never cut or wrapped, so that an id can be copied."""
     widths = [max(map(len, column)) for column in zip(heads, *rows, strict=True)]
     for row in (heads, *rows):
         yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

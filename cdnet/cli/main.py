@@ -50,10 +50,12 @@ def demo(
     pairs: Pairs = None,
     as_json: Json = False,
 ) -> None:
-    """Draw a small cohort and run the whole pipeline on it."""
+    """Generate a small cohort and run the whole pipeline on it."""
     from cdnet.operations.demo import demo_cohort
 
-    typer.echo("The demo's slides are drawn: nuclei in rings or scattered, in the same colours.", err=True)
+    typer.echo(
+        "The demo's slides are generated. Their nuclei lie in rings or scattered, and have the same colours.", err=True
+    )
     folder = demo_cohort(store)
     session.call(api.run, context, slides=[f"{folder}/slides"], labels=f"{folder}/labels.csv")
 

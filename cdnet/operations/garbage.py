@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 
 from cdnet.errors import Refusal
 from cdnet.graph import history
@@ -27,7 +28,10 @@ FOLDERS = {
 
 _IN_OUTPUT = re.compile(rf"({KEY})/(?:(manifest-\d+\.json)|({ATTEMPT})/.*|\.[0-9a-f]{{32}})", re.DOTALL)
 _CHECKPOINT = re.compile(r"(checkpoints/[0-9a-f]{32})/(?:[0-9a-f]{16}-\d{9}\.(?:safetensors|[0-9a-f]{32}\.partial))?")
-_SKEW_SECONDS, _GRACE_SECONDS = 600, 3600
+_SKEW_SECONDS = 600
+"""How far the clocks of two machines may differ."""
+_GRACE_SECONDS = 3600
+"""A younger leftover may be an attempt that is still under way."""
 
 Entries = dict[str, ObjectInfo]
 
@@ -39,12 +43,14 @@ class Garbage:
     models: list[tuple[str, str]]
     live: list[str]
     groups: dict[str, list[Entries]] = field(default_factory=lambda: defaultdict(list))
-    """By kind: the objects of each output, checkpoint folder or attempt."""
+    """For each kind, the objects of each output, checkpoint folder or attempt that can go."""
     kept_bytes: int = 0
 
     def remove(self) -> None:
         """Manifests go first, so that a run which starts from then on finds none of these outputs."""
-        doomed = {name: entry for groups in self.groups.values() for group in groups for name, entry in group.items()}
+        doomed: Entries = {}
+        for group in chain.from_iterable(self.groups.values()):
+            doomed |= group
         manifests = self.storage.contents({name: doomed[name] for name in doomed if _is_manifest(name)})
         self._refuse_if_outdated()
         try:
@@ -143,4 +149,5 @@ def _grouped(listed: Entries, attempts: Mapping[str, str]) -> dict[tuple[str, st
 
 
 def _is_manifest(name: str) -> bool:
-    return bool((found := _IN_OUTPUT.fullmatch(name)) and found[2])
+    match = _IN_OUTPUT.fullmatch(name)
+    return bool(match and match[2])

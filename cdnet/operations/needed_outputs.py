@@ -20,9 +20,9 @@ from cdnet.store.records import is_sound
 from cdnet.store.storage import Storage
 from cdnet.store.uris import unchecked_paths
 
-# Not tied to the store's URI, since the store may have been moved.
+# This is not tied to the store's URI, since the store may have been moved.
 _ATTEMPT = re.compile(rf"{KEY}/{ATTEMPT}\b")
-_OF_A_RUN = re.compile(r"runs/[^/]+/(plan|[\w-]+-\d+)\.json")
+_RUN_RECORD = re.compile(r"runs/[^/]+/(plan|[\w-]+-\d+)\.json")
 
 
 def named(storage: Storage, run_ids: Iterable[str], uris: Iterable[str]) -> set[str]:
@@ -33,7 +33,7 @@ def named(storage: Storage, run_ids: Iterable[str], uris: Iterable[str]) -> set[
 
     def in_documents(folder: str) -> list[str]:
         documents = storage.read_under(folder)
-        if damaged := [name for name, data in documents.items() if _OF_A_RUN.fullmatch(name) and not is_sound(data)]:
+        if damaged := [name for name, data in documents.items() if _RUN_RECORD.fullmatch(name) and not is_sound(data)]:
             raise Corrupt(f"{storage.uri(damaged[0])} is damaged, so what its run needs is unknown.{RunRecord.REMEDY}")
         return _ATTEMPT.findall(b" ".join(documents.values()).decode(errors="replace"))
 
@@ -45,7 +45,7 @@ def named(storage: Storage, run_ids: Iterable[str], uris: Iterable[str]) -> set[
     for path in unchecked_paths(
         [storage.uri(f"{name}/{slide_table.FILE}") for name in found if name.startswith("slides/")]
     ):
-        with suppress(Refusal):  # a table that is lost or damaged leads nobody to its previews
+        with suppress(Refusal):  # A table that is lost or damaged leads nobody to its previews.
             found.update(_ATTEMPT.findall(" ".join(tables.read_table(path)["preview"].drop_null().to_pylist())))
     return found
 

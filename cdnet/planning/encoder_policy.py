@@ -11,14 +11,17 @@ from cdnet.store.uris import is_file, is_intact, join
 from cdnet.wording import count
 
 _Tissue = tuple[str, float | None, str | None]
+"""A slide's content, scale override and regions."""
 
 
 def apply_encoder_policy(run: Run) -> None:
     """Gives the plan, once it is split, the project's encoder if that is to be kept."""
-    plan, rules = run.plan, run.settings.retrain
+    plan = run.plan
+    rules = run.settings.retrain
     if not {"pretraining", "promotion"} <= plan.phases or rules.encoder in (None, "on_change"):
         return
-    if not (found := _latest(run)):
+    found = _latest(run)
+    if not found:
         run.note("The project has no encoder with these settings yet, so one is pre-trained.")
         return
     encoder, learnt = found
@@ -35,30 +38,31 @@ def apply_encoder_policy(run: Run) -> None:
 
 
 def _latest(run: Run) -> tuple[str, set[_Tissue]] | None:
-    """The newest encoder that the project trained as this run would, and the slides that it was given.
+    """Returns the newest encoder that the project trained with this run's settings, and its training slides.
 
-    It need not be that of the model in use: else, after one refusal, every new slide would cost a pre-training.
+    It need not belong to the model in use. Otherwise, after one refusal, every new slide would cost a pre-training.
     One that was trained for the run's own target comes first, since other slides may have another target's labels.
     """
 
     def pretrained(run_id: str) -> bool:  # a task's result is far quicker to read than a plan
-        data = run.store.storage.read(name := f"runs/{run_id}/pretrain-0.json")
+        name = f"runs/{run_id}/pretrain-0.json"
+        data = run.store.storage.read(name)
         return bool(data and TaskResult.parse(data, run.store.storage.uri(name)).work)
 
     tested = [slide for slide in run.plan.slides if slide.case and slide.case.side == "test"]
     of_another_target = None
     for past in history.runs(run.store.storage, filter(pretrained, history.run_ids(run.store.storage))):
-        if past.plan.pretrainings and _recipe(past.plan) == _recipe(run.plan):
-            encoder = past.relocate(past.output("pretrain")["encoder"])
-            if all(is_file(join(encoder, name)) for name in encoders.FILES) and is_intact(encoder):
-                lineage = Lineage.at(encoder).named_by(run.plan)
-                if any(map(lineage.knows, tested)):
-                    continue
-                if normalize_column(past.settings.cohort.label_column) == normalize_column(
-                    run.settings.cohort.label_column
-                ):
-                    return encoder, _training(past.plan)
-                of_another_target = of_another_target or (encoder, _training(past.plan))
+        if not past.plan.pretrainings or _recipe(past.plan) != _recipe(run.plan):
+            continue
+        encoder = past.relocate(past.output("pretrain")["encoder"])
+        if not (all(is_file(join(encoder, name)) for name in encoders.FILES) and is_intact(encoder)):
+            continue
+        if any(map(Lineage.at(encoder).named_by(run.plan).knows, tested)):
+            continue
+        found = encoder, _training(past.plan)
+        if normalize_column(past.settings.cohort.label_column) == normalize_column(run.settings.cohort.label_column):
+            return found
+        of_another_target = of_another_target or found
     return of_another_target
 
 

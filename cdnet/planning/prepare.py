@@ -97,10 +97,13 @@ def describe(run: Run, rows: Mapping[str, Row], splits: bool, card: ModelCard | 
     """Gives the plan's slides what their rows say, and checks the labels."""
     plan = run.plan
     for slide in plan.slides:
-        row, code = rows.get(slide.slide_id), barcode(slide.slide_id)
-        slide.patient = row.patient if row else code.patient if code else None
-        slide.mpp, slide.case = (row.mpp, split.case_of(slide.slide_id, row)) if row else (None, None)
-        slide.tissue = row.tissue if row else None
+        if row := rows.get(slide.slide_id):
+            slide.patient = row.patient
+            slide.mpp = row.mpp
+            slide.tissue = row.tissue
+            slide.case = split.case_of(slide.slide_id, row)
+        elif code := barcode(slide.slide_id):
+            slide.patient = code.patient
         if card and slide.case:
             slide.case = card.spell(slide.case)
         slide.wanted = bool(slide.case) or not splits
@@ -110,7 +113,7 @@ def describe(run: Run, rows: Mapping[str, Row], splits: bool, card: ModelCard | 
         if nameless := sum(not slide.patient for slide in labelled):
             text = (
                 f"The sheet has no patient_id column, so each of {count(nameless, 'slide')} counts as a patient "
-                "of its own. If a patient has several, the figures will be too good. "
+                "of its own. If a patient has several slides, the scores will be too high. "
                 "If another column identifies the person, name it with --set cohort.patient_column=NAME."
             )
             caution(run, text, first=True)

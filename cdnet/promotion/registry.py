@@ -173,7 +173,7 @@ def require_registries(
     raise Refusal(f"{where} {storage.uri()} has no model in use. {advice}")
 
 
-def the_registry(store: str, project: str | None, target: str | None = None) -> Registry:
+def find_registry(store: str, project: str | None, target: str | None = None) -> Registry:
     """Returns the only registry that matches. The demo's is taken only if there is no other."""
     found = require_registries(open_storage(store), project, target)
     real = [registry for registry in found if not registry.is_demo]

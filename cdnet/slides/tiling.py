@@ -7,9 +7,9 @@ from dataclasses import replace
 from cdnet import compute
 from cdnet.config.tiling import ReadingSettings, TilingSettings
 from cdnet.parallel import map_ahead, thread_pool, usable_cores
+from cdnet.slides.detection import Rules, index_slide, read_mask_input, select_tiles
 from cdnet.slides.gpu.masks import GpuMasks, gpu_backend
 from cdnet.slides.jobs import IndexJob, TileIndex
-from cdnet.slides.survey import Rules, index_slide, read_mask_input, select_tiles
 from cdnet.slides.workers import TaskFailed, Workers
 
 

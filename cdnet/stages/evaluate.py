@@ -13,7 +13,7 @@ from cdnet.artifacts.encoders import StoredEncoder
 from cdnet.artifacts.feature_set import Features
 from cdnet.artifacts.lineage import Lineage
 from cdnet.artifacts.run_features import features_of, open_bags, origin_of
-from cdnet.cohort.splits import check_split
+from cdnet.cohort.splits import Case, Scheme, check_split
 from cdnet.errors import Refusal
 from cdnet.graph.costs import START_SECONDS, Cost, Forecast
 from cdnet.graph.plan import PlannedSlide
@@ -84,39 +84,51 @@ STAGE = EvaluateStage()
 
 
 def _inputs(run: Run) -> tuple[list[PlannedSlide], Lineage, str]:
-    """The slides to learn from or test, what their encoder learnt from, and the output's key."""
-    features, scheme = features_of(run), run.plan.scheme
+    """Returns the slides to learn from or test, what their encoder learnt from, and the output's key."""
+    features = features_of(run)
+    scheme = run.plan.scheme
     assert scheme
     slides = [slide for slide in run.plan.slides if slide.case and slide.slide_id in features.bags]
     check_split([slide.case for slide in slides if slide.case], scheme, False)
     inputs = [(features.bags[slide.slide_id].content, slide.content, slide.patient, slide.case) for slide in slides]
-    lineage, versions = features.lineage(run).named_by(run.plan), (VERSION, model_card.VERSION)
+    lineage = features.lineage(run).named_by(run.plan)
+    versions = VERSION, model_card.VERSION
     tiling = features.tiling, _within_regions(features, slides)
     key = digest(versions, inputs, scheme, run.plan.target, run.settings.mil, origin_of(run), tiling, lineage)
     return slides, lineage, key
 
 
-def _learners(slides: Sequence[PlannedSlide]) -> list[PlannedSlide]:
+def _training_slides(slides: Sequence[PlannedSlide]) -> list[PlannedSlide]:
     return [slide for slide in slides if slide.case and slide.case.side != "test"]
 
 
 def _within_regions(features: Features, slides: Sequence[PlannedSlide]) -> bool:
-    inside = [bool(features.in_regions(slide.slide_id)) for slide in _learners(slides)]
+    """Whether most training slides were tiled only within drawn regions."""
+    inside = [bool(features.in_regions(slide.slide_id)) for slide in _training_slides(slides)]
     return 2 * sum(inside) > len(inside)
+
+
+def _split_name(case: Case, scheme: Scheme) -> str:
+    if case.side in scheme.tested:
+        return "test"
+    return "val" if case.validates else "train"
 
 
 def _evaluate(run: Run, slides: Sequence[PlannedSlide], lineage: Lineage, folder: Path) -> dict[str, Any]:
     from cdnet.mil import evaluation
 
-    features, scheme, mil = features_of(run), run.plan.scheme, run.settings.mil
+    features = features_of(run)
+    encoder = features.encoder
+    scheme = run.plan.scheme
+    mil = run.settings.mil
     assert scheme
-    if (encoder := features.encoder) and StoredEncoder.at(encoder.uri) != encoder:
+    if encoder and StoredEncoder.at(encoder.uri) != encoder:
         raise Refusal(f"The encoder {encoder.uri} has changed since it made these features. Embed the slides again.")
     cases = [slide.case for slide in slides if slide.case]
     bags = open_bags(run, slides)
     done = evaluation.evaluate(bags, cases, scheme, mil, partial(run.progress, "evaluate"))
 
-    splits = ["test" if case.side in scheme.tested else "val" if case.validates else "train" for case in cases]
+    splits = [_split_name(case, scheme) for case in cases]
     by_slide = scoring.slide_table(slides, splits, done.classes, done.model.probabilities, done.model.attention_spread)
     by_patient = scoring.patient_table(by_slide, done.classes, clear_class(done.classes, mil))
     pq.write_table(by_slide, folder / scoring.PREDICTIONS)
@@ -135,7 +147,7 @@ def _evaluate(run: Run, slides: Sequence[PlannedSlide], lineage: Lineage, folder
         encoder=encoder.content if encoder else None,
         tiling=features.tiling,
         within_regions=_within_regions(features, slides),
-        learnt_from=Lineage.union([Lineage.of(_learners(slides)), lineage]),
+        learnt_from=Lineage.union([Lineage.of(_training_slides(slides)), lineage]),
         validation_loss=done.model.fit.validation_loss.round(5).tolist(),
         classifier=file_digest(folder / MODEL / model.CLASSIFIER),
     ).save(folder / MODEL, encoder)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,7 @@ from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.results import TaskResult, tally
 from cdnet.graph.run import Run
 from cdnet.graph.stage import Folder, Stage
-from cdnet.parallel import map_ahead, thread_pool, usable_cores
+from cdnet.parallel import map_ahead, map_concurrently, thread_pool, usable_cores
 from cdnet.report.tile_map import TileMap, chance
 from cdnet.slide_io import inventory
 from cdnet.slide_io.slide_cache import CHANGED, SlideCache, is_unchanged
@@ -31,18 +31,17 @@ from cdnet.wording import examples
 
 VERSION = 4
 TABLE, GEOJSON = "tiles.parquet", "qupath.geojson"
-_LOOKUPS = 16
 
 
 @dataclass(frozen=True)
-class _Job:
+class _MapJob:
     slide_id: str
     inputs: str
     """A digest of the features and the model."""
     caption: list[str]
     top_tiles: int
     slide: PlannedSlide | None
-    """None to draw from the store alone."""
+    """The slide to read. With None, the maps are drawn on the stored preview."""
 
     @property
     def key(self) -> str:
@@ -64,41 +63,47 @@ class HeatmapStage(Stage[Heatmaps]):
         assert run.plan.model
         if not run.settings.predict.heatmaps:
             return TaskResult()
-        if not (features := features_of(run)).slides_table:
-            run.note("Heat maps need a feature set, which says where the tiles and the slides are. None are drawn.")
+        features = features_of(run)
+        if not features.slides_table:
+            run.note("Heat maps need a feature set, which says where the patches and the slides are. None are drawn.")
             return TaskResult()
         maps = Maps(run.plan.model, features, slide_rows(features))
-        results = predict.STAGE.output(run)
-        rows, slides = tables.read_table(local_path(results["predictions"])).to_pylist(), _slides(run, maps)
-        model, jobs = (file_digest(maps.classifier), maps.card.classes, maps.card.calibration), []
-        for row in rows:
-            name, predicted = row["slide_id"], row["predicted"]
-            caption = [f"{predicted} ({chance(row[f'p_{predicted}'])}): {name}"]
-            caption += [f"Flagged: {reason}" for reason in row["reason"].split("; ")] if row["flagged"] else []
+        slides = _slides_to_read(run, maps)
+        model = file_digest(maps.classifier), maps.card.classes, maps.card.calibration
+        jobs = []
+        for row in tables.read_table(local_path(predict.STAGE.output(run)["predictions"])).to_pylist():
+            name = row["slide_id"]
             inputs = digest(features.bags[name].content, model)
-            jobs.append(_Job(name, inputs, caption, run.settings.predict.top_tiles, slides.get(name)))
+            jobs.append(_MapJob(name, inputs, _caption(row), run.settings.predict.top_tiles, slides.get(name)))
 
-        found = zip(jobs, run.store.find_all("heatmap", [job.key for job in jobs]), strict=True)
-        folders = {job.slide_id: output.uri() for job, output in found if output}
-        drawn, problems = _draw_all(run, maps, [job for job in jobs if job.slide_id not in folders])
-        warn_of_slides(run, problems, "has no heat map", None)
-        work = tally(len(drawn), len(folders), failed=len(problems))
-        return TaskResult(work=work, results=Heatmaps(heatmaps=dict(sorted((folders | drawn).items()))))
+        outputs = run.store.find_all("heatmap", [job.key for job in jobs])
+        cached = {job.slide_id: output.uri() for job, output in zip(jobs, outputs, strict=True) if output}
+        drawn, problems = _draw_all(run, maps, [job for job in jobs if job.slide_id not in cached])
+        warn_of_slides(run, problems, "has no heat map", table=None)
+        work = tally(len(drawn), len(cached), failed=len(problems))
+        return TaskResult(work=work, results=Heatmaps(heatmaps=dict(sorted((cached | drawn).items()))))
 
 
 STAGE = HeatmapStage()
 
 
-def _slides(run: Run, maps: Maps) -> dict[str, PlannedSlide]:
-    """Those whose files are wanted for top tiles, and still hold what was embedded."""
+def _caption(row: dict[str, Any]) -> list[str]:
+    predicted = row["predicted"]
+    lines = [f"{predicted} ({chance(row[f'p_{predicted}'])}): {row['slide_id']}"]
+    if row["flagged"]:
+        lines += [f"Flagged: {reason}" for reason in row["reason"].split("; ")]
+    return lines
+
+
+def _slides_to_read(run: Run, maps: Maps) -> dict[str, PlannedSlide]:
+    """Returns the slides whose top patches are wanted, and whose files still hold what was embedded."""
     if not run.settings.predict.top_tiles:
         return {}
     if not run.plan.features:
         return {slide.slide_id: slide for slide in run.plan.slides}
     members = features_of(run).members
     paths = [row["path"] for name, row in maps.rows.items() if name in members]
-    with thread_pool(_LOOKUPS) as pool:
-        paths = list(compress(paths, pool.map(is_file, paths)))
+    paths = list(compress(paths, map_concurrently(is_file, paths)))
     files = inventory.find(paths, run.settings.storage) if paths else []
     now = {slide.content: slide for slide in inventory.take(files, run, remember=True)}
     if gone := [name for name, member in members.items() if member.slide not in now]:
@@ -106,9 +111,10 @@ def _slides(run: Run, maps: Maps) -> dict[str, PlannedSlide]:
     return {name: now[member.slide] for name, member in members.items() if member.slide in now}
 
 
-def _draw_all(run: Run, maps: Maps, jobs: Sequence[_Job]) -> tuple[dict[str, str], dict[str, str]]:
-    """The folders by slide id, and why the other slides have none."""
-    folders, problems = dict[str, str](), dict[str, str]()
+def _draw_all(run: Run, maps: Maps, jobs: Sequence[_MapJob]) -> tuple[dict[str, str], dict[str, str]]:
+    """Returns the folders by slide id, and why the other slides have none."""
+    folders: dict[str, str] = {}
+    problems: dict[str, str] = {}
     if not jobs:
         return folders, problems
     reading = run.settings.reading
@@ -119,10 +125,10 @@ def _draw_all(run: Run, maps: Maps, jobs: Sequence[_Job]) -> tuple[dict[str, str
         Workers(cores * any(job.slide for job in jobs), reading.timeout_seconds) as workers,
     ):
 
-        def draw(job: _Job) -> None:
+        def draw(job: _MapJob) -> None:
             try:
                 folders[job.slide_id] = _draw(run, maps, cache, workers, job)
-            except (Corrupt, Unwritable):  # no fault of this slide's
+            except (Corrupt, Unwritable):  # These are not this slide's fault.
                 raise
             except Refusal as refusal:
                 problems[job.slide_id] = str(refusal)
@@ -132,12 +138,13 @@ def _draw_all(run: Run, maps: Maps, jobs: Sequence[_Job]) -> tuple[dict[str, str
     return folders, problems
 
 
-def _draw(run: Run, maps: Maps, cache: SlideCache, workers: Workers, job: _Job) -> str:
+def _draw(run: Run, maps: Maps, cache: SlideCache, workers: Workers, job: _MapJob) -> str:
     import simplejpeg
 
     from cdnet.slides.thumbnail import Thumbnails, read_thumbnails
 
-    tiles, seen = maps.tiles(job.slide_id), None
+    tiles = maps.tiles(job.slide_id)
+    seen = None
     if job.slide:
         corners = {row: tiles.xy[row].tolist() for row in tiles.top(job.top_tiles).tolist()}
         try:
@@ -148,9 +155,12 @@ def _draw(run: Run, maps: Maps, cache: SlideCache, workers: Workers, job: _Job) 
         except TaskFailed as failure:
             run.warn(f"{job.slide_id} has no top tiles: {failure}")
     if not seen:
-        if not (preview := maps.preview(job.slide_id)):
+        preview = maps.preview(job.slide_id)
+        if not preview:
             raise Refusal("neither the slide nor its stored preview and scanned area can be read.")
-        job, seen = replace(job, slide=None), Thumbnails(preview[1], simplejpeg.decode_jpeg(preview[0]), {})
+        jpeg, bounds = preview
+        job = replace(job, slide=None)
+        seen = Thumbnails(bounds, simplejpeg.decode_jpeg(jpeg), {})
 
     def write(folder: Path) -> None:
         from cdnet.report.qupath import write_geojson
@@ -165,6 +175,7 @@ def _draw(run: Run, maps: Maps, cache: SlideCache, workers: Workers, job: _Job) 
 
 
 def _table(slide_id: str, tiles: TileMap) -> pa.Table:
-    n, values = len(tiles.xy), tiles.columns()
-    columns = [pa.repeat(slide_id, n), *tiles.xy.T, np.full(n, tiles.size), *values.values()]
+    n_rows = len(tiles.xy)
+    values = tiles.columns()
+    columns = [pa.repeat(slide_id, n_rows), *tiles.xy.T, np.full(n_rows, tiles.size), *values.values()]
     return pa.table(columns, schema=tables.tile_scores([*values]))

@@ -52,67 +52,79 @@ class PredictStage(Stage[Predicted]):
 
     def run(self, run: Run) -> TaskResult:
         assert run.plan.model
-        uri, features = run.plan.model, features_of(run)
+        uri = run.plan.model
+        features = features_of(run)
         card = model.ModelCard.at(uri)
         if run.plan.features:
             card.check_features(origin_of(run), features.tiling, run.warn)
             card.check_classifier(uri)
         slides = [slide for slide in run.plan.slides if slide.slide_id in features.bags]
-        learnt_from = card.learnt_from.named_by(run.plan)
-        splits = ["train" if learnt_from.knows(s) else "test" if s.case else "new" for s in slides]
-        if seen := [slide.slide_id for slide, split in zip(slides, splits, strict=True) if split == "train"]:
-            run.warn(
-                "The model learnt from these slides, or from patients with the same ids, so they are left out of the "
-                f"metrics (if those are other people, give the ids a prefix): {examples(seen)}"
-            )
+        splits = _splits(run, card, slides)
         unscored = _unscored(run, features)
-        if set_aside := _set_aside(run, slides, unscored):
-            run.note(
-                f"{count(len(set_aside), 'normal-tissue or frozen slide')} left out of the figures by patient "
-                f"(see cohort.keep_frozen): {examples(sorted(set_aside))}"
-            )
-        classifier, reference = local_paths([join(uri, model.CLASSIFIER), join(uri, model.REFERENCE)])
+        set_aside = _set_aside(run, slides, unscored)
+        classifier, reference_file = local_paths([join(uri, model.CLASSIFIER), join(uri, model.REFERENCE)])
 
         def write(folder: Path) -> dict[str, Any]:
-            known = Reference.load(reference) if reference.is_file() else None
-            checks = Checks.of(known, card.rows_per_tile(uri), card.within_regions, run.settings.predict)
-            if known and not known.unjudged and has_unjudged_patches(features, checks.rows_per_tile):
+            reference = Reference.load(reference_file) if reference_file.is_file() else None
+            checks = Checks.of(reference, card.rows_per_tile(uri), card.within_regions, run.settings.predict)
+            if reference and not reference.unjudged and has_unjudged_patches(features, checks.rows_per_tile):
                 raise Refusal(
                     f"The model learnt from tissue only, but these features {UNJUDGED}. Give the slides instead."
                 )
-            table = _score(run, features, slides, splits, card, classifier, checks)
+            table = _score(run, slides, splits, card, classifier, checks)
             prediction_tables.write(folder, table, unscored, set_aside, card)
-            scores = scoring.scores(table, card.classes, card.positive)
-            unsaid = any(features.in_regions(slide.slide_id) is None for slide in slides)
-            return {"scores": scores, "omissions": checks.omissions(card.members, regions_known=not unsaid)}
+            regions_known = all(features.in_regions(slide.slide_id) is not None for slide in slides)
+            return {
+                "scores": scoring.scores(table, card.classes, card.positive),
+                "omissions": checks.omissions(card.members, regions_known=regions_known),
+            }
 
-        inputs = [
-            (s.slide_id, features.bags[s.slide_id].content, features.in_regions(s.slide_id), s.patient, s.case)
-            for s in slides
-        ]
-        parts = [file_digest(file) for file in (classifier, reference) if file.is_file()]
+        inputs = []
+        for slide in slides:
+            name = slide.slide_id
+            inputs.append((name, features.bags[name].content, features.in_regions(name), slide.patient, slide.case))
+        model_files = [file_digest(file) for file in (classifier, reference_file) if file.is_file()]
         limits = run.settings.predict.model_dump(include={"min_tiles", "false_alarms", "max_disagreement"})
-        key = digest(VERSION, inputs, splits, unscored, set_aside, card, parts, limits)
+        key = digest(VERSION, inputs, splits, unscored, set_aside, card, model_files, limits)
         output, computed = run.store.ensure("predict", key, write)
 
-        rows = tables.read_table(output.path(scoring.PREDICTIONS)).select(["slide_id", "flagged", "reason"]).to_pylist()
-        flagged = {row["slide_id"]: row["reason"] for row in rows if row["flagged"]}
+        verdicts = tables.read_table(output.path(scoring.PREDICTIONS)).select(["slide_id", "flagged", "reason"])
+        flagged = {row["slide_id"]: row["reason"] for row in verdicts.to_pylist() if row["flagged"]}
         for omission in output.facts["omissions"]:
             run.warn(omission)
         warn_of_slides(run, flagged, "is flagged", "predictions")
         results: dict[str, Any] = {name: output.uri(file) for name, file in FILES.items()}
-        results |= {"model": uri, "flagged": flagged | {row["slide_id"]: row["reason"] for row in unscored}}
+        results["model"] = uri
+        results["flagged"] = flagged | {row["slide_id"]: row["reason"] for row in unscored}
         results["unchecked"] = output.facts["omissions"]
         results["positive_class"] = card.positive_class
-        results |= output.facts["scores"]
-        return TaskResult(work=tally_one(computed), results=results)
+        return TaskResult(work=tally_one(computed), results=results | output.facts["scores"])
 
 
 STAGE = PredictStage()
 
 
+def _splits(run: Run, card: model.ModelCard, slides: Sequence[PlannedSlide]) -> list[str]:
+    """Returns `train` for each slide that the model learnt from, `test` for any other with a label, and else `new`."""
+    learnt_from = card.learnt_from.named_by(run.plan)
+    splits = []
+    seen = []
+    for slide in slides:
+        if learnt_from.knows(slide):
+            splits.append("train")
+            seen.append(slide.slide_id)
+        else:
+            splits.append("test" if slide.case else "new")
+    if seen:
+        run.warn(
+            f"The model learnt from {len(seen):,} of these slides, or from patients with the same ids: "
+            f"{examples(seen)}. They are left out of the metrics. If those are other people, give the ids a prefix."
+        )
+    return splits
+
+
 def _unscored(run: Run, features: Features) -> list[Row]:
-    """A row for each slide that ended empty or failed."""
+    """Returns a row for each slide that ended empty or failed."""
     lost = [row for row in slide_rows(features).values() if row["status"] != "ok"]
     lost += [{"slide_id": name, "status": "empty", "reason": "its features have no tiles."} for name in features.empty]
     planned = {slide.slide_id: slide.patient for slide in run.plan.slides}
@@ -120,54 +132,67 @@ def _unscored(run: Run, features: Features) -> list[Row]:
     absent = {normalize_name(short_name(name)): patient for name, patient in run.plan.absent_patients.items()}
 
     def patient_of(slide_id: str) -> str | None:
-        code, named = barcode(slide_id), planned.get(slide_id) or absent.get(normalize_name(slide_id))
-        return absent.get(normalize_name(code.slide), code.patient) if code and not named else named
+        named = planned.get(slide_id) or absent.get(normalize_name(slide_id))
+        code = barcode(slide_id)
+        if named or not code:
+            return named
+        return absent.get(normalize_name(code.slide), code.patient)
 
     return [unscored_row(row["slide_id"], patient_of(row["slide_id"]), row["status"], row["reason"]) for row in lost]
 
 
 def _set_aside(run: Run, scored: Sequence[PlannedSlide], unscored: Sequence[Row]) -> dict[str, str]:
-    """The slides that do not speak for their patient, as `normal-tissue` or `frozen`.
+    """Returns `normal-tissue` or `frozen` for each slide that does not count towards its patient's prediction.
 
-    They are those that a patient's label would not reach in training. One with a label of its own counts, as it does
-    there, and so do the frozen sections of a patient who has nothing better.
+    These are the slides that would not get their patient's label in training. A slide with a label of its own counts,
+    and so do the frozen sections of a patient who has no other slide.
     """
-    planned, keep_frozen = {slide.slide_id: slide for slide in run.plan.slides}, run.settings.cohort.keep_frozen
-    lost = [
-        planned.get(row["slide_id"]) or PlannedSlide(slide_id=row["slide_id"], content="", patient=row["patient_id"])
-        for row in unscored
-    ]
-    unfit = {
-        slide.slide_id: (slide.patient, kind)
-        for slide in (*scored, *lost)
-        if slide.patient and not slide.case and (kind := unfit_for_patient(slide.slide_id, slide.tissue, keep_frozen))
+    slides = {slide.slide_id: slide for slide in run.plan.slides}
+    for row in unscored:
+        name = row["slide_id"]
+        slides.setdefault(name, PlannedSlide(slide_id=name, content="", patient=row["patient_id"]))
+    unfit = {}
+    for name in [slide.slide_id for slide in scored] + [row["slide_id"] for row in unscored]:
+        slide = slides[name]
+        kind = unfit_for_patient(name, slide.tissue, run.settings.cohort.keep_frozen)
+        if kind and slide.patient and not slide.case:
+            unfit[name] = kind
+    with_fit_slide = {slide.patient for slide in scored if slide.slide_id not in unfit}
+    set_aside = {
+        name: kind for name, kind in unfit.items() if kind != "frozen" or slides[name].patient in with_fit_slide
     }
-    served = {slide.patient for slide in scored if slide.slide_id not in unfit}
-    return {name: kind for name, (patient, kind) in unfit.items() if kind != "frozen" or patient in served}
+    if set_aside:
+        run.note(
+            f"{count(len(set_aside), 'normal-tissue or frozen slide')} left out of the figures by patient "
+            f"(see cohort.keep_frozen): {examples(sorted(set_aside))}"
+        )
+    return set_aside
 
 
 def _score(
     run: Run,
-    features: Features,
     slides: Sequence[PlannedSlide],
     splits: Sequence[str],
     card: model.ModelCard,
     classifier: Path,
     checks: Checks,
 ) -> pa.Table:
-    probabilities, spreads = np.zeros((len(slides), len(card.classes))), np.zeros(len(slides))
+    probabilities = np.zeros((len(slides), len(card.classes)))
+    spreads = np.zeros(len(slides))
     trusts: dict[int, Trust] = {}
     if slides:
         from cdnet.mil.ensemble import Ensemble
 
         ensemble = Ensemble.load(classifier)
-        for at, bag in each_bag(run, slides):
-            if bag.shape[1] != (width := ensemble.network.width):
-                raise Refusal(f"The model takes {width} features for each tile, and these have {bag.shape[1]}.")
-            logits, spreads[at], by_member, attention = ensemble.score(bag)
-            probabilities[at] = card.calibration.probabilities(logits[None])
-            members, predicted = card.calibration.probabilities(by_member), probabilities[at].argmax()
-            trusts[at] = checks.apply(bag, attention, members, predicted, features.in_regions(slides[at].slide_id))
+        width = ensemble.network.width
+        for index, bag in each_bag(run, slides):
+            if bag.shape[1] != width:
+                raise Refusal(f"The model takes {width} features for each patch, and these have {bag.shape[1]}.")
+            logits, spreads[index], member_logits, attention = ensemble.score(bag)
+            probabilities[index] = card.calibration.probabilities(logits[None])
+            by_member = card.calibration.probabilities(member_logits)
+            in_regions = features_of(run).in_regions(slides[index].slide_id)
+            trusts[index] = checks.apply(bag, attention, by_member, probabilities[index].argmax(), in_regions)
             run.progress("predict", len(trusts), len(slides))
     table = scoring.slide_table(slides, splits, card.classes, probabilities, spreads)
-    return prediction_tables.with_trust(table, [trusts[at] for at in range(len(slides))])
+    return prediction_tables.with_trust(table, [trusts[index] for index in range(len(slides))])

@@ -34,7 +34,7 @@ from cdnet.store.uris import join, local_path, local_paths
 VERSION = 6
 FILE = "report.html"
 _PICTURES = 8
-_READING_THE_SHEET = {
+_SHEET_SETTINGS = {
     "label_column",
     "patient_column",
     "patient_pattern",
@@ -76,18 +76,25 @@ STAGE = ReportStage()
 
 
 def _findings(run: Run, results: Evaluated) -> Findings:
-    plan, features, model = run.plan, features_of(run), results["model"]
-    card, found, lineage = ModelCard.at(model), Assessment.at(results["assessment"]), Lineage.at(model)
+    plan = run.plan
+    features = features_of(run)
+    model = results["model"]
+    card = ModelCard.at(model)
+    lineage = Lineage.at(model)
+    found = Assessment.at(results["assessment"])
     settings: dict[str, Any] = {
-        "cohort": plan.settings.cohort.model_dump(include=_READING_THE_SHEET),
+        "cohort": plan.settings.cohort.model_dump(include=_SHEET_SETTINGS),
         "split": str(plan.scheme),
         "mil": card.mil.model_dump(),
     }
     origin = {"Project": str(plan.project), "Target": str(card.target), "Model": model.removeprefix(f"{plan.store}/")}
-    slides, health, dependence = Rows(), Rows(), None
+    slides: Rows = []
+    health: Rows = []
+    dependence = None
     encoder = f"{card.origin}; the features were made elsewhere."
     if card.encoder and card.tiling and features.encoder:
-        slides, health = [*slide_rows(features).values()], _rows(join(features.encoder.uri, HEALTH_FILE))
+        slides = list(slide_rows(features).values())
+        health = _rows(join(features.encoder.uri, HEALTH_FILE))
         parts = card.encoder_parts(model)
         encoder = f"{' joined with '.join(part['name'] for part in parts)}."
         settings |= {"tiling": card.tiling.model_dump(), "pretrain": parts[0].get("recipe") or {}}
@@ -125,14 +132,16 @@ def _findings(run: Run, results: Evaluated) -> Findings:
 
 
 def _rows(uri: str) -> Rows:
-    return tables.read_table(path).to_pylist() if (path := local_path(uri)).is_file() else []
+    path = local_path(uri)
+    return tables.read_table(path).to_pylist() if path.is_file() else []
 
 
 def _flow(plan: Plan, features: Features, slides: Rows, predictions: Rows) -> dict[str, int]:
-    """How many slides ended in each way. Every slide that was given is counted once."""
+    """Counts the slides that ended in each way. Every slide that was given is counted once."""
     ends = {slide.slide_id: "unlabelled" for slide in plan.slides} | dict.fromkeys(features.empty, "empty")
     ends |= {row["slide_id"]: "unlabelled" if row["status"] == "ok" else row["status"] for row in slides}
-    return dict(Counter((ends | {row["slide_id"]: row["split"] for row in predictions}).values()))
+    ends |= {row["slide_id"]: row["split"] for row in predictions}
+    return dict(Counter(ends.values()))
 
 
 def _previews(features: Features, slides: Rows) -> Iterator[tuple[str, bytes]]:
@@ -144,7 +153,7 @@ def _previews(features: Features, slides: Rows) -> Iterator[tuple[str, bytes]]:
 
 
 def _heat_maps(model: str, features: Features, findings: Findings) -> Iterator[tuple[str, bytes]]:
-    """Each by the classifiers that scored the slide, since those of other folds learnt from it."""
+    """Draws each map with the classifiers that scored the slide, since those of other folds learnt from it."""
     if features.members:
         maps = Maps(model, features, {row["slide_id"]: row for row in findings.slides})
         folds = np.array(findings.assessment["member_folds"])

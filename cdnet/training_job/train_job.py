@@ -1,4 +1,4 @@
-"""Pre-training as a TrainJob, from the side of the task that launches it. `node` is the other side."""
+"""Pre-training as a TrainJob, as the task that launches it sees it. `node` is what the job runs."""
 
 import time
 from urllib.parse import quote
@@ -26,7 +26,8 @@ def train(training: Training, layout: trainjob.JobLayout, owner: trainjob.Pod) -
 
     A job that is pre-empted need not get to one: a Spot machine gives about 15 seconds, which may be too few for it.
     """
-    run, futile = training.run, 0
+    run = training.run
+    futile = 0
     name = f"cdnet-pretrain-{digest(run.uri)[:12]}"
     # Kubernetes expands $(NAME) in a command.
     command = ["python3", "-m", "cdnet.training_job.node", quote(run.uri)]
@@ -49,7 +50,8 @@ def train(training: Training, layout: trainjob.JobLayout, owner: trainjob.Pod) -
                 Launcher(owner, job, run.note, on_line).run()
                 reason = "It completed, yet stored no encoder."
             except JobFailed as failure:
-                reason, was_preempted = str(failure), isinstance(failure, JobPreempted)
+                reason = str(failure)
+                was_preempted = isinstance(failure, JobPreempted)
             if output := training.encoder():
                 return output
             if _newest(run.store.storage.children(training.checkpoints)) != _newest(before):

@@ -31,15 +31,15 @@ class Train(Protocol):
 @dataclass
 class Training:
     run: Run
-    _told: int = 0
+    _announced_step: int = 0
 
     @cached_property
-    def members(self) -> list[TiledSlide]:
+    def slides(self) -> list[TiledSlide]:
         return packs.training_slides(tile_index.usable(self.run, self.run.plan.slides))
 
     @cached_property
     def key(self) -> str:
-        return packs.encoder_key(self.run.settings.pretrain, self.members)
+        return packs.encoder_key(self.run.settings.pretrain, self.slides)
 
     @property
     def checkpoints(self) -> str:
@@ -47,16 +47,14 @@ class Training:
 
     @cached_property
     def packs(self) -> list[Output]:
-        found = self.run.store.find_all(
-            "pack", [packs.key(self.run.settings.pretrain, member) for member in self.members]
-        )
+        found = self.run.store.find_all("pack", [packs.key(self.run.settings.pretrain, tiled) for tiled in self.slides])
         if not all(found):
             raise Refusal("Packs were removed from the store during the run. Run again to make them anew.")
         return [output for output in found if output]
 
     @cached_property
     def local_packs(self) -> list[Path]:
-        """Hashing them would keep the GPUs waiting, and each tile is checked as it is read."""
+        """The packs on this machine. Hashing them would keep the GPUs waiting, so each tile is checked when read."""
         return unchecked_paths([output.uri(packs.FILE) for output in self.packs])
 
     def train(self, train: Train, checkpoints: Path, out: Path, on_progress: OnProgress) -> TrainingOutcome:
@@ -66,6 +64,7 @@ class Training:
                 self.local_packs, self.run.settings.pretrain, checkpoints=checkpoints, out=out, on_progress=on_progress
             )
         except Refusal as refusal:
+            # A refusal crosses processes as text, so only its words tell which pack it is about.
             for output, path in zip(self.packs, self.local_packs, strict=True):
                 if str(path) in str(refusal):
                     integrity.check([(output.uri(packs.FILE), path)])
@@ -75,8 +74,9 @@ class Training:
         return self.run.store.find("encoder", self.key)
 
     def store_encoder(self, train: Train, on_progress: OnProgress) -> Output:
-        settings, store = self.run.settings.pretrain, self.run.store
-        lineage = Lineage.of(member.slide for member in self.members)
+        settings = self.run.settings.pretrain
+        store = self.run.store
+        lineage = Lineage.of(tiled.slide for tiled in self.slides)
         lineage.complete = not settings.warm_start
         lineage.caveat = plan_schedule(sum(output.facts["n_tiles"] for output in self.packs), settings).warning
         with store.attempt("encoder", self.key) as attempt:
@@ -88,11 +88,12 @@ class Training:
             )
 
     def tell(self, progress: Progress) -> None:
-        if progress.resumed_from_step != self._told:
+        if progress.resumed_from_step != self._announced_step:
             self.run.note(f"Pre-training resumes from its checkpoint at step {progress.resumed_from_step:,}.")
-            self._told = progress.resumed_from_step
-        text, figures = "", dict[str, Any]()
-        if progress.loss is not None:
-            text = f"loss {progress.loss:.3f}, {progress.tiles_per_second:,.0f} tiles/s"
-            figures = {"loss": progress.loss, "tiles_per_second": progress.tiles_per_second}
+            self._announced_step = progress.resumed_from_step
+        if progress.loss is None:
+            self.run.progress("pretrain", progress.step, progress.steps)
+            return
+        text = f"loss {progress.loss:.3f}, {progress.tiles_per_second:,.0f} tiles/s"
+        figures: dict[str, Any] = {"loss": progress.loss, "tiles_per_second": progress.tiles_per_second}
         self.run.progress("pretrain", progress.step, progress.steps, text, **figures)

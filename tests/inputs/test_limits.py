@@ -46,8 +46,8 @@ def test_the_largest_slide_is_tiled_and_read_in_little_memory(tmp_path):
         resource.setrlimit(resource.RLIMIT_DATA, (500 << 20,) * 2)
         resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
         import numpy as np
-        from cdnet.slides import jobs, slide, survey, tiles
-        found = survey.index_slide(jobs.IndexJob(sys.argv[1], None, None), "auto", 1, survey.Rules(0.15, 0.02, True))
+        from cdnet.slides import jobs, slide, detection, tiles
+        found = detection.index_slide(jobs.IndexJob(sys.argv[1], None, None), "auto", 1, detection.Rules(0.15, 0.02, True))
         reader = tiles.TileReader(slide.Slide(sys.argv[1], lazy=True), found.size)
         reader.read(*found.xy[-1].tolist(), pixels := np.zeros(tiles.TILE_SHAPE, np.uint8))
         print(len(found.xy), round(pixels[..., 1].mean(), -1))

@@ -8,10 +8,10 @@ from PIL import Image
 
 from benchmarks.aperio import encode_422
 from cdnet.config.tiling import ReadingSettings, TilingSettings
+from cdnet.slides.detection import Rules, index_slide
 from cdnet.slides.direct import read_tiles
 from cdnet.slides.jobs import IndexJob, SlideEnd
 from cdnet.slides.stream import stream_tiles
-from cdnet.slides.survey import Rules, index_slide
 
 GLASS, PINK, PURPLE = (243, 242, 243), (222, 150, 190), (90, 55, 140)
 CODECS = {

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cdnet.slides.detection import MaskInput, Rules, select_tiles
 from cdnet.slides.jobs import TileIndex
 from cdnet.slides.patches import GRIDS, patch_corners
-from cdnet.slides.survey import MaskInput, Rules, select_tiles
 from cdnet.slides.tissue import Masks
 from tests.slides.drawing import GLASS, glass
 
