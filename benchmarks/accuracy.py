@@ -27,12 +27,13 @@ ONE_HOSPITAL = ("Fox Chase", "Ontario Institute for Cancer Research")
 
 
 def inputs(name: str, data: Path) -> tuple[Path, list[dict[str, str]], list[str]]:
-    """The features, the sheet's rows and the settings."""
+    """Returns the features, the sheet's rows and the settings."""
     if name not in ("tcga", "shuffled"):
         features = data / "mil" / f"{name}.parquet"
         labels = {row["bag"]: row["label"] for row in pq.read_table(features, columns=["bag", "label"]).to_pylist()}
         return features, [{"slide": bag, "label": label} for bag, label in labels.items()], ["split.outer_folds=10"]
-    folder, settings = data / "tcga_lung_features", ["split.outer_folds=5"]
+    folder = data / "tcga_lung_features"
+    settings = ["split.outer_folds=5"]
     rows = list(csv.DictReader((folder / "labels.csv").read_text().splitlines()))
     if name == "shuffled":
         labels = {row["patient"]: row["label"] for row in rows}
@@ -43,7 +44,7 @@ def inputs(name: str, data: Path) -> tuple[Path, list[dict[str, str]], list[str]
 
 
 def write_site_table(data: Path, folder: Path) -> Path:
-    """GDC's table, with one name for each hospital that cdnet says is spelt in several ways."""
+    """Writes GDC's table with a single name for each hospital in `ONE_HOSPITAL`."""
     text = (data / "tcga" / "tcga-institution-sites.csv").read_text()
     for name in ONE_HOSPITAL:
         text = re.sub(f";{name}[^;]*;", f";{name};", text)
@@ -68,9 +69,16 @@ def measure(name: str, data: Path, asked: list[str], folder: Path) -> None:
 
     found = Assessment.at(result["assessment"])
     table = {"By slide": found.by_slide, "By patient": found.by_patient}
-    for other in ("floor", "site_alone", "site_held_out", "site_held_out_floor"):
-        if comparison := getattr(found, other):
-            table |= {other: comparison.metrics, f"lead over {other}": comparison.lead}
+    comparisons = {
+        "Mean pooling": found.floor,
+        "Site alone": found.site_alone,
+        "Sites held out": found.site_held_out,
+        "Mean pooling, sites held out": found.site_held_out_floor,
+    }
+    for title, comparison in comparisons.items():
+        if comparison:
+            table[title] = comparison.metrics
+            table[f"Model minus {title.lower()}"] = comparison.lead
     print(f"\n{name}: {found.members} × {found.classifier}, {user + system:.0f} s of CPU time in {wall:.0f} s")
     print(f"Calibration error {found.by_slide['calibration_error']}, attention spread {found.attention_spread:.2f}")
     print("\n| | AUC | Accuracy |\n|---|---|---|")

@@ -1,7 +1,7 @@
-"""Times DSMIL classifiers stepped together beside the same classifiers trained one after another.
+"""Times DSMIL classifiers trained together, against the same classifiers trained one after another.
 
 python -m benchmarks.classifier
-python -m benchmarks.classifier --memory    # peak memory for 10,000 bags of 1,000 tiles; needs 18 GB of disk
+python -m benchmarks.classifier --memory    # peak memory for 10,000 bags of 1,000 patches; needs 18 GB of disk
 """
 
 import argparse
@@ -21,7 +21,7 @@ from benchmarks.rates import DEVICE, ON_GPU, print_hardware, seconds
 from cdnet.config.evaluation import MilSettings
 from cdnet.mil.bags import BagInfo, Bags
 from cdnet.mil.fitting import Member, fit
-from tests.mil.plain import PlainDsmil, train_alone
+from tests.mil.reference import ReferenceDsmil, train_alone
 
 FOLDS = 5
 
@@ -34,25 +34,29 @@ def random_bags(sizes: list[int], width: int, folder: str) -> Bags:
 
 
 def spread_sizes(mean: int, bags: int) -> list[int]:
-    """Sizes from one patch to twice the mean."""
+    """Returns bag sizes from one patch to twice the mean."""
     return np.linspace(1, 2 * mean - 1, bags).round().astype(int).tolist()
 
 
 class Training:
-    """Cross-validation on some bags. Its rates are updates a second, set-up and validation included."""
+    """Cross-validation on some bags. Rates are updates per second, including set-up and validation."""
 
     def __init__(self, bags: Bags) -> None:
         numbers = np.arange(len(bags))
-        self._bags, self._folds = bags, numbers % FOLDS
+        self._bags = bags
+        self._folds = numbers % FOLDS
         self._targets = np.eye(2, dtype=np.float32)[numbers % 2]
         self._tensors = [torch.from_numpy(bags[at]).to(DEVICE) for at in numbers]
 
     def rate_alone(self, epochs: int, repeats: int = 1) -> float:
-        """The usual loop, with its bags already on the device."""
-        trains, targets = self._folds != 0, torch.tensor(self._targets, device=DEVICE)
+        """Times the reference loop, with its bags already on the device."""
+        trains = self._folds != 0
+        targets = torch.tensor(self._targets, device=DEVICE)
 
         def train() -> None:
-            train_alone(PlainDsmil(self._bags.width, 2).to(DEVICE), self._tensors, targets, trains, _settings(epochs))
+            train_alone(
+                ReferenceDsmil(self._bags.width, 2).to(DEVICE), self._tensors, targets, trains, _settings(epochs)
+            )
 
         return epochs * int(trains.sum()) / seconds(train, repeats)
 
@@ -67,7 +71,7 @@ def _settings(epochs: int) -> MilSettings:
 
 
 def compare(bags: Bags, models: int, epochs: int) -> tuple[float, float]:
-    """Updates a second, alone and together: the best of three turns each."""
+    """Returns the updates per second alone and together, each the best of three runs."""
     training = Training(bags)
     turns = [(training.rate_alone(epochs, FOLDS), training.rate_together(models, epochs)) for _ in range(3)]
     alone, together = np.max(turns, 0)
@@ -88,26 +92,34 @@ def speed() -> None:
                 )
 
 
-def memory(slides: int, tiles: int, width: int) -> None:
-    """The whole command for one epoch and two folds; more of either adds only weights."""
+def memory(slides: int, patches: int, width: int) -> None:
+    """Measures the whole command for one epoch and two folds. More of either would add only weights."""
     with tempfile.TemporaryDirectory() as name:
-        (folder := Path(name, "features")).mkdir()
-        rng, sheet = np.random.default_rng(0), Path(name, "labels.csv")
-        values = rng.integers(0, 16, tiles * width + slides).astype(np.float32)  # few levels, so that files are small
-        # Each bag is these shifted by its number, which gives its label away: the score means nothing.
+        folder = Path(name, "features")
+        folder.mkdir()
+        sheet = Path(name, "labels.csv")
+        rng = np.random.default_rng(0)
+        values = rng.integers(0, 16, patches * width + slides).astype(np.float32)  # few levels, so that files are small
+        # Each bag is these values shifted by its number. That reveals its label, so the score means nothing.
         for n in range(slides):
-            features = pa.FixedSizeListArray.from_arrays(values[n : n + tiles * width], width)
-            pq.write_table(pa.table({"slide_id": [f"s{n}"] * tiles, "features": features}), folder / f"{n}.parquet")
+            features = pa.FixedSizeListArray.from_arrays(values[n : n + patches * width], width)
+            pq.write_table(pa.table({"slide_id": [f"s{n}"] * patches, "features": features}), folder / f"{n}.parquet")
         sheet.write_text("slide_id,label\n" + "".join(f"s{n},{'ab'[n % 2]}\n" for n in range(slides)))
         command = [sys.executable, "-m", "cdnet", "evaluate", f"--features={folder}", f"--labels={sheet}"]
         subprocess.run([*command, f"--store={name}/store", "--set=mil.epochs=1", "--set=mil.folds=2"], check=True)
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(f"{slides:,} bags of {tiles:,} × {width}, {slides * tiles * width * 4 / 1e9:.1f} GB of features: ", end="")
+    print(
+        f"{slides:,} bags of {patches:,} × {width}, {slides * patches * width * 4 / 1e9:.1f} GB of features: ", end=""
+    )
     print(f"peak memory {peak / 1e9:.2f} GB")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--memory", action="store_true")
+    options = parser.parse_args()
     print_hardware()
-    memory(10_000, 1000, 384) if parser.parse_args().memory else speed()
+    if options.memory:
+        memory(10_000, 1000, 384)
+    else:
+        speed()

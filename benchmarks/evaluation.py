@@ -25,17 +25,24 @@ from cdnet.models.encoder import Encoder
 from cdnet.store import tables
 from cdnet.store.keys import digest, file_digest
 
-WIDTH, TILES, SLIDES_A_SITE = 96, 12, 25
+WIDTH = 96
+TILES = 12
+SLIDES_PER_SITE = 25
 
 
 def write_cohort(home: Path, slides: int, classes: int, encoder: StoredEncoder) -> None:
-    """A feature set and its sheet. Four slides in five start a new patient, and both site and class show a little."""
-    rng, members, sheet = np.random.default_rng(0), [], ["slide_id,patient_id,site,label"]
+    """Writes a feature set and its sheet, with four patients per five slides and weak signals of site and class."""
+    rng = np.random.default_rng(0)
+    members = []
+    sheet = ["slide_id,patient_id,site,label"]
     (home / "bags").mkdir(parents=True)
-    stains, schema = rng.normal(0, 0.3, (slides // SLIDES_A_SITE + 1, WIDTH)), tables.features(WIDTH, encoder.content)
+    stains = rng.normal(0, 0.3, (slides // SLIDES_PER_SITE + 1, WIDTH))
+    schema = tables.features(WIDTH, encoder.content)
     for number in range(slides):
-        name, patient = f"S{number:06}", number * 4 // 5
-        site, label = patient % len(stains), int(digest(patient), 16) % classes
+        name = f"S{number:06}"
+        patient = number * 4 // 5
+        site = patient % len(stains)
+        label = int(digest(patient), 16) % classes
         bag = (rng.normal(0, 1, (TILES, WIDTH)) + stains[site] + 0.6 * (np.arange(WIDTH) == label)).astype(np.float32)
         places = [[name] * TILES, 896 * np.arange(TILES), [0] * TILES, [896] * TILES]
         file = home / f"bags/{name}.parquet"
@@ -73,7 +80,8 @@ def main() -> None:
             part = describe_trained(PretrainSettings(size="tiny", encoder="vit@5x"))
             cdnet.save_encoder(Encoder([part], [part.build()]), root / "encoder")
         for slides in options.slides:
-            if not (home := root / f"{slides}-{options.classes}").exists():
+            home = root / f"{slides}-{options.classes}"
+            if not home.exists():
                 write_cohort(home, slides, options.classes, StoredEncoder.at(str(root / "encoder")))
             given = ("--features", home, "--labels", home / "labels.csv", "--store", tempfile.mkdtemp(dir=root))
             for turn in ("", ", again"):
@@ -81,8 +89,8 @@ def main() -> None:
             for turn in ("", ", again"):
                 model = ("--model", result["model"], "--set=predict.heatmaps=false")
                 timed(f"predict, {slides:,} slides{turn}", "predict", *given, *model)
-            peers = ("--format=trident", "--out", out := tempfile.mkdtemp(dir=root))
-            timed(f"export, {slides:,} slides", "export", *given[:2], *peers)
+            out = tempfile.mkdtemp(dir=root)
+            timed(f"export, {slides:,} slides", "export", *given[:2], "--format=trident", "--out", out)
             given = ("--features", out, *given[2:4], "--store", tempfile.mkdtemp(dir=root))
             timed(f"evaluate, {slides:,} exported slides", "evaluate", *given, "--set=mil.epochs=1")
             print(f"| The report is {Path(result['report']).stat().st_size / 1e6:.2f} MB | | | | |")

@@ -1,4 +1,4 @@
-"""Updates a second of 25 DSMIL classifiers that train together, beside the usual loop that trains one at a time."""
+"""Times 25 DSMIL classifiers that train together, against the reference loop that trains one at a time."""
 
 import math
 
@@ -7,10 +7,11 @@ from benchmarks.gpu.results import Row
 from benchmarks.gpu.worker import Context
 from cdnet import compute
 
-_MUST = 60
-_CLASSIFIERS, _WIDTH = 25, 384
+_TARGET_SPEED_UP = 60
+_CLASSIFIERS = 25
+_WIDTH = 384
 _BASELINE_SHARE = 0.1
-"""The usual loop's rate does not depend on its length, so one classifier trains for this share of the epochs."""
+"""The reference loop's rate does not depend on its length, so one classifier trains for this fraction of the epochs."""
 
 
 def measure(context: Context) -> None:
@@ -18,10 +19,10 @@ def measure(context: Context) -> None:
     sizes = spread_sizes(workload.mean_bag_size, workload.bags)
     training = Training(random_bags(sizes, _WIDTH, str(context.folder)))
     name = f"{_CLASSIFIERS} classifiers, bags of {workload.mean_bag_size} × {_WIDTH}"
-    row = Row(name, "updates/s", "One after another, float32", context.target(_MUST))
+    row = Row(name, "updates/s", "One after another, float32", context.target(_TARGET_SPEED_UP))
     row.details = {"bags": workload.bags, "epochs": workload.epochs}
 
-    training.rate_alone(epochs=1)  # This loads the GPU's libraries, which neither side should pay for.
+    training.rate_alone(epochs=1)  # This loads the GPU's libraries, which neither measurement should pay for.
     row.baseline_rate = training.rate_alone(math.ceil(_BASELINE_SHARE * workload.epochs))
     context.save_row(row)
 

@@ -1,4 +1,4 @@
-"""What an evaluation found on its test slides: the record that reports and studies read."""
+"""The assessment: the stored record of an evaluation's test results, which reports and studies read."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -24,34 +24,36 @@ if TYPE_CHECKING:
 
 FILE = "assessment.json"
 
-_MOST_SITES, _MOST_MAPPED = 200, 1500
+_MAX_SITES = 200
+_MAX_MAPPED_SLIDES = 1500
 
 Figures = dict[str, Estimate]
 
 
 class Comparison(BaseModel):
-    """Another way of scoring the test slides. Both mappings hold `auc` and `accuracy`."""
+    """The result of another method on the test slides. Both mappings hold `auc` and `accuracy`."""
 
     slides: int
-    """Fewer than were tested if some have no site."""
+    """The number of slides that it scored. A method that needs sites skips the slides that have none."""
     metrics: Figures
     lead: Figures | None
-    """The usual score minus this one, on the same slides. None if this one is the usual score."""
+    """The model's score minus this method's, on the same slides. None if their predictions are identical."""
 
 
 class Site(BaseModel):
     name: str
     patients: dict[str, int]
-    """By class, on all sides of the split."""
+    """The number in each class, over the whole cohort."""
     test_slides: int
     usual: Figures | None
+    """The model's in-distribution result on this site's test slides."""
     held_out: Figures | None
 
 
 class FeatureMap(BaseModel):
     method: str
     points: dict[str, tuple[float, float]]
-    """By slide id: of all the slides, or of a sample."""
+    """The point of each slide id. A large cohort is sampled."""
 
 
 class Assessment(Record):
@@ -68,20 +70,21 @@ class Assessment(Record):
     by_slide: Figures
     by_patient: Figures | None
     mixed_patients: int
-    """Test patients whose slides differ in label. They are not in `by_patient`, which is None if that leaves nobody."""
+    """The number of test patients with conflicting labels. `by_patient` omits them, and is None if nobody is left."""
     by_class: dict[str, Figures]
     calibration: list[Bin]
     attention_spread: float
     """The median over test slides."""
     floor: Comparison
+    """The mean-pooling baseline."""
     site_alone: Comparison | None
     site_held_out: Comparison | None
     site_held_out_floor: Comparison | None
     site_note: str
-    """How `site_held_out` came about, or why there is none."""
+    """How `site_held_out` was obtained, or why there is none."""
     site_count: int
     sites: list[Site]
-    """The largest, first."""
+    """The largest sites, in descending order of size."""
     feature_map: FeatureMap | None = None
 
     @classmethod
@@ -89,7 +92,7 @@ class Assessment(Record):
         return cls.load(local_path(uri))
 
     def results(self) -> dict[str, Any]:
-        """The figures that a command prints, of those that there are."""
+        """Returns the metrics as a command's result holds them, leaving out those that do not exist."""
         others = {"floor": self.floor, "site_alone": self.site_alone, "site_held_out": self.site_held_out}
         found = {"metrics": self.by_slide, "patient_metrics": self.by_patient}
         found |= {name: other.metrics for name, other in others.items() if other}
@@ -98,62 +101,72 @@ class Assessment(Record):
         return results | {"positive_class": self.positive}
 
 
-def assess(done: "Evaluation", cases: Sequence[Case], patients: pa.Table, settings: MilSettings) -> Assessment:
-    classes, positive = done.classes, reported_class(done.classes, settings)
-    scores, tested = _Scores(done, cases), _is_scored(done.usual)
-    slides, people = scores.sample(done.usual, tested), scoring.tested(patients, classes)
-    floor = scores.comparison(done.floor)
-    assert floor
+def assess(evaluation: "Evaluation", cases: Sequence[Case], patients: pa.Table, settings: MilSettings) -> Assessment:
+    classes = evaluation.classes
+    positive = reported_class(classes, settings)
+    scorer = _Scorer(evaluation, cases)
+    tested = _is_scored(evaluation.in_distribution)
+    slides = scorer.sample(evaluation.in_distribution, tested)
+    people = scoring.tested(patients, classes)
+    baseline = scorer.comparison(evaluation.baseline)
+    assert baseline
     by_site = defaultdict(list)
-    for at, case in enumerate(cases):
+    for index, case in enumerate(cases):
         if case.site:
-            by_site[normalize_name(case.site)].append(at)
-    largest = sorted(by_site, key=lambda site: (-len(by_site[site]), site))[:_MOST_SITES]
+            by_site[normalize_name(case.site)].append(index)
+    largest = sorted(by_site, key=lambda site: (-len(by_site[site]), site))[:_MAX_SITES]
     return Assessment(
         classifier=settings.classifier,
-        members=len(done.model.fit.ensemble.weights),
-        member_folds=done.model.round_of.tolist(),
+        members=len(evaluation.model.fold_of),
+        member_folds=evaluation.model.fold_of.tolist(),
         classes=classes,
         positive=None if positive is None else classes[positive],
         test_slides=int(tested.sum()),
-        test_patients=len(set(scores.patients[tested])),
+        test_patients=len(set(scorer.patients[tested])),
         by_slide=slides.metrics(positive),
         by_patient=people.metrics(positive) if people else None,
         mixed_patients=sum(row["split"] == "test" and not row["label"] for row in patients.to_pylist()),
-        by_class={name: slides.class_metrics(at) for at, name in enumerate(classes)},
+        by_class={name: slides.class_metrics(index) for index, name in enumerate(classes)},
         calibration=slides.bins(positive),
-        attention_spread=float(np.median(done.model.attention_spread[tested])),
-        floor=floor,
-        site_alone=scores.comparison(done.site_alone),
-        site_held_out=scores.comparison(done.site_held_out),
-        site_held_out_floor=scores.comparison(done.site_held_out_floor),
-        site_note=done.site_plan.note,
+        attention_spread=float(np.median(evaluation.model.attention_spread[tested])),
+        floor=baseline,
+        site_alone=scorer.comparison(evaluation.site_alone),
+        site_held_out=scorer.comparison(evaluation.site_held_out),
+        site_held_out_floor=scorer.comparison(evaluation.site_held_out_baseline),
+        site_note=evaluation.site_plan.note,
         site_count=len(by_site),
-        sites=[scores.site(by_site[name]) for name in largest],
-        feature_map=_feature_map(done.means, cases),
+        sites=[scorer.site(by_site[name]) for name in largest],
+        feature_map=_feature_map(evaluation.means, cases),
     )
 
 
 def _feature_map(means: np.ndarray, cases: Sequence[Case]) -> FeatureMap:
-    sample = evenly(len(cases), _MOST_MAPPED)
+    sample = evenly(len(cases), _MAX_MAPPED_SLIDES)
     points, method = project(means[sample].astype(float))
-    placed = zip(sample, points.astype(float).round(3).tolist(), strict=True)
-    return FeatureMap(method=method, points={cases[at].slide_id: point for at, point in placed})
+    slide_ids = [cases[index].slide_id for index in sample]
+    return FeatureMap(method=method, points=dict(zip(slide_ids, points.astype(float).round(3).tolist(), strict=True)))
 
 
-class _Scores:
-    def __init__(self, done: "Evaluation", cases: Sequence[Case]) -> None:
-        self._done, self._cases, self.patients = done, cases, np.array([case.patient for case in cases])
+class _Scorer:
+    """Computes an evaluation's metrics on subsets of its slides."""
+
+    def __init__(self, evaluation: "Evaluation", cases: Sequence[Case]) -> None:
+        self._evaluation = evaluation
+        self._cases = cases
+        self.patients = np.array([case.patient for case in cases])
 
     def sample(self, probabilities: np.ndarray, rows: np.ndarray) -> ScoredSample:
-        return ScoredSample(self._done.labels[rows], probabilities[rows], self.patients[rows])
+        return ScoredSample(self._evaluation.labels[rows], probabilities[rows], self.patients[rows])
 
     def comparison(self, probabilities: np.ndarray) -> Comparison | None:
-        if not (rows := _is_scored(probabilities)).any():
+        rows = _is_scored(probabilities)
+        if not rows.any():
             return None
-        usual, other = self.sample(self._done.usual, rows), self.sample(probabilities, rows)
-        is_usual = np.array_equal(probabilities, self._done.usual, equal_nan=True)
-        lead = None if is_usual else {"auc": usual.minus(other, "auc"), "accuracy": usual.minus(other, "accuracy")}
+        other = self.sample(probabilities, rows)
+        lead = None
+        if not np.array_equal(probabilities, self._evaluation.in_distribution, equal_nan=True):
+            model = self.sample(self._evaluation.in_distribution, rows)
+            lead = {"auc": model.minus(other, "auc"), "accuracy": model.minus(other, "accuracy")}
         return Comparison(slides=int(rows.sum()), metrics=other.headline(), lead=lead)
 
     def site(self, slides: list[int]) -> Site:
@@ -161,14 +174,15 @@ class _Scores:
             rows = np.array(slides)[_is_scored(probabilities[slides])]
             return self.sample(probabilities, rows).headline() if len(rows) else None
 
-        cases = [self._cases[at] for at in slides]
-        patients = Counter(label for _, label in {(case.patient, case.label) for case in cases})
+        cases = [self._cases[index] for index in slides]
+        labelled_patients = {(case.patient, case.label) for case in cases}
+        counts = Counter(label for _, label in labelled_patients)
         return Site(
             name=str(cases[0].site),
-            patients={name: patients[name] for name in self._done.classes},
-            test_slides=int(_is_scored(self._done.usual[slides]).sum()),
-            usual=figures(self._done.usual),
-            held_out=figures(self._done.site_held_out),
+            patients={name: counts[name] for name in self._evaluation.classes},
+            test_slides=int(_is_scored(self._evaluation.in_distribution[slides]).sum()),
+            usual=figures(self._evaluation.in_distribution),
+            held_out=figures(self._evaluation.site_held_out),
         )
 
 

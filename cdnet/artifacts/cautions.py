@@ -1,4 +1,4 @@
-"""In words: how a result was obtained, and what a reader must know before trusting it."""
+"""The sentences that tell a reader how a result was obtained, and what may make it misleading."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,22 +12,27 @@ from cdnet.report.findings import Rows
 from cdnet.wording import count
 
 FEW_PATIENTS = 30
-_LEAST_DEPENDENCE = 0.02
+_MIN_DEPENDENCE = 0.02
 
 
 def protocol(plan: Plan, lineage: Lineage, tested: Sequence[PlannedSlide]) -> Iterator[str]:
+    """Yields sentences on how the model was tested."""
     assert plan.scheme
     if plan.scheme.outer_folds:
-        yield f"Each patient was tested once, in one of {plan.scheme.outer_folds} folds; the figures pool the folds."
+        yield (
+            f"The results come from {plan.scheme.outer_folds}-fold cross-validation. Each patient was tested once, "
+            "and the metrics are computed over all folds together."
+        )
     unit = "patient" if all(slide.patient for slide in plan.slides if slide.case) else "slide"
     if not plan.scheme.patients_cross:
-        yield f"No {unit} is on both sides."
-    yield "Epochs, calibration and thresholds were chosen without the test slides."
+        yield f"No {unit} was used both to train and to test the same classifier."
+    yield "The test slides were not used to choose the best epoch, the calibration or any threshold."
     if not _known_overlap(lineage, tested):
-        yield (
-            _possible_overlap(lineage, tested) or "No test patient was among those that the encoder was pre-trained on."
-        )
-    yield "Intervals count patients, not slides. They show the uncertainty of this test set, not that of retraining."
+        yield _possible_overlap(lineage, tested) or "No test patient was among the encoder's pre-training patients."
+    yield (
+        "Confidence intervals come from resampling patients, not slides. They reflect the limited size of the test "
+        "set, but not the variation from retraining the model."
+    )
 
 
 def cautions(
@@ -38,58 +43,62 @@ def cautions(
     dependence: Dependence | None,
     lost: int,
 ) -> Iterator[str]:
-    """`lost` slides ended empty or failed."""
+    """Yields the warnings at the top of the report. `lost` is the number of slides that were empty or failed."""
     yield from plan.warnings
     yield from _about_sites(found, tested)
     if overlap := _known_overlap(lineage, tested):
         yield overlap
-    if dependence and dependence.share < _LEAST_DEPENDENCE:
-        yield "The features hardly depend on the 20× detail, so this CD-Net acts as a 5× encoder. Compare with vit@20x."
+    if dependence and dependence.share < _MIN_DEPENDENCE:
+        yield (
+            "The features hardly depend on the 20× input, so this CD-Net behaves like a 5× encoder. "
+            "Compare it with the encoder vit@20x."
+        )
     if lineage.caveat:
         yield lineage.caveat
     if found.test_patients < FEW_PATIENTS:
-        yield f"With {count(found.test_patients, 'test patient')}, read the intervals rather than the values."
-    if found.floor.lead and (lead := found.floor.lead["auc"]).high is not None and not _leads(found.floor):
-        verdict = "The classifier does worse than" if lead.high < 0 else "This test does not show a gain over"
-        yield f"{verdict} mean pooling, whose AUC is {found.floor.metrics['auc']}."
+        yield (
+            f"The test set has only {count(found.test_patients, 'patient')}. "
+            "Rely on the confidence intervals, not on the point estimates."
+        )
+    yield from _about_baseline(found.floor)
     if lost:
-        yield f"{count(lost, 'slide')} ended empty or failed, and had no part in the figures."
+        yield f"The results leave out {count(lost, 'slide')} that had no tissue or could not be processed."
 
 
 def about_pretraining(lineage: Lineage, tested: Sequence[PlannedSlide]) -> list[str]:
-    """All that there is to beware of."""
-    return [
-        text for text in (_known_overlap(lineage, tested) or _possible_overlap(lineage, tested), lineage.caveat) if text
-    ]
+    """Returns every warning about the encoder's pre-training."""
+    overlap = _known_overlap(lineage, tested) or _possible_overlap(lineage, tested)
+    return [text for text in (overlap, lineage.caveat) if text]
 
 
 def _known_overlap(lineage: Lineage, tested: Sequence[PlannedSlide]) -> str | None:
-    if not (seen := {slide.case.patient for slide in tested if slide.case and lineage.knows(slide)}):
+    seen = {slide.case.patient for slide in tested if slide.case and lineage.knows(slide)}
+    if not seen:
         return None
     in_folds = all(slide.case and slide.case.side != "test" for slide in tested)
-    shared = "The folds share one label-free encoder. It" if in_folds else "The encoder"
-    return f"{shared} was pre-trained, without labels, on slides of {count(len(seen), 'test patient')}."
+    subject = "All folds share one encoder. It" if in_folds else "The encoder"
+    return f"{subject} was pre-trained, without labels, on slides of {count(len(seen), 'test patient')}."
 
 
 def _possible_overlap(lineage: Lineage, tested: Sequence[PlannedSlide]) -> str | None:
-    """Why an encoder that knows no test slide may still have learnt from a test patient."""
+    """Returns why an encoder that saw no test slide may still have seen a test patient, if it may have."""
     if not lineage.complete:
-        return "What the encoder was pre-trained on is not on record here: check that it leaves out the test patients."
+        return "The encoder's pre-training data is not recorded. Check that it did not include the test patients."
     if lineage.nameless:
         return (
-            f"The encoder was pre-trained on no test slide, but {count(len(lineage.nameless), 'slide')} that it "
-            "learnt from had no named patient: check that they are not from test patients."
+            f"The encoder was not pre-trained on any test slide. However, {count(len(lineage.nameless), 'slide')} in "
+            "its pre-training data had no named patient: check that they are not from test patients."
         )
     if lineage.slides and not all(slide.patient for slide in tested):
         return (
-            "The encoder was pre-trained on no test slide, but test slides have no named patient: check that it did "
-            "not learn from other slides of theirs."
+            "The encoder was not pre-trained on any test slide. However, there are test slides with no named patient: "
+            "check that the pre-training data has no other slides from those patients."
         )
     return None
 
 
 def about_scanners(plan: Plan, slides: Rows) -> list[str]:
-    """Tiles have one scale, but their sharpness still shows the resolution at which a slide was scanned."""
+    """Warns if scan resolution predicts the label. Tiles are resized to one scale, but their sharpness reveals it."""
     label_of = {slide.slide_id: slide.case.label for slide in plan.slides if slide.case}
     scanned = [row for row in slides if row["mpp"] and row["slide_id"] in label_of]
     labels = [label_of[row["slide_id"]] for row in scanned]
@@ -99,26 +108,35 @@ def about_scanners(plan: Plan, slides: Rows) -> list[str]:
 
 def about_detail(found: Dependence | None) -> str:
     if not found:
-        return "How much the features depend on the 20× detail was not measured: that needs the slides."
+        return "The features' dependence on the 20× input was not measured, because that needs the slide files."
     return (
-        f"Flattening all that is finer than 5× removes {found.share:.0%} of the features' variation, on "
-        f"{count(found.tiles, 'tile')} of {count(found.slides, 'slide')}. At 0% the 20× input is ignored."
+        f"Blurring away all detail finer than 5× removes {found.share:.0%} of the variation in its features (measured "
+        f"on {count(found.tiles, 'tile')} from {count(found.slides, 'slide')}). A value of 0% would mean that the "
+        "encoder ignores its 20× input."
     )
 
 
 def _about_sites(found: Assessment, tested: Sequence[PlannedSlide]) -> Iterator[str]:
-    if found.site_alone and ((auc := found.site_alone.metrics["auc"]).low or 0) > 0.5:
-        meaning = "Stain or scanner may stand in for the disease."
+    if found.site_alone and (found.site_alone.metrics["auc"].low or 0) > 0.5:
+        meaning = "The model may be recognising each site's stain or scanner instead of the disease."
         if all(slide.case and slide.case.has_site_code for slide in tested):
             meaning = (
-                "These sites are TCGA site codes, and each belongs to one project. If the label is the project, "
-                f"that explains it. If not, stain or scanner may stand in for the disease. {ADD_THE_TABLE}"
+                "These sites are TCGA site codes, and each code belongs to one TCGA project, so this is expected if "
+                "the label is the project. Otherwise, the model may be recognising each site's stain or scanner "
+                f"instead of the disease. {ADD_THE_TABLE}"
             )
-        yield f"The site alone predicts the label, with an AUC of {auc}. {meaning}"
-    if found.site_held_out and _leads(found.site_held_out):
-        yield f"At sites that the classifier has not seen, the AUC falls to {found.site_held_out.metrics['auc']}."
+        yield f"The site alone predicts the label, with an AUC of {found.site_alone.metrics['auc']}. {meaning}"
+    if found.site_held_out and _model_beats(found.site_held_out):
+        yield f"At sites that the model was not trained on, the AUC falls to {found.site_held_out.metrics['auc']}."
 
 
-def _leads(other: Comparison) -> bool:
-    """Whether the usual AUC is the higher beyond doubt."""
+def _about_baseline(baseline: Comparison) -> Iterator[str]:
+    highest_gain = baseline.lead["auc"].high if baseline.lead else None
+    if highest_gain is not None and not _model_beats(baseline):
+        verdict = "does worse" if highest_gain < 0 else "is not significantly better"
+        yield f"The model {verdict} than the mean-pooling baseline, which has an AUC of {baseline.metrics['auc']}."
+
+
+def _model_beats(other: Comparison) -> bool:
+    """Returns whether the whole 95% interval of the model's AUC minus the other method's is above zero."""
     return bool(other.lead and (other.lead["auc"].low or 0) > 0)

@@ -1,4 +1,4 @@
-"""Whether stored features were made as a model's own were."""
+"""Checks that stored features were made in the same way as a model's training features."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from cdnet.exchange.origin import Origin
 
 
 def check_origin(trained_on: Origin, given: Origin, warn: Callable[[str], None]) -> None:
-    """Refuses another encoder or scale, and asks for what the model records and the features leave unstated."""
+    """Refuses features of another encoder or scale, and features that omit something that the model records."""
     if trained_on.maker and trained_on.maker == given.maker:
         return  # The digest covers the scale too.
     _check_encoder(trained_on, given, warn)
@@ -15,37 +15,37 @@ def check_origin(trained_on: Origin, given: Origin, warn: Callable[[str], None])
 
 
 def _check_encoder(trained_on: Origin, given: Origin, warn: Callable[[str], None]) -> None:
-    # CLAM names no encoder, but a file of its own layout that lacks a digest is not by one of cdnet's.
+    # CLAM's files name no encoder. One that lacks cdnet's digest cannot come from a cdnet encoder.
     is_by_clam = trained_on.maker and given.level0_px and not given.maker
     if is_by_clam or trained_on.is_by_another_encoder(given):
         raise Refusal(
-            f"Another encoder than the model's made these features: {_name(given)}, and not {_name(trained_on)}. "
-            "Give features of the model's encoder or, if the model holds that encoder, the slides themselves."
+            f"Another encoder made these features: {_name(given)}, and not {_name(trained_on)}, which the model needs. "
+            "Give features from the model's encoder, or give --slides if the model contains that encoder."
         )
     if not trained_on.encoder:
-        warn("Nothing shows that one encoder made both these features and the model's. Check that it did.")
+        warn("The model does not record its encoder. Check that these features come from the one it was trained with.")
     elif not given.encoder:
         raise Refusal(
-            f"The model reads features of {trained_on.encoder}, and these do not state their encoder. "
+            f"The model needs features from {trained_on.encoder}, and these features do not name their encoder. "
             "Name the one that made them with --features-encoder."
         )
 
 
 def _check_scale(trained_on: Origin, given: Origin, warn: Callable[[str], None]) -> None:
-    both = f"The model reads {trained_on.scale}, and these features are of {given.scale}."
+    mismatch = f"The model was trained on {trained_on.scale}, and these features are from {given.scale}."
     if trained_on.is_at_another_scale(given):
-        raise Refusal(f"{both} Give features that were made at the model's scale.")
+        raise Refusal(f"{mismatch} Give features that were made at the model's scale.")
     if trained_on.patch_um:
         if not given.patch_um:
-            raise Refusal(f"{both} Give their side on the glass with --patch-um.")
+            raise Refusal(f"{mismatch} Give the width of their patches in µm with --patch-um.")
     elif trained_on.level0_px:
         if given.level0_px != trained_on.level0_px:
             raise Refusal(
-                f"{both} Only their sides on the glass can show that they are alike. "
+                f"{mismatch} Pixel sizes depend on the scanner, so cdnet needs each patch width in µm. "
                 "Give --patch-um to `cdnet evaluate`, and then to `cdnet predict`."
             )
     elif given.patch_um or given.level0_px:
-        warn(f"These features are of {given.scale}, and the model does not record its own. Check that they agree.")
+        warn(f"These features are from {given.scale}. The model does not record its patch size: check that they match.")
 
 
 def _name(origin: Origin) -> str:

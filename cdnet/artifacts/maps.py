@@ -1,4 +1,4 @@
-"""A model's view of the tiles of slides whose features are stored."""
+"""Computes a model's attention and probability maps for slides whose features are stored."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -18,36 +18,37 @@ if TYPE_CHECKING:
 
 
 def slide_rows(features: Features) -> dict[str, dict[str, Any]]:
-    """The slides table of a feature set, by slide id. Other features have none."""
-    if not (features.slides_table and (path := local_path(features.slides_table)).is_file()):
+    """Returns a feature set's slides table, by slide id. Imported features have none."""
+    path = local_path(features.slides_table) if features.slides_table else None
+    if not (path and path.is_file()):
         return {}
     return {row["slide_id"]: row for row in tables.read_table(path).to_pylist()}
 
 
 def preview_uri(features: Features, row: dict[str, Any]) -> str | None:
-    """Where the picture that a row of the slides table names is now, if the store has been moved since."""
+    """Returns the URI of the preview that a row of the slides table names, even if the store has been moved."""
     if not (row.get("preview") and features.slides_table):
         return None
-    # Both lie at STORE/STAGE/KEY/ATTEMPT/FILE.
+    # The table and the preview are both at STORE/STAGE/KEY/ATTEMPT/FILE.
     return join(features.slides_table, "../../../..", *row["preview"].split("/")[-4:])
 
 
 def placed_bag(features: Features, slide_id: str) -> tuple[np.ndarray, int, np.ndarray]:
-    """The corners (N, 2), their squares' side, and the features (N, F) of a slide in a feature set.
-
-    Only its own file is fetched.
-    """
+    """Returns a slide's patch corners, (N, 2), patch size, and features, (N, F). It fetches only that slide's file."""
     table = tables.read_table(local_path(features.bags[slide_id].file))
     bag = table["features"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
-    return np.stack([table["x"].to_numpy(), table["y"].to_numpy()], 1), table["size"][0].as_py(), bag.copy()
+    xy = np.stack([table["x"].to_numpy(), table["y"].to_numpy()], 1)
+    return xy, table["size"][0].as_py(), bag.copy()
 
 
 class Maps:
-    """For the slides of a feature set, whose `slide_rows` are `rows`."""
+    """One model's maps of the slides in one feature set. `rows` is that set's `slide_rows`."""
 
     def __init__(self, model_uri: str, features: Features, rows: Mapping[str, dict[str, Any]]) -> None:
-        self.card, self.classifier = model.ModelCard.at(model_uri), local_path(join(model_uri, model.CLASSIFIER))
-        self.rows, self._features = rows, features
+        self.card = model.ModelCard.at(model_uri)
+        self.classifier = local_path(join(model_uri, model.CLASSIFIER))
+        self.rows = rows
+        self._features = features
 
     @cached_property
     def _ensemble(self) -> "Ensemble":
@@ -57,40 +58,43 @@ class Maps:
 
     def tiles(self, slide_id: str, members: np.ndarray | slice = slice(None)) -> TileMap:
         xy, size, bag = placed_bag(self._features, slide_id)
-        found, calibration = self._ensemble.inspect(bag, members), self.card.calibration
+        score = self._ensemble.score(bag, members)
+        calibration = self.card.calibration
+        by_patch = calibration.probabilities(self._ensemble.patch_logits(bag, members))
         classes = self.card.classes
         outputs = classes if calibration.positive is None else [classes[calibration.positive]]
         return TileMap(
             xy=xy,
             size=size,
-            attention=dict(zip(outputs, found.attention * len(bag), strict=True)),
-            probability=dict(zip(classes, calibration.probabilities(found.tile_scores.T).T, strict=True)),
-            predicted=classes[calibration.probabilities(found.logits.mean(0, keepdims=True)).argmax()],
+            attention=dict(zip(outputs, score.attention * len(bag), strict=True)),
+            probability=dict(zip(classes, by_patch.T, strict=True)),
+            predicted=classes[calibration.probabilities(score.logits[None]).argmax()],
         )
 
     def preview(self, slide_id: str) -> tuple[bytes, Bounds] | None:
-        """The stored picture of the scanned area, and where that area is, if both are known."""
+        """Returns the stored JPEG of the slide's scanned area and that area's bounds, if both are available."""
         row = self.rows.get(slide_id, {})
-        if not (uri := preview_uri(self._features, row)):
+        uri = preview_uri(self._features, row)
+        if not uri:
             return None
         path = local_path(uri)
         bounds = row.get("bounds") or _scanned_area(row["path"])
         return (path.read_bytes(), (*bounds,)) if bounds and path.is_file() else None
 
-    def thumbnail(
-        self, slide_id: str, class_name: str, longest_px: int = 320, members: np.ndarray | slice = slice(None)
-    ) -> bytes | None:
-        """A small JPEG of the attention that explains the choice of that class."""
+    def thumbnail(self, slide_id: str, class_name: str, members: np.ndarray | slice = slice(None)) -> bytes | None:
+        """Returns a small JPEG of the attention that explains a prediction of that class."""
         from cdnet.report.heatmap import thumbnail
 
-        if not (preview := self.preview(slide_id)):
+        preview = self.preview(slide_id)
+        if not preview:
             return None
-        tiles = self.tiles(slide_id, members)
-        return thumbnail(*preview, tiles.xy, tiles.size, tiles.attention[tiles.shown(class_name)], longest_px)
+        patches = self.tiles(slide_id, members)
+        attention = patches.attention[patches.shown(class_name)]
+        return thumbnail(*preview, patches.xy, patches.size, attention)
 
 
 def _scanned_area(path: str) -> Bounds | None:
-    """Tables of the first version do not hold it."""
+    """Reads the bounds from the slide file, since version 1 of the slides table does not hold them."""
     from cdnet.slides.slide import Slide
 
     try:

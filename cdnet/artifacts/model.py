@@ -21,17 +21,22 @@ from cdnet.mil.calibration import Calibration, clear_class, reported_class
 from cdnet.store.keys import file_digest
 from cdnet.store.records import Record
 from cdnet.store.uris import is_file, join, local_path, local_paths
+from cdnet.wording import examples
 
-CARD, CLASSIFIER, REFERENCE = "model.json", "classifier.safetensors", "reference.safetensors"
+CARD = "model.json"
+CLASSIFIER = "classifier.safetensors"
+REFERENCE = "reference.safetensors"
 
 
 class ModelCard(Record):
+    """The content of a model's model.json."""
+
     FORMAT = "model"
     VERSION = 2
     target: str | None = None
-    """The sheet's column that it learnt to predict. Version 1 does not record it."""
+    """The label column that the model predicts. Version 1 does not record it."""
     origin: Origin = Origin()
-    """Of the features that it learnt from."""
+    """The encoder and scale of the training features."""
     classes: list[str]
     calibration: Calibration
     mil: MilSettings
@@ -41,11 +46,11 @@ class ModelCard(Record):
     within_regions: bool = False
     """Whether most of its training slides were tiled only within the regions of `cohort.regions`."""
     learnt_from: Lineage
-    """By the classifier and by its encoder."""
+    """The slides and patients that the classifier or its encoder learnt from."""
     validation_loss: list[list[float]]
-    """By epoch, of each classifier in the ensemble."""
+    """For each epoch, the loss of each classifier in the ensemble."""
     classifier: str | None = None
-    """The digest of its file, if the model records it."""
+    """The digest of the classifier's file. Older models do not record it."""
 
     @classmethod
     def at(cls, uri: str) -> Self:
@@ -67,48 +72,58 @@ class ModelCard(Record):
 
     @property
     def clear(self) -> int | None:
-        """In a detection task, the class of a slide in which nothing is found."""
+        """The class of a slide with no lesion in a detection task, and None in any other task."""
         return clear_class(self.classes, self.mil)
 
     @property
     def patient_rule(self) -> str:
-        return "the mean of their slides" if self.clear is None else "their most suspicious slide"
+        return "the mean probabilities of their slides" if self.clear is None else "their most suspicious slide"
 
     def check_folder(self, uri: str) -> None:
         """Refuses a model that cannot read slides, or whose parts do not belong together."""
         if not self.encoder:
-            raise Refusal(f"The model {uri} was trained on features made elsewhere, so it has no encoder for slides.")
+            raise Refusal(
+                f"The model {uri} was trained on features made elsewhere, so it has no encoder for slides. "
+                "Give it --features instead."
+            )
         if encoders.StoredEncoder.at(uri).content != self.encoder:
-            raise Refusal(f"The encoder in {uri} is damaged, or not the one that its classifier was trained on.")
+            raise Refusal(
+                f"The encoder in {uri} is damaged, or not the one that its classifier was trained on. "
+                "Copy the model again."
+            )
         if not is_file(join(uri, CLASSIFIER)):
-            raise Refusal(f"The model {uri} has no {CLASSIFIER}.")
+            raise Refusal(f"The model {uri} has no {CLASSIFIER}. Copy its whole folder again.")
         self.check_classifier(uri)
 
     def check_classifier(self, uri: str) -> None:
-        """A store's manifest guards both files. The card's own digest goes wherever the folder is copied."""
+        """Refuses a classifier whose digest is not the card's. This also works on a copy outside any store."""
+        # Fetching from a store also verifies both files against its manifest.
         classifier, _ = local_paths([join(uri, CLASSIFIER), join(uri, REFERENCE)])
         if self.classifier and classifier.is_file() and file_digest(classifier) != self.classifier:
             raise Refusal(f"The classifier in {uri} is damaged, or another model's. Copy the model again.")
 
     def check_features(self, origin: Origin, tiling: TilingSettings | None, warn: Callable[[str], None]) -> None:
-        """Refuses stored features that were not made as the model's own were."""
+        """Refuses stored features that were made differently from the model's training features."""
         check_origin(Origin(maker=self.encoder) if self.encoder else self.origin, origin, warn)
         if tiling:
             self._check_tiling(tiling, set(TilingSettings.model_fields))
 
     def encoder_parts(self, uri: str) -> list[dict[str, Any]]:
-        """The description of each network in the encoder; none if the features were made elsewhere."""
+        """Returns the description of each network in the encoder, or none if the features were imported."""
         return encoders.described(uri) if self.encoder else []
 
     def rows_per_tile(self, uri: str) -> int:
         return max((PatchLayout.of(part).rows for part in self.encoder_parts(uri)), default=1)
 
     def spell(self, case: Case) -> Case:
-        """The case with its label as the model spells it."""
+        """Returns the case with its label spelt as the model spells it."""
         for name in self.classes:
             if normalize_name(name) == normalize_name(case.label):
                 return replace(case, label=name)
-        raise Refusal(f"Slide {case.slide_id} has the label {case.label}; the model knows {', '.join(self.classes)}.")
+        raise Refusal(
+            f"Slide {case.slide_id} has the label {case.label}; the model knows {examples(self.classes, 20)}. "
+            "Correct the label, or leave it empty."
+        )
 
     def save(self, folder: Path, encoder: encoders.StoredEncoder | None) -> None:
         (folder / CARD).write_bytes(self.dump())
@@ -117,12 +132,20 @@ class ModelCard(Record):
                 shutil.copyfile(local_path(join(encoder.uri, name)), folder / name)
 
     def settings_for_new_slides(self, settings: Settings) -> Settings:
-        """New slides are tiled as the model's were, except that a scale override belongs to its own slides."""
+        """Returns the settings with the model's tiling. `tiling.mpp` is kept, since it describes the new slides."""
         assert self.tiling
         self._check_tiling(settings.tiling, settings.tiling.model_fields_set)
-        return settings.model_copy(update={"tiling": self.tiling.model_copy(update={"mpp": settings.tiling.mpp})})
+        tiling = self.tiling.model_copy(update={"mpp": settings.tiling.mpp})
+        return settings.model_copy(update={"tiling": tiling})
 
     def _check_tiling(self, tiling: TilingSettings, names: set[str]) -> None:
-        for name in sorted(names - {"mpp"}) if self.tiling else ():
-            if (asked := getattr(tiling, name)) != (own := getattr(self.tiling, name)):
-                raise Refusal(f"The model was trained with tiling.{name}={own}; it cannot predict with {asked}.")
+        if not self.tiling:
+            return
+        for name in sorted(names - {"mpp"}):
+            trained = getattr(self.tiling, name)
+            asked = getattr(tiling, name)
+            if asked != trained:
+                raise Refusal(
+                    f"The model was trained with tiling.{name}={trained}; it cannot predict with {asked}. "
+                    "Use the model's value."
+                )

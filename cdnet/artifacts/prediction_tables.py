@@ -1,4 +1,4 @@
-"""A prediction's tables, by slide and by patient."""
+"""Writes the tables of `cdnet predict`, by slide and by patient."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,9 +19,9 @@ FILES = {
     "patient_predictions": scoring.PATIENTS,
     "patient_predictions_csv": "patients.csv",
 }
-_VERDICT = {"flagged": pa.bool_(), "reason": pa.string()}
-_TRUST = {
-    **_VERDICT,
+_FLAG_COLUMNS = {"flagged": pa.bool_(), "reason": pa.string()}
+_CHECK_COLUMNS = {
+    **_FLAG_COLUMNS,
     **dict.fromkeys(FLAGS, pa.bool_()),
     "n_tiles": pa.int64(),
     "distance": pa.float64(),
@@ -34,35 +34,44 @@ Row = dict[str, Any]
 
 
 def with_trust(table: pa.Table, trusts: Sequence[Trust]) -> pa.Table:
-    return _beside(table, [vars(trust) | trust.flags | _verdict(trust.reasons) for trust in trusts], _TRUST)
+    """Appends the outcome of each slide's checks."""
+    rows = [vars(trust) | trust.flags | _flag(trust.reasons) for trust in trusts]
+    return _with_columns(table, rows, _CHECK_COLUMNS)
 
 
 def unscored_row(slide_id: str, patient: str | None, status: str, reason: str) -> Row:
-    """For a slide that ended empty or failed."""
-    verdict = _verdict([f"not scored: {reason}"]) | {"little_tissue": status == "empty" or None}
-    return {"slide_id": slide_id, "patient_id": patient, **verdict, "n_tiles": 0, "n_patches": 0}
+    """Returns the row of a slide that was empty or failed. The row, wording included, is part of a cache key."""
+    return {
+        "slide_id": slide_id,
+        "patient_id": patient,
+        **_flag([f"not scored: {reason}"]),
+        "little_tissue": True if status == "empty" else None,
+        "n_tiles": 0,
+        "n_patches": 0,
+    }
 
 
 def write(
     folder: Path, table: pa.Table, unscored: Sequence[Row], set_aside: Mapping[str, str], card: ModelCard
 ) -> None:
-    """The Parquet files hold what was scored. The sheets, which people read, also list what was not.
+    """Writes Parquet files of what was scored, and CSV files that also list what was not.
 
-    `set_aside` says why a slide has no part in its patient's row.
+    `set_aside` maps the slides that do not count towards their patient's row to the reason.
     """
     kinds = [{"set_aside": set_aside.get(name)} for name in table["slide_id"].to_pylist()]
-    table = _beside(table, kinds, {"set_aside": pa.string()})
+    table = _with_columns(table, kinds, {"set_aside": pa.string()})
     lost = [row | {"set_aside": set_aside.get(row["slide_id"])} for row in unscored]
     everything = _with_rows(table, lost).sort_by("slide_id")
 
     counted = table.filter(table["set_aside"].is_null())
     patients = scoring.patient_table(counted, card.classes, card.clear)
-    names, reasons = patients["patient_id"].to_pylist(), _reasons_by_patient(everything)
+    names = patients["patient_id"].to_pylist()
+    reasons = _reasons_by_patient(everything)
     for patient, slide_id in _outvoted(counted, patients, card.positive_class):
-        reasons[patient].append(f"{slide_id}: called {card.positive_class}, unlike the mean of the patient's slides")
-    patients = _beside(patients, [_verdict(reasons[name]) for name in names], _VERDICT)
+        reasons[patient].append(f"{slide_id}: predicted {card.positive_class}, but the patient's average is not")
+    patients = _with_columns(patients, [_flag(reasons[name]) for name in names], _FLAG_COLUMNS)
     others = [
-        {"patient_id": name, "n_slides": 0, **_verdict(reasons[name] or ["not scored: no usable tumour slide"])}
+        {"patient_id": name, "n_slides": 0, **_flag(reasons[name] or ["not scored: no usable tumour slide"])}
         for name in reasons.keys() - names
     ]
 
@@ -73,25 +82,25 @@ def write(
 
 
 def _reasons_by_patient(slides: pa.Table) -> dict[str, list[str]]:
-    """Every patient has an entry."""
+    """Returns the reasons for which each patient's slides were flagged. A patient with none has an empty list."""
     reasons = defaultdict[str, list[str]](list)
     for row in slides.select(["slide_id", "patient_id", "reason", "set_aside"]).to_pylist():
-        own = reasons[row["patient_id"] or row["slide_id"]]
+        patient_reasons = reasons[row["patient_id"] or row["slide_id"]]
         if row["reason"] and not row["set_aside"]:
-            own.append(f"{row['slide_id']}: {row['reason']}")
+            patient_reasons.append(f"{row['slide_id']}: {row['reason']}")
     return reasons
 
 
 def _outvoted(slides: pa.Table, patients: pa.Table, positive: str | None) -> Iterator[tuple[str, str]]:
-    """The patient and id of each slide that is called positive although its patient is not."""
-    calls = {(row["patient_id"], row["split"]): row["predicted"] for row in patients.to_pylist()}
+    """Yields the patient and id of each slide that is predicted positive although its patient is not."""
+    predicted = {(row["patient_id"], row["split"]): row["predicted"] for row in patients.to_pylist()}
     for row in slides.select(["slide_id", "patient_id", "split", "predicted"]).to_pylist():
         patient = row["patient_id"] or row["slide_id"]
-        if row["predicted"] == positive and calls[patient, row["split"]] != positive:
+        if row["predicted"] == positive and predicted[patient, row["split"]] != positive:
             yield patient, row["slide_id"]
 
 
-def _verdict(reasons: Sequence[str]) -> Row:
+def _flag(reasons: Sequence[str]) -> Row:
     return {"flagged": bool(reasons), "reason": "; ".join(reasons) or None}
 
 
@@ -99,7 +108,7 @@ def _with_rows(table: pa.Table, rows: Sequence[Row]) -> pa.Table:
     return pa.concat_tables([table, pa.Table.from_pylist(rows, table.schema)])
 
 
-def _beside(table: pa.Table, rows: Sequence[Row], types: Mapping[str, pa.DataType]) -> pa.Table:
+def _with_columns(table: pa.Table, rows: Sequence[Row], types: Mapping[str, pa.DataType]) -> pa.Table:
     for name, kind in types.items():
         table = table.append_column(name, pa.array([row[name] for row in rows], kind))
     return table

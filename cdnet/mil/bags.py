@@ -1,4 +1,4 @@
-"""Bags of features, spooled into one file, so that they need not fit in memory."""
+"""Bags of features. They are copied into one scratch file, so they need not fit in memory."""
 
 import hashlib
 import tempfile
@@ -17,10 +17,12 @@ MAX_INSTANCES = 16_000_000
 
 
 Reader = Callable[[str], Iterator[tuple[str, np.ndarray]]]
-"""A file's feature rows in bounded pieces, each a slide id and float32 (n, F)."""
+"""Reads a file in chunks of bounded size. Each chunk is a slide id and some of its rows, as float32 (n, F)."""
 
 
 class BagInfo(NamedTuple):
+    """Where a slide's bag is stored, its size, and a digest of its content."""
+
     file: str
     rows: int
     content: str
@@ -28,7 +30,7 @@ class BagInfo(NamedTuple):
 
 
 def survey_bags(files: Sequence[str], read: Reader) -> dict[str, BagInfo]:
-    """Each slide's bag. Its rows may lie anywhere in a file, but not in two: those could be two bags."""
+    """Finds each slide's bag. A slide with rows in two files is refused, since they could be two different bags."""
     found: dict[str, BagInfo] = {}
     for file in files:
         counts: Counter[str] = Counter()
@@ -37,17 +39,18 @@ def survey_bags(files: Sequence[str], read: Reader) -> dict[str, BagInfo]:
             counts[slide_id] += len(rows)
             hashes[slide_id].update(np.ascontiguousarray(rows).data)
             if slide_id in found:
-                raise Refusal(f"Slide {slide_id} has features in both {found[slide_id].file} and {file}.")
+                raise Refusal(f"Slide {slide_id} has features in both {found[slide_id].file} and {file}. Remove one.")
             if counts[slide_id] > MAX_INSTANCES:
                 raise Refusal(f"Slide {slide_id} has more than the limit of {MAX_INSTANCES:,} feature rows.")
             if len(found) + len(counts) > MAX_SLIDES:
                 raise Refusal(f"{file} brings the cohort above the limit of {MAX_SLIDES:,} slides.")
-        found |= {name: BagInfo(file, rows, hashes[name].hexdigest()[:32], read) for name, rows in counts.items()}
+        for slide_id, size in counts.items():
+            found[slide_id] = BagInfo(file, size, hashes[slide_id].hexdigest()[:32], read)
     return dict(sorted(found.items()))
 
 
 def evenly(total: int, most: int) -> list[int]:
-    """At most so many places in a list of that length, from its first to its last."""
+    """Returns up to `most` evenly spaced indices into a list of length `total`, from its first item to its last."""
     return np.linspace(0, total - 1, min(most, total)).round().astype(int).tolist()
 
 
@@ -58,10 +61,11 @@ class BagList(Protocol):
 
 
 class Subset:
-    """Some of the bags, none of which is read until it is asked for."""
+    """A lazy view of some of the bags."""
 
     def __init__(self, bags: BagList, indices: np.ndarray) -> None:
-        self._bags, self._indices = bags, indices.tolist()
+        self._bags = bags
+        self._indices = indices.tolist()
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -76,26 +80,32 @@ class Bags:
     def __init__(self, wanted: Mapping[str, BagInfo], scratch: Path) -> None:
         self.width = 0
         self._starts = np.cumsum([0, *(bag.rows for bag in wanted.values())])
-        # It has no name, so a killed run leaves nothing. Mapping it would count every page as this process's memory.
+        # The file has no name, so a killed run leaves nothing behind.
+        # It is not memory-mapped, because every mapped page would count as this process's memory.
         self._spool = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
-        filled = dict(zip(wanted, self._starts.tolist(), strict=False))
-        ends = dict(zip(wanted, self._starts[1:].tolist(), strict=True))
-        for file, read in {bag.file: bag.read for bag in wanted.values()}.items():
+        next_row = dict(zip(wanted, self._starts.tolist(), strict=False))
+        end_row = dict(zip(wanted, self._starts[1:].tolist(), strict=True))
+        readers = {bag.file: bag.read for bag in wanted.values()}
+        for file, read in readers.items():
             for slide_id, rows in read(file):
                 if slide_id not in wanted:
                     continue
                 self.width = self.width or rows.shape[1]
                 if rows.shape[1] != self.width:
-                    raise Refusal(f"Slide {slide_id} has {rows.shape[1]} features a row; others have {self.width}.")
+                    raise Refusal(
+                        f"Slide {slide_id} has {rows.shape[1]} features per patch, but other slides have {self.width}. "
+                        "Use features from one encoder."
+                    )
                 if not np.isfinite(rows).all():
-                    raise Refusal(f"Slide {slide_id} has missing or infinite features in {file}.")
-                start, filled[slide_id] = filled[slide_id], filled[slide_id] + len(rows)
-                if filled[slide_id] <= ends[slide_id]:
-                    self._seek(start)
+                    raise Refusal(f"Slide {slide_id} has missing or infinite features in {file}. Embed it again.")
+                self._seek(next_row[slide_id])
+                next_row[slide_id] += len(rows)
+                if next_row[slide_id] <= end_row[slide_id]:
                     self._spool.write(np.ascontiguousarray(rows, np.float32).data)
-        if changed := [slide_id for slide_id in wanted if filled[slide_id] != ends[slide_id]]:
-            raise Refusal(f"{wanted[changed[0]].file} no longer holds the features of slide {changed[0]}.")
+        for slide_id, bag in wanted.items():
+            if next_row[slide_id] != end_row[slide_id]:
+                raise Refusal(f"{bag.file} no longer holds the features of slide {slide_id}. Run the command again.")
 
     def __len__(self) -> int:
         return len(self._starts) - 1

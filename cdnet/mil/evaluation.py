@@ -1,4 +1,4 @@
-"""The protocol: classifiers and calibration from training slides, and the one look at the test slides."""
+"""The evaluation protocol: train and calibrate without the test slides, then score the test slides once."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,36 +12,42 @@ from cdnet.config.evaluation import MilSettings
 from cdnet.mil.bags import BagList, Subset
 from cdnet.mil.calibration import Calibration, positive_class
 from cdnet.mil.fitting import Fit, Member, fit, pooled
-from cdnet.mil.rounds import Round, learnt_by_any, rounds_of, tested_by_any
+from cdnet.mil.folds import OuterFold, in_any_development, in_any_test, outer_folds
 from cdnet.mil.sites import SitePlan, hold_out_sites, site_alone
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ScoredEnsemble:
+    """The trained classifiers of all outer folds, and their predictions for the cohort."""
+
     fit: Fit
-    round_of: np.ndarray
-    """(K,): the round that each classifier was trained for."""
+    fold_of: np.ndarray
+    """(K,): the outer fold that each classifier was trained for."""
     calibration: Calibration
-    """For the whole ensemble, on new slides."""
+    """The calibration of the whole ensemble, for use on new slides."""
     probabilities: np.ndarray
-    """(B, C). A test slide's come from classifiers and a calibration that never saw its patient. A training
-    slide's come from the classifiers that validated on it, if any did."""
+    """(B, C). A test slide is scored by classifiers and a calibration that never saw its patient.
+
+    A training slide is scored by the classifiers that validated on it, or by all of them if none did.
+    """
     attention_spread: np.ndarray
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Each way of scoring holds probabilities, (B, C), with NaN for the slides that it does not test."""
+    """The model, and each method's probabilities, (B, C). They are NaN for slides that the method does not test."""
 
     classes: list[str]
     labels: np.ndarray
-    model: Outcome
-    usual: np.ndarray
-    floor: np.ndarray
+    model: ScoredEnsemble
+    in_distribution: np.ndarray
+    """The main result: the model on the project's own test slides."""
+    baseline: np.ndarray
+    """Mean pooling on the same slides."""
     site_alone: np.ndarray
     site_plan: SitePlan
     site_held_out: np.ndarray
-    site_held_out_floor: np.ndarray
+    site_held_out_baseline: np.ndarray
     means: np.ndarray
     """(B, F): each slide's mean features."""
 
@@ -49,88 +55,105 @@ class Evaluation:
 def evaluate(
     bags: BagList, cases: Sequence[Case], scheme: Scheme, settings: MilSettings, progress: Callable[[int, int], None]
 ) -> Evaluation:
-    """`progress` is told the epochs done and their total."""
+    """Trains and scores the model and its baselines. `progress` is called with the epochs done and their total."""
     classes = classes_of(cases)
-    labels, positive = np.array([classes.index(case.label) for case in cases]), positive_class(classes, settings)
-    usual = rounds_of(cases, scheme, settings)
-    by_site = hold_out_sites(cases, usual, settings)
-    epochs, total = count(1), settings.epochs * (1 + bool(by_site.rounds))
-    means, linear = pooled(bags), settings.model_copy(update={"classifier": "mean_pooling"})
+    labels = np.array([classes.index(case.label) for case in cases])
+    positive = positive_class(classes, settings)
+    folds = outer_folds(cases, scheme, settings)
+    site_plan = hold_out_sites(cases, folds, settings)
+    means = pooled(bags)
+    mean_pooling = settings.model_copy(update={"classifier": "mean_pooling"})
+    epochs = count(1)
+    total = settings.epochs * (2 if site_plan.folds else 1)
 
-    def with_floor(rounds: Sequence[Round]) -> tuple[Outcome, np.ndarray, np.ndarray]:
-        own = train_and_score(bags, labels, positive, rounds, settings, lambda: progress(next(epochs), total))
-        floor = own if settings == linear else train_and_score(means, labels, positive, rounds, linear)
-        tested = tested_by_any(rounds)[:, None]
-        scores, floors = (np.where(tested, each.probabilities, np.nan) for each in (own, floor))
-        return own, scores, floors
+    def with_baseline(folds: Sequence[OuterFold]) -> tuple[ScoredEnsemble, np.ndarray, np.ndarray]:
+        """Returns the trained model, its test probabilities, and those of mean pooling."""
+        model = baseline = train_and_score(
+            bags, labels, positive, folds, settings, lambda: progress(next(epochs), total)
+        )
+        if settings != mean_pooling:
+            baseline = train_and_score(means, labels, positive, folds, mean_pooling)
+        tested = in_any_test(folds)[:, None]
+        return model, np.where(tested, model.probabilities, np.nan), np.where(tested, baseline.probabilities, np.nan)
 
-    if settings == linear:  # Other classifiers note their own device, and the baseline beside them notes none.
+    if settings == mean_pooling:  # The networks record their own device. As a mere baseline, this records none.
         compute.note("devices", "cpu")
     progress(0, total)
-    model, scores, floor = with_floor(usual)
-    if by_site.rounds:
-        _, unseen, unseen_floor = with_floor(by_site.rounds)
+    model, in_distribution, baseline = with_baseline(folds)
+    if site_plan.folds:
+        _, held_out, held_out_baseline = with_baseline(site_plan.folds)
+    elif site_plan.already_held_out:
+        held_out, held_out_baseline = in_distribution, baseline
     else:
-        unseen, unseen_floor = (scores, floor) if by_site.is_usual else (scores * np.nan, floor * np.nan)
+        held_out = held_out_baseline = np.full_like(baseline, np.nan)
     progress(total, total)
-    alone = site_alone(cases, labels, usual, settings.seed)
-    return Evaluation(classes, labels, model, scores, floor, alone, by_site, unseen, unseen_floor, means[:, 0])
+    return Evaluation(
+        classes=classes,
+        labels=labels,
+        model=model,
+        in_distribution=in_distribution,
+        baseline=baseline,
+        site_alone=site_alone(cases, labels, folds, settings.seed),
+        site_plan=site_plan,
+        site_held_out=held_out,
+        site_held_out_baseline=held_out_baseline,
+        means=means[:, 0],
+    )
 
 
 def train_and_score(
     bags: BagList,
     labels: np.ndarray,
     positive: int | None,
-    rounds: Sequence[Round],
+    folds: Sequence[OuterFold],
     settings: MilSettings,
     on_epoch: Callable[[], None] = lambda: None,
-) -> Outcome:
-    fitted, round_of, validates = _train(bags, labels, positive, rounds, settings, on_epoch)
-    ensemble, validated = fitted.ensemble, validates.any(0)
-    held_out, spreads = np.zeros((*validates.shape, ensemble.network.outputs)), np.zeros(len(bags))
-    for at in np.flatnonzero(validated).tolist():
-        _, spreads[at], held_out[validates[:, at], at], _ = ensemble.score(bags[at], validates[:, at])
+) -> ScoredEnsemble:
+    """Trains the classifiers of all outer folds together, calibrates them, and scores every slide."""
+    fold_of, trains, validates = _member_splits(folds, settings)
+    seeds = np.random.SeedSequence(settings.seed).generate_state(len(fold_of)).tolist()
+    # Slides that no classifier learns from are left out altogether, so that they cannot change the shuffling.
+    used = np.flatnonzero(in_any_development(folds))
+    members = list(map(Member, trains[:, used], validates[:, used], seeds))
+    outputs = np.arange(labels.max() + 1) if positive is None else positive
+    fitted = fit(Subset(bags, used), labels[used, None] == outputs, members, settings, on_epoch)
 
-    def voted(own: np.ndarray) -> np.ndarray:
-        """(B, C): each slide's mean logits from those of these classifiers that validated on it."""
-        return held_out[own].sum(0) / np.maximum(1, validates[own].sum(0))[:, None]
+    validated = validates.any(0)
+    validation_logits = np.zeros((*validates.shape, fitted.ensemble.network.outputs))  # (K, B, C)
+    spreads = np.zeros(len(bags))
+    for slide in np.flatnonzero(validated).tolist():
+        score = fitted.ensemble.score(bags[slide], validates[:, slide])
+        validation_logits[validates[:, slide], slide] = score.by_member
+        spreads[slide] = score.attention_spread
 
-    def calibrate(own: np.ndarray) -> Calibration:
-        held = validates[own].any(0)
-        return Calibration.fit(voted(own)[held], labels[held], positive)
+    def mean_validation_logits(chosen: np.ndarray) -> np.ndarray:
+        """Returns (B, C): each slide's mean logits from the chosen classifiers that validated on it."""
+        return validation_logits[chosen].sum(0) / np.maximum(1, validates[chosen].sum(0))[:, None]
 
-    def judge(slides: np.ndarray, own: np.ndarray, calibration: Calibration) -> None:
-        for at in np.flatnonzero(slides).tolist():
-            logits[at], spreads[at], *_ = ensemble.score(bags[at], own)
+    def calibrate(chosen: np.ndarray) -> Calibration:
+        slides = validates[chosen].any(0)
+        return Calibration.fit(mean_validation_logits(chosen)[slides], labels[slides], positive)
+
+    def predict(slides: np.ndarray, chosen: np.ndarray, calibration: Calibration) -> None:
+        for slide in np.flatnonzero(slides).tolist():
+            logits[slide], spreads[slide], *_ = fitted.ensemble.score(bags[slide], chosen)
         probabilities[slides] = calibration.probabilities(logits[slides])
 
-    everyone = round_of >= 0
-    overall, logits = calibrate(everyone), voted(everyone)
+    everyone = np.ones(len(members), bool)
+    overall = calibrate(everyone)
+    logits = mean_validation_logits(everyone)
     probabilities = overall.probabilities(logits)
-    judge(~validated & ~tested_by_any(rounds), everyone, overall)
-    for number, each in enumerate(rounds):
-        judge(each.tests, round_of == number, calibrate(round_of == number))
-    return Outcome(fitted, round_of, overall, probabilities, spreads)
+    predict(~validated & ~in_any_test(folds), everyone, overall)
+    for number, fold in enumerate(folds):
+        predict(fold.test, fold_of == number, calibrate(fold_of == number))
+    return ScoredEnsemble(fitted, fold_of, overall, probabilities, spreads)
 
 
-def _train(
-    bags: BagList,
-    labels: np.ndarray,
-    positive: int | None,
-    rounds: Sequence[Round],
-    settings: MilSettings,
-    on_epoch: Callable[[], None],
-) -> tuple[Fit, np.ndarray, np.ndarray]:
-    """The classifiers of all the rounds as one batch, each one's round, (K,), and its validation slides, (K, B)."""
+def _member_splits(folds: Sequence[OuterFold], settings: MilSettings) -> tuple[np.ndarray, ...]:
+    """Returns each classifier's outer fold, (K,), its training slides, (K, B), and its validation slides, (K, B)."""
     seeds = 1 if settings.classifier == "mean_pooling" else settings.seeds
-    parts = [(number, held) for number, each in enumerate(rounds) for held in each.validations for _ in range(seeds)]
-    round_of, validates = map(np.array, zip(*parts, strict=True))
-    # Slides that nothing learns from are not even listed, so that they cannot change the order of the others.
-    seen = np.flatnonzero(learnt_by_any(rounds))
-    first_weights = np.random.SeedSequence(settings.seed).generate_state(len(parts)).tolist()
-    members = [
-        Member((rounds[number].learns & ~held)[seen], held[seen], seed)
-        for (number, held), seed in zip(parts, first_weights, strict=True)
-    ]
-    targets = labels[seen, None] == (np.arange(labels.max() + 1) if positive is None else positive)
-    return fit(Subset(bags, seen), targets, members, settings, on_epoch), round_of, validates
+    splits = []
+    for number, fold in enumerate(folds):
+        for validation in fold.validations:
+            splits += [(number, fold.development & ~validation, validation)] * seeds
+    return tuple(map(np.array, zip(*splits, strict=True)))

@@ -1,6 +1,7 @@
-"""The bags in a Parquet file, whoever wrote it."""
+"""Reads bags from a Parquet file, written by cdnet or by another tool."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,17 +12,18 @@ import pyarrow.parquet as pq
 from cdnet.errors import Refusal
 
 _SLIDE_COLUMNS = ("slide_id", "slide", "bag")
-_ROWS_A_READ = 8192
+_ROWS_PER_READ = 8192
 
 
 def parquet_parts(path: Path) -> Iterator[tuple[str, np.ndarray]]:
-    """The file's feature rows in bounded pieces, each of one slide."""
+    """Yields the file's feature rows in chunks of bounded size, each with the id of its slide."""
     try:
         with pq.ParquetFile(path) as file:
             names = {name.casefold(): name for name in file.schema_arrow.names}
-            if not (slide := slide_column(names)) or "features" not in names:
+            slide = slide_column(names)
+            if not slide or "features" not in names:
                 raise Refusal(f"{path} needs the columns slide_id and features; it has: {', '.join(names.values())}.")
-            for batch in file.iter_batches(_ROWS_A_READ, columns=[slide, names["features"]]):
+            for batch in file.iter_batches(_ROWS_PER_READ, columns=[slide, names["features"]]):
                 if batch[slide].null_count:
                     raise Refusal(f"{path} has rows with no {slide}.")
                 yield from by_slide(batch[slide], _matrix(batch[names["features"]], path))
@@ -30,24 +32,22 @@ def parquet_parts(path: Path) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def slide_column(names: Mapping[str, str]) -> str | None:
-    """Of a file's columns, which are given by their names in lower case."""
+    """Returns the column that holds slide ids. `names` maps each column's lower-case name to its real one."""
     return next((names[name] for name in _SLIDE_COLUMNS if name in names), None)
 
 
 def by_slide(slide_ids: pa.Array, rows: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-    """Each slide's rows, in their order."""
+    """Groups the rows by slide, keeping their order within each slide."""
     coded = slide_ids.cast(pa.string()).dictionary_encode()
     codes = coded.indices.to_numpy()
-    places = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
-    return zip(coded.dictionary.to_pylist(), (rows[at] for at in places), strict=True)
+    groups = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+    return zip(coded.dictionary.to_pylist(), (rows[group] for group in groups), strict=True)
 
 
 def _matrix(column: pa.Array, path: Path) -> np.ndarray:
-    try:
+    with suppress(pa.ArrowException):  # The column does not hold lists of numbers.
         lengths = pc.list_value_length(column).unique().to_pylist()
         if len(lengths) == 1 and lengths[0]:
             values = column.flatten().cast(pa.float32(), safe=False)
             return values.to_numpy(zero_copy_only=False).reshape(len(column), -1)
-    except pa.ArrowException:
-        pass
     raise Refusal(f"Every row of {path} needs a list of numbers in `features`, all of one length.")

@@ -1,18 +1,19 @@
-"""Slides as points on a plane, near each other if their features are alike."""
+"""Projects slides onto a plane for the report, so that slides with similar features lie close together."""
 
 import numpy as np
 
-_FEWEST_FOR_TSNE = 100
+_MIN_FOR_TSNE = 100
 _COMPONENTS = 50
 
 
 def project(means: np.ndarray) -> tuple[np.ndarray, str]:
-    """(N, 2) points for (N, F) vectors, and the method's name. Labels and sites have no say in it."""
+    """Returns a point, (B, 2), for each slide's mean features, (B, F), and the name of the method."""
     centred = means - means.mean(0)
     scaled = centred / np.maximum(centred.std(0), 1e-6 * np.abs(means).max() or 1)
-    left, lengths, _ = np.linalg.svd(scaled, full_matrices=False)
-    components = np.pad((left * lengths)[:, :_COMPONENTS], ((0, 0), (0, 1)))
-    if len(np.unique(components.round(6), axis=0)) < _FEWEST_FOR_TSNE:
+    left, singular_values, _ = np.linalg.svd(scaled, full_matrices=False)
+    # The extra column of zeros provides a second axis when there is only one feature.
+    components = np.pad((left * singular_values)[:, :_COMPONENTS], ((0, 0), (0, 1)))
+    if len(np.unique(components.round(6), axis=0)) < _MIN_FOR_TSNE:
         return components[:, :2], "the first two principal components"
     from sklearn.manifold import TSNE
 

@@ -1,7 +1,7 @@
-"""What a model's training slides were like, so that a slide unlike them can be told.
+"""Out-of-distribution detection: a summary of a model's training slides, and a new slide's distance from them.
 
-A slide has two distances from the training patches. That of its median patch finds a slide that is strange throughout.
-That of its most-attended patches finds a few strange ones that decide the prediction.
+A slide has two distances from the training patches. The median distance finds a slide that is unusual throughout.
+The attention-weighted distance finds a few unusual patches that decide the prediction.
 """
 
 import math
@@ -18,98 +18,107 @@ from cdnet.errors import Refusal, check_version
 from cdnet.mil.bags import BagList, evenly
 
 VERSION = 2
-FEWEST_PATIENTS = 5
+MIN_PATIENTS = 5
 
 _FOLDS = 10
 _SHRINKAGE = 0.01
-_MOST_SLIDES, _MOST_ROWS, _MOST_FEATURES = 2048, 32_768, 1024
-_MOST_ATTENDED = 256
-"""The most patches that are measured for one attention map."""
-_LEAST_DISTANCE = 1e-6
+_MAX_SLIDES = 2048
+_MAX_ROWS = 32_768
+_MAX_FEATURES = 1024
+_ATTENDED_DRAWS = 256
+"""The number of patches that are sampled from one attention map."""
+_MIN_DISTANCE = 1e-6
 
 Attend = Callable[[np.ndarray], np.ndarray]
-"""Gives a bag's attention, (C, N): for each output of the classifier, weights that sum to 1."""
+"""Returns a bag's attention, (C, N): for each output of the classifier, weights that sum to 1."""
 
 
 @dataclass(frozen=True)
 class Gaussian:
-    """Of patch features. Distances from it are Mahalanobis's."""
+    """A normal distribution of patch features, from which Mahalanobis distances are measured."""
 
     mean: np.ndarray
     whitening: np.ndarray
 
     @classmethod
-    def of(cls, count: np.ndarray, total: np.ndarray, products: np.ndarray) -> Self:
+    def from_moments(cls, moments: Sequence[np.ndarray], centre: np.ndarray) -> Self:
+        """Fits it to the `_moments` of rows from which `centre` was subtracted."""
+        count, total, products = moments
         mean = total / count
         covariance = products / count - np.outer(mean, mean)
         variance = covariance.diagonal()
         # A feature that is constant in training gets a typical variance, or any change in it would be infinitely far.
-        floor = np.where(variance > 1e-9 * variance.max(), variance, variance.mean() or 1.0)
-        return cls(mean, np.linalg.inv(np.linalg.cholesky(covariance + _SHRINKAGE * np.diag(floor))).T)
+        ridge = np.where(variance > 1e-9 * variance.max(), variance, variance.mean() or 1.0)
+        cholesky = np.linalg.cholesky(covariance + _SHRINKAGE * np.diag(ridge))
+        return cls(mean + centre, np.linalg.inv(cholesky).T.astype(np.float32))
 
     def median_distance(self, rows: np.ndarray) -> float:
         return float(np.median(self._distances(rows)))
 
     def attended_distance(self, rows: np.ndarray, attention: np.ndarray) -> float:
-        """The patches' mean distance, weighted by attention. Of several outputs, the furthest counts."""
+        """Returns the patches' attention-weighted mean distance. With several outputs, it is the largest of them."""
         return max(float(self._distances(rows[_draw(weights)]).mean()) for weights in attention)
 
     def _distances(self, rows: np.ndarray) -> np.ndarray:
         pieces = np.array_split(rows, math.ceil(len(rows) / 4096))
         lengths = [np.linalg.norm((piece - self.mean) @ self.whitening, axis=1) for piece in pieces]
-        return np.concatenate(lengths).clip(_LEAST_DISTANCE)
+        return np.concatenate(lengths).clip(_MIN_DISTANCE)
 
 
 @dataclass(frozen=True)
 class Reference:
+    """The training distribution, as it is stored in a model's folder."""
+
     rows: np.ndarray
     """The size of each training bag, ascending."""
     gaussian: Gaussian
     held_out: np.ndarray
-    """For each training patient, its furthest slide's median distance from a Gaussian fitted without that patient.
+    """For each training patient, the largest median distance of their slides from a Gaussian fitted without them.
 
-    Empty if there were too few patients.
+    It is empty if there were too few patients.
     """
     held_out_attended: np.ndarray
     """The same for the attended distance. It is also empty in a file of version 1."""
     unjudged: bool
-    """Whether the training bags may have held patches that tiling never judged, such as glass."""
+    """Whether the training bags may include patches that were never checked for tissue, such as bare glass."""
 
     @classmethod
     def fit(cls, bags: BagList, patients: Sequence[str], attend: Attend, unjudged: bool) -> Self:
-        every = math.ceil(len(bags) / _MOST_SLIDES)
+        stride = math.ceil(len(bags) / _MAX_SLIDES)
         sizes, samples = [], []
-        for at in range(0, len(bags), every):
-            sizes.append(len(bag := bags[at]))
-            samples.append(_sample(bag, _MOST_ROWS * every // len(bags)))
+        for index in range(0, len(bags), stride):
+            bag = bags[index]
+            sizes.append(len(bag))
+            rows = evenly(len(bag), _MAX_ROWS * stride // len(bags))
+            samples.append(_narrow(bag)[rows].astype(np.float64))
         centre = np.mean([sample.mean(0) for sample in samples], 0)
-        names, patient = np.unique(patients[::every], return_inverse=True)
-        folds = [np.flatnonzero(patient % _FOLDS == fold) for fold in range(min(_FOLDS, len(names)))]
-        moments = [_moments(np.concatenate([samples[at] for at in fold]) - centre) for fold in folds]
-        whole = [np.sum(part, 0) for part in zip(*moments, strict=True)]
+        names, patient = np.unique(patients[::stride], return_inverse=True)
+        folds = [np.flatnonzero(patient % _FOLDS == fold).tolist() for fold in range(min(_FOLDS, len(names)))]
+        moments = []
+        for fold in folds:
+            moments.append(_moments(np.concatenate([samples[index] for index in fold]) - centre))
+        totals = [np.sum(moment, 0) for moment in zip(*moments, strict=True)]
+        gaussian = Gaussian.from_moments(totals, centre)
+        if len(names) < MIN_PATIENTS:
+            return cls(np.sort(sizes), gaussian, np.zeros(0), np.zeros(0), unjudged)
 
-        def gaussian_of(sums: Sequence[np.ndarray]) -> Gaussian:
-            centred = Gaussian.of(*sums)
-            return Gaussian(centred.mean + centre, centred.whitening.astype(np.float32))
-
-        if len(names) < FEWEST_PATIENTS:
-            return cls(np.sort(sizes), gaussian_of(whole), np.zeros(0), np.zeros(0), unjudged)
-        medians, attended = np.zeros(len(samples)), np.zeros(len(samples))
-        for fold, own in zip(folds, moments, strict=True):
-            others = gaussian_of([total - part for total, part in zip(whole, own, strict=True)])
-            for at in fold.tolist():
-                bag = bags[at * every]
-                medians[at] = others.median_distance(samples[at])
-                attended[at] = others.attended_distance(_narrow(bag), attend(bag))
-        held_out = _furthest(medians, patient), _furthest(attended, patient)
-        return cls(np.sort(sizes), gaussian_of(whole), *held_out, unjudged)
+        # Cross-validation: each patient is measured against a Gaussian that was fitted to the other folds.
+        medians, attended = np.zeros((2, len(names)))
+        for fold, fold_moments in zip(folds, moments, strict=True):
+            others = Gaussian.from_moments(list(map(np.subtract, totals, fold_moments)), centre)
+            for index in fold:
+                bag = bags[index * stride]
+                person = patient[index]
+                medians[person] = max(medians[person], others.median_distance(samples[index]))
+                attended[person] = max(attended[person], others.attended_distance(_narrow(bag), attend(bag)))
+        return cls(np.sort(sizes), gaussian, np.sort(medians), np.sort(attended), unjudged)
 
     def distance(self, bag: np.ndarray) -> float:
-        """That of the median patch. It is 1 for a typical patient whom the reference has not seen."""
+        """Returns the median patch's distance, scaled so that a typical unseen patient has 1."""
         return self.gaussian.median_distance(_narrow(bag)) / float(np.median(self.held_out))
 
     def attended_distance(self, bag: np.ndarray, attention: np.ndarray) -> float:
-        """That of the most-attended patches. It too is 1 for a typical patient."""
+        """Returns the attention-weighted distance, scaled so that a typical unseen patient has 1."""
         return self.gaussian.attended_distance(_narrow(bag), attention) / float(np.median(self.held_out_attended))
 
     def save(self, path: Path) -> None:
@@ -130,26 +139,29 @@ class Reference:
                 version = int(file.metadata()["version"])
                 check_version(path, version, VERSION)
                 gaussian = Gaussian(file.get_tensor("mean"), file.get_tensor("whitening"))
-                attended, unjudged = np.zeros(0), True
+                attended = np.zeros(0)
+                unjudged = True
                 if version > 1:
-                    attended, unjudged = file.get_tensor("held_out_attended"), file.get_tensor("unjudged").item()
+                    attended = file.get_tensor("held_out_attended")
+                    unjudged = file.get_tensor("unjudged").item()
                 return cls(file.get_tensor("rows"), gaussian, file.get_tensor("held_out"), attended, unjudged)
         except (OSError, SafetensorError, LookupError, TypeError, ValueError) as error:
             raise Refusal(f"The model's reference {path} is damaged: {error}") from None
 
 
 def distance_limit(held_out: np.ndarray, false_alarms: float) -> float:
-    """The distance that only that share of new patients from the same cohort pass, where 1 is typical.
+    """Returns the scaled distance that only the fraction `false_alarms` of new, in-distribution patients exceed.
 
     It is the upper prediction limit of a log-normal distribution, so it is wider for fewer or more varied patients.
     If the furthest patients show a longer tail than that, the limit is raised by as much as they exceed it.
     """
     from scipy.special import stdtrit
 
-    logs, n = np.log(held_out), len(held_out)
+    logs = np.log(held_out)
+    n = len(held_out)
 
-    def predicted(share: float) -> float:
-        student_t = stdtrit(n - 1, 1 - share)
+    def predicted(tail: float) -> float:
+        student_t = stdtrit(n - 1, 1 - tail)
         return math.exp(logs.mean() + student_t * logs.std(ddof=1) * math.sqrt(1 + 1 / n))
 
     rarest_seen = max(false_alarms, 1 / (n + 1))
@@ -159,27 +171,18 @@ def distance_limit(held_out: np.ndarray, false_alarms: float) -> float:
 
 
 def _draw(attention: np.ndarray) -> np.ndarray:
-    """Row numbers at even steps of cumulative attention, so a patch is drawn in proportion to its attention."""
+    """Samples patch indices in proportion to their attention, at even steps of its cumulative sum."""
     order = np.argsort(attention, kind="stable")
     cumulative = np.cumsum(attention[order], dtype=np.float64)
-    steps = (np.arange(_MOST_ATTENDED) + 0.5) / _MOST_ATTENDED
+    steps = (np.arange(_ATTENDED_DRAWS) + 0.5) / _ATTENDED_DRAWS
     return order[np.searchsorted(cumulative, steps * cumulative[-1])]
 
 
-def _furthest(distances: np.ndarray, patient: np.ndarray) -> np.ndarray:
-    """Each patient's largest, in ascending order."""
-    largest = np.zeros(patient.max() + 1)
-    np.maximum.at(largest, patient, distances)
-    return np.sort(largest)
-
-
 def _narrow(bag: np.ndarray) -> np.ndarray:
-    return bag[:, :: math.ceil(bag.shape[1] / _MOST_FEATURES)]
-
-
-def _sample(bag: np.ndarray, most: int) -> np.ndarray:
-    return _narrow(bag)[evenly(len(bag), most)].astype(np.float64)
+    """Keeps evenly spaced features of a very wide bag, which bounds the size of the covariance matrix."""
+    return bag[:, :: math.ceil(bag.shape[1] / _MAX_FEATURES)]
 
 
 def _moments(rows: np.ndarray) -> list[np.ndarray]:
+    """Returns the rows' count, sum and sum of outer products. These add up across folds."""
     return [np.array(len(rows)), rows.sum(0), rows.T @ rows]

@@ -1,5 +1,6 @@
-"""How much of a score may be owed to recognising the hospital: its stain, its scanner, its patients."""
+"""Measures how much of a score may come from recognising the hospital, by its stain, scanner or patients."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,122 +15,155 @@ from cdnet.cohort.stratify import stratify
 from cdnet.cohort.text import normalize_name
 from cdnet.config.evaluation import MilSettings
 from cdnet.errors import Refusal
-from cdnet.mil.rounds import Round, learnt_by_any, new_round, tested_by_any
+from cdnet.mil.folds import OuterFold, in_any_development, in_any_test, outer_fold
 from cdnet.wording import count, examples
 
-_FEWEST_MEMBERS = 2
-_LOOKUP_FOLDS = 5
+_MIN_MEMBERS = 2
+_SITE_ALONE_FOLDS = 5
 
 
 class SitePlan(NamedTuple):
-    rounds: list[Round]
-    """To train beside the usual ones."""
+    """How to get a score with sites held out."""
+
+    folds: list[OuterFold]
+    """The outer folds to train in addition to the project's own."""
     note: str
-    """How the site-held-out score comes about, or why there is none."""
-    is_usual: bool = False
-    """The usual score is one already."""
+    """For the report: how the score was obtained, or why there is none."""
+    already_held_out: bool = False
+    """Whether the project's own split already holds out every test site."""
 
 
-def sites_of(cases: Sequence[Case]) -> np.ndarray:
-    """Empty where a slide's site is unknown."""
-    return np.array([normalize_name(case.site or "") for case in cases])
+def hold_out_sites(cases: Sequence[Case], folds: Sequence[OuterFold], settings: MilSettings) -> SitePlan:
+    """Plans outer folds that score the test slides of `folds` again, with classifiers that never saw their site.
 
-
-def hold_out_sites(cases: Sequence[Case], usual: Sequence[Round], settings: MilSettings) -> SitePlan:
-    """Rounds that score the usual test slides again, by classifiers that saw nothing from their sites.
-
-    They learn from no slide that the usual classifiers could not, and there are about as many of them.
+    These classifiers learn only from slides that those of `folds` learn from, and there are about as many of them.
     """
-    sites, tested = sites_of(cases), tested_by_any(usual)
+    sites = _sites(cases)
     is_code = np.array([case.has_site_code for case in cases])
-    sites[is_code] = ""  # The code's hospital is unknown, and may be in training under another code.
+    sites[is_code] = ""  # The code's hospital is unknown, and may be in the training set under another code.
     known = sites != ""
-    if is_code.any() and len(set(sites[known])) < 2:
-        return SitePlan([], f"The sites are TCGA site codes, and one hospital may have several. {ADD_THE_TABLE}")
-    if not known.any():
-        return SitePlan([], "The sheet names no sites. Add a site column to learn how the score holds at a new one.")
-    if len(set(sites[known])) == 1:
-        return SitePlan([], "Only one site is named, so nothing here shows how the score holds at another.")
-    if not (known & tested).any():
-        return SitePlan([], "No test slide has a site.")
-    if known.all() and not _shares_sites(sites, usual):
-        return SitePlan([], "No test slide's site was trained on, so the usual score is the site-held-out one.", True)
+    n_sites = len(set(sites[known]))
+    tested = known & in_any_test(folds)
+    if is_code.any() and n_sites < 2:
+        return SitePlan([], f"The sites are TCGA site codes, and one hospital may have several codes. {ADD_THE_TABLE}")
+    if n_sites == 0:
+        return SitePlan([], "The label sheet names no sites. Add a site column to estimate performance at a new site.")
+    if n_sites == 1:
+        return SitePlan([], "Only one site is named, so performance at a new site could not be estimated.")
+    if not tested.any():
+        return SitePlan([], "No test slide has a site, so performance at a new site could not be estimated.")
+    if known.all() and not _shares_sites(sites, folds):
+        return SitePlan([], "Every test slide comes from a site that its classifiers were not trained on.", True)
     if not settings.site_folds:
-        return SitePlan([], "The site-held-out score was skipped, as mil.site_folds=0 asks.")
+        return SitePlan([], "Performance at a new site was not estimated, because mil.site_folds=0.")
 
-    learns = known & learnt_by_any(usual)
-    members = sum(len(each.validations) for each in usual)
-    for folds in range(min(max(settings.site_folds, 2), len(set(sites[known]))), 1, -1):
-        if rounds := _rounds(cases, _dealt(cases, sites, folds, settings.seed), known & tested, learns, settings):
-            most = max(_FEWEST_MEMBERS, -(-members // len(rounds)))
-            rounds = [each._replace(validations=each.validations[:most]) for each in rounds]
-            note = (
-                f"Sites were dealt into {folds} groups, and each test slide was scored again by classifiers that saw "
-                "no slide from its group. They learnt from fewer sites, and are not part of the model."
-            )
-            if unknown := int((~known).sum()):
-                note += f" {count(unknown, 'slide')} with no site, or only a TCGA site code, had no part in this."
-            return SitePlan(rounds, note)
+    development = known & in_any_development(folds)
+    members = sum(len(fold.validations) for fold in folds)
+    most_groups = min(max(settings.site_folds, 2), n_sites)
+    for n_groups in range(most_groups, 1, -1):
+        groups = _grouped_folds(cases, sites, n_groups, settings.seed)
+        site_folds = _site_folds(cases, groups, tested, development, settings)
+        if not site_folds:
+            continue
+        per_fold = max(_MIN_MEMBERS, math.ceil(members / len(site_folds)))
+        note = (
+            f"To estimate performance at a new site, the sites were divided into {n_groups} groups. Each test slide "
+            "was scored again by classifiers trained without its group. These extra classifiers learnt from fewer "
+            "sites, and are not part of the saved model."
+        )
+        if not known.all():
+            note += f" This leaves out {count((~known).sum(), 'slide')} with no site, or with only a TCGA site code."
+        return SitePlan([fold._replace(validations=fold.validations[:per_fold]) for fold in site_folds], note)
+
     labels = np.array([case.label for case in cases])
-    lonely = [label for label in sorted(set(labels.tolist())) if len(set(sites[learns & (labels == label)])) < 2]
-    if lonely:
-        cause = f"the training slides of class {examples(lonely)} come from one site, so site and class cannot be told apart"
+    confined = [label for label in np.unique(labels) if len(set(sites[development & (labels == label)])) < 2]
+    if confined:
+        cause = (
+            f"the training slides of class {examples(confined)} come from one site, "
+            "so the effects of site and class cannot be separated"
+        )
     else:
-        cause = "the other sites leave too few patients of some class to train and validate on"
+        cause = "the remaining sites would have too few patients of some class for training and validation"
     return SitePlan([], f"Sites cannot be held out: {cause}.")
 
 
-def site_alone(cases: Sequence[Case], labels: np.ndarray, usual: Sequence[Round], seed: int) -> np.ndarray:
-    """(B, C): for each test slide, the classes' shares among the training patients of its site. NaN for the rest,
-    for slides with no site, and for all unless there are two sites.
+def site_alone(cases: Sequence[Case], labels: np.ndarray, folds: Sequence[OuterFold], seed: int) -> np.ndarray:
+    """Predicts each test slide's class, (B, C), as the class frequencies among the training patients of its site.
 
-    Where the split keeps sites apart it would hide what they give away, so folds of patients stand in for it.
+    A row is NaN if the slide is not tested or has no site. Every row is NaN if there are fewer than two sites.
     """
-    sites, patients = sites_of(cases), np.array([normalize_name(case.patient) for case in cases])
-    known, shares = sites != "", np.full((len(cases), labels.max() + 1), np.nan)
+    sites = _sites(cases)
+    known = sites != ""
+    patients = _patients(cases)
+    probabilities = np.full((len(cases), labels.max() + 1), np.nan)
     if len(set(sites[known])) < 2:
-        return shares
-    pairs = [(each.tests, each.learns) for each in usual]
-    if not _shares_sites(sites, usual):
-        tested = tested_by_any(usual)
-        pairs = [(held & tested, ~held) for held in _dealt(cases, patients, _LOOKUP_FOLDS, seed)]
-    site = np.unique(sites, return_inverse=True)[1]
-    for tests, learns in pairs:
-        counts = np.zeros((site.max() + 1, shares.shape[1]))
-        for _, at, label in set(zip(patients[learns], site[learns], labels[learns], strict=True)):
-            counts[at, label] += 1
-        # One more patient, of the cohort's mix, settles a site that has none.
-        counts += (counts.sum(0) + 1) / (counts.sum(0) + 1).sum()
-        shares[tests & known] = (counts / counts.sum(1, keepdims=True))[site[tests & known]]
-    return shares
+        return probabilities
+    if _shares_sites(sites, folds):
+        splits = [(fold.test, fold.development) for fold in folds]
+    else:
+        # A split that keeps sites apart would hide what they reveal, so folds of patients are used instead.
+        tested = in_any_test(folds)
+        splits = [(group & tested, ~group) for group in _grouped_folds(cases, patients, _SITE_ALONE_FOLDS, seed)]
+    _, site_index = np.unique(sites, return_inverse=True)
+    for test, training in splits:
+        counts = np.zeros((site_index.max() + 1, probabilities.shape[1]))
+        for _, site, label in set(zip(patients[training], site_index[training], labels[training], strict=True)):
+            counts[site, label] += 1
+        # Each site gets one pseudo-patient with the cohort's class mix, in case it has no training patients.
+        prior = counts.sum(0) + 1
+        counts += prior / prior.sum()
+        frequencies = counts / counts.sum(1, keepdims=True)
+        probabilities[test & known] = frequencies[site_index[test & known]]
+    return probabilities
 
 
-def _shares_sites(sites: np.ndarray, rounds: Sequence[Round]) -> bool:
-    return any(set(sites[each.tests]) & set(sites[each.learns]) - {""} for each in rounds)
+def _sites(cases: Sequence[Case]) -> np.ndarray:
+    """Returns each slide's site, or an empty string where it is unknown."""
+    return np.array([normalize_name(case.site or "") for case in cases])
 
 
-def _dealt(cases: Sequence[Case], groups: np.ndarray, folds: int, seed: int) -> list[np.ndarray]:
-    """Masks that keep each named group of slides together, and give each fold its share of every class."""
+def _patients(cases: Sequence[Case]) -> np.ndarray:
+    return np.array([normalize_name(case.patient) for case in cases])
+
+
+def _shares_sites(sites: np.ndarray, folds: Sequence[OuterFold]) -> bool:
+    """Returns whether any fold tests on a site that it also learns from."""
+    return any(set(sites[fold.test]) & set(sites[fold.development]) - {""} for fold in folds)
+
+
+def _grouped_folds(cases: Sequence[Case], groups: np.ndarray, n_folds: int, seed: int) -> list[np.ndarray]:
+    """Returns a mask for each fold, stratified by class. Slides with the same name in `groups` stay together."""
     patients: dict[str, Counter[str]] = defaultdict(Counter)
-    for group, _, label in {(str(g), case.patient, case.label) for g, case in zip(groups, cases, strict=True) if g}:
+    distinct = {(group, case.patient, case.label) for group, case in zip(groups.tolist(), cases, strict=True) if group}
+    for group, _, label in distinct:
         patients[group][label] += 1
-    sides = stratify(patients, {str(number): 1 / folds for number in range(folds)}, {}, seed)
-    return [np.array([sides.get(group) == str(number) for group in groups]) for number in range(folds)]
+    shares = {str(number): 1 / n_folds for number in range(n_folds)}
+    assignment = stratify(patients, shares, {}, seed)
+    fold_of = np.array([assignment.get(group, "") for group in groups])
+    return [fold_of == name for name in shares]
 
 
-def _rounds(
-    cases: Sequence[Case], folds: Sequence[np.ndarray], tested: np.ndarray, learns: np.ndarray, settings: MilSettings
-) -> list[Round]:
-    """None at all unless every fold that has test slides can be trained for."""
-    # The sheet's own validation slides may all be from the sites that are held out.
-    cases, classes = [replace(case, validates=False) for case in cases], {case.label for case in cases}
-    patients, rounds = np.array([normalize_name(case.patient) for case in cases]), []
-    for held in (held for held in folds if (held & tested).any()):
-        others = learns & ~np.isin(patients, patients[held])  # a patient may have slides from two sites
+def _site_folds(
+    cases: Sequence[Case],
+    groups: Sequence[np.ndarray],
+    tested: np.ndarray,
+    development: np.ndarray,
+    settings: MilSettings,
+) -> list[OuterFold]:
+    """Returns an outer fold for each group of sites that has test slides, or none if any of them cannot be trained."""
+    # The sheet's own validation slides are not used as such, since all of them may be from the held-out sites.
+    cases = [replace(case, validates=False) for case in cases]
+    classes = {case.label for case in cases}
+    patients = _patients(cases)
+    folds = []
+    for group in groups:
+        if not (group & tested).any():
+            continue
+        others = development & ~np.isin(patients, patients[group])  # A patient may have slides from two sites.
         if {case.label for case in compress(cases, others)} != classes:
             return []
         try:
-            rounds.append(new_round(cases, held & tested, others, "site", settings))
-        except Refusal:
+            folds.append(outer_fold(cases, group & tested, others, "site", settings))
+        except Refusal:  # There are too few patients to validate on.
             return []
-    return rounds
+    return folds

@@ -1,11 +1,12 @@
-"""Figures of merit, with 95% intervals that count patients.
+"""Classification metrics, with 95% confidence intervals that take the patient as the unit.
 
-An interval spans both a bootstrap over patients and a score interval. The bootstrap sees how a patient's
-slides go together; the score interval stays open when a small test set is classified perfectly, where
-the bootstrap would claim certainty.
+Each interval spans both a bootstrap over patients and a score interval. The bootstrap accounts for the correlation
+between one patient's slides. The score interval stays wide when a small test set is classified perfectly, where the
+bootstrap interval would shrink to a point.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -19,7 +20,7 @@ _GRID = np.linspace(0, 1, 10_001)
 
 @dataclass(frozen=True)
 class Estimate:
-    """All None where the figure is undefined."""
+    """A value and its 95% confidence interval. All three are None if the metric is undefined."""
 
     value: float | None = None
     low: float | None = None
@@ -28,153 +29,181 @@ class Estimate:
     def __str__(self) -> str:
         if self.value is None or self.low is None:
             return "undefined"
-        return f"{self.value:.3f} (95% CI {self.low:.3f}{' to ' if self.low < 0 else '–'}{self.high:.3f})"
+        separator = " to " if self.low < 0 else "–"
+        return f"{self.value:.3f} (95% CI {self.low:.3f}{separator}{self.high:.3f})"
 
 
 @dataclass(frozen=True)
 class Bin:
-    """The slides whose probability lies in one tenth of the scale."""
+    """One point of the calibration curve: the slides whose probability lies in one tenth of the range."""
 
     slides: int
     predicted: float
     observed: float
 
 
-class _Figure(NamedTuple):
-    of: Callable[[np.ndarray], np.ndarray]
-    """Maps weights of the slides, (R, B), to (R,) values: NaN where a resample lacks a class."""
+class _Metric(NamedTuple):
+    compute: Callable[[np.ndarray], np.ndarray]
+    """Maps the slides' weights in R resamples, (R, B), to R values. A value is NaN if its resample lacks a class."""
     variance: np.ndarray
-    """At each true value of the grid, were each patient one slide."""
+    """The sampling variance for each true value in `_GRID`, counting each patient as one observation."""
 
 
 class ScoredSample:
-    """Labels, (B,), as class numbers, with their probabilities, (B, C). The most probable class is the prediction."""
+    """True class indices, (B,), and predicted probabilities, (B, C). The most probable class is the prediction."""
 
     def __init__(self, labels: np.ndarray, probabilities: np.ndarray, patients: Sequence[str] | np.ndarray) -> None:
-        self._labels, self._probabilities = np.asarray(labels), np.asarray(probabilities)
-        self._patient = np.unique(patients, return_inverse=True)[1]
-        self._predicted, self._classes = self._probabilities.argmax(1), self._probabilities.shape[1]
+        self._labels = np.asarray(labels)
+        self._probabilities = np.asarray(probabilities)
+        _, self._patient = np.unique(patients, return_inverse=True)
+        self._predicted = self._probabilities.argmax(1)
+        self._classes = self._probabilities.shape[1]
 
     def metrics(self, positive: int | None = None) -> dict[str, Estimate]:
-        """Sensitivity and specificity are for `positive`, and undefined without one.
+        """Returns every metric.
 
-        With more than two classes, they are means over the classes.
+        With two classes, sensitivity and specificity are those of `positive`, and undefined if it is None.
+        With more classes, they are means over the classes.
         """
-        figures = {
+        metrics = {
             "auc": self._mean_auc(),
             "accuracy": self._accuracy(),
             "balanced_accuracy": _mean([self._sensitivity(c) for c in range(self._classes)]),
         }
         if self._classes > 2:
-            figures["sensitivity"] = figures["balanced_accuracy"]
-            figures["specificity"] = _mean([self._specificity(c) for c in range(self._classes)])
+            metrics["sensitivity"] = metrics["balanced_accuracy"]
+            metrics["specificity"] = _mean([self._specificity(c) for c in range(self._classes)])
         elif positive is not None:
-            figures["sensitivity"] = self._sensitivity(positive)
-            figures["specificity"] = self._specificity(positive)
-        found = self._estimates(figures)
+            metrics["sensitivity"] = self._sensitivity(positive)
+            metrics["specificity"] = self._specificity(positive)
+        estimates = self._estimates(**metrics)
         for name in ("sensitivity", "specificity"):
-            found.setdefault(name, Estimate())
-        return found | {"calibration_error": self._calibration_error(positive)}
+            estimates.setdefault(name, Estimate())
+        return estimates | {"calibration_error": self._calibration_error(positive)}
 
     def recall(self, c: int) -> Estimate:
-        return self._estimates({"recall": self._sensitivity(c)})["recall"]
+        return self._estimates(recall=self._sensitivity(c))["recall"]
 
     def class_metrics(self, c: int) -> dict[str, Estimate]:
-        """Of one class against the rest."""
-        figures = {"auc": self._auc(c), "sensitivity": self._sensitivity(c), "specificity": self._specificity(c)}
-        return self._estimates(figures)
+        """Returns the metrics of class `c` against the rest."""
+        return self._estimates(auc=self._auc(c), sensitivity=self._sensitivity(c), specificity=self._specificity(c))
 
     def headline(self) -> dict[str, Estimate]:
-        return self._estimates({"auc": self._mean_auc(), "accuracy": self._accuracy()})
+        """Returns only the AUC and the accuracy."""
+        return self._estimates(auc=self._mean_auc(), accuracy=self._accuracy())
 
     def minus(self, other: "ScoredSample", metric: Literal["auc", "accuracy"]) -> Estimate:
-        """The difference from other predictions of the same slides, which each resample takes together."""
-        a, b = (each._mean_auc() if metric == "auc" else each._accuracy() for each in (self, other))
-        values, resampled = self._resample([a, b])
+        """Returns the paired difference from other predictions for the same slides."""
+        pair = [sample._mean_auc() if metric == "auc" else sample._accuracy() for sample in (self, other)]
+        values, resampled = self._resample(pair)
         if np.isnan(values).any():
             return Estimate()
         value = float(values[0] - values[1])
-        whole = resampled[:, ~np.isnan(resampled).any(0)]
-        ends = [value, *np.quantile(np.append(whole[0] - whole[1], value), [0.025, 0.975])]
-        if 2 * whole.shape[1] < resampled.shape[1] or (whole.std(1) < 1e-12).any():
-            # The bootstrap is blind if most resamples lack a class, or a score is perfect: Newcombe's square-and-add.
-            reach = np.array([np.abs(_score_interval(v, f) - v) for v, f in zip(values, (a, b), strict=True)])
-            ends += [value - np.hypot(reach[0, 0], reach[1, 1]), value + np.hypot(reach[0, 1], reach[1, 0])]
+        defined = resampled[:, ~np.isnan(resampled).any(0)]
+        ends = [value, *np.quantile(np.append(defined[0] - defined[1], value), [0.025, 0.975])]
+        if 2 * defined.shape[1] < resampled.shape[1] or (defined.std(1) < 1e-12).any():
+            # The bootstrap is too narrow if most resamples lack a class or a score is perfect.
+            # Newcombe's square-and-add method then combines the two score intervals.
+            below, above = np.abs(np.transpose(list(map(_score_interval, values, pair))) - values)
+            ends += [value - np.hypot(below[0], above[1]), value + np.hypot(above[0], below[1])]
         return Estimate(value, float(min(ends)), float(max(ends)))
 
     def bins(self, positive: int | None = None) -> list[Bin]:
-        """The reliability curve: of the positive class of two, and otherwise of the predicted class."""
-        claimed, happened, places = self._claims(positive)
-        members = (places == place for place in np.unique(places))
-        return [Bin(int(own.sum()), float(claimed[own].mean()), float(happened[own].mean())) for own in members]
+        """Returns the calibration curve."""
+        predicted, observed, bin_of = self._binned(positive)
+        masks = (bin_of == number for number in np.unique(bin_of))
+        return [Bin(int(mask.sum()), float(predicted[mask].mean()), float(observed[mask].mean())) for mask in masks]
 
-    def _claims(self, positive: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        has_positive = self._classes == 2 and positive is not None
-        about = np.full_like(self._predicted, positive) if has_positive else self._predicted
-        claimed = self._probabilities[np.arange(len(about)), about]
-        return claimed, self._labels == about, np.searchsorted(np.linspace(0, 1, BINS + 1)[1:-1], claimed)
+    def _binned(self, positive: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns each slide's probability of one class, whether it has that class, and the probability's bin.
+
+        The class is the positive one of two, if there is one, and otherwise the slide's predicted class.
+        """
+        subject = self._predicted
+        if self._classes == 2 and positive is not None:
+            subject = np.full_like(subject, positive)
+        predicted = self._probabilities[np.arange(len(subject)), subject]
+        edges = np.linspace(0, 1, BINS + 1)[1:-1]
+        return predicted, self._labels == subject, np.searchsorted(edges, predicted)
 
     def _calibration_error(self, positive: int | None) -> Estimate:
-        """Noise can only raise this figure, so percentiles of it would miss a true error of 0. Instead: it cannot be
-        further from the truth than the bins' gaps are from theirs, in sum, and resampling shows how far that is."""
-        claimed, happened, places = self._claims(positive)
-        gaps = (happened - claimed)[:, None] * (places[:, None] == np.arange(BINS))
-        own = gaps.mean(0)
-        strays = np.concatenate([np.abs(w @ gaps / w.sum(1, keepdims=True) - own).sum(1) for w in self._weights()])
-        # Slides that are all right show no spread in resamples, though sound probabilities would stray this far.
-        deviations = np.sqrt(np.bincount(places, claimed * (1 - claimed), BINS)) / len(claimed)
-        luck = np.abs(np.random.default_rng(0).normal(size=(_RESAMPLES, BINS))) @ deviations
-        value, reach = float(np.abs(own).sum()), float(max(np.quantile(strays, 0.95), np.quantile(luck, 0.95)))
-        return Estimate(value, max(0.0, value - reach), min(1.0, value + reach))
+        """Returns the expected calibration error, with a symmetric margin as its interval.
 
-    def _count(self, among: np.ndarray) -> int:
+        Noise can only raise this metric, so a percentile interval would never cover a true error of 0. But it is off by
+        no more than the summed errors of the bins' gaps, and resampling estimates that sum.
+        """
+        predicted, observed, bin_of = self._binned(positive)
+        by_slide = (observed - predicted)[:, None] * (bin_of[:, None] == np.arange(BINS))
+        gaps = by_slide.mean(0)
+        resampled = [np.abs(w @ by_slide / w.sum(1, keepdims=True) - gaps).sum(1) for w in self._weights()]
+        # If every prediction is correct the resamples hardly vary, so also simulate perfectly calibrated probabilities.
+        deviations = np.sqrt(np.bincount(bin_of, predicted * (1 - predicted), BINS)) / len(predicted)
+        simulated = np.abs(np.random.default_rng(0).normal(size=(_RESAMPLES, BINS))) @ deviations
+        value = float(np.abs(gaps).sum())
+        margin = float(max(np.quantile(np.concatenate(resampled), 0.95), np.quantile(simulated, 0.95)))
+        return Estimate(value, max(0.0, value - margin), min(1.0, value + margin))
+
+    def _count_patients(self, among: np.ndarray) -> int:
         return max(1, len(np.unique(self._patient[among])))
 
-    def _share(self, hits: np.ndarray, among: np.ndarray) -> _Figure:
-        return _Figure(lambda w: (w @ (hits & among)) / (w @ among), _GRID * (1 - _GRID) / self._count(among))
+    def _proportion(self, hits: np.ndarray, among: np.ndarray) -> _Metric:
+        variance = _GRID * (1 - _GRID) / self._count_patients(among)
+        return _Metric(lambda weights: (weights @ (hits & among)) / (weights @ among), variance)
 
-    def _accuracy(self) -> _Figure:
-        return self._share(self._predicted == self._labels, np.ones(len(self._labels), bool))
+    def _accuracy(self) -> _Metric:
+        return self._proportion(self._predicted == self._labels, np.ones(len(self._labels), bool))
 
-    def _sensitivity(self, c: int) -> _Figure:
-        return self._share(self._predicted == c, self._labels == c)
+    def _sensitivity(self, c: int) -> _Metric:
+        return self._proportion(self._predicted == c, self._labels == c)
 
-    def _specificity(self, c: int) -> _Figure:
-        return self._share(self._predicted != c, self._labels != c)
+    def _specificity(self, c: int) -> _Metric:
+        return self._proportion(self._predicted != c, self._labels != c)
 
-    def _auc(self, c: int) -> _Figure:
-        """The variance is Hanley and McNeil's, in Newcombe's symmetric form."""
-        own, a = self._labels == c, _GRID
-        m, n = self._count(own), self._count(~own)
+    def _auc(self, c: int) -> _Metric:
+        """Returns the AUC of class `c` against the rest. The variance is Hanley and McNeil's, in Newcombe's form."""
+        is_positive = self._labels == c
+        m = self._count_patients(is_positive)
+        n = self._count_patients(~is_positive)
+        a = _GRID
         variance = a * (1 - a) * (1 + ((m + n) / 2 - 1) * ((1 - a) / (2 - a) + a / (1 + a))) / (m * n)
-        return _Figure(_weighted_auc(self._probabilities[:, c], own), variance)
+        return _Metric(_weighted_auc(self._probabilities[:, c], is_positive), variance)
 
-    def _mean_auc(self) -> _Figure:
-        parts = [self._auc(c) for c in range(self._classes == 2, self._classes)]
-        # The classes' AUCs rank the same slides, so their mean is no surer than one of them.
-        return _Figure(_mean(parts).of, np.mean([part.variance for part in parts], 0))
+    def _mean_auc(self) -> _Metric:
+        if self._classes == 2:
+            return self._auc(1)
+        parts = [self._auc(c) for c in range(self._classes)]
+        # The classes' AUCs rank the same slides, so averaging them is not assumed to reduce the variance.
+        return _Metric(_mean(parts).compute, np.mean([part.variance for part in parts], 0))
 
     def _weights(self) -> Iterator[np.ndarray]:
-        """How often each slide is in each resample of patients, in pieces of bounded size."""
-        n, rng = self._patient.max() + 1, np.random.default_rng(0)
-        at_once = max(1, min(_RESAMPLES, 2_000_000 // len(self._patient)))
-        for _ in range(-(-_RESAMPLES // at_once)):
-            drawn = rng.integers(n, size=(at_once, n)) + n * np.arange(at_once)[:, None]
-            yield np.bincount(drawn.ravel(), minlength=drawn.size).reshape(-1, n)[:, self._patient].astype(float)
+        """Yields (R, B): how often each slide occurs in each resample of patients, in chunks of bounded size."""
+        n = self._patient.max() + 1
+        rng = np.random.default_rng(0)
+        chunk = max(1, min(_RESAMPLES, 2_000_000 // len(self._patient)))
+        for _ in range(math.ceil(_RESAMPLES / chunk)):
+            # Each resample is offset into its own range, so that one bincount serves them all.
+            drawn = rng.integers(n, size=(chunk, n)) + n * np.arange(chunk)[:, None]
+            counts = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(-1, n)
+            yield counts[:, self._patient].astype(float)
 
-    def _resample(self, figures: Sequence[_Figure]) -> tuple[np.ndarray, np.ndarray]:
-        """Each figure's value, (F,), and its values over the resamples, (F, R)."""
+    def _resample(self, metrics: Collection[_Metric]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each of M metrics on the sample itself, (M,), and on each resample, (M, R)."""
+
+        def compute(weights: np.ndarray) -> np.ndarray:
+            return np.array([metric.compute(weights) for metric in metrics])
+
         with np.errstate(invalid="ignore"):
-            values = np.array([figure.of(np.ones((1, len(self._patient))))[0] for figure in figures])
-            return values, np.hstack([[figure.of(weights) for figure in figures] for weights in self._weights()])
+            values = compute(np.ones((1, len(self._patient))))[:, 0]
+            return values, np.hstack([compute(weights) for weights in self._weights()])
 
-    def _estimates(self, figures: dict[str, _Figure]) -> dict[str, Estimate]:
-        found = dict.fromkeys(figures, Estimate())
-        for (name, figure), value, resampled in zip(figures.items(), *self._resample([*figures.values()]), strict=True):
+    def _estimates(self, **metrics: _Metric) -> dict[str, Estimate]:
+        estimates = dict.fromkeys(metrics, Estimate())
+        for name, value, resampled in zip(metrics, *self._resample(metrics.values()), strict=True):
             if not np.isnan(value):
-                ends = [*np.nanquantile(np.append(resampled, value), [0.025, 0.975]), *_score_interval(value, figure)]
-                found[name] = Estimate(float(value), float(min(ends)), float(max(ends)))
-        return found
+                percentiles = np.nanquantile(np.append(resampled, value), [0.025, 0.975])
+                ends = [*percentiles, *_score_interval(value, metrics[name])]
+                estimates[name] = Estimate(float(value), float(min(ends)), float(max(ends)))
+        return estimates
 
 
 def paired_difference(
@@ -184,40 +213,42 @@ def paired_difference(
     patients: Sequence[str] | np.ndarray,
     metric: Literal["auc", "accuracy"] = "auc",
 ) -> Estimate:
-    """a − b on the same slides. `labels`, (B,), are column numbers of the probabilities, (B, C)."""
-    return ScoredSample(labels, probabilities_a, patients).minus(
-        ScoredSample(labels, probabilities_b, patients), metric
-    )
+    """Returns a − b on the same slides. `labels`, (B,), are column indices of the probabilities, (B, C)."""
+    a = ScoredSample(labels, probabilities_a, patients)
+    return a.minus(ScoredSample(labels, probabilities_b, patients), metric)
 
 
 def roc_curve(scores: np.ndarray, is_positive: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """False and true positive rates, from (0, 0) to (1, 1)."""
+    """Returns the false and true positive rates, from (0, 0) to (1, 1)."""
     ranks = np.unique(-scores, return_inverse=True)[1]
-    negatives, positives = (np.append(0, np.bincount(ranks, side).cumsum()) for side in (~is_positive, is_positive))
+    negatives, positives = (np.append(0, np.bincount(ranks, group).cumsum()) for group in (~is_positive, is_positive))
     return negatives / negatives[-1], positives / positives[-1]
 
 
-def _mean(parts: Sequence[_Figure]) -> _Figure:
+def _mean(parts: Sequence[_Metric]) -> _Metric:
     variance = np.sum([part.variance for part in parts], 0) / len(parts) ** 2
-    return _Figure(lambda weights: np.mean([part.of(weights) for part in parts], 0), variance)
+    return _Metric(lambda weights: np.mean([part.compute(weights) for part in parts], 0), variance)
 
 
-def _score_interval(value: float, figure: _Figure) -> np.ndarray:
-    plausible = np.append(_GRID[(value - _GRID) ** 2 <= _Z**2 * figure.variance], value)
+def _score_interval(value: float, metric: _Metric) -> np.ndarray:
+    """Returns the lowest and highest true values that a z-test would not reject. For a proportion, it is Wilson's."""
+    plausible = np.append(_GRID[(value - _GRID) ** 2 <= _Z**2 * metric.variance], value)
     return np.array([plausible.min(), plausible.max()])
 
 
 def _weighted_auc(scores: np.ndarray, is_positive: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    """The slides are ranked once, for all resamples. A tie is half a win."""
+    """Returns a function from slide weights to AUCs. Slides are ranked once for all resamples, and ties count half."""
     order = np.argsort(scores)
-    negatives, positives = order[~is_positive[order]], order[is_positive[order]]
+    negatives = order[~is_positive[order]]
+    positives = order[is_positive[order]]
     beaten = np.searchsorted(scores[negatives], scores[positives], "left")
     beaten_or_tied = np.searchsorted(scores[negatives], scores[positives], "right")
 
     def auc(weights: np.ndarray) -> np.ndarray:
-        lowest, own = np.zeros((len(weights), len(negatives) + 1)), weights.take(positives, 1)
-        weights.take(negatives, 1).cumsum(1, out=lowest[:, 1:])
-        wins = np.einsum("rp,rp->r", own, lowest.take(beaten, 1) + lowest.take(beaten_or_tied, 1)) / 2
-        return wins / (lowest[:, -1] * own.sum(1))
+        positive_weights = weights.take(positives, 1)
+        cumulative = np.zeros((len(weights), len(negatives) + 1))  # the weight of the n lowest negatives
+        weights.take(negatives, 1).cumsum(1, out=cumulative[:, 1:])
+        wins = np.einsum("rp,rp->r", positive_weights, cumulative.take(beaten, 1) + cumulative.take(beaten_or_tied, 1))
+        return wins / 2 / (cumulative[:, -1] * positive_weights.sum(1))
 
     return auc

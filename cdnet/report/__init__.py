@@ -1,1 +1,1 @@
-"""The HTML report: one file, with no scripts and nothing to fetch."""
+"""Everything that is laid out for people: the HTML report, the model card, study tables and heat maps."""

@@ -1,4 +1,4 @@
-"""The paper's Figure 2: tiles, and beside each the class token's attention in each encoder."""
+"""Draws the paper's Figure 2: a row for each tile, with the class token's attention in each encoder."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,33 +6,41 @@ import cv2
 import numpy as np
 
 from cdnet.report.canvas import GAP, Canvas
-from cdnet.report.heatmap import VIRIDIS, Scale, fit
+from cdnet.report.heatmap import VIRIDIS, ColourScale, fit
 
-_PANEL_PX, _LINE_PX = 448, 28
+_PANEL_PX = 448
+_LINE_PX = 28
 
 
 def figure(
     tiles: np.ndarray, maps: Mapping[str, np.ndarray], captions: Sequence[str] = (), heads: bool = False
 ) -> bytes:
-    """A JPEG. `tiles` is uint8 (B, 896, 896, 3), and each of `maps` is (B, heads, n, n).
+    """Returns a JPEG. `tiles` is uint8 (B, 896, 896, 3), and each of `maps` is (B, heads, n, n).
 
-    The maps of a row share one scale, so that one is not made to look denser than another.
+    The maps in a row share one colour scale, so they can be compared.
     """
-    panels = []
-    for title, own in maps.items():
-        panels.append((title, own.mean(1)))
-        panels += [(f"{title}, head {at + 1}", own[:, at]) for at in range(own.shape[1] * heads)]
-    column_px, row_px = _PANEL_PX + GAP, _PANEL_PX + _LINE_PX + GAP
-    canvas = Canvas(GAP + (1 + len(panels)) * column_px, GAP + _LINE_PX + len(tiles) * row_px)
-    for at, title in enumerate(["Tile", *(title for title, _ in panels)]):
-        canvas.text(GAP + at * column_px, GAP - 4, title, _PANEL_PX)
+    titles, panels = ["Tile"], []
+    for title, attention in maps.items():
+        titles.append(title)
+        panels.append(attention.mean(1))
+        if heads:
+            for head in range(attention.shape[1]):
+                titles.append(f"{title}, head {head + 1}")
+                panels.append(attention[:, head])
+    column_px = _PANEL_PX + GAP
+    row_px = _PANEL_PX + _LINE_PX + GAP
+    canvas = Canvas(GAP + len(titles) * column_px, GAP + _LINE_PX + len(tiles) * row_px)
+    for column, title in enumerate(titles):
+        canvas.text(GAP + column * column_px, GAP - 4, title, _PANEL_PX)
     for row, tile in enumerate(tiles):
-        y, shares = GAP + _LINE_PX + row * row_px, [own[row] / own[row].mean() for _, own in panels]
-        scale = Scale(VIRIDIS, max(map(np.max, shares)), min(map(np.min, shares)))
+        y = GAP + _LINE_PX + row * row_px
+        relative = [panel[row] / panel[row].mean() for panel in panels]
+        scale = ColourScale(VIRIDIS, max(map(np.max, relative)), min(map(np.min, relative)))
         canvas.picture(GAP, y, fit(np.ascontiguousarray(tile), _PANEL_PX))
-        canvas.text(GAP, y + _PANEL_PX + 6, captions[row] if captions else "", _PANEL_PX, 16)
-        for at, share in enumerate(shares, 1):
-            cells = cv2.resize(scale(share), (_PANEL_PX, _PANEL_PX), interpolation=cv2.INTER_NEAREST_EXACT)
-            canvas.picture(GAP + at * column_px, y, cells)
-        canvas.legend(GAP + column_px, y + _PANEL_PX + 6, scale, f"{scale.top:.2f} times an even share")
+        if captions:
+            canvas.text(GAP, y + _PANEL_PX + 6, captions[row], _PANEL_PX, 16)
+        for column, values in enumerate(relative, 1):
+            cells = cv2.resize(scale(values), (_PANEL_PX, _PANEL_PX), interpolation=cv2.INTER_NEAREST_EXACT)
+            canvas.picture(GAP + column * column_px, y, cells)
+        canvas.legend(GAP + column_px, y + _PANEL_PX + 6, scale, f"{scale.top:.2f} × mean attention")
     return canvas.jpeg()

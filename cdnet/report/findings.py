@@ -1,4 +1,4 @@
-"""What a report shows."""
+"""The data that a report shows."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,16 +8,16 @@ Rows = list[dict[str, Any]]
 
 @dataclass(frozen=True)
 class Findings:
-    """All that makes one report differ from another."""
+    """Everything that makes one report differ from another. Its digest is the report's cache key."""
 
     project: str
     split: str
     classifier: str
     assessment: dict[str, Any]
     predictions: Rows
-    """With each slide's `site`."""
+    """The predictions table, with each slide's `site` added."""
     flow: dict[str, int]
-    """Slides by how they ended: `failed`, `empty`, `unlabelled`, `train`, `val` or `test`."""
+    """The number of slides with each outcome: `failed`, `empty`, `unlabelled`, `train`, `val` or `test`."""
     validation_loss: list[list[float]]
     encoder: str
     protocol: list[str]
@@ -32,14 +32,14 @@ class Findings:
 
     @property
     def worst_first(self) -> Rows:
-        """The test slides: errors, the most confident first, and then the rest, the least confident first."""
+        """The test slides: first the errors, most confident first, then the rest, least confident first."""
         tested = (row for row in self.predictions if row["split"] == "test")
         return sorted(tested, key=lambda row: (row["label"] == row["predicted"], row[f"p_{row['label']}"]))
 
 
 @dataclass(frozen=True)
 class Extras:
-    """What is costly to gather and follows from the findings, or belongs to the run that first showed them."""
+    """The parts of a report that are not in its key: they follow from the findings, or describe the run."""
 
     previews: list[tuple[str, bytes]]
     heat_maps: dict[str, bytes]

@@ -1,4 +1,4 @@
-"""Lays out what a run found."""
+"""Renders the HTML report: one file, with no scripts and nothing to fetch."""
 
 import base64
 from collections import Counter
@@ -9,13 +9,13 @@ import numpy as np
 
 from cdnet.mil.statistics import roc_curve
 from cdnet.report import plots
-from cdnet.report.findings import Extras, Findings
+from cdnet.report.findings import Extras, Findings, Rows
 from cdnet.report.tile_map import chance
 from cdnet.wording import count
 
-_MOST_ROWS = 500
-_HEALTH = {
-    "loss": "Loss",
+_MAX_ROWS = 500
+_PRETRAINING_CURVES = {
+    "loss": "Pre-training loss",
     "teacher_entropy": "Teacher entropy",
     "kl": "KL divergence",
     "feature_rank": "Feature rank",
@@ -26,8 +26,7 @@ _HEALTH = {
 
 def render(findings: Findings, extras: Extras) -> str:
     tested = findings.worst_first
-    cells = Counter((row["split"], row["label"]) for row in findings.predictions)
-    people = {(row["split"], row["label"], row["patient_id"]) for row in findings.predictions}
+    patients = {(row["split"], row["label"], row["patient_id"]) for row in findings.predictions}
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("cdnet.report"),
         autoescape=True,
@@ -40,42 +39,57 @@ def render(findings: Findings, extras: Extras) -> str:
     return environment.get_template("report.html").render(
         **vars(findings),
         **vars(extras),
-        **_charts(findings),
+        **_result_charts(findings.assessment, tested),
+        losses=_loss_chart(findings.validation_loss),
+        pretraining_charts=_pretraining_charts(findings.health),
         feature_maps=_feature_maps(findings),
-        classes=findings.assessment["classes"],
-        most=_MOST_ROWS,
+        max_rows=_MAX_ROWS,
         tested=tested,
         confusion=Counter((row["label"], row["predicted"]) for row in tested),
-        sides=sorted({side for side, _ in cells}, key=["train", "val", "test"].index),
-        slide_counts=cells,
-        patient_counts=Counter((side, label) for side, label, _ in people),
+        slide_counts=Counter((row["split"], row["label"]) for row in findings.predictions),
+        patient_counts=Counter((split, label) for split, label, _ in patients),
         scales=Counter(row["mpp_source"] for row in findings.slides if row["mpp_source"]),
         problems=[row for row in findings.slides if row["status"] != "ok" or row["n_damaged"] or row["note"]],
     )
 
 
-def _charts(findings: Findings) -> dict[str, Any]:
-    found, tested, curves = findings.assessment, findings.worst_first, {}
-    if found["by_slide"]["auc"]["value"] is not None:
-        for name in [found["positive"]] if found["positive"] else found["classes"]:
+def _result_charts(assessment: dict[str, Any], tested: Rows) -> dict[str, bytes | None]:
+    positive = assessment["positive"]
+    curves = {}
+    if assessment["by_slide"]["auc"]["value"] is not None:
+        for name in [positive] if positive else assessment["classes"]:
             scores = np.array([row[f"p_{name}"] for row in tested])
             curves[name] = roc_curve(scores, np.array([row["label"] == name for row in tested]))
-    losses = [(np.arange(1, len(one) + 1), one) for one in np.array(findings.validation_loss).T]
     return {
         "roc": plots.roc(curves) if curves else None,
-        "reliability": plots.reliability(found["calibration"], found["positive"] or "the predicted class"),
-        "losses": plots.history(losses, "Epoch", "Validation loss") if losses else None,
-        "health_plots": {
-            title: plots.history([([row["step"] for row in rows], [row[column] for row in rows])], "Step", title)
-            for column, title in _HEALTH.items()
-            if (rows := [row for row in findings.health if row.get(column) is not None])
-        },
+        "calibration": plots.calibration(assessment["calibration"], positive),
     }
 
 
+def _loss_chart(by_epoch: list[list[float]]) -> bytes | None:
+    if not by_epoch:
+        return None
+    return plots.history(np.arange(len(by_epoch)) + 1, np.transpose(by_epoch), "Epoch", "Classifier validation loss")
+
+
+def _pretraining_charts(health: Rows) -> dict[str, bytes]:
+    charts = {}
+    for column, title in _PRETRAINING_CURVES.items():
+        points = [(row["step"], row[column]) for row in health if row.get(column) is not None]
+        if points:
+            steps, values = np.transpose(points)
+            charts[title] = plots.history(steps, values[None], "Pre-training step", title)
+    return charts
+
+
 def _feature_maps(findings: Findings) -> dict[str, bytes]:
-    placed = findings.assessment["feature_map"]["points"]
-    rows = [row for row in findings.predictions if row["slide_id"] in placed]
-    points = np.array([placed[row["slide_id"]] for row in rows])
-    colourings = {name: [row[name] for row in rows] for name in ("label", "site")}
-    return {name: plots.scatter(points, groups) for name, groups in colourings.items() if len({*groups} - {None}) > 1}
+    """Returns a scatter plot coloured by label and one coloured by site, each if it would have several colours."""
+    point_of = findings.assessment["feature_map"]["points"]
+    rows = [row for row in findings.predictions if row["slide_id"] in point_of]
+    points = np.array([point_of[row["slide_id"]] for row in rows])
+    charts = {}
+    for column in ("label", "site"):
+        groups = [row[column] for row in rows]
+        if len(set(groups) - {None}) > 1:
+            charts[column] = plots.scatter(points, groups)
+    return charts

@@ -1,7 +1,8 @@
-"""A slide's scored tiles as GeoJSON that QuPath opens."""
+"""Writes a slide's scored patches as GeoJSON for QuPath."""
 
 import json
 from collections.abc import Iterator
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -15,27 +16,30 @@ from cdnet.report.tile_map import Bounds, TileMap
 _COLOURS = [tuple(bytes.fromhex(colour[1:])) for colour in DISTINCT[:-1]]
 
 
-def write_geojson(tiles: TileMap, bounds: Bounds, path: Path) -> None:
-    """QuPath crops a slide to its scanned area, so coordinates count from that area's corner."""
-    xy = tiles.xy - bounds[:2]
+def write_geojson(patches: TileMap, bounds: Bounds, path: Path) -> None:
+    """Writes one object on each line. Coordinates count from the corner of the scanned area, as they do in QuPath."""
+    xy = patches.xy - bounds[:2]
     with path.open("w", encoding="utf-8") as file:
         file.write('{"type":"FeatureCollection","features":[')
-        for at, feature in enumerate(_features(tiles, xy)):
-            file.write(f"{',' if at else ''}\n{json.dumps(feature, separators=(',', ':'), allow_nan=False)}")
+        for index, feature in enumerate(_features(patches, xy)):
+            file.write(",\n" if index else "\n")
+            file.write(json.dumps(feature, separators=(",", ":"), allow_nan=False))
         file.write("\n]}\n")
 
 
-def _features(tiles: TileMap, xy: np.ndarray) -> Iterator[dict[str, Any]]:
-    attention, size = tiles.attention[tiles.shown()], tiles.size
-    if not tiles.is_flat:
+def _features(patches: TileMap, xy: np.ndarray) -> Iterator[dict[str, Any]]:
+    attention = patches.attention[patches.shown()]
+    size = patches.size
+    if not patches.is_flat:
         corners = xy[attention >= (1 + attention.max()) / 2]
-        # Grown by a pixel and shrunk again, since rounding leaves such gaps between the parts of a tile.
+        # Rounding leaves one-pixel gaps between patches, so they are grown by a pixel, merged and shrunk again.
         grown = shapely.union_all(shapely.box(*(corners - 1).T, *(corners + size + 1).T))
         region = shapely.geometry.mapping(grown.buffer(-1, join_style="mitre"))
-        yield _feature(region, objectType="annotation", name=f"Most attention: {tiles.shown()}", color=(255, 200, 0))
+        yield _feature(region, objectType="annotation", name=f"Most attention: {patches.shown()}", color=(255, 200, 0))
 
-    classes = [{"name": name, "color": _COLOURS[at % len(_COLOURS)]} for at, name in enumerate(tiles.probability)]
-    likeliest, columns = np.argmax([*tiles.probability.values()], 0), tiles.columns()
+    classes = [{"name": name, "color": colour} for name, colour in zip(patches.probability, cycle(_COLOURS))]
+    likeliest = np.argmax([*patches.probability.values()], 0)
+    columns = patches.columns()
     for row, (x, y) in enumerate(xy.tolist()):
         ring = [(x, y), (x + size, y), (x + size, y + size), (x, y + size), (x, y)]
         yield _feature(

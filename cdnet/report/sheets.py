@@ -1,4 +1,4 @@
-"""Tables as CSV files that are safe to open in a spreadsheet."""
+"""Writes tables as CSV files that are safe to open in a spreadsheet."""
 
 import csv
 import io
@@ -10,16 +10,18 @@ _FORMULA_MARKS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF00
 
 
 def write_csv(table: pa.Table, path: Path) -> None:
-    """Text that a spreadsheet would take for a formula gets an apostrophe before it."""
-    # Quoted, or a spreadsheet that splits at semicolons would find the start of a cell inside a text.
-    sheet = csv.writer(buffer := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
-    sheet.writerow(map(_inert, table.column_names))
+    """Writes the table, with an apostrophe before any text that a spreadsheet would run as a formula."""
+    buffer = io.StringIO()
+    # Text is quoted, or a spreadsheet that splits at semicolons could start a new cell in the middle of it.
+    sheet = csv.writer(buffer, quoting=csv.QUOTE_NONNUMERIC)
+    sheet.writerow(map(_escape_formula, table.column_names))
     for batch in table.to_batches(4096):
-        sheet.writerows(zip(*(map(_inert, column.to_pylist()) for column in batch.columns), strict=True))
-    # Excel garbles other letters unless a byte order mark comes first, which plain readers would keep.
+        columns = [map(_escape_formula, column.to_pylist()) for column in batch.columns]
+        sheet.writerows(zip(*columns, strict=True))
+    # Excel needs a byte order mark to read non-ASCII text. Other readers trip over one, so it is added only then.
     text = buffer.getvalue()
     path.write_bytes(text.encode("ascii" if text.isascii() else "utf-8-sig"))
 
 
-def _inert(cell: object) -> object:
+def _escape_formula(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_MARKS) else cell

@@ -1,4 +1,4 @@
-"""The pictures of one classified slide: its two heat maps, its top patches, and a summary of them all."""
+"""Draws the pictures of one classified slide: its two heat maps, its top patches, and a summary of them all."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,51 +6,65 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from cdnet.report.canvas import ALARM, GAP, Canvas
-from cdnet.report.heatmap import Scale, boxes, fit, jpeg, overlay
+from cdnet.report.heatmap import ColourScale, boxes, fit, jpeg, overlay
 from cdnet.report.tile_map import SUMMARY, Bounds, TileMap, chance
 
-_PANEL_PX, _TILES_A_ROW, _LINE_PX = 640, 6, 30
+_PANEL_PX = 640
+_LINE_PX = 30
+_PATCHES_PER_ROW = 6
+_WIDTH_PX = 3 * _PANEL_PX + 4 * GAP
+_TEXT_PX = _WIDTH_PX - 2 * GAP
+_PATCH_PX = (_WIDTH_PX - GAP) // _PATCHES_PER_ROW - GAP
 
 
 def pictures(
-    tiles: TileMap, overview: np.ndarray, bounds: Bounds, top: Mapping[int, np.ndarray], lines: Sequence[str]
+    patches: TileMap, overview: np.ndarray, bounds: Bounds, top: Mapping[int, np.ndarray], lines: Sequence[str]
 ) -> Iterator[tuple[str, bytes]]:
-    """JPEG files by name. `top` has the pixels of some rows, best first; `lines` is a title and then any cautions."""
-    name = tiles.shown()
-    layers = {
-        "attention": (tiles.attention[name], Scale.of_attention(tiles.attention[name])),
-        "scores": (tiles.probability[name], Scale.of_probability()),
-    }
-    for file, layer in layers.items():
-        yield f"{file}.jpg", jpeg(overlay(overview, bounds, tiles.xy, tiles.size, *layer))
+    """Yields the name and content of each JPEG file.
+
+    `top` maps the rows of the top patches to their pixels, best first. `lines` is a title and then any warnings.
+    """
+    name = patches.shown()
+    attention = patches.attention[name]
+    probability = patches.probability[name]
+    attention_scale = ColourScale.of_attention(attention)
+    probability_scale = ColourScale.of_probability()
+    yield "attention.jpg", jpeg(overlay(overview, bounds, patches.xy, patches.size, attention, attention_scale))
+    yield "scores.jpg", jpeg(overlay(overview, bounds, patches.xy, patches.size, probability, probability_scale))
     for rank, (row, pixels) in enumerate(top.items(), 1):
-        yield "top{}-x{}-y{}.jpg".format(rank, *tiles.xy[row]), jpeg(pixels)
+        yield "top{}-x{}-y{}.jpg".format(rank, *patches.xy[row]), jpeg(pixels)
 
-    small, width = fit(overview, _PANEL_PX), 3 * _PANEL_PX + 4 * GAP
-    tile_px = (width - GAP) // _TILES_A_ROW - GAP
-    panels_y = GAP + (len(lines) + 1) * _LINE_PX + GAP
-    tiles_y, row_px = panels_y + len(small) + _LINE_PX + GAP, tile_px + _LINE_PX + GAP
-    canvas = Canvas(width, tiles_y + math.ceil(len(top) / _TILES_A_ROW) * row_px + _LINE_PX)
-    canvas.text(GAP, GAP - 4, lines[0], width - 2 * GAP, 26)
-    for at, line in enumerate(lines[1:], 1):
-        canvas.text(GAP, GAP + at * _LINE_PX, line, width - 2 * GAP, colour=ALARM)
+    # The summary has the text at the top, then three panels side by side, then the top patches.
+    small = fit(overview, _PANEL_PX)
+    panels_y = 2 * GAP + (len(lines) + 1) * _LINE_PX
+    patches_y = panels_y + len(small) + _LINE_PX + GAP
+    row_px = _PATCH_PX + _LINE_PX + GAP
+    canvas = Canvas(_WIDTH_PX, patches_y + math.ceil(len(top) / _PATCHES_PER_ROW) * row_px + _LINE_PX)
+    canvas.text(GAP, GAP - 4, lines[0], _TEXT_PX, 26)
+    for number, line in enumerate(lines[1:], 1):
+        canvas.text(GAP, GAP + number * _LINE_PX, line, _TEXT_PX, colour=ALARM)
 
-    canvas.text(GAP, panels_y - _LINE_PX, "The slide, with its top patches" if top else "The slide", _PANEL_PX)
+    canvas.text(GAP, panels_y - _LINE_PX, "Slide, with its top patches outlined" if top else "Slide", _PANEL_PX)
     canvas.picture(GAP, panels_y, small)
-    for rank, box in enumerate(boxes(small, bounds, tiles.xy[list(top)], tiles.size) + 2 * [GAP, panels_y], 1):
+    outlines = boxes(small, bounds, patches.xy[list(top)], patches.size) + 2 * [GAP, panels_y]
+    for rank, box in enumerate(outlines, 1):
         canvas.mark(tuple(box), str(rank))
-    titles = f"Attention for {name}" + ": about even" * tiles.is_flat, f"Probability of {name} from each patch alone"
-    ends = f"{layers['attention'][1].top:,.1f} times an even share", "1"
-    for at, ((values, scale), title, end) in enumerate(zip(layers.values(), titles, ends, strict=True), 1):
-        x = GAP + at * (_PANEL_PX + GAP)
-        canvas.text(x, panels_y - _LINE_PX, title, _PANEL_PX)
-        canvas.picture(x, panels_y, overlay(small, bounds, tiles.xy, tiles.size, values, scale))
-        canvas.legend(x, panels_y + len(small) + 6, scale, end)
 
-    for at, (row, pixels) in enumerate(top.items()):
-        x, y = GAP + at % _TILES_A_ROW * (tile_px + GAP), tiles_y + at // _TILES_A_ROW * row_px
-        canvas.picture(x, y, fit(pixels, tile_px))
-        caption = f"{at + 1}: attention {tiles.attention[name][row]:,.1f}, {chance(tiles.probability[name][row])}"
-        canvas.text(x, y + tile_px + 4, caption, tile_px, 16)
-    canvas.text(GAP, canvas.height - _LINE_PX, "For research, not diagnosis.", width, 16)
+    def heat_map(column: int, title: str, values: np.ndarray, scale: ColourScale, top_label: str) -> None:
+        x = GAP + column * (_PANEL_PX + GAP)
+        canvas.text(x, panels_y - _LINE_PX, title, _PANEL_PX)
+        canvas.picture(x, panels_y, overlay(small, bounds, patches.xy, patches.size, values, scale))
+        canvas.legend(x, panels_y + len(small) + 6, scale, top_label)
+
+    title = f"Attention for {name}" + (" (nearly uniform)" if patches.is_flat else "")
+    heat_map(1, title, attention, attention_scale, f"{attention_scale.top:,.1f} × mean attention")
+    heat_map(2, f"Probability of {name} from each patch alone", probability, probability_scale, "1")
+
+    for index, (row, pixels) in enumerate(top.items()):
+        x = GAP + index % _PATCHES_PER_ROW * (_PATCH_PX + GAP)
+        y = patches_y + index // _PATCHES_PER_ROW * row_px
+        canvas.picture(x, y, fit(pixels, _PATCH_PX))
+        caption = f"{index + 1}: attention {attention[row]:,.1f}, {chance(probability[row])}"
+        canvas.text(x, y + _PATCH_PX + 4, caption, _PATCH_PX, 16)
+    canvas.text(GAP, canvas.height - _LINE_PX, "For research, not diagnosis.", _TEXT_PX, 16)
     yield SUMMARY, canvas.jpeg()

@@ -1,6 +1,6 @@
-"""A study's rows as text that reads well both in a terminal and as Markdown, and as a table of numbers."""
+"""Formats a study's results: as text that works both in a terminal and as Markdown, and as a table of numbers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -11,53 +11,66 @@ Row = dict[str, Any]
 _METRICS = ("auc", "accuracy")
 
 
-def as_text(rows: Sequence[Row], notes: Sequence[str], literal: Callable[[str], str] = str) -> str:
-    """`literal` makes users' text inert."""
-    scores = {
-        "AUC": [_estimate(row["metrics"]["auc"]) for row in rows],
-        "Accuracy": [_estimate(row["metrics"]["accuracy"]) for row in rows],
-        "Paper's AUC": [f"{row['paper']['auc']:.3f}" if row["paper"] else "" for row in rows],
-        "Paper's accuracy": [f"{row['paper']['accuracy']:.3f}" if row["paper"] else "" for row in rows],
-    }
-    differences = {
-        f"{title} minus the first row's": [_estimate(d[name], "+") if (d := row["difference"]) else "" for row in rows]
-        for name, title in zip(_METRICS, ("AUC", "Accuracy"), strict=True)
-    }
-    checks = {
-        title: [_estimate(row[name]["auc"]) if name in row else "" for row in rows]
-        for name, title in (("floor", "AUC of mean pooling"), ("site_held_out", "AUC with sites held out"))
-    }
-    names = [literal(row["name"]) for row in rows]
-    blocks = ("\n".join(_lines(names, columns)) for columns in (scores, differences, checks))
-    return "\n\n".join(filter(None, [*blocks, "\n".join(f"- {literal(note)}" for note in notes)]))
+def as_text(rows: Sequence[Row], notes: Sequence[str], escape: Callable[[str], str] = str) -> str:
+    """Returns up to three tables and then the notes. `escape` is applied to users' text."""
+
+    def column(group: str, metric: str, sign: str = "") -> list[str]:
+        return [_cell(row[group][metric], sign) if row.get(group) else "" for row in rows]
+
+    tables = [
+        {
+            "AUC": column("metrics", "auc"),
+            "Accuracy": column("metrics", "accuracy"),
+            "Paper's AUC": column("paper", "auc"),
+            "Paper's accuracy": column("paper", "accuracy"),
+        },
+        {
+            "AUC difference from first row": column("difference", "auc", "+"),
+            "Accuracy difference from first row": column("difference", "accuracy", "+"),
+        },
+        {
+            "AUC of mean-pooling baseline": column("floor", "auc"),
+            "AUC with sites held out": column("site_held_out", "auc"),
+        },
+    ]
+    names = [escape(row["name"]) for row in rows]
+    blocks = [_table(names, columns) for columns in tables]
+    blocks.append("\n".join(f"- {escape(note)}" for note in notes))
+    return "\n\n".join(filter(None, blocks))
 
 
 def as_markdown(rows: Sequence[Row], notes: Sequence[str]) -> str:
-    return f"{as_text(rows, notes, markdown.literal)}\n"
+    return as_text(rows, notes, markdown.escape) + "\n"
 
 
 def as_table(rows: Sequence[Row]) -> pa.Table:
-    columns: dict[str, list[Any]] = {"encoder": [row["name"] for row in rows]}
+    columns = {"encoder": [row["name"] for row in rows]}
     for group in ("metrics", "difference", "floor", "site_held_out"):
         for metric in _METRICS:
             for part in ("value", "low", "high"):
                 name = f"{group}_{metric}_{part}".removeprefix("metrics_").removesuffix("_value")
                 columns[name] = [row[group][metric][part] if row.get(group) else None for row in rows]
-    return pa.table(columns | {f"paper_{m}": [row["paper"] and row["paper"][m] for row in rows] for m in _METRICS})
+    for metric in _METRICS:
+        columns[f"paper_{metric}"] = [row["paper"] and row["paper"][metric] for row in rows]
+    return pa.table(columns)
 
 
-def _estimate(figure: dict[str, float | None], sign: str = "") -> str:
+def _cell(figure: float | dict[str, float | None], sign: str) -> str:
+    """Formats a published number, or an estimate with its interval."""
+    if not isinstance(figure, dict):
+        return f"{figure:.3f}"
     if figure["value"] is None:
         return "undefined"
-    return f"{figure['value']:{sign}.3f} ({figure['low']:{sign}.3f} to {figure['high']:{sign}.3f})"
+    return "{value:{sign}.3f} ({low:{sign}.3f} to {high:{sign}.3f})".format(**figure, sign=sign)
 
 
-def _lines(names: list[str], columns: dict[str, list[str]]) -> Iterator[str]:
-    """A table of the columns that hold anything; no lines if none does."""
-    if not (filled := [[title, *cells] for title, cells in columns.items() if any(cells)]):
-        return
+def _table(names: list[str], columns: dict[str, list[str]]) -> str:
+    """Returns a table of the columns that are not empty, or an empty string if all of them are."""
+    filled = {title: cells for title, cells in columns.items() if any(cells)}
+    if not filled:
+        return ""
     padded = []
-    for title, *cells in (["Encoder", *names], *filled):
-        width = max(map(len, (title, *cells)))
-        padded.append([title.ljust(width), "-" * width, *(cell.ljust(width) for cell in cells)])
-    yield from (f"| {' | '.join(cells)} |" for cells in zip(*padded, strict=True))
+    for title, cells in {"Encoder": names, **filled}.items():
+        width = max(map(len, [title, *cells]))
+        padded.append([cell.ljust(width) for cell in (title, "-" * width, *cells)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*padded, strict=True))

@@ -1,12 +1,13 @@
-"""What a model made of each tile of one slide."""
+"""A model's attention and probabilities for each patch of one slide."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 SUMMARY = "summary.jpg"
-"""The picture that shows a slide's maps and top tiles together."""
-_STANDS_OUT = 1.5
+"""The file that shows a slide's heat maps and top patches together."""
+_FLAT_BELOW = 1.5
+"""Attention counts as flat if no patch gets this multiple of the mean."""
 
 Bounds = tuple[int, int, int, int]
 """x, y, width and height of a slide's scanned area, in level-0 pixels."""
@@ -15,26 +16,26 @@ Bounds = tuple[int, int, int, int]
 @dataclass(frozen=True)
 class TileMap:
     xy: np.ndarray
-    """(N, 2) level-0 corners."""
+    """(N, 2): the patches' corners, in level-0 pixels."""
     size: int
     attention: dict[str, np.ndarray]
-    """(N,) for each class that has an output, in multiples of an even share: their mean is 1."""
+    """(N,) for each class that has an output, scaled to a mean of 1."""
     probability: dict[str, np.ndarray]
-    """(N,) for each class: what the model would say of that tile alone."""
+    """(N,) for each class: its probability if that patch were the whole slide."""
     predicted: str
 
     def shown(self, name: str | None = None) -> str:
-        """The class whose maps explain the choice of `name`. A model with one output has maps for only one."""
+        """Returns the class whose maps explain a prediction of `name`. A model with one output has only one."""
         name = name or self.predicted
         return name if name in self.attention else next(iter(self.attention))
 
     @property
     def is_flat(self) -> bool:
-        """Whether no tile stands out, as under mean pooling, or after training on slides of one tissue throughout."""
-        return bool(self.attention[self.shown()].max() < _STANDS_OUT)
+        """Whether no patch stands out. That happens with mean pooling, or if the training slides were uniform."""
+        return bool(self.attention[self.shown()].max() < _FLAT_BELOW)
 
     def top(self, most: int) -> np.ndarray:
-        """The rows with most attention or, where that is flat, with the highest probability."""
+        """Returns the rows with the most attention or, if attention is flat, with the highest probability."""
         values = (self.probability if self.is_flat else self.attention)[self.shown()]
         return np.lexsort((*self.xy.T, -values))[:most]
 
@@ -44,5 +45,9 @@ class TileMap:
 
 
 def chance(probability: float) -> str:
-    """Rounding must not claim certainty."""
-    return "p > 0.99" if probability > 0.99 else "p < 0.01" if probability < 0.01 else f"p = {probability:.2f}"
+    """Formats a probability without rounding it to 0 or 1."""
+    if probability > 0.99:
+        return "p > 0.99"
+    if probability < 0.01:
+        return "p < 0.01"
+    return f"p = {probability:.2f}"

@@ -62,7 +62,7 @@ def evaluate(evaluate_files, tmp_path):
     return evaluate
 
 
-def sides(result):
+def splits(result):
     return {slide: row["split"] for slide, row in by_slide(result["predictions"]).items()}
 
 
@@ -73,7 +73,7 @@ def classifier(result):
 def test_test_slides_reach_no_choice(evaluate):
     table, bags = cohort(30)
     first = evaluate(table, bags, "mil.outputs=one", "mil.positive_class=b")
-    tested = {slide for slide, side in sides(first).items() if side == "test"}
+    tested = {slide for slide, split in splits(first).items() if split == "test"}
     flipped = [(s, p, {"a": "b", "b": "a"}[label] if s in tested else label) for s, p, label in table]
     changed = {slide: 3 * bag + 1 if slide in tested else bag for slide, bag in bags.items()}
     second = evaluate(flipped, changed, "mil.outputs=one", "mil.positive_class=b")
@@ -82,7 +82,7 @@ def test_test_slides_reach_no_choice(evaluate):
     assert Path(second["model"], "model.json").read_text() == Path(first["model"], "model.json").read_text()
 
 
-def test_a_score_that_is_owed_to_sites_is_shown_up_and_the_model_is_the_same_without_that(evaluate):
+def test_a_score_that_comes_from_sites_is_exposed_and_holding_them_out_leaves_the_model_unchanged(evaluate):
     table, bags = hospitals()
     header, pairs = (*HEADER, "site"), ("split.test_fraction=0.5", "mil.folds=2", "mil.lr=0.05")
     result = evaluate(table, bags, *pairs, header=header)
@@ -94,7 +94,7 @@ def test_a_score_that_is_owed_to_sites_is_shown_up_and_the_model_is_the_same_wit
     assert found.site_held_out.slides == found.test_slides == sum(site.test_slides for site in found.sites) == 36
     assert all(sorted(site.patients.values()) == [0, 6] for site in found.sites)
 
-    fewer = [row for row in table if row[0] != next(s for s, side in sides(result).items() if side == "test")]
+    fewer = [row for row in table if row[0] != next(s for s, split in splits(result).items() if split == "test")]
     skipped = evaluate(fewer, bags, *pairs, "mil.site_folds=0", header=header)
     assert "site_held_out" not in skipped
     assert classifier(skipped) == classifier(result)
@@ -148,14 +148,14 @@ def test_the_order_of_rows_changes_nothing(evaluate):
 
 def test_a_project_keeps_its_split_as_patients_come_go_and_are_renamed(evaluate):
     table, bags = cohort(40)
-    first = sides(evaluate(table[:26], bags, project="study"))
+    first = splits(evaluate(table[:26], bags, project="study"))
     renamed = [(slide, f"x{patient}", label) for slide, patient, label in table[4:]]
-    second = sides(evaluate(renamed, bags, project="study"))
-    assert all(second[slide] == side for slide, side in first.items() if slide in second)
-    assert "test" in {side for slide, side in second.items() if slide not in first}
+    second = splits(evaluate(renamed, bags, project="study"))
+    assert all(second[slide] == split for slide, split in first.items() if slide in second)
+    assert "test" in {split for slide, split in second.items() if slide not in first}
     with pytest.raises(Refusal, match="Another split is another project"):
         evaluate(table, bags, "split.seed=1", project="study")
-    one, other = (next(slide for slide in first if first[slide] == side) for side in ("train", "test"))
+    one, other = (next(slide for slide in first if first[slide] == split) for split in ("train", "test"))
     with pytest.raises(Refusal, match="would change sides"):
         evaluate([(s, "joined" if s in (one, other) else p, label) for s, p, label in table], bags, project="study")
 
@@ -167,7 +167,7 @@ def test_a_split_column_is_obeyed_and_checked(evaluate):
     with pytest.raises(Refusal, match="patient p2 on two sides"):
         evaluate([(*row[:3], "test") if row[0] == "s2-1" else row for row in given], bags, header=header)
     result = evaluate(given, bags, header=header)
-    assert sides(result) == {row[0]: row[3].lower().replace("idation", "") for row in given}
+    assert splits(result) == {row[0]: row[3].lower().replace("idation", "") for row in given}
     one_class = evaluate([row for row in given if row[2:] != ("a", "TEST")], bags, header=header)
     assert one_class["metrics"]["auc"] == {"value": None, "low": None, "high": None}
     assert "undefined" in Path(one_class["report"]).read_text()

@@ -69,9 +69,11 @@ def test_it_opens_offline_fits_the_screen_and_keeps_text_as_text(browser, result
 
     assert page.inner_text("#auc b") == f"{result['metrics']['auc']['value']:.3f}"
     assert page.inner_text("#auc-by-site b") == f"{result['site_held_out']['auc']['value']:.3f}"
-    assert f"{result['floor']['auc']['value']:.3f}" in page.inner_text("#comparisons tr:has-text('the floor')")
+    assert f"{result['floor']['auc']['value']:.3f}" in page.inner_text(
+        "#comparisons tr:has(th:text-is('Mean-pooling baseline'))"
+    )
     flow = dict(zip(*(page.locator(f"#flow {c}").all_inner_texts() for c in ("th", ".number")), strict=True))
-    assert flow["No label, or left out"] == "2" and sum(map(int, flow.values())) == 56
+    assert flow["No label, or excluded"] == "2" and sum(map(int, flow.values())) == 56
     assert "site alone predicts" not in page.inner_text(".cautions")
 
 
@@ -81,7 +83,7 @@ def test_names_stay_text_in_the_charts(result):
     assert all(text in charts for text in ("$a_{$", "_b", "&lt;img")) and "<script" not in charts
 
 
-def test_a_score_that_is_owed_to_the_site_is_said_to_be(tmp_path):
+def test_a_score_that_comes_from_the_site_is_pointed_out(tmp_path):
     """The features show the site and nothing else, and each site has one class."""
     rng = np.random.default_rng(0)
     bags = {f"s{n}": rng.normal(size=(3, 20)) + 6 * np.eye(20)[n % 20] for n in range(160)}
@@ -92,20 +94,20 @@ def test_a_score_that_is_owed_to_the_site_is_said_to_be(tmp_path):
     assert "The site alone predicts the label" in top and "the AUC falls to" in top
 
 
-def test_scores_on_fewer_slides_and_a_loss_to_the_floor_are_said_to_be(tmp_path):
+def test_scores_on_fewer_slides_and_a_loss_to_the_baseline_are_pointed_out(tmp_path):
     rng = np.random.default_rng(0)
     bags = {f"s{n}": rng.normal(size=(3, 24)) + 3 * np.eye(24)[n % 2] for n in range(48)}
     table = [(f"s{n}", f"p{n}", "ab"[n % 2], f"site{n % 3}" if n < 36 else "") for n in range(48)]
     result = evaluated(tmp_path, bags, table, "mil.epochs=1", "mil.lr=1e-9", "split.outer_folds=2")
     page = Path(result["report"]).read_text()
-    assert "Their site alone (the 36 slides with a site)" in page and "does worse than mean pooling" in page
+    assert "Site alone (the 36 slides with a site)" in page and "does worse than the mean-pooling baseline" in page
 
 
 @pytest.mark.parametrize(
     ("learnt", "tested", "doubt"),
-    [("p1", "p2", None), (None, "p2", "1 slide that it learnt from"), ("p1", None, "test slides have no named")],
+    [("p1", "p2", None), (None, "p2", "1 slide in its pre-training data"), ("p1", None, "test slides with no named")],
 )
-def test_an_encoder_is_cleared_only_if_both_sides_name_their_patients(learnt, tested, doubt):
+def test_an_encoder_is_cleared_only_if_pretraining_and_test_slides_name_their_patients(learnt, tested, doubt):
     lineage = Lineage.of([PlannedSlide(slide_id="a", content="1", patient=learnt)])
     slides = [PlannedSlide(slide_id="b", content="2", patient=tested, case=Case("b", tested or "b", "x", side="test"))]
     said = cautions.about_pretraining(lineage, slides)

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -8,23 +9,24 @@ from safetensors.numpy import save_file
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
-from cdnet.config.evaluation import MilSettings
+from cdnet.config.evaluation import TITLES, Classifier, MilSettings
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
-from cdnet.mil import fitting, network, stepping
-from cdnet.mil.dsmil import Dsmil
-from cdnet.mil.ensemble import NETWORKS, Ensemble
+from cdnet.mil import fitting, stepping
+from cdnet.mil.ensemble import Ensemble
 from cdnet.mil.fitting import Member, fit
-from cdnet.mil.pooling import PENALTIES
-from tests.mil.plain import plain_like, train_alone
+from cdnet.mil.networks import NETWORKS, base
+from cdnet.mil.networks.dsmil import Dsmil
+from cdnet.mil.networks.mean_pooling import PENALTIES
+from tests.mil.reference import reference_model, train_alone
 
 ATTENTIVE = ["dsmil", "gated_attention"]
 
 
-def toy(slides=12, classes=2, most_tiles=8):
+def toy(slides=12, classes=2, most_patches=8):
     """Bags, their one-hot targets, and three members."""
     rng, labels = np.random.default_rng(0), np.arange(slides) // 3 % classes
-    bags = [rng.normal(np.eye(6)[y], 1, (rng.integers(1, most_tiles + 1), 6)).astype(np.float32) for y in labels]
+    bags = [rng.normal(np.eye(6)[y], 1, (rng.integers(1, most_patches + 1), 6)).astype(np.float32) for y in labels]
     return (
         bags,
         np.eye(classes)[labels],
@@ -39,7 +41,11 @@ def random_ensemble(kind, outputs):
 
 
 def logits(ensemble, bags):
-    return np.stack([ensemble.inspect(bag).logits for bag in bags], 1)
+    return np.stack([ensemble.score(bag).by_member for bag in bags], 1)
+
+
+def test_every_registered_network_is_a_setting_and_has_a_title():
+    assert set(NETWORKS) == set(get_args(Classifier)) == set(TITLES)
 
 
 def test_the_parameter_count_is_the_references():
@@ -47,25 +53,26 @@ def test_the_parameter_count_is_the_references():
 
 
 @pytest.mark.parametrize("kind", ATTENTIVE)
-@pytest.mark.parametrize(("outputs", "tiles"), [(1, 1), (2, 4), (3, 700)])
-def test_stacked_classifiers_score_as_plain_ones(kind, outputs, tiles):
-    ensemble, bag = random_ensemble(kind, outputs), torch.randn(tiles, 12)
-    found = ensemble.inspect(bag.numpy())
+@pytest.mark.parametrize(("outputs", "patches"), [(1, 1), (2, 4), (3, 700)])
+def test_stacked_classifiers_score_as_the_reference_implementation(kind, outputs, patches):
+    ensemble, bag = random_ensemble(kind, outputs), torch.randn(patches, 12)
+    found = ensemble.score(bag.numpy())
     with torch.no_grad():
         members = zip(ensemble.weights, ensemble.mean, ensemble.gain, strict=True)
-        plain = [plain_like(ensemble.network, weights)((bag - mean) * gain) for weights, mean, gain in members]
-    np.testing.assert_allclose(found.logits, [each[0] for each in plain], atol=1e-3)
-    np.testing.assert_allclose(found.attention, np.mean([each[1] for each in plain], 0), atol=1e-4)
+        reference = [reference_model(ensemble.network, weights)((bag - mean) * gain) for weights, mean, gain in members]
+    np.testing.assert_allclose(found.by_member, [each[0] for each in reference], atol=1e-3)
+    np.testing.assert_allclose(found.attention, np.mean([each[1] for each in reference], 0), atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", NETWORKS)
-def test_every_kind_is_stored_whole_and_scores_a_tile_as_a_bag_of_one(kind, tmp_path):
+def test_every_kind_is_stored_whole_and_scores_a_patch_as_a_bag_of_one(kind, tmp_path):
     ensemble, bag = random_ensemble(kind, 3), torch.randn(130, 12).numpy()
     ensemble.save(tmp_path / "c")
-    found = Ensemble.load(tmp_path / "c").inspect(bag)
-    np.testing.assert_array_equal(found.logits, ensemble.inspect(bag).logits)
+    loaded = Ensemble.load(tmp_path / "c")
+    found = loaded.score(bag)
+    np.testing.assert_array_equal(found.by_member, ensemble.score(bag).by_member)
     np.testing.assert_allclose(found.attention.sum(1), [1, 1, 1], atol=1e-5)
-    np.testing.assert_allclose(found.tile_scores.T, logits(ensemble, bag[:, None]).mean(0), atol=1e-4)
+    np.testing.assert_allclose(loaded.patch_logits(bag), logits(ensemble, bag[:, None]).mean(0), atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", NETWORKS)
@@ -73,7 +80,7 @@ def test_features_far_from_zero_keep_their_precision_in_a_large_bag(kind):
     ensemble, bag = random_ensemble(kind, 2), (torch.randn(300, 12) * 64).round().numpy() / 64
     near = replace(ensemble, mean=(ensemble.mean * 64).round() / 64)
     far = replace(near, mean=near.mean + 4096)
-    np.testing.assert_allclose(far.inspect(bag + 4096).logits, near.inspect(bag).logits, atol=1e-5)
+    np.testing.assert_allclose(far.score(bag + 4096).by_member, near.score(bag).by_member, atol=1e-5)
 
 
 def test_a_version_1_classifier_scores_as_it_did(tmp_path):
@@ -96,17 +103,17 @@ def test_a_version_1_classifier_scores_as_it_did(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "outputs"), [("dsmil", 2), ("gated_attention", 2), ("gated_attention", 1)])
-def test_classifiers_stepped_together_follow_the_plain_loop(kind, outputs):
-    bags, targets, members = toy(most_tiles=250)  # on both sides of where Tiles changes its method
+def test_classifiers_stepped_together_follow_the_reference_loop(kind, outputs):
+    bags, targets, members = toy(most_patches=250)  # small and large bags are standardised differently
     targets, settings = targets[:, :outputs], MilSettings(classifier=kind, epochs=3, decay_attention=True)
     fitted = fit(bags, targets, members, settings)
     ensemble = fitted.ensemble
     for k, member in enumerate(members):
-        plain = plain_like(ensemble.network, ensemble.network.initial(member.seed))
+        reference = reference_model(ensemble.network, ensemble.network.initial_weights(member.seed))
         own = [(torch.from_numpy(bag) - ensemble.mean[k].cpu()) * ensemble.gain[k].cpu() for bag in bags]
-        losses = train_alone(plain, own, torch.from_numpy(targets).float(), member.trains, settings)
+        losses = train_alone(reference, own, torch.from_numpy(targets).float(), member.trains, settings)
         np.testing.assert_allclose(fitted.validation_loss[:, k], losses, atol=1e-4)
-        np.testing.assert_allclose(logits(ensemble, bags)[k], [plain(bag)[0].detach() for bag in own], atol=1e-3)
+        np.testing.assert_allclose(logits(ensemble, bags)[k], [reference(bag)[0].detach() for bag in own], atol=1e-3)
 
 
 @pytest.mark.gpu
@@ -116,7 +123,7 @@ def test_a_classifier_in_a_batch_equals_the_same_one_alone(kind, monkeypatch):
     settings = MilSettings(classifier=kind, epochs=2)
     alone = np.concatenate([logits(fit(bags, targets, [member], settings).ensemble, bags) for member in members])
     np.testing.assert_allclose(logits(fit(bags, targets, members, settings).ensemble, bags), alone, atol=1e-4)
-    monkeypatch.setattr(network, "_CPU_NUMBERS", 1)  # as with bags too large for all to read at once
+    monkeypatch.setattr(base, "_MAX_CPU_ACTIVATIONS", 1)  # as with bags too large for all to read at once
     np.testing.assert_allclose(logits(fit(bags, targets, members, settings).ensemble, bags), alone, atol=1e-4)
 
 
@@ -126,11 +133,11 @@ def test_padded_steps_for_cuda_graphs_train_as_the_others(kind, monkeypatch):
         function()
         return function
 
-    bags, targets, members = toy(most_tiles=150)
+    bags, targets, members = toy(most_patches=150)
     settings = MilSettings(classifier=kind, epochs=2)
     expected = fit(bags, targets, members, settings)
     monkeypatch.setattr(stepping.GraphRecorder, "record", warm_up_only)
-    monkeypatch.setattr(stepping, "_MOST_RECORDED_TILES", 130)
+    monkeypatch.setattr(stepping, "_MAX_RECORDED_PATCHES", 130)
     monkeypatch.setattr(fitting, "Stepper", stepping.RecordedStepper)
     found = fit(bags, targets, members, settings)
     np.testing.assert_allclose(found.validation_loss, expected.validation_loss, atol=1e-4)
@@ -151,7 +158,7 @@ def test_mean_pooling_is_scikit_learns_regression_on_standardised_means(classes,
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "epochs"), [("dsmil", 40), ("gated_attention", 6)])
-def test_attention_finds_the_twentieth_of_tiles_that_decides_the_class(kind, epochs):
+def test_attention_finds_the_twentieth_of_patches_that_decides_the_class(kind, epochs):
     rng, labels = np.random.default_rng(0), np.arange(160) % 2
     bags = rng.normal(size=(160, 60, 128)).astype(np.float32)
     bags[labels == 1, :3, :32] += 2
@@ -160,7 +167,7 @@ def test_attention_finds_the_twentieth_of_tiles_that_decides_the_class(kind, epo
     settings = MilSettings(classifier=kind, epochs=epochs)
     ensemble = fit(bags, labels[:, None], [Member(~validates, validates, 0)], settings).ensemble
     held = bags[validates & (labels == 1)]
-    assert np.mean([ensemble.inspect(bag).attention[0, :3].sum() for bag in held]) > 0.5  # flat attention gives 0.05
+    assert np.mean([ensemble.score(bag).attention[0, :3].sum() for bag in held]) > 0.5  # flat attention gives 0.05
     assert np.mean([ensemble.score(bag)[1] for bag in held]) < 0.5
 
 

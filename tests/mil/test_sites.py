@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from cdnet.cohort.splits import Case, Scheme, assign, check_split
 from cdnet.config.evaluation import MilSettings
 from cdnet.errors import Refusal
-from cdnet.mil.rounds import rounds_of
+from cdnet.mil.folds import outer_folds
 from cdnet.mil.sites import hold_out_sites, site_alone
 
 HELD_OUT, FOLDS, BY_SITE = Scheme("patient", 0.3, None, 0), Scheme("patient", None, 3, 0), Scheme("site", None, 2, 0)
@@ -17,10 +17,10 @@ HELD_OUT, FOLDS, BY_SITE = Scheme("patient", 0.3, None, 0), Scheme("patient", No
 def split(rows, scheme):
     """`rows` are (patient, label, site)."""
     cases = [Case(f"s{at}", f"p{patient}", label, site) for at, (patient, label, site) in enumerate(rows)]
-    sides = assign(cases, scheme, {})
-    cases = [replace(case, side=sides[case.slide_id]) for case in cases]
+    splits = assign(cases, scheme, {})
+    cases = [replace(case, side=splits[case.slide_id]) for case in cases]
     check_split(cases, scheme, False)
-    return cases, rounds_of(cases, scheme, MilSettings())
+    return cases, outer_folds(cases, scheme, MilSettings())
 
 
 def cohort(site_of, patients=48):
@@ -31,29 +31,29 @@ slides = st.tuples(st.integers(0, 40), st.sampled_from("ab"), st.sampled_from(["
 
 
 @given(st.lists(slides, min_size=25, max_size=60), st.sampled_from([HELD_OUT, FOLDS]))
-def test_no_site_round_learns_from_its_test_sites_or_patients_or_from_the_held_out_set(rows, scheme):
+def test_no_site_fold_learns_from_its_test_sites_or_patients_or_from_the_held_out_set(rows, scheme):
     try:
-        cases, usual = split(rows, scheme)
+        cases, folds = split(rows, scheme)
     except Refusal:
         assume(False)
-    plan = hold_out_sites(cases, usual, MilSettings())
-    assume(plan.rounds)
-    for each in plan.rounds:
-        tests, learns = ([case for case, own in zip(cases, mask, strict=True) if own] for mask in each[:2])
+    plan = hold_out_sites(cases, folds, MilSettings())
+    assume(plan.folds)
+    for fold in plan.folds:
+        tests, learns = ([case for case, own in zip(cases, mask, strict=True) if own] for mask in fold[:2])
         assert not {case.site.lower() for case in tests} & {case.site.lower() for case in learns}
         assert not {case.patient for case in tests} & {case.patient for case in learns}
         assert "test" not in {case.side for case in learns}
-        for held in each.validations:
+        for held in fold.validations:
             assert held.any()
-            assert not (held & ~each.learns).any()
+            assert not (held & ~fold.development).any()
     scored = [int(case.side in scheme.tested and case.site is not None) for case in cases]
-    assert np.sum([each.tests for each in plan.rounds], 0).tolist() == scored
+    assert np.sum([fold.test for fold in plan.folds], 0).tolist() == scored
 
 
 @pytest.mark.parametrize(("scheme", "members"), [(HELD_OUT, 10), (Scheme("patient", None, 5, 0), 25)])
-def test_holding_sites_out_costs_about_as_much_as_the_usual_score(scheme, members):
+def test_holding_sites_out_costs_about_as_much_as_the_main_evaluation(scheme, members):
     plan = hold_out_sites(*split(cohort(lambda n: f"h{n // 4}", 200), scheme), MilSettings())
-    assert sum(len(each.validations) for each in plan.rounds) == members
+    assert sum(len(fold.validations) for fold in plan.folds) == members
 
 
 @pytest.mark.parametrize(
@@ -65,25 +65,25 @@ def test_holding_sites_out_costs_about_as_much_as_the_usual_score(scheme, member
         (lambda n: "xyxz"[n % 4], HELD_OUT, 5, "class a come from one site"),
         (lambda n: "x" if n > 1 else "y", FOLDS, 5, "too few patients"),
         (lambda n: "xyz"[n % 3], FOLDS, 0, "mil.site_folds=0"),
-        (lambda n: "xyz"[n % 3], BY_SITE, 5, "the usual score is the site-held-out one"),
+        (lambda n: "xyz"[n % 3], BY_SITE, 5, "a site that its classifiers were not trained on"),
     ],
 )
-def test_where_no_site_rounds_are_trained_the_note_says_why(site_of, scheme, folds, note):
+def test_where_no_site_folds_are_trained_the_note_says_why(site_of, scheme, folds, note):
     plan = hold_out_sites(*split(cohort(site_of), scheme), MilSettings(site_folds=folds))
-    assert not plan.rounds
+    assert not plan.folds
     assert note in plan.note
-    assert plan.is_usual == (scheme == BY_SITE)
+    assert plan.already_held_out == (scheme == BY_SITE)
 
 
 @pytest.mark.parametrize("scheme", [HELD_OUT, FOLDS, BY_SITE])
 def test_sites_of_one_class_give_the_label_away_under_any_split(scheme):
-    cases, usual = split(cohort(lambda n: "wxyz"[n % 4]), scheme)
+    cases, folds = split(cohort(lambda n: "wxyz"[n % 4]), scheme)
     labels, tested = np.arange(48) % 2, np.array([case.side in scheme.tested for case in cases])
-    shares = site_alone(cases, labels, usual, 0)
+    shares = site_alone(cases, labels, folds, 0)
     assert (shares[tested, labels[tested]] > 0.9).all()
     assert np.isnan(shares[~tested]).all()
 
 
 def test_a_site_alone_cannot_use_the_test_slides_own_label():
-    cases, usual = split(cohort(lambda n: f"own{n}"), FOLDS)
-    np.testing.assert_allclose(site_alone(cases, np.arange(48) % 2, usual, 0), 0.5, atol=0.02)
+    cases, folds = split(cohort(lambda n: f"own{n}"), FOLDS)
+    np.testing.assert_allclose(site_alone(cases, np.arange(48) % 2, folds, 0), 0.5, atol=0.02)

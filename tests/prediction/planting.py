@@ -14,7 +14,7 @@ QUICK = {"preset": "tiny", "settings": {"mil.epochs": 15, "mil.folds": 3}}
 
 
 def picture(columns, rows, planted=(), size=896, seed=0, colour=PINK):
-    """With a column of glass on the left, so tile (column, row) of the tissue starts at (column + 1, row) × size."""
+    """Draws tissue with a column of glass on its left, so tile (column, row) starts at (column + 1, row) × size."""
     rng, drawn = np.random.default_rng(seed), glass((columns + 1) * size, rows * size)
     for column, row in np.ndindex(columns, rows):
         shade = np.add(PURPLE if (column, row) in planted else colour, rng.normal(0, 3, 3))

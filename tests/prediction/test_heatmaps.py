@@ -21,7 +21,7 @@ from cdnet.artifacts.maps import Maps, slide_rows
 from cdnet.config.settings import load_settings
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
-from cdnet.report.heatmap import Scale, overlay
+from cdnet.report.heatmap import ColourScale, overlay
 from cdnet.slides.regions import region_mask
 from cdnet.stages import report
 from cdnet.stages.evaluate import evaluate
@@ -120,7 +120,7 @@ def test_a_report_shows_the_attention_of_each_slides_own_fold_even_from_a_moved_
     finally:
         (tmp_path / "moved").rename(study.store)
     assert page.count('alt="Tiles of') == len(shown) == 8
-    assert "looked for =1+1" in page
+    assert "attention for =1+1" in page
 
 
 def test_a_report_fetches_only_the_bags_that_it_draws_and_reads_the_slides_table_once(study, gcs, monkeypatch):
@@ -170,7 +170,7 @@ def test_a_hot_tile_shows_where_it_lies_however_small_it_is_drawn(columns, rows,
     cells = np.array([(column, row), (max(0, column - 1), row), (min(columns - 1, column + 1), row)])
     values, bounds = np.array([3.0, 0, 0]), (origin, 2 * origin, columns * 900, rows * 900)
     blank = np.zeros((max(1, rows // 3), max(1, columns // 3), 3), np.uint8)
-    drawn = overlay(blank, bounds, cells * 900 + bounds[:2], 900, values, Scale.of_attention(values))
+    drawn = overlay(blank, bounds, cells * 900 + bounds[:2], 900, values, ColourScale.of_attention(values))
     hot = np.argwhere(drawn[..., 1] > 100)
     assert len(hot) == 1
     assert np.abs(hot[0] - np.multiply((row / rows, column / columns), blank.shape[:2])).max() <= 1

@@ -57,7 +57,7 @@ def test_predictions_heat_maps_and_exports_have_those_patches_alone(study, slide
     result = cdnet.predict(model, slide, store=store, settings={"predict.top_tiles": 0})
     [row] = result.predictions.to_pylist()
     assert (row["n_patches"], row["n_tiles"]) == (8, 1)
-    assert row["reason"].startswith("too little tissue: its patches would fill 1 tile, and the least to trust is 3")
+    assert row["reason"].startswith("too little tissue: the equivalent of 1 tile, below the minimum of 3")
 
     drawn = pq.read_table(f"{result.heatmaps['a']}/tiles.parquet")
     assert corners(np.transpose([drawn["x"], drawn["y"]])) == TISSUE

@@ -11,13 +11,13 @@ from PIL import Image
 
 import cdnet
 from cdnet.artifacts import run_features
-from cdnet.mil.dsmil import Dsmil
+from cdnet.mil.networks.dsmil import Dsmil
 from tests.prediction.planting import CLASSES, command, picture, read_csv
 from tests.slides.drawing import glass, write_slide
 from tests.support import write_bags, write_sheet
 
 P = f"p_{CLASSES[1]}"
-PLAIN = {"predict.heatmaps": False}
+NO_HEAT_MAPS = {"predict.heatmaps": False}
 
 
 def by_slide(table):
@@ -46,7 +46,7 @@ def test_a_copied_model_repeats_its_test_probabilities_on_renamed_slides(study, 
     copies = [
         shutil.copy(study.home / f"slides/{r['slide_id']}.svs", tmp_path / f"new {r['slide_id']}.svs") for r in tested
     ]
-    result = cdnet.predict(model, copies, store=tmp_path / "store", settings=PLAIN)
+    result = cdnet.predict(model, copies, store=tmp_path / "store", settings=NO_HEAT_MAPS)
     found = by_slide(result.predictions)
     assert [found[f"new {row['slide_id']}"][P] for row in tested] == pytest.approx([r[P] for r in tested], abs=1e-5)
     assert {row["split"] for row in found.values()} == {"new"}
@@ -59,7 +59,7 @@ def test_each_flag_gives_its_reason_and_every_slide_is_in_the_sheet(odd):
     sheet = {row["slide_id"]: row for row in read_csv(result["predictions_csv"])}
     assert sheet.keys() == {"'=1+1", "007", "brown", "glass", "cut"}
     assert (sheet["'=1+1"]["flagged"], sheet["'=1+1"]["predicted"]) == ("False", f"'{CLASSES[1]}")
-    assert sheet["007"]["reason"].startswith("too little tissue: 1 tile, and the least to trust is 3")
+    assert sheet["007"]["reason"].startswith("too little tissue: 1 tile, below the minimum of 3")
     assert "far from the training cohort" in sheet["brown"]["reason"]
     assert (sheet["glass"]["reason"], sheet["glass"][P]) == ("not scored: no tissue found.", "")
     assert sheet["cut"]["reason"].startswith("not scored: unreadable")
@@ -77,7 +77,9 @@ def test_each_flag_gives_its_reason_and_every_slide_is_in_the_sheet(odd):
 
 def test_a_lost_slide_flags_its_patient_when_stored_features_are_given(study, odd, tmp_path):
     given, result = odd
-    again = cdnet.predict(study.model, features=result["feature_set"], labels=given[6], store=tmp_path, settings=PLAIN)
+    again = cdnet.predict(
+        study.model, features=result["feature_set"], labels=given[6], store=tmp_path, settings=NO_HEAT_MAPS
+    )
     assert read_csv(again.json["patient_predictions_csv"]) == read_csv(result["patient_predictions_csv"])
 
 
@@ -92,7 +94,7 @@ def test_a_peers_file_with_no_tiles_gets_a_row(study, tmp_path):
     assert result.patients["reason"].to_pylist() == ["TCGA-05-4244-01Z-00-DX2: not scored: its features have no tiles."]
 
 
-def test_normal_and_frozen_slides_do_not_speak_for_their_patient(study, tmp_path):
+def test_normal_and_frozen_slides_do_not_count_towards_their_patient(study, tmp_path):
     one, two, three = (f"TCGA-05-000{n}" for n in (1, 2, 3))
     names = [f"{one}-01Z-00-DX1", f"{one}-11A-01-TS1", f"{one}-01A-01-BS1", f"{two}-01A-01-TS1", f"{three}-11A-01-TS1"]
     bags = [cdnet.read_features(study.feature_set, f"s{n:02}").features for n in (1, 0, 2, 3, 4, 5, 6)]
@@ -117,17 +119,17 @@ def test_a_model_that_learnt_within_regions_flags_a_slide_that_is_read_whole(stu
     outline = {"type": "Polygon", "coordinates": [[(896, 0), (1792, 0), (1792, 896), (896, 896), (896, 0)]]}
     for n in range(8):
         (regions / f"s{n:02}.geojson").write_text(json.dumps({"type": "Feature", "geometry": outline}))
-    options = {"store": tmp_path / "store", "settings": PLAIN | {"cohort.regions": regions, "mil.epochs": 1}}
+    options = {"store": tmp_path / "store", "settings": NO_HEAT_MAPS | {"cohort.regions": regions, "mil.epochs": 1}}
     slides = sorted(study.home.glob("slides/*"))[:9]
     features = cdnet.embed(slides, study.model, **options).feature_set
     model = cdnet.evaluate(features, study.labels, **options).model
-    assert "learnt within regions" in Path(model, "MODEL_CARD.md").read_text()
+    assert "trained on annotated regions" in Path(model, "MODEL_CARD.md").read_text()
     result = cdnet.predict(model, slides[-2:], **options)
     assert result.predictions["whole_slide"].to_pylist() == [False, True]
-    assert "the model learnt within drawn regions" in result.flagged["s08"]
+    assert "the model was trained on annotated regions" in result.flagged["s08"]
     loose = cdnet.predict(model, features=result.json["features"][0], **options)
     assert loose.predictions["whole_slide"].to_pylist() == [None]
-    assert "drawn regions" in loose.json["unchecked"][-1]
+    assert "annotated regions" in loose.json["unchecked"][-1]
 
 
 def test_each_bag_is_scored_once_in_whatever_file_it_lies(study, tmp_path, monkeypatch):
@@ -162,7 +164,7 @@ def test_results_are_gathered_cached_and_never_overwritten(odd):
 def test_a_model_of_the_first_release_predicts_and_says_what_it_cannot_check(study, odd, tmp_path, capsys):
     old = shutil.copytree(study.model, tmp_path / "old", ignore=shutil.ignore_patterns("reference*", "*.md", "config*"))
     for _ in ("computed", "cached"):
-        result = cdnet.predict(old, features=odd[1]["feature_set"], store=tmp_path / "store", settings=PLAIN)
+        result = cdnet.predict(old, features=odd[1]["feature_set"], store=tmp_path / "store", settings=NO_HEAT_MAPS)
         assert "not checked for too little tissue or for unfamiliar features" in capsys.readouterr().err
         assert len(result.json["unchecked"]) == 1
     assert result.predictions[P] == cdnet.Result(odd[1]).predictions[P]

@@ -16,7 +16,7 @@ from cdnet.report.sheets import write_csv
 
 
 def cohort(rng, patients, width=64, rows=4):
-    """Tiles of one patient resemble each other, and there are fewer of them than a Gaussian of this width needs."""
+    """Patches of one patient resemble each other, and there are fewer of them than a Gaussian of this width needs."""
     return list(rng.normal(size=(patients, 1, width)) + 0.3 * rng.normal(size=(patients, rows, width)))
 
 
@@ -90,7 +90,7 @@ def test_the_rate_of_false_alarms_holds_on_real_features(shared):
     assert 0.01 < flagged(0.05) < 0.08
 
 
-def test_constant_and_very_wide_features_and_few_patients_are_borne():
+def test_constant_and_very_wide_features_and_few_patients_are_handled():
     rng = np.random.default_rng(0)
     bags = [np.hstack([bag, np.ones((4, 1100))]) for bag in cohort(rng, 8)]
     assert 0.5 < fit(bags[1:], [*"abcdefg"]).distance(bags[0] + 1e-4) < 2
@@ -109,13 +109,13 @@ def test_constant_and_very_wide_features_and_few_patients_are_borne():
 def test_a_limit_that_another_organ_may_pass_is_pointed_out(spread, weak):
     bags = np.random.default_rng(0).normal(size=(6, 200, 8)) * np.geomspace(1, spread, 6)[:, None, None]
     checks = Checks.of(fit(list(bags), [*"abcdef"]), 1, False, PredictionSettings())
-    assert any("may pass another organ" in text for text in checks.omissions(members=5)) == weak
+    assert any("may miss a slide of another organ" in text for text in checks.omissions(members=5)) == weak
 
 
 @pytest.mark.parametrize(
     ("own", "disputed"), [([0.99, 0.95, 0.1], True), ([0.55, 0.52, 0.48], False), ([0.999, 0.999, 0.51], False)]
 )
-def test_an_ensemble_is_disputed_when_its_members_are_far_apart_on_both_sides(own, disputed):
+def test_an_ensemble_is_disputed_when_its_members_are_far_apart_and_predict_different_classes(own, disputed):
     probabilities = np.stack([1 - np.array(own), own], 1)
     bag = np.zeros((4, 2))
     trust = Checks.of(None, 1, False, PredictionSettings()).apply(bag, even(bag), probabilities, 1, None)

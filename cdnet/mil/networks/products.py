@@ -1,4 +1,7 @@
-"""Two operations that torch's CPU defaults do slowly on AMD cores."""
+"""Faster CPU versions of two operations that torch does slowly on AMD cores with AVX-512.
+
+They speed up large bags: the 864 × 384 rows of `python -m benchmarks.classifier`. Without AVX-512 they gain nothing.
+"""
 
 from typing import Any
 
@@ -7,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-_TILES_A_SHAPE = 32
+_PAD_TO_MULTIPLE = 32
 
 
 def times_bag(weights: Tensor, bag: Tensor) -> Tensor:
-    """`weights`, (R, F), times the transpose of `bag`, (N, F), which gets no gradient."""
+    """Returns `weights @ bag.T` for `weights`, (R, F), and `bag`, (N, F). The bag gets no gradient."""
     return _OneDnnProduct.apply(weights, bag) if _ONEDNN and bag.is_cpu else weights @ bag.T
 
 
@@ -20,11 +23,11 @@ def tanh_(x: Tensor) -> Tensor:
 
 
 class _OneDnnProduct(torch.autograd.Function):
-    """Twice as fast as the default BLAS. oneDNN compiles a kernel for each shape, so bags are padded to fewer."""
+    """oneDNN compiles a kernel for each shape, so bags are padded to reduce the number of shapes."""
 
     @staticmethod
     def forward(context: Any, weights: Tensor, bag: Tensor) -> Tensor:
-        context.bag = F.pad(bag, (0, 0, 0, -len(bag) % _TILES_A_SHAPE))
+        context.bag = F.pad(bag, (0, 0, 0, -len(bag) % _PAD_TO_MULTIPLE))
         return _onednn(weights, context.bag)[:, : len(bag)]
 
     @staticmethod
@@ -33,12 +36,12 @@ class _OneDnnProduct(torch.autograd.Function):
 
 
 def _onednn(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b.T`."""
+    """Returns `a @ b.T`."""
     return torch.ops.mkldnn._linear_pointwise(a.contiguous(), b.contiguous(), None, "none", [], "")
 
 
 class _TanhBySigmoid(torch.autograd.Function):
-    """torch's tanh takes ten times as long as its sigmoid."""
+    """Computes tanh(x) as 2 sigmoid(2x) − 1, because torch's sigmoid is several times faster than its tanh."""
 
     @staticmethod
     def forward(context: Any, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Single classifiers and their usual training loop, written plainly: the oracle, and the benchmark's baseline."""
+"""Reference implementations of the classifiers and their training loop, for tests and as the benchmark's baseline."""
 
 import copy
 
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 
-class PlainDsmil(nn.Module):
+class ReferenceDsmil(nn.Module):
     betas = (0.5, 0.9)
 
     def __init__(self, width, outputs):
@@ -26,7 +26,7 @@ class PlainDsmil(nn.Module):
         return sum(F.binary_cross_entropy_with_logits(logits, target) for logits in self(x)[::2]) / 2
 
 
-class PlainGated(nn.Module):
+class ReferenceGated(nn.Module):
     betas = (0.9, 0.999)
 
     def __init__(self, width, outputs):
@@ -43,31 +43,31 @@ class PlainGated(nn.Module):
         return (F.cross_entropy if len(target) > 1 else F.binary_cross_entropy_with_logits)(self(x)[0], target)
 
 
-def plain_like(network, weights):
-    """The classifier that one row of stacked weights stands for."""
-    plain = {"dsmil": PlainDsmil, "gated_attention": PlainGated}[network.NAME](network.width, network.outputs)
+def reference_model(network, weights):
+    """Returns the `nn.Module` that one row of stacked weights stands for."""
+    model = {"dsmil": ReferenceDsmil, "gated_attention": ReferenceGated}[network.NAME](network.width, network.outputs)
     layers = network.layers(weights[None])
     state = {f"{name}.weight": layers[name][0].T for name in network.linears}
-    plain.load_state_dict(state | {f"{name}.bias": layers[f"{name}_bias"][0, 0] for name in network.linears})
-    return plain
+    model.load_state_dict(state | {f"{name}.bias": layers[f"{name}_bias"][0, 0] for name in network.linears})
+    return model
 
 
-def train_alone(plain, bags, targets, trains, settings):
-    """Returns the mean loss of the other bags after each epoch, and keeps the epoch of the least."""
-    optimiser = torch.optim.Adam(plain.parameters(), settings.lr, plain.betas, weight_decay=settings.weight_decay)
+def train_alone(model, bags, targets, trains, settings):
+    """Returns the mean validation loss after each epoch, and keeps the weights of the lowest."""
+    optimiser = torch.optim.Adam(model.parameters(), settings.lr, model.betas, weight_decay=settings.weight_decay)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, settings.epochs, settings.lr / 40)
     order, history = np.random.default_rng(settings.seed), []
     for _ in range(settings.epochs):
         for index in order.permutation(len(bags)):
             if trains[index]:
                 optimiser.zero_grad()
-                plain.loss(bags[index], targets[index]).backward()
+                model.loss(bags[index], targets[index]).backward()
                 optimiser.step()
         schedule.step()
         with torch.no_grad():
-            losses = [plain.loss(bags[index], targets[index]) for index in np.flatnonzero(~trains)]
+            losses = [model.loss(bags[index], targets[index]) for index in np.flatnonzero(~trains)]
             history.append(float(sum(losses)) / len(losses))
         if history[-1] == min(history):
-            best = copy.deepcopy(plain.state_dict())
-    plain.load_state_dict(best)
+            best = copy.deepcopy(model.state_dict())
+    model.load_state_dict(best)
     return history
