@@ -25,7 +25,8 @@ def protocol(plan: Plan, lineage: Lineage, tested: Sequence[PlannedSlide]) -> It
         )
     unit = "patient" if all(slide.patient for slide in plan.slides if slide.case) else "slide"
     if not plan.scheme.patients_cross:
-        yield f"No {unit} was used both to train and to test the same classifier."
+        scope = " of the same fold" if plan.scheme.outer_folds else ""
+        yield f"No {unit} is in both the training set and the test set{scope}."
     yield "The test slides were not used to choose the best epoch, the calibration or any threshold."
     if not _known_overlap(lineage, tested):
         yield _possible_overlap(lineage, tested) or "No test patient was among the encoder's pre-training patients."

@@ -77,7 +77,8 @@ class ModelCard(Record):
 
     @property
     def patient_rule(self) -> str:
-        return "the mean probabilities of their slides" if self.clear is None else "their most suspicious slide"
+        """The end of the sentence "A patient is scored by ..."."""
+        return "averaging the probabilities of their slides" if self.clear is None else "their most suspicious slide"
 
     def check_folder(self, uri: str) -> None:
         """Refuses a model that cannot read slides, or whose parts do not belong together."""

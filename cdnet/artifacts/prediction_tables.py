@@ -68,7 +68,7 @@ def write(
     names = patients["patient_id"].to_pylist()
     reasons = _reasons_by_patient(everything)
     for patient, slide_id in _outvoted(counted, patients, card.positive_class):
-        reasons[patient].append(f"{slide_id}: predicted {card.positive_class}, but the patient's average is not")
+        reasons[patient].append(f"{slide_id}: predicted {card.positive_class}, although the patient as a whole is not")
     patients = _with_columns(patients, [_flag(reasons[name]) for name in names], _FLAG_COLUMNS)
     others = [
         {"patient_id": name, "n_slides": 0, **_flag(reasons[name] or ["not scored: no usable tumour slide"])}
