@@ -20,7 +20,7 @@ import torch
 from benchmarks.rates import DEVICE, ON_GPU, print_hardware, seconds
 from cdnet.config.evaluation import MilSettings
 from cdnet.mil.bags import BagInfo, Bags
-from cdnet.mil.fitting import Member, fit
+from cdnet.mil.fitting import MemberSpec, fit
 from tests.mil.reference import ReferenceDsmil, train_alone
 
 FOLDS = 5
@@ -61,7 +61,7 @@ class Training:
         return epochs * int(trains.sum()) / seconds(train, repeats)
 
     def rate_together(self, models: int, epochs: int) -> float:
-        members = [Member(self._folds != k % FOLDS, self._folds == k % FOLDS, k) for k in range(models)]
+        members = [MemberSpec(self._folds != k % FOLDS, self._folds == k % FOLDS, k) for k in range(models)]
         updates = epochs * sum(int(member.trains.sum()) for member in members)
         return updates / seconds(lambda: fit(self._bags, self._targets, members, _settings(epochs)))
 

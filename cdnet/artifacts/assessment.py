@@ -12,7 +12,7 @@ from cdnet.artifacts import scoring
 from cdnet.cohort.splits import Case
 from cdnet.cohort.text import normalize_name
 from cdnet.config.evaluation import Classifier, MilSettings
-from cdnet.mil.bags import evenly
+from cdnet.mil.bags import evenly_spaced
 from cdnet.mil.calibration import reported_class
 from cdnet.mil.projection import project
 from cdnet.mil.statistics import Bin, Estimate, ScoredSample
@@ -141,7 +141,7 @@ def assess(evaluation: "Evaluation", cases: Sequence[Case], patients: pa.Table, 
 
 
 def _feature_map(means: np.ndarray, cases: Sequence[Case]) -> FeatureMap:
-    sample = evenly(len(cases), _MAX_MAPPED_SLIDES)
+    sample = evenly_spaced(len(cases), _MAX_MAPPED_SLIDES)
     points, method = project(means[sample].astype(float))
     slide_ids = [cases[index].slide_id for index in sample]
     return FeatureMap(method=method, points=dict(zip(slide_ids, points.astype(float).round(3).tolist(), strict=True)))

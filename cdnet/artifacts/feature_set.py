@@ -70,7 +70,7 @@ class Features:
             {name: stated.on_slide_of(mpp_of(name)).completed_by(declared) for name, stated in self.origins.items()}
         )
 
-    def tell_empty(self, warn: Callable[[str], None]) -> None:
+    def warn_of_empty(self, warn: Callable[[str], None]) -> None:
         if self.empty:
             warn(f"{count(len(self.empty), 'slide')} with an empty feature file, left out: {examples(self.empty)}")
 

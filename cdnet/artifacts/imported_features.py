@@ -9,7 +9,7 @@ import numpy as np
 
 from cdnet.errors import Refusal
 from cdnet.exchange.origin import Origin
-from cdnet.mil.bags import BagInfo, Reader, survey_bags
+from cdnet.mil.bags import BagInfo, Reader, index_bags
 from cdnet.mil.parquet_bags import parquet_parts
 from cdnet.store import integrity, tables
 from cdnet.store.uris import join, local_path, require_text
@@ -55,7 +55,7 @@ def open_imported(uri: str) -> ImportedFeatures:
         )
 
     reader = parquet_reader(paths.__getitem__) if parquet else _other_tools_reader(paths)
-    bags = survey_bags(list(paths), reader)
+    bags = index_bags(list(paths), reader)
     if not bags:
         raise Refusal(
             f"{uri} holds no features. Give a feature set, Parquet files, or a CLAM, TRIDENT or STAMP folder."

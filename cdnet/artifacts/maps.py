@@ -9,7 +9,7 @@ import numpy as np
 from cdnet.artifacts import model
 from cdnet.artifacts.feature_set import Features
 from cdnet.errors import Refusal
-from cdnet.report.tile_map import Bounds, TileMap
+from cdnet.report.tile_map import Bounds, PatchMap
 from cdnet.store import tables
 from cdnet.store.uris import join, local_path
 
@@ -56,14 +56,14 @@ class Maps:
 
         return Ensemble.load(self.classifier)
 
-    def tiles(self, slide_id: str, members: np.ndarray | slice = slice(None)) -> TileMap:
+    def patch_map(self, slide_id: str, members: np.ndarray | slice = slice(None)) -> PatchMap:
         xy, size, bag = placed_bag(self._features, slide_id)
         score = self._ensemble.score(bag, members)
         calibration = self.card.calibration
         by_patch = calibration.probabilities(self._ensemble.patch_logits(bag, members))
         classes = self.card.classes
         outputs = classes if calibration.positive is None else [classes[calibration.positive]]
-        return TileMap(
+        return PatchMap(
             xy=xy,
             size=size,
             attention=dict(zip(outputs, score.attention * len(bag), strict=True)),
@@ -88,7 +88,7 @@ class Maps:
         preview = self.preview(slide_id)
         if not preview:
             return None
-        patches = self.tiles(slide_id, members)
+        patches = self.patch_map(slide_id, members)
         attention = patches.attention[patches.shown(class_name)]
         return thumbnail(*preview, patches.xy, patches.size, attention)
 

@@ -17,7 +17,7 @@ from cdnet.config.settings import Settings
 from cdnet.config.tiling import TilingSettings
 from cdnet.errors import Refusal
 from cdnet.exchange.origin import Origin
-from cdnet.mil.calibration import Calibration, clear_class, reported_class
+from cdnet.mil.calibration import Calibration, negative_class, reported_class
 from cdnet.store.keys import file_digest
 from cdnet.store.records import Record
 from cdnet.store.uris import is_file, join, local_path, local_paths
@@ -73,7 +73,7 @@ class ModelCard(Record):
     @property
     def clear(self) -> int | None:
         """The class of a slide with no lesion in a detection task, and None in any other task."""
-        return clear_class(self.classes, self.mil)
+        return negative_class(self.classes, self.mil)
 
     @property
     def patient_rule(self) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from cdnet.mil.statistics import Estimate
 from cdnet.report.study import as_text
-from cdnet.report.tile_map import SUMMARY, chance
+from cdnet.report.tile_map import SUMMARY, format_probability
 from cdnet.store import tables
 from cdnet.store.uris import join, local_path
 from cdnet.wording import count
@@ -109,7 +109,7 @@ def _predictions(result: dict[str, Any]) -> Iterator[str]:
         for row in rows:
             name = row["predicted"]
             flag = f"  FLAGGED, {row['reason']}" if row["flagged"] else ""
-            yield f"{row['slide_id']:<{width}}  {name} ({chance(row[f'p_{name}'])}){flag}"
+            yield f"{row['slide_id']:<{width}}  {name} ({format_probability(row[f'p_{name}'])}){flag}"
     if unscored := result["flagged"].keys() - {row["slide_id"] for row in rows}:
         yield f"{count(len(unscored), 'slide')} could not be scored."
     yield _line("Model", result["model"])

@@ -31,7 +31,7 @@ _HINTS = {
 Object = dict[str, Any]
 
 
-class Api:
+class KubernetesApi:
     """The default `retries` last about ten minutes, so that training outlives a restart of the control plane."""
 
     def __init__(self, namespace: str, retries: int = 15, account: str | None = None) -> None:

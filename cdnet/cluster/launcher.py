@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from cdnet.cluster.api import Api, Object
+from cdnet.cluster.api import KubernetesApi, Object
 from cdnet.cluster.trainjob import Pod
 from cdnet.errors import Refusal
 from cdnet.wording import duration
@@ -35,7 +35,7 @@ class Launcher:
     def __init__(
         self, owner: Pod, job: Object, note: Callable[[str], None], on_line: Callable[[str, str], None]
     ) -> None:
-        self._api = Api(owner.namespace)
+        self._api = KubernetesApi(owner.namespace)
         self._name = job["metadata"]["name"]
         self._note = note
         self._on_line = on_line

@@ -19,7 +19,7 @@ _WILD_TYPE = {"wt", "wild", "wildtype"}
 _NEGATIONS = ("no", "non", "not", "un", "without")
 
 
-def plainly_positive(classes: Sequence[str]) -> int | None:
+def positive_by_name(classes: Sequence[str]) -> int | None:
     """Returns the index of the positive class, if the other of two has a negative name. Subtypes give None."""
     if len(classes) != 2:
         return None

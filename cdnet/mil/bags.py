@@ -29,7 +29,7 @@ class BagInfo(NamedTuple):
     read: Reader
 
 
-def survey_bags(files: Sequence[str], read: Reader) -> dict[str, BagInfo]:
+def index_bags(files: Sequence[str], read: Reader) -> dict[str, BagInfo]:
     """Finds each slide's bag. A slide with rows in two files is refused, since they could be two different bags."""
     found: dict[str, BagInfo] = {}
     for file in files:
@@ -49,7 +49,7 @@ def survey_bags(files: Sequence[str], read: Reader) -> dict[str, BagInfo]:
     return dict(sorted(found.items()))
 
 
-def evenly(total: int, most: int) -> list[int]:
+def evenly_spaced(total: int, most: int) -> list[int]:
     """Returns up to `most` evenly spaced indices into a list of length `total`, from its first item to its last."""
     return np.linspace(0, total - 1, min(most, total)).round().astype(int).tolist()
 

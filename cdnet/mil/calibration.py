@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from cdnet.cohort.classes import lesion_free, plainly_positive
+from cdnet.cohort.classes import lesion_free, positive_by_name
 from cdnet.cohort.text import normalize_name
 from cdnet.config.evaluation import MilSettings
 from cdnet.errors import Refusal
@@ -35,13 +35,13 @@ def positive_class(classes: Sequence[str], settings: MilSettings) -> int | None:
 def reported_class(classes: Sequence[str], settings: MilSettings) -> int | None:
     """Returns the class whose sensitivity is reported: the positive one of two, if the settings or names show it."""
     if not settings.positive_class:
-        return plainly_positive(classes)
+        return positive_by_name(classes)
     names = [normalize_name(name) for name in classes]
     wanted = normalize_name(settings.positive_class)
     return names.index(wanted) if len(names) == 2 and wanted in names else None
 
 
-def clear_class(classes: Sequence[str], settings: MilSettings) -> int | None:
+def negative_class(classes: Sequence[str], settings: MilSettings) -> int | None:
     """Returns the class of a slide with no lesion in a detection task, and None in any other task."""
     positive = reported_class(classes, settings)
     if settings.outputs == "one" and positive is not None:

@@ -11,7 +11,7 @@ from cdnet.cohort.splits import Case, Scheme, classes_of
 from cdnet.config.evaluation import MilSettings
 from cdnet.mil.bags import BagList, Subset
 from cdnet.mil.calibration import Calibration, positive_class
-from cdnet.mil.fitting import Fit, Member, fit, pooled
+from cdnet.mil.fitting import Fit, MemberSpec, fit, pooled
 from cdnet.mil.folds import OuterFold, in_any_development, in_any_test, outer_folds
 from cdnet.mil.sites import SitePlan, hold_out_sites, site_alone
 
@@ -114,7 +114,7 @@ def train_and_score(
     seeds = np.random.SeedSequence(settings.seed).generate_state(len(fold_of)).tolist()
     # Slides that no classifier learns from are left out altogether, so that they cannot change the shuffling.
     used = np.flatnonzero(in_any_development(folds))
-    members = list(map(Member, trains[:, used], validates[:, used], seeds))
+    members = list(map(MemberSpec, trains[:, used], validates[:, used], seeds))
     outputs = np.arange(labels.max() + 1) if positive is None else positive
     fitted = fit(Subset(bags, used), labels[used, None] == outputs, members, settings, on_epoch)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from cdnet import compute, hardware
 from cdnet.config.evaluation import MilSettings
 from cdnet.errors import Refusal
-from cdnet.mil.bags import BagList, evenly
+from cdnet.mil.bags import BagList, evenly_spaced
 from cdnet.mil.ensemble import Ensemble
 from cdnet.mil.networks import NETWORKS
 from cdnet.mil.networks.base import MilNetwork
@@ -27,7 +27,7 @@ _ADAM_COST_IN_PATCHES = 10
 _MIN_PRODUCTS_FOR_THREADS = 10**7
 
 
-class Member(NamedTuple):
+class MemberSpec(NamedTuple):
     """One classifier to train: its training and validation bags, as (B,) masks, and the seed of its weights."""
 
     trains: np.ndarray
@@ -48,7 +48,7 @@ class Fit:
 def fit(
     bags: BagList,
     targets: np.ndarray,
-    members: Sequence[Member],
+    members: Sequence[MemberSpec],
     settings: MilSettings,
     on_epoch: Callable[[], None] = lambda: None,
 ) -> Fit:
@@ -68,7 +68,7 @@ def pooled(bags: BagList) -> np.ndarray:
 @contextmanager
 def _threads_for(network: MilNetwork, bags: BagList, members: int) -> Iterator[None]:
     """Uses one thread for small steps, where coordinating threads costs more than it saves."""
-    patches = np.mean([len(bags[index]) for index in evenly(len(bags), 16)])
+    patches = np.mean([len(bags[index]) for index in evenly_spaced(len(bags), 16)])
     threads = torch.get_num_threads()
     if (patches + _ADAM_COST_IN_PATCHES) * network.size * members < _MIN_PRODUCTS_FOR_THREADS:
         torch.set_num_threads(1)
@@ -78,7 +78,7 @@ def _threads_for(network: MilNetwork, bags: BagList, members: int) -> Iterator[N
         torch.set_num_threads(threads)
 
 
-def _fit_baseline(network: MeanPooling, means: np.ndarray, targets: np.ndarray, members: Sequence[Member]) -> Fit:
+def _fit_baseline(network: MeanPooling, means: np.ndarray, targets: np.ndarray, members: Sequence[MemberSpec]) -> Fit:
     mean, gain = _standardisation(means, members)
     weights, losses = [], []
     for k, member in enumerate(members):
@@ -94,7 +94,7 @@ def _fit_by_adam(
     network: MilNetwork,
     bags: BagList,
     targets: np.ndarray,
-    members: Sequence[Member],
+    members: Sequence[MemberSpec],
     settings: MilSettings,
     on_epoch: Callable[[], None],
 ) -> Fit:
@@ -164,7 +164,7 @@ def _loader(bags: BagList, device: torch.device) -> Callable[[int], Tensor]:
     return load
 
 
-def _standardisation(bags: BagList, members: Sequence[Member]) -> tuple[np.ndarray, np.ndarray]:
+def _standardisation(bags: BagList, members: Sequence[MemberSpec]) -> tuple[np.ndarray, np.ndarray]:
     """Returns each classifier's feature means and 1 / standard deviations, both (K, F).
 
     They come from its own training bags only, and every bag has the same weight whatever its size.

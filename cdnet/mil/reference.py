@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from cdnet.errors import Refusal, check_version
-from cdnet.mil.bags import BagList, evenly
+from cdnet.mil.bags import BagList, evenly_spaced
 
 VERSION = 2
 MIN_PATIENTS = 5
@@ -89,7 +89,7 @@ class Reference:
         for index in range(0, len(bags), stride):
             bag = bags[index]
             sizes.append(len(bag))
-            rows = evenly(len(bag), _MAX_ROWS * stride // len(bags))
+            rows = evenly_spaced(len(bag), _MAX_ROWS * stride // len(bags))
             samples.append(_narrow(bag)[rows].astype(np.float64))
         centre = np.mean([sample.mean(0) for sample in samples], 0)
         names, patient = np.unique(patients[::stride], return_inverse=True)

@@ -51,7 +51,7 @@ def _make_plan(request: Request, listener: Listener, dry: bool) -> Run:
     if request.features:
         plan.features = absolute(request.features)
         features = features_of(run)
-        features.tell_empty(partial(caution, run))
+        features.warn_of_empty(partial(caution, run))
         slide_ids = list(features.bags)
     elif request.declared != Origin():
         raise Refusal("--features-encoder and --patch-um describe --features, and slides need neither.")
@@ -76,7 +76,7 @@ def _make_plan(request: Request, listener: Listener, dry: bool) -> Run:
     if splits:
         split.split_cohort(run, given_split, request.project, lambda: refuse_overlap(plan, lineage), record=not dry)
     elif plan.pretrainings:
-        split.spare_held_out(run, request.project)
+        split.exclude_test_slides(run, request.project)
     apply_encoder_policy(run)
     return run
 

@@ -91,7 +91,7 @@ def split_cohort(
         _note_new_project(run, others, [] if given else labelled)
 
 
-def spare_held_out(run: Run, project: str | None) -> None:
+def exclude_test_slides(run: Run, project: str | None) -> None:
     """Marks the slides to pre-train on when there is no sheet: all but those in the project's test set."""
     run.plan.project = project
     storage = run.store.storage

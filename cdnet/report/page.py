@@ -10,7 +10,7 @@ import numpy as np
 from cdnet.mil.statistics import roc_curve
 from cdnet.report import plots
 from cdnet.report.findings import Extras, Findings, Rows
-from cdnet.report.tile_map import chance
+from cdnet.report.tile_map import format_probability
 from cdnet.wording import count
 
 _MAX_ROWS = 500
@@ -34,7 +34,7 @@ def render(findings: Findings, extras: Extras) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(counted=count, chance=chance, number="{:,}".format)
+    environment.filters.update(counted=count, probability=format_probability, number="{:,}".format)
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     return environment.get_template("report.html").render(
         **vars(findings),

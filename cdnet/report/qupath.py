@@ -10,13 +10,13 @@ import numpy as np
 import shapely
 
 from cdnet.report.colours import DISTINCT
-from cdnet.report.tile_map import Bounds, TileMap
+from cdnet.report.tile_map import Bounds, PatchMap
 
 # QuPath cannot parse a class that has no colour. Black would not show.
 _COLOURS = [tuple(bytes.fromhex(colour[1:])) for colour in DISTINCT[:-1]]
 
 
-def write_geojson(patches: TileMap, bounds: Bounds, path: Path) -> None:
+def write_geojson(patches: PatchMap, bounds: Bounds, path: Path) -> None:
     """Writes one object on each line. Coordinates count from the corner of the scanned area, as they do in QuPath."""
     xy = patches.xy - bounds[:2]
     with path.open("w", encoding="utf-8") as file:
@@ -27,7 +27,7 @@ def write_geojson(patches: TileMap, bounds: Bounds, path: Path) -> None:
         file.write("\n]}\n")
 
 
-def _features(patches: TileMap, xy: np.ndarray) -> Iterator[dict[str, Any]]:
+def _features(patches: PatchMap, xy: np.ndarray) -> Iterator[dict[str, Any]]:
     attention = patches.attention[patches.shown()]
     size = patches.size
     if not patches.is_flat:

@@ -7,7 +7,7 @@ import numpy as np
 
 from cdnet.report.canvas import ALARM, GAP, Canvas
 from cdnet.report.heatmap import ColourScale, boxes, fit, jpeg, overlay
-from cdnet.report.tile_map import SUMMARY, Bounds, TileMap, chance
+from cdnet.report.tile_map import SUMMARY, Bounds, PatchMap, format_probability
 
 _PANEL_PX = 640
 _LINE_PX = 30
@@ -18,7 +18,7 @@ _PATCH_PX = (_WIDTH_PX - GAP) // _PATCHES_PER_ROW - GAP
 
 
 def pictures(
-    patches: TileMap, overview: np.ndarray, bounds: Bounds, top: Mapping[int, np.ndarray], lines: Sequence[str]
+    patches: PatchMap, overview: np.ndarray, bounds: Bounds, top: Mapping[int, np.ndarray], lines: Sequence[str]
 ) -> Iterator[tuple[str, bytes]]:
     """Yields the name and content of each JPEG file.
 
@@ -64,7 +64,7 @@ def pictures(
         x = GAP + index % _PATCHES_PER_ROW * (_PATCH_PX + GAP)
         y = patches_y + index // _PATCHES_PER_ROW * row_px
         canvas.picture(x, y, fit(pixels, _PATCH_PX))
-        caption = f"{index + 1}: attention {attention[row]:,.1f}, {chance(probability[row])}"
+        caption = f"{index + 1}: attention {attention[row]:,.1f}, {format_probability(probability[row])}"
         canvas.text(x, y + _PATCH_PX + 4, caption, _PATCH_PX, 16)
     canvas.text(GAP, canvas.height - _LINE_PX, "For research, not diagnosis.", _TEXT_PX, 16)
     yield SUMMARY, canvas.jpeg()

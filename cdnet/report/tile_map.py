@@ -14,7 +14,7 @@ Bounds = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
-class TileMap:
+class PatchMap:
     xy: np.ndarray
     """(N, 2): the patches' corners, in level-0 pixels."""
     size: int
@@ -44,7 +44,7 @@ class TileMap:
         return attention | {f"p_{name}": values for name, values in self.probability.items()}
 
 
-def chance(probability: float) -> str:
+def format_probability(probability: float) -> str:
     """Formats a probability without rounding it to 0 or 1."""
     if probability > 0.99:
         return "p > 0.99"

@@ -91,7 +91,7 @@ def _sample(result: dict[str, Any]) -> ScoredSample:
 
 
 def _notes(plan: Plan, design: StudyDesign, results: Sequence[dict[str, Any]]) -> Iterator[str]:
-    """What a reader must know before trusting the table."""
+    """Yields what a reader must know before trusting the table."""
     assert plan.scheme
     yield from plan.warnings
     predictions = tables.read_table(local_path(results[0]["predictions"])).to_pylist()
@@ -99,15 +99,15 @@ def _notes(plan: Plan, design: StudyDesign, results: Sequence[dict[str, Any]]) -
     patients = len(set(tested.values()))
     yield (
         f"Every row is tested on the same {count(len(tested), 'slide')} of {count(patients, 'patient')}, split "
-        f"{plan.scheme}. Brackets hold 95% intervals by patient. They allow neither for retraining nor for the "
-        "number of comparisons."
+        f"{plan.scheme}. Brackets show 95% confidence intervals, from resampling patients. They do not cover the "
+        "variation from retraining, and are not adjusted for the number of comparisons."
     )
     if patients < FEW_PATIENTS:
-        yield "With so few test patients, read the intervals rather than the values."
+        yield "There are few test patients, so rely on the confidence intervals and not on the point estimates."
     if lost := sum(bool(slide.case) for slide in plan.slides) - len(predictions):
-        yield f"{count(lost, 'labelled slide')} ended empty or failed, and had no part in any row."
+        yield f"{count(lost, 'labelled slide')} ended empty or failed, and so no row includes them."
     if site := results[0].get("site_alone"):
-        yield f"Scored by their site alone, the test slides have an AUC of {Estimate(**site['auc'])}."
+        yield f"Predicting the label from the site alone gives a test AUC of {Estimate(**site['auc'])}."
     rows_of, slides = defaultdict(list), [slide for slide in plan.slides if slide.slide_id in tested]
     for name, result in zip(design.names, results, strict=True):
         for text in about_pretraining(Lineage.at(result["model"]), slides):

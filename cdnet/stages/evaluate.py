@@ -20,7 +20,7 @@ from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.results import TaskResult, tally_one
 from cdnet.graph.run import Run
 from cdnet.graph.stage import Folder, Stage
-from cdnet.mil.calibration import clear_class
+from cdnet.mil.calibration import negative_class
 from cdnet.stages import embed
 from cdnet.store.keys import digest, file_digest
 
@@ -130,7 +130,7 @@ def _evaluate(run: Run, slides: Sequence[PlannedSlide], lineage: Lineage, folder
 
     splits = [_split_name(case, scheme) for case in cases]
     by_slide = scoring.slide_table(slides, splits, done.classes, done.model.probabilities, done.model.attention_spread)
-    by_patient = scoring.patient_table(by_slide, done.classes, clear_class(done.classes, mil))
+    by_patient = scoring.patient_table(by_slide, done.classes, negative_class(done.classes, mil))
     pq.write_table(by_slide, folder / scoring.PREDICTIONS)
     pq.write_table(by_patient, folder / scoring.PATIENTS)
     found = assessment.assess(done, cases, by_patient, mil)

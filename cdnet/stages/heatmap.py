@@ -19,7 +19,7 @@ from cdnet.graph.results import TaskResult, tally
 from cdnet.graph.run import Run
 from cdnet.graph.stage import Folder, Stage
 from cdnet.parallel import map_ahead, map_concurrently, thread_pool, usable_cores
-from cdnet.report.tile_map import TileMap, chance
+from cdnet.report.tile_map import PatchMap, format_probability
 from cdnet.slide_io import inventory
 from cdnet.slide_io.slide_cache import CHANGED, SlideCache, is_unchanged
 from cdnet.slides.workers import TaskFailed, Workers
@@ -89,7 +89,7 @@ STAGE = HeatmapStage()
 
 def _caption(row: dict[str, Any]) -> list[str]:
     predicted = row["predicted"]
-    lines = [f"{predicted} ({chance(row[f'p_{predicted}'])}): {row['slide_id']}"]
+    lines = [f"{predicted} ({format_probability(row[f'p_{predicted}'])}): {row['slide_id']}"]
     if row["flagged"]:
         lines += [f"Flagged: {reason}" for reason in row["reason"].split("; ")]
     return lines
@@ -143,15 +143,15 @@ def _draw(run: Run, maps: Maps, cache: SlideCache, workers: Workers, job: _MapJo
 
     from cdnet.slides.thumbnail import Thumbnails, read_thumbnails
 
-    tiles = maps.tiles(job.slide_id)
+    patches = maps.patch_map(job.slide_id)
     seen = None
     if job.slide:
-        corners = {row: tiles.xy[row].tolist() for row in tiles.top(job.top_tiles).tolist()}
+        corners = {row: patches.xy[row].tolist() for row in patches.top(job.top_tiles).tolist()}
         try:
             with cache.whole(job.slide) as path:
                 if not (path and is_unchanged(job.slide)):
                     raise TaskFailed(CHANGED)
-                seen = workers.call(read_thumbnails, path, corners, tiles.size, run.settings.reading.reader)
+                seen = workers.call(read_thumbnails, path, corners, patches.size, run.settings.reading.reader)
         except TaskFailed as failure:
             run.warn(f"{job.slide_id} has no top tiles: {failure}")
     if not seen:
@@ -166,16 +166,16 @@ def _draw(run: Run, maps: Maps, cache: SlideCache, workers: Workers, job: _MapJo
         from cdnet.report.qupath import write_geojson
         from cdnet.report.slide_sheet import pictures
 
-        for name, picture in pictures(tiles, seen.overview, seen.bounds, seen.squares, job.caption):
+        for name, picture in pictures(patches, seen.overview, seen.bounds, seen.squares, job.caption):
             (folder / name).write_bytes(picture)
-        write_geojson(tiles, seen.bounds, folder / GEOJSON)
-        pq.write_table(_table(job.slide_id, tiles), folder / TABLE)
+        write_geojson(patches, seen.bounds, folder / GEOJSON)
+        pq.write_table(_table(job.slide_id, patches), folder / TABLE)
 
     return run.store.ensure("heatmap", job.key, write)[0].uri()
 
 
-def _table(slide_id: str, tiles: TileMap) -> pa.Table:
-    n_rows = len(tiles.xy)
-    values = tiles.columns()
-    columns = [pa.repeat(slide_id, n_rows), *tiles.xy.T, np.full(n_rows, tiles.size), *values.values()]
+def _table(slide_id: str, patches: PatchMap) -> pa.Table:
+    n_rows = len(patches.xy)
+    values = patches.columns()
+    columns = [pa.repeat(slide_id, n_rows), *patches.xy.T, np.full(n_rows, patches.size), *values.values()]
     return pa.table(columns, schema=tables.tile_scores([*values]))

@@ -22,7 +22,7 @@ from cdnet.graph.plan import Plan
 from cdnet.graph.results import TaskResult, tally_one
 from cdnet.graph.run import Run
 from cdnet.graph.stage import Folder, Stage
-from cdnet.mil.bags import evenly
+from cdnet.mil.bags import evenly_spaced
 from cdnet.pretrain.job import HEALTH_FILE
 from cdnet.report.findings import Extras, Findings, Rows
 from cdnet.stages import evaluate
@@ -91,7 +91,7 @@ def _findings(run: Run, results: Evaluated) -> Findings:
     slides: Rows = []
     health: Rows = []
     dependence = None
-    encoder = f"{card.origin}; the features were made elsewhere."
+    encoder = f"{card.origin}. These features were imported, and not computed in this run."
     if card.encoder and card.tiling and features.encoder:
         slides = list(slide_rows(features).values())
         health = _rows(join(features.encoder.uri, HEALTH_FILE))
@@ -146,7 +146,9 @@ def _flow(plan: Plan, features: Features, slides: Rows, predictions: Rows) -> di
 
 def _previews(features: Features, slides: Rows) -> Iterator[tuple[str, bytes]]:
     shown = [row for row in slides if row.get("preview")]
-    sample = {shown[at]["slide_id"]: str(preview_uri(features, shown[at])) for at in evenly(len(shown), _PICTURES)}
+    sample = {
+        shown[at]["slide_id"]: str(preview_uri(features, shown[at])) for at in evenly_spaced(len(shown), _PICTURES)
+    }
     for slide_id, path in zip(sample, local_paths([*sample.values()]), strict=True):
         if path.is_file():
             yield slide_id, path.read_bytes()

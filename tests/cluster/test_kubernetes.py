@@ -116,7 +116,7 @@ def test_the_role_grants_what_the_launcher_needs_and_no_more(plane, monkeypatch)
     assert {(*rule["apiGroups"], *rule["resources"]): tuple(rule["verbs"]) for rule in rules} == api.RIGHTS
     for account, missing in (("pipeline-runner", 0), ("cdnet-trainer", 6)):
         monkeypatch.setenv("KUBECONFIG", plane.account(account))
-        assert len(api.Api(NAMESPACE).missing_rights()) == missing
+        assert len(api.KubernetesApi(NAMESPACE).missing_rights()) == missing
 
 
 def test_the_job_has_the_layout_that_was_compiled(plane, become_pod, packed):

@@ -202,7 +202,7 @@ def test_a_split_that_patients_cross_is_a_project_of_its_own(tmp_path):
     assert {s: row["split"] for s, row in by_slide(run.result()["predictions"]).items()} == splits
     report = Path(run.result()["report"]).read_text()
     assert "puts 1 patient in more than one split" in report
-    assert "No patient is on both sides" not in report
+    assert "No patient is in both" not in report
     refuse_overlap(leaky, Lineage.of(slide for slide in leaky.slides if slide.pretrains))
     with pytest.raises(Refusal, match="pre-trained on 1 held-out patient"):
         refuse_overlap(leaky, Lineage.of(slide for slide in leaky.slides if slide.slide_id == "s0"))

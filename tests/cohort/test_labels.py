@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cdnet.artifacts.scoring import patient_table
-from cdnet.cohort.classes import plainly_positive
+from cdnet.cohort.classes import positive_by_name
 from cdnet.config.evaluation import MilSettings
 from cdnet.errors import Refusal
-from cdnet.mil.calibration import clear_class
+from cdnet.mil.calibration import negative_class
 from tests.cohort.checking import check, column
 from tests.ops.commands import refusal, result, said
 from tests.support import rows, write_bags, write_sheet
@@ -102,13 +102,13 @@ def test_each_of_excels_saves_gives_the_same_labels(word, encoding):
 )
 def test_the_positive_class_follows_from_the_names_in_either_order(pair):
     classes = pair.split("|")
-    assert (plainly_positive(classes), plainly_positive(classes[::-1])) == (0, 1)
+    assert (positive_by_name(classes), positive_by_name(classes[::-1])) == (0, 1)
 
 
 @pytest.mark.parametrize("pair", ["LUAD|LUSC", "1|2", "+|++", "luminal|triple negative", "normal|benign", "a|b"])
 def test_subtypes_have_no_positive_class(pair):
     classes = pair.split("|")
-    assert plainly_positive(classes) is plainly_positive(classes[::-1]) is None
+    assert positive_by_name(classes) is positive_by_name(classes[::-1]) is None
 
 
 def bags(labels, classes, seed=0):
@@ -144,7 +144,7 @@ def test_every_output_names_the_positive_class_and_an_outvoted_slide_flags_its_p
     predicted, patient = predict_one_patient(tmp_path, found["model"], classes, ["MUT", "WT", "WT", "WT"])
     assert predicted["positive_class"] == "MUT"
     assert predicted["metrics"]["sensitivity"] == predicted["recall"]["MUT"]
-    assert patient["predicted"] == "WT" and "node0: called MUT" in patient["reason"]
+    assert patient["predicted"] == "WT" and "node0: predicted MUT" in patient["reason"]
 
 
 def test_subtypes_get_a_recall_each_and_no_sensitivity(tmp_path):
@@ -163,7 +163,7 @@ def test_one_positive_node_makes_the_patient_positive(tmp_path):
 
 @given(st.integers(0, 999), st.sampled_from([["normal", "tumor"], ["itc", "macro", "negative"]]), st.integers(1, 5))
 def test_a_patient_is_clear_only_if_every_slide_is(seed, classes, slides):
-    clear = clear_class(classes, MilSettings())
+    clear = negative_class(classes, MilSettings())
     scores = np.random.default_rng(seed).dirichlet(np.ones(len(classes)), slides)
     same = {"slide_id": "s", "patient_id": "p", "split": "new", "label": None}
     table = pa.Table.from_pylist([same | {f"p_{c}": p for c, p in zip(classes, row, strict=True)} for row in scores])

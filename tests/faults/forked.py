@@ -13,7 +13,7 @@ _SLOW_IMPORTS = ["torch._dynamo", "matplotlib.backends.backend_svg", "sklearn.li
     f"cdnet.{name}"
     for name in (
         *("cli.main", "cli.summary", "operations.commands", "slides.stream", "slides.tiling", "pretrain.loop"),
-        *("mil.evaluation", "report.page", "report.card", "report.slide_sheet", "report.qupath"),
+        *("mil.evaluation", "report.page", "report.slide_sheet", "report.qupath"),
         *("operations.export", "stages.promote", "operations.garbage", "models.folder"),
     )
 ]

@@ -153,10 +153,10 @@ def test_a_project_keeps_its_split_as_patients_come_go_and_are_renamed(evaluate)
     second = splits(evaluate(renamed, bags, project="study"))
     assert all(second[slide] == split for slide, split in first.items() if slide in second)
     assert "test" in {split for slide, split in second.items() if slide not in first}
-    with pytest.raises(Refusal, match="Another split is another project"):
+    with pytest.raises(Refusal, match="split cannot change"):
         evaluate(table, bags, "split.seed=1", project="study")
     one, other = (next(slide for slide in first if first[slide] == split) for split in ("train", "test"))
-    with pytest.raises(Refusal, match="would change sides"):
+    with pytest.raises(Refusal, match="would move to another split"):
         evaluate([(s, "joined" if s in (one, other) else p, label) for s, p, label in table], bags, project="study")
 
 
@@ -164,7 +164,7 @@ def test_a_split_column_is_obeyed_and_checked(evaluate):
     table, bags = cohort(24)
     header, names = (*HEADER, "Split"), ("Train", "Train", "validation", "TEST")
     given = [(*row, names[int(row[1][1:]) // 6]) for row in table]
-    with pytest.raises(Refusal, match="patient p2 on two sides"):
+    with pytest.raises(Refusal, match="patient p2 has slide"):
         evaluate([(*row[:3], "test") if row[0] == "s2-1" else row for row in given], bags, header=header)
     result = evaluate(given, bags, header=header)
     assert splits(result) == {row[0]: row[3].lower().replace("idation", "") for row in given}

@@ -17,7 +17,7 @@ def test_the_lung_cohort_is_classified_cached_and_extended(shared, tmp_path):
     result = cdnet(*run)
     assert [row["n_tiles"] for row in rows(result["slides"])] == [4] * 36
     assert result["metrics"]["auc"]["value"] >= 0.85
-    assert "The folds share one label-free encoder" in Path(result["report"]).read_text()
+    assert "All folds share one encoder" in Path(result["report"]).read_text()
     assert set(computed(cdnet(*run)).values()) == {0}
     pancreas = ("--slides", shared / "data/slides/ectopic-pancreas-20x.svs", "--store", tmp_path / "empty")
     flagged = cdnet("predict", "--model", result["model"], *pancreas)["flagged"]

@@ -47,7 +47,8 @@ def test_the_largest_slide_is_tiled_and_read_in_little_memory(tmp_path):
         resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
         import numpy as np
         from cdnet.slides import jobs, slide, detection, tiles
-        found = detection.index_slide(jobs.IndexJob(sys.argv[1], None, None), "auto", 1, detection.Rules(0.15, 0.02, True))
+        rules = detection.Rules(0.15, 0.02, True)
+        found = detection.index_slide(jobs.IndexJob(sys.argv[1], None, None), "auto", 1, rules)
         reader = tiles.TileReader(slide.Slide(sys.argv[1], lazy=True), found.size)
         reader.read(*found.xy[-1].tolist(), pixels := np.zeros(tiles.TILE_SHAPE, np.uint8))
         print(len(found.xy), round(pixels[..., 1].mean(), -1))

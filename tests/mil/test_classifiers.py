@@ -14,7 +14,7 @@ from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
 from cdnet.mil import fitting, stepping
 from cdnet.mil.ensemble import Ensemble
-from cdnet.mil.fitting import Member, fit
+from cdnet.mil.fitting import MemberSpec, fit
 from cdnet.mil.networks import NETWORKS, base
 from cdnet.mil.networks.dsmil import Dsmil
 from cdnet.mil.networks.mean_pooling import PENALTIES
@@ -30,7 +30,7 @@ def toy(slides=12, classes=2, most_patches=8):
     return (
         bags,
         np.eye(classes)[labels],
-        [Member(np.arange(slides) % 3 != k, np.arange(slides) % 3 == k, k) for k in range(3)],
+        [MemberSpec(np.arange(slides) % 3 != k, np.arange(slides) % 3 == k, k) for k in range(3)],
     )
 
 
@@ -165,7 +165,7 @@ def test_attention_finds_the_twentieth_of_patches_that_decides_the_class(kind, e
     bags[..., -1] = 7  # a constant feature
     validates = np.arange(160) // 2 % 4 == 0
     settings = MilSettings(classifier=kind, epochs=epochs)
-    ensemble = fit(bags, labels[:, None], [Member(~validates, validates, 0)], settings).ensemble
+    ensemble = fit(bags, labels[:, None], [MemberSpec(~validates, validates, 0)], settings).ensemble
     held = bags[validates & (labels == 1)]
     assert np.mean([ensemble.score(bag).attention[0, :3].sum() for bag in held]) > 0.5  # flat attention gives 0.05
     assert np.mean([ensemble.score(bag)[1] for bag in held]) < 0.5

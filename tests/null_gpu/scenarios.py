@@ -118,7 +118,7 @@ def fit_once(classifier, sizes, models):
     rng = np.random.default_rng(0)
     roles = rng.choice(3, (models, len(bags)), p=(0.64, 0.16, 0.2))
     roles[:, :2] = 0, 1
-    members = [fitting.Member(own == 0, own == 1, seed) for seed, own in enumerate(roles)]
+    members = [fitting.MemberSpec(own == 0, own == 1, seed) for seed, own in enumerate(roles)]
     targets = np.eye(2, dtype=np.float32)[np.arange(len(bags)) % 2]
     fitting.fit(bags, targets, members, MilSettings(classifier=classifier, epochs=1))
 

@@ -24,11 +24,10 @@ from cdnet.planning.request import Request
 from cdnet.report.heatmap import ColourScale, overlay
 from cdnet.slides.regions import region_mask
 from cdnet.stages import report
-from cdnet.stages.evaluate import evaluate
 from cdnet.store import tables
 from tests.prediction.planting import CLASSES, QUICK, picture
 from tests.slides.drawing import PURPLE, write_leica, write_slide
-from tests.support import rows
+from tests.support import rows, run_stages
 
 TUMOUR, PLANTED = CLASSES[1], [(2, 0), (3, 0)]
 SCANS = {"20x": (896, 0, 0), "40x": (1792, 0, 0), "offset": (896, 3000, 1111)}
@@ -129,11 +128,11 @@ def test_a_report_fetches_only_the_bags_that_it_draws_and_reads_the_slides_table
     features = study.feature_set.replace(str(study.store), f"{root}/store")
     settings = load_settings(QUICK["preset"], pairs=[f"{key}={value}" for key, value in QUICK["settings"].items()])
     run = prepare(Request("evaluate", f"{root}/store", settings, features=features, labels=str(study.labels)), print)
-    evaluate(run)
+    run_stages(run, "evaluate")
     read, read_table = [], tables.read_table
     monkeypatch.setattr(tables, "read_table", lambda path: read.append(path.name) or read_table(path))
     monkeypatch.setattr(report, "VERSION", "another")
-    report.report(run)
+    run_stages(run, "report")
     assert run.result()["work"]["evaluate"]["cached"] == run.result()["work"]["report"]["computed"] == 1
     fetched = {request.uri for request in gcs.requests if request.kind == "download" and "/embed/" in request.uri}
     assert sum(uri.endswith(".parquet") for uri in fetched) == 4  # the test slides, of 20

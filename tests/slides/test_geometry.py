@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import tifffile
 
+from cdnet.artifacts import tile_index
 from cdnet.config.tiling import ReadingSettings, TilingSettings
 from cdnet.errors import Refusal
 from cdnet.slides.jobs import IndexJob
 from cdnet.slides.pyramid import true_downsample
 from cdnet.slides.scale import find_scale
 from cdnet.slides.tiling import index_slides
-from cdnet.stages import tile
 from tests.slides.drawing import cells, error, glass, index, paint, read, texture, write_slide
 
 PICTURE = paint(glass(2240, 1344), 1792, 896, 448, 448)
@@ -77,7 +77,7 @@ def test_only_the_first_focal_plane_is_read(tmp_path):
 
     # Features of the other plane, at the same corners, must not be found again.
     alone = index(write_pages(tmp_path / "b.svs", planes[:1], "Aperio Image|AppMag = 10|MPP = 1.0"))
-    assert cells(alone) == CORNER and tile._facts(alone)["grid"] != tile._facts(found)["grid"]
+    assert cells(alone) == CORNER and tile_index.facts_of(alone)["grid"] != tile_index.facts_of(found)["grid"]
 
 
 @pytest.mark.parametrize("size", [(2240, 1344), (900, 1300)])

@@ -46,9 +46,9 @@ def slides(sources: Sequence[str], store: str, settings: Settings) -> str:
 
 def cluster(namespace: str, account: str | None) -> str:
     """The API server validates a TrainJob, and Trainer looks for its runtime, but none is created."""
-    from cdnet.cluster.api import Api
+    from cdnet.cluster.api import KubernetesApi
 
-    api = Api(namespace, retries=0, account=account)
+    api = KubernetesApi(namespace, retries=0, account=account)
     if missing := api.missing_rights():
         raise Refusal(f"In {namespace}, {account or 'this account'} may not {', '.join(missing)}. Apply the manifests.")
     layout = trainjob.JobLayout(image="cdnet", nodes=1, gpus=1, volume="data", max_hours=1)
