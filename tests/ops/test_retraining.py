@@ -174,7 +174,7 @@ def test_the_loser_of_a_race_is_judged_against_the_winner(lab, first, monkeypatc
 
 def test_a_slow_run_does_not_replace_a_later_runs_model(lab):
     slow = lab.train("mil.seed=1")
-    time.sleep(max(0, history.started(slow.plan.run_id) + 1.01 - time.time()))
+    time.sleep(max(0, history.start_time(slow.plan.run_id) + 1.01 - time.time()))
     later = lab.run(patients=GROWN)
     assert (judged(slow)["action"], in_use(lab)) == ("unchanged", later["model"])
 

@@ -189,7 +189,7 @@ def test_features_that_the_model_cannot_read_are_refused(study, tmp_path):
     with pytest.raises(cdnet.Refusal, match=r"Another encoder.*another tool's"):
         cdnet.predict(study.model, features=tmp_path / "clam", **options)
     narrow = write_bags(tmp_path / "narrow.parquet", {"a": cdnet.read_features(finer, "s00").features[:, :5]})
-    with pytest.raises(cdnet.Refusal, match="takes 96 features for each tile, and these have 5"):
+    with pytest.raises(cdnet.Refusal, match="takes 96 features for each patch, and these have 5"):
         cdnet.predict(study.model, features=narrow, **options)
     with pytest.raises(cdnet.Refusal, match="either --slides or --features"):
         command("predict", "--model", study.model)
