@@ -19,11 +19,14 @@ import openslide
 from cdnet.geometry import CONTEXT_FACTOR, TILE_PX
 
 TASKS = ("context", "detail", "focus")
-SLIDES, TRAINING_SLIDES, TILES = 240, 120, 2
+SLIDES = 240
+TRAINING_SLIDES = 120
+TILES = 2
 FOCUS_PX = 200
 
 _FIELD_PX = 2048
-_CONTRASTS, _FOCUS_CONTRAST = (10, 20), 80  # in levels of 255
+_CONTRASTS = (10, 20)  # in levels of 255
+_FOCUS_CONTRAST = 80
 _STAIN = np.array([0.9, 1.2, 0.8], np.float32)  # more haematoxylin takes most from green
 
 
@@ -44,11 +47,13 @@ class Pattern:
 
 @functools.cache
 def _field(pattern: Pattern) -> np.ndarray:
-    down, across = np.fft.fftfreq(_FIELD_PX)[:, None], np.fft.rfftfreq(_FIELD_PX)
+    down = np.fft.fftfreq(_FIELD_PX)[:, None]
+    across = np.fft.rfftfreq(_FIELD_PX)
     band = np.exp(-0.5 * ((np.hypot(down, across) * pattern.period_px - 1) / 0.2) ** 2)
     if pattern.degrees is not None:
         band *= np.cos(np.arctan2(down, across) - np.radians(pattern.degrees)) ** 32
-    field = np.fft.irfft2(np.fft.rfft2(np.random.default_rng(0).normal(size=(_FIELD_PX, _FIELD_PX))) * band)
+    noise = np.random.default_rng(0).normal(size=(_FIELD_PX, _FIELD_PX))
+    field = np.fft.irfft2(np.fft.rfft2(noise) * band)
     if pattern.skew:
         field = pattern.skew * np.maximum(field - field.std(), 0)
     return ((field - field.mean()) / field.std()).astype(np.float32)
@@ -88,7 +93,7 @@ COHORTS = {
 
 
 def draw_slides(cohort: Cohort, source: Path) -> Iterator[tuple[dict[str, int], np.ndarray]]:
-    """Each slide's labels and its RGB pixels: a row of tiles cut at random from `source`, a slide at about 20×."""
+    """Yields each slide's labels and RGB pixels: a row of tiles cut at random from `source`, a slide at about 20×."""
     rng = np.random.default_rng(cohort.seed)
     with openslide.OpenSlide(source) as slide:
         corners = _corners_in_tissue(slide)
@@ -108,8 +113,9 @@ def _corners_in_tissue(slide: openslide.OpenSlide) -> np.ndarray:
 
 
 def mark(tissue: np.ndarray, labels: dict[str, int], cohort: Cohort, rng: np.random.Generator) -> np.ndarray:
-    """The tissue with its three labels drawn in. Stain, and the strength of each pattern, vary from slide to slide."""
-    image, (height, width) = tissue.astype(np.float32), tissue.shape[:2]
+    """Draws the three labels into the tissue. The stain, and the strength of each pattern, vary between slides."""
+    image = tissue.astype(np.float32)
+    height, width = tissue.shape[:2]
     coarse = cohort.context[labels["context"]].cut(height // CONTEXT_FACTOR, width // CONTEXT_FACTOR, rng)
     fine = cohort.detail[labels["detail"]].cut(height, width, rng)
     fine = fine - _enlarge(_block_means(fine))

@@ -1,8 +1,8 @@
-"""Tiles per second through the full-size CD-Net, beside the plain PyTorch model with the same weights.
+"""Tiles per second through the full-size CD-Net, beside the reference model with the same weights.
 
     python -m benchmarks.encoder
 
-Both start from uint8 tiles on the device. On a GPU the plain model runs in bfloat16 with its blocks compiled.
+Both start from uint8 tiles on the device. On a GPU the reference model runs in bfloat16 with its blocks compiled.
 """
 
 from collections.abc import Callable
@@ -22,17 +22,18 @@ from cdnet.models.gpu import autocast
 _DISTINCT_TILES = 8
 
 
-def plain_model(settings: PretrainSettings) -> PlainCDNet:
+def reference_model(settings: PretrainSettings) -> PlainCDNet:
     size = TRANSFORMER_SIZES[settings.size]
     return PlainCDNet(size["width"], size["heads"], size["depth"])
 
 
 def encoder_and_plain(settings: PretrainSettings) -> tuple[Encoder, PlainCDNet]:
-    """Both are on the device, and have the same random weights."""
-    part, plain = describe_trained(settings), plain_model(settings)
+    """Returns an encoder and the reference model, on the device and with the same random weights."""
+    part = describe_trained(settings)
+    reference = reference_model(settings)
     network = part.build()
-    plain.load_state_dict(network.state_dict())
-    return Encoder([part], [network]).to(DEVICE), plain.to(DEVICE).eval()
+    reference.load_state_dict(network.state_dict())
+    return Encoder([part], [network]).to(DEVICE), reference.to(DEVICE).eval()
 
 
 def tiles_on_device(count: int) -> Tensor:
@@ -41,35 +42,35 @@ def tiles_on_device(count: int) -> Tensor:
 
 
 @torch.no_grad()
-def least_cosine(encoder: Encoder, plain: PlainCDNet, tiles: Tensor) -> float:
-    """Compares the encoder's features with the plain model's in float32. Call it before that model is compiled."""
-    exact = plain.from_tiles(tiles[:_DISTINCT_TILES])
+def least_cosine(encoder: Encoder, reference: PlainCDNet, tiles: Tensor) -> float:
+    """Compares the encoder's features with the reference model's in float32. Call it before compiling that model."""
+    exact = reference.from_tiles(tiles[:_DISTINCT_TILES])
     features = encoder.embed(tiles)[:_DISTINCT_TILES, 0]
     return F.cosine_similarity(features.double(), exact.double()).min().item()
 
 
-def plain_forward(plain: PlainCDNet, tiles: Tensor) -> Callable[[], Tensor]:
-    """The baseline. On a GPU, this compiles the model's blocks in place."""
+def reference_forward(reference: PlainCDNet, tiles: Tensor) -> Callable[[], Tensor]:
+    """Returns the baseline's work. On a GPU, this compiles the model's blocks in place."""
     if ON_GPU:
-        plain.compile_blocks()
+        reference.compile_blocks()
 
     @torch.no_grad()
     def forward() -> Tensor:
         with autocast(DEVICE):
-            return plain.from_tiles(tiles)
+            return reference.from_tiles(tiles)
 
     return forward
 
 
 def main() -> None:
     print_hardware()
-    encoder, plain = encoder_and_plain(PretrainSettings())
+    encoder, reference = encoder_and_plain(PretrainSettings())
     tiles = tiles_on_device(256 if ON_GPU else 8)
-    cosine = least_cosine(encoder, plain, tiles)
-    baseline = "Plain, blocks compiled" if ON_GPU else "Plain"
-    works = {baseline: plain_forward(plain, tiles), "cdnet": partial(encoder.embed, tiles)}
+    cosine = least_cosine(encoder, reference, tiles)
+    baseline = "Reference, blocks compiled" if ON_GPU else "Reference"
+    works = {baseline: reference_forward(reference, tiles), "cdnet": partial(encoder.embed, tiles)}
     print_table(f"Encoder, batch {len(tiles)}", best_rates(len(tiles), 6, works))
-    print(f"\nLeast cosine to the plain model in float32: {cosine:.6f}")
+    print(f"\nLeast cosine to the reference model in float32: {cosine:.6f}")
 
 
 if __name__ == "__main__":

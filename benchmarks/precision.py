@@ -39,7 +39,8 @@ def fullest_tiles(paths: list[str]) -> Tensor:
 @torch.no_grad()
 def errors(model: str, tiles: Tensor) -> list[float]:
     encoder = frozen_encoder(parse_frozen(f"{model}@20x")).to(DEVICE)
-    exact, found = encoder(tiles), []
+    exact = encoder(tiles)
+    found = []
     for precision in (torch.float16, torch.bfloat16):
         with autocast(DEVICE, precision):
             found.append(error_over_spread(encoder(tiles).float(), exact))

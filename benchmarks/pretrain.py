@@ -1,8 +1,8 @@
-"""Tiles per second of full-size DINO pre-training, beside the plain model and the usual PIL loader.
+"""Tiles per second of full-size DINO pre-training, beside the reference model and a Pillow loader.
 
     python -m benchmarks.pretrain [PACK...]
 
-Without packs it draws its own tiles. On a GPU the plain step alone is compiled and replayed as a CUDA graph.
+Without packs it draws its own tiles. On a GPU the reference step alone is compiled and replayed as a CUDA graph.
 """
 
 import io
@@ -21,8 +21,8 @@ from PIL import Image, ImageFilter
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from benchmarks.plain_dino import plain_step, plain_step_alone
 from benchmarks.rates import DEVICE, ON_GPU, best_rates, drawn_tiles, print_hardware, print_table, seconds
+from benchmarks.reference_dino import reference_step, reference_step_alone
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.parallel import usable_cores
 from cdnet.pretrain.job import HEALTH_FILE
@@ -53,8 +53,10 @@ class PilViews(Dataset):
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         tile = Image.open(io.BytesIO(self.packs.read(index % len(self.packs)))).convert("RGB")
         views = [self.transform(tile) for _ in range(2)]
-        views = [v.filter(ImageFilter.GaussianBlur(np.random.uniform(0.1, 2))) if index % 2 else v for v in views]
-        context, detail = (torch.stack([T.functional.pil_to_tensor(v.reduce(by)) for v in views]) for by in (4, 1))
+        if index % 2:
+            views = [view.filter(ImageFilter.GaussianBlur(np.random.uniform(0.1, 2))) for view in views]
+        context = torch.stack([T.functional.pil_to_tensor(view.reduce(4)) for view in views])
+        detail = torch.stack([T.functional.pil_to_tensor(view) for view in views])
         return context, detail
 
 
@@ -82,26 +84,33 @@ def time_views(packs: Packs) -> dict[str, float]:
 def time_steps(packs: Packs) -> dict[str, float]:
     with our_loader(packs, 1) as loader:
         groups = next(loader)
-    plain = plain_step_alone(SETTINGS)
+    reference = reference_step_alone(SETTINGS)
     objective = build_objective(plan_schedule(len(packs), SETTINGS), Ranks(DEVICE))
-    works = {"Plain step alone": plain, "cdnet's step alone": lambda: objective.step(STEPS - 1, iter([groups]), 1)}
+    works = {
+        "Reference step alone": reference,
+        "cdnet's step alone": lambda: objective.step(STEPS - 1, iter([groups]), 1),
+    }
     return best_rates(BATCH, 2, works)
 
 
-def time_usual_loop(packs: Packs) -> float:
+def time_baseline_loop(packs: Packs) -> float:
     steps = 8 if ON_GPU else STEPS
-    step, batches = plain_step(SETTINGS, compiled=False), pil_batches(packs, (steps + 3) * BATCH)
+    step = reference_step(SETTINGS, compiled=False)
+    batches = pil_batches(packs, (steps + 3) * BATCH)
+
+    def join(parts: tuple[Tensor, ...]) -> Tensor:
+        return torch.cat([part.to(DEVICE) for part in parts]).flatten(0, 1) / 255
 
     def one_step() -> None:
-        parts = zip(*islice(batches, BATCH // 4), strict=True)
-        step(*(torch.cat([part.to(DEVICE) for part in image]).flatten(0, 1) / 255 for image in parts))
+        contexts, details = zip(*islice(batches, BATCH // 4), strict=True)
+        step(join(contexts), join(details))
 
     seconds(one_step, 2 if ON_GPU else 1)
     return BATCH / seconds(one_step, steps - 1)
 
 
 def time_whole_loop(paths: list[Path], settings: PretrainSettings, folder: Path) -> float:
-    """From the run's own health record, less the first quarter of its steps.
+    """Returns the tiles per second in a run's own health record, without the first quarter of its steps.
 
     On a GPU the last four are left out too. The loader, which works ahead, is idle by then, so they take less time.
     """
@@ -112,7 +121,7 @@ def time_whole_loop(paths: list[Path], settings: PretrainSettings, folder: Path)
 
 
 def write_drawn_pack(path: Path, settings: PretrainSettings) -> Path:
-    """A pack of four batches. Drawing takes much memory, so a large one repeats its pictures."""
+    """Writes a pack of four batches. Drawing takes much memory, so a large one repeats its pictures."""
     count = 4 * settings.batch_size
     tiles = drawn_tiles(min(count, 32))
     with PackWriter(path, "drawn", settings.pack_quality) as writer:
@@ -129,7 +138,7 @@ def main() -> None:
         paths = paths or [write_drawn_pack(Path(scratch, "pack"), SETTINGS)]
         packs = Packs(paths)
         print_table(f"Decoding and two views, {WORKERS} workers", time_views(packs))
-        rates = time_steps(packs) | {"PIL loader with the plain model": time_usual_loop(packs)}
+        rates = time_steps(packs) | {"Pillow loader with the reference model": time_baseline_loop(packs)}
         rates["cdnet's whole loop"] = time_whole_loop(paths, SETTINGS, Path(scratch))
         print_table(f"DINO, batch {BATCH}", rates)
 

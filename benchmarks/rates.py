@@ -18,14 +18,14 @@ ON_GPU = DEVICE.type == "cuda"
 
 
 def drawn_tiles(n: int) -> Tensor:
-    """Pink noise at two scales, whose JPEG is about the size of a tissue tile's."""
+    """Returns tiles of pink-coloured noise at two scales, whose JPEG is about the size of a tissue tile's."""
     torch.manual_seed(0)
     noise = sum(F.interpolate(torch.randn(n, 1, side, side), 896, mode="bilinear") for side in (56, 400))
     return (torch.tensor([190, 140, 185])[:, None, None] + 30 * noise).clamp(0, 255).to(torch.uint8)
 
 
 def seconds(work: Callable[[], object], calls: int = 1) -> float:
-    """Of one call, on average."""
+    """Returns the mean duration of a call."""
     start = time.perf_counter()
     for _ in range(calls):
         work()
@@ -35,9 +35,12 @@ def seconds(work: Callable[[], object], calls: int = 1) -> float:
 
 
 def best_rates(tiles: int, rounds: int, works: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """Tiles per second in each one's best round. They take turns, after a round that warms them up."""
-    times = [{name: seconds(work, 5 if ON_GPU else 1) for name, work in works.items()} for _ in range(rounds + 1)]
-    return {name: tiles / min(taken[name] for taken in times[1:]) for name in works}
+    """Returns each function's tiles per second in its best round. They take turns, after one round of warming up."""
+    times: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(rounds + 1):
+        for name, work in works.items():
+            times[name].append(seconds(work, 5 if ON_GPU else 1))
+    return {name: tiles / min(taken[1:]) for name, taken in times.items()}
 
 
 def best_rate(tiles: int, rounds: int, work: Callable[[], object]) -> float:
@@ -45,7 +48,7 @@ def best_rate(tiles: int, rounds: int, work: Callable[[], object]) -> float:
 
 
 def sustained_rate(work: Callable[[int], int], count: int, duration: float) -> float:
-    """Items a second, in one call of `work` that lasts about `duration` seconds or more.
+    """Returns the items per second in one call of `work` that lasts about `duration` seconds or more.
 
     `work` is told how many items to do, at first `count`. It returns how many it did, which is fewer if it has no more.
     """
@@ -59,7 +62,7 @@ def sustained_rate(work: Callable[[int], int], count: int, duration: float) -> f
 
 
 def plain_precision() -> str:
-    """The precision of the plain model's matrix products on this device."""
+    """Returns the precision of the reference model's matrix products on this device."""
     return str(training_precision(DEVICE)).removeprefix("torch.")
 
 

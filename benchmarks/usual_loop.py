@@ -1,4 +1,4 @@
-"""How features are usually made: a DataLoader whose workers read with OpenSlide and Pillow, and the plain model."""
+"""The baseline of embedding: a DataLoader whose workers read with OpenSlide and Pillow, and the reference model."""
 
 import multiprocessing
 import shutil
@@ -24,11 +24,12 @@ _BATCHES_A_WORKER = 3
 """A worker reads two batches ahead, and the loop may still hold a third."""
 
 
-class Tiles(Dataset):
+class OpenSlideTiles(Dataset):
     """A slide's tiles, over and over if `length` is more than it has."""
 
     def __init__(self, job: ReadJob, length: int) -> None:
-        self.job, self.length = job, length
+        self.job = job
+        self.length = length
 
     @cached_property
     def slide(self) -> openslide.OpenSlide:
@@ -42,13 +43,13 @@ class Tiles(Dataset):
         return openslide_tile(self.slide, (x, y), self.job.size)
 
 
-def feature_batches(plain: PlainCDNet, job: ReadJob, length: int, workers: int) -> Generator[Tensor]:
-    """The features of `length` tiles, on the device. The workers start with the first batch."""
+def feature_batches(reference: PlainCDNet, job: ReadJob, length: int, workers: int) -> Generator[Tensor]:
+    """Yields the features of `length` tiles, on the device. The workers start with the first batch."""
     # Forking this process is unsafe once CUDA or its threads have started, so a fresh server forks the workers.
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload([__name__])
     loader = DataLoader(
-        Tiles(job, length),
+        OpenSlideTiles(job, length),
         _BATCH,
         num_workers=workers,
         collate_fn=None if has_shared_memory(workers) else np.stack,  # Arrays travel through pipes instead.
@@ -56,19 +57,19 @@ def feature_batches(plain: PlainCDNet, job: ReadJob, length: int, workers: int) 
         multiprocessing_context=processes,
     )
     if ON_GPU:  # The first call loads the GPU's libraries. The workers would use that time to get ahead.
-        _features(plain, torch.zeros((_BATCH, TILE_PX, TILE_PX, 3), dtype=torch.uint8))
+        _features(reference, torch.zeros((_BATCH, TILE_PX, TILE_PX, 3), dtype=torch.uint8))
     for batch in loader:
-        yield _features(plain, torch.as_tensor(batch))
+        yield _features(reference, torch.as_tensor(batch))
 
 
 def has_shared_memory(workers: int) -> bool:
-    """Whether /dev/shm can hold the batches on their way from the workers. A container's is often only 64 MB."""
+    """Returns whether /dev/shm can hold the workers' batches. A container's is often only 64 MB."""
     with suppress(FileNotFoundError):
         return shutil.disk_usage("/dev/shm").free >= workers * _BATCHES_A_WORKER * _BATCH * 3 * TILE_PX**2
     return True
 
 
 @torch.no_grad()
-def _features(plain: PlainCDNet, batch: Tensor) -> Tensor:
+def _features(reference: PlainCDNet, batch: Tensor) -> Tensor:
     with autocast(DEVICE):
-        return plain.from_tiles(batch.to(DEVICE, non_blocking=True).permute(0, 3, 1, 2))
+        return reference.from_tiles(batch.to(DEVICE, non_blocking=True).permute(0, 3, 1, 2))

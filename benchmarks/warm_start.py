@@ -28,7 +28,10 @@ from cdnet.pretrain.ranks import Ranks
 from cdnet.pretrain.schedule import plan_schedule
 from cdnet.store.uris import local_path
 
-COHORT, STEPS, PICTURES, NEIGHBOURS = "a", 155, 370, 15
+COHORT = "a"
+STEPS = 155
+PICTURES = 370
+NEIGHBOURS = 15
 _RECIPE = ("size=small", "warm_start=vit_small_patch16_224.dino", f"max_steps={STEPS}", "micro_batch_size=16")
 
 
@@ -39,7 +42,7 @@ def at_step_0(settings: PretrainSettings, folder: Path) -> str:
 
 
 def class_tokens(feature_set: str, width: int, path: Path) -> str:
-    """A file with the class token of each tile alone, which is all that the paper's CD-Net stores."""
+    """Writes a file with the class token of each tile alone, which is all that the paper's CD-Net stores."""
     bags = {name: pq.read_table(local_path(bag.file)) for name, bag in open_features(feature_set).bags.items()}
     rows = []
     for name, bag in bags.items():
@@ -50,14 +53,14 @@ def class_tokens(feature_set: str, width: int, path: Path) -> str:
 
 
 def neighbours_are_right(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """For each picture, whether the vote of its nearest other pictures names its class."""
+    """Returns, for each picture, whether the vote of its nearest other pictures names its class."""
     rows = F.normalize(torch.from_numpy((features - features.mean(0)) / features.std(0)))
     nearest = (rows @ rows.T).fill_diagonal_(-2).topk(NEIGHBOURS).indices
     return torch.from_numpy(labels)[nearest].mode(1).values.numpy() == labels
 
 
 def lung_features(encoder: Encoder, jpegs: list[bytes]) -> np.ndarray:
-    """Each picture is enlarged to a tile, so that it is the 5× image, which the published ViT would see."""
+    """Embeds each picture enlarged to a tile, so that the 5× image is what the published ViT would see."""
     pictures = (torch.from_numpy(jpeg.decode(data)).permute(2, 0, 1)[None] for data in jpegs)
     return torch.cat([encoder.embed(F.interpolate(one, TILE_PX, mode="bicubic")).mean(1) for one in pictures]).numpy()
 
@@ -79,7 +82,8 @@ def main() -> None:
     print("| Features | Detail task, AUC | Lung pictures named right |\n|---|---|---|")
     for name, features in detail.embedded(folder, encoders).items():
         encoder = load_encoder(Path(encoders[name]))
-        width, lung = encoder.networks[0].width, lung_features(encoder, [row["jpeg"] for row in rows])
+        width = encoder.networks[0].width
+        lung = lung_features(encoder, [row["jpeg"] for row in rows])
         tokens = class_tokens(features, width, folder / f"class tokens at {name}.parquet")
         for part, uri, columns in (("all", features, lung), ("class token", tokens, lung[:, :width])):
             auc = detail.summary(detail.wins([detail.scored(folder, uri, "detail", 0)]))

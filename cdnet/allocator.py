@@ -1,8 +1,8 @@
-"""Sparing repeated work on the CPU the cost of fresh pages."""
+"""Makes glibc reuse freed memory, so that repeated work on the CPU does not pay for fresh pages each time."""
 
 import torch
 
 
 def keep_freed_memory() -> None:
-    """Freeing a large block teaches glibc to keep all smaller ones (mallopt(3), M_MMAP_THRESHOLD)."""
+    """Allocates and frees one large block. glibc then keeps freed blocks up to that size: see mallopt(3)."""
     torch.empty(31 << 20, dtype=torch.uint8)

@@ -1,6 +1,6 @@
-"""A record of what did a step's work: its devices, decoders and precisions, and each fast path that gave way.
+"""Records what did a stage's work: the devices, decoders and precisions, and each fallback from a fast path.
 
-The code that makes such a choice calls `note` or `fall_back`. A step collects those facts with `recording`, from all
+The code that makes such a choice calls `note` or `fall_back`. A stage collects those facts with `recording`, from all
 of its threads. Worker processes pass theirs on to their parent.
 """
 
@@ -21,22 +21,24 @@ class Fact(NamedTuple):
 
 @dataclass
 class Compute:
-    """Each list is sorted, and holds no text twice."""
+    """The facts that were recorded. Each list is sorted, and holds no text twice."""
 
     devices: list[str] = field(default_factory=list)
     decoders: list[str] = field(default_factory=list)
     precisions: list[str] = field(default_factory=list)
     fallbacks: list[str] = field(default_factory=list)
-    """A sentence for each slower path that stood in, with its cause."""
+    """One sentence for each slower path that was taken, with its cause."""
 
     def __bool__(self) -> bool:
         return any(self.facts())
 
     def facts(self) -> Iterator[Fact]:
-        return (Fact(kind, text) for kind in get_args(Kind) for text in getattr(self, kind))
+        for kind in get_args(Kind):
+            for text in getattr(self, kind):
+                yield Fact(kind, text)
 
     def add(self, fact: Fact) -> bool:
-        """Returns whether the fact is new."""
+        """Adds the fact, and returns whether it is new."""
         known: list[str] = getattr(self, fact.kind)
         if fact.text in known:
             return False
@@ -64,7 +66,7 @@ def _warn_of_fallback(fact: Fact) -> None:
 
 @contextmanager
 def recording(on_new: Callable[[Fact], None] = _warn_of_fallback) -> Iterator[Compute]:
-    """Collects what this process notes meanwhile. `on_new` is called once with each fact."""
+    """Collects the facts that this process notes inside the block. `on_new` is called once with each."""
     record = Compute()
     with _lock:
         _recordings[id(record)] = record, on_new
@@ -76,17 +78,20 @@ def recording(on_new: Callable[[Fact], None] = _warn_of_fallback) -> Iterator[Co
 
 
 def note(kind: Kind, text: str) -> None:
-    """Cheap enough to call for every batch."""
+    """Adds a fact to every open recording. It is cheap enough to call for each batch."""
     fact = Fact(kind, text)
+    listeners: set[Callable[[Fact], None]] = set()
     with _lock:
-        if _recordings:
-            listeners = {on_new for record, on_new in _recordings.values() if record.add(fact)}
-        else:
-            listeners = {_warn_of_fallback}
+        if not _recordings:
+            listeners.add(_warn_of_fallback)
+        for record, on_new in _recordings.values():
+            is_new = record.add(fact)
+            if is_new:
+                listeners.add(on_new)
     for listener in listeners:
         listener(fact)
 
 
 def fall_back(text: str) -> None:
-    """Warns that a slower path stands in for a fast one, and puts that in the run's result."""
+    """Warns that a slower path is used in place of a fast one, and puts that in the run's result."""
     note("fallbacks", text)

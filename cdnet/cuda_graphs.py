@@ -1,4 +1,4 @@
-"""Replays a function of a batch as CUDA graphs, so that the host launches one thing in place of hundreds."""
+"""Replays a function as a CUDA graph, so that the host makes one launch in place of hundreds."""
 
 import gc
 import weakref
@@ -27,7 +27,10 @@ class GraphRecorder:
         self._stream: torch.cuda.Stream | None = None
 
     def record(self, function: Callable[[], Tensor]) -> Replay:
-        """The replay returns the same tensor every time. The next replay of any of the graphs may overwrite it."""
+        """Records the function, and returns a function that replays it.
+
+        Every replay returns the same tensor, which the next replay of any of this recorder's graphs may overwrite.
+        """
         stream = self._stream or self._take_stream()
         pool = self._graphs[0].pool() if self._graphs else None
         with torch.cuda.device(self._device):
@@ -50,7 +53,7 @@ class GraphRecorder:
         return replay
 
     def _take_stream(self) -> torch.cuda.Stream:
-        """PyTorch has only 32 streams and then repeats them, so those of finished recorders are used again."""
+        """Takes a finished recorder's stream if there is one, because PyTorch has only 32 and then repeats them."""
         spare = _spare_streams[self._device]
         self._stream = spare.pop() if spare else torch.cuda.Stream(self._device)
         weakref.finalize(self, spare.append, self._stream)
@@ -59,7 +62,7 @@ class GraphRecorder:
 
 @contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """Collecting an unused graph while another is being recorded would abort the recording."""
+    """Pauses the garbage collector, because freeing an unused graph would abort the recording of another."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -70,16 +73,18 @@ def _no_garbage_collection() -> Iterator[None]:
 
 
 class FixedBatches:
-    """Serves any number of tiles from a few recorded batch sizes; a remainder is padded to the smallest."""
+    """Runs a function on any number of tiles, with graphs of a few batch sizes. It pads what is left over."""
 
     def __init__(self, function: Callable[[Tensor], Tensor], sizes: Sequence[int], device: torch.device) -> None:
-        self._function, self._sizes, self._device = function, sorted(sizes, reverse=True), device
+        self._function = function
+        self._sizes = sizes
+        self._device = device
         self._recorder = GraphRecorder(device)
         self._recorded: dict[tuple[int, ...], tuple[Tensor, Replay]] = {}
 
     def __call__(self, tiles: Tensor) -> Iterator[Tensor]:
         while len(tiles):
-            size = next((size for size in self._sizes if size <= len(tiles)), self._sizes[-1])
+            size = max((size for size in self._sizes if size <= len(tiles)), default=min(self._sizes))
             batch, tiles = tiles[:size], tiles[size:]
             shape = size, *batch.shape[1:]
             buffer, replay = self._recorded.get(shape) or self._record(shape, batch.dtype)

@@ -1,10 +1,10 @@
 """The tile that every stage shares: one square of tissue, read once."""
 
 TILE_UM = 448.0
-"""Side of a tile on the glass."""
+"""The side of a tile on the glass, in µm."""
 
 TILE_PX = 896
-"""Side of a tile as it is read: the 20× detail view."""
+"""The side of a tile as it is read, in pixels. This is the 20× detail view."""
 
 TILE_MPP = TILE_UM / TILE_PX
 

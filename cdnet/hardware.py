@@ -16,7 +16,7 @@ _DEVICE_FILES = Path("/dev")
 
 
 def was_given_gpus() -> bool:
-    """Whether this machine or container has an NVIDIA GPU that the user has not hidden, even one that cannot start."""
+    """Returns whether this machine or container has an NVIDIA GPU that is not hidden, even one that cannot start."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
     # NVIDIA's device plugin names a pod's GPUs here, even if the container runtime then fails to mount them.
@@ -25,7 +25,7 @@ def was_given_gpus() -> bool:
 
 
 def count_gpus() -> int:
-    """The GPUs that PyTorch can use. A pod whose GPUs cannot start is refused, since it would hold them for days."""
+    """Counts the GPUs that PyTorch can use. Refuses a pod whose GPUs cannot start, which would hold them for days."""
     import torch
 
     if torch.cuda.is_available():
@@ -37,7 +37,7 @@ def count_gpus() -> int:
                 f"This pod was given a GPU, but {problem} The node's driver must support the CUDA version of "
                 f"PyTorch {torch.__version__}. To work on the CPU, submit with --gpus 0."
             )
-        compute.fall_back(f"The CPU does the work of this machine's GPU, because {problem}")
+        compute.fall_back(f"This machine has a GPU, but the CPU does the work, because {problem}")
     return 0
 
 
@@ -52,7 +52,7 @@ def _why_cuda_cannot_start() -> str:
 
 
 def free_memory(device: torch.device | str) -> int:
-    """Bytes of a GPU's memory that no tensor holds. The driver alone would count PyTorch's cache as used."""
+    """Returns the bytes of a GPU's memory that no tensor holds. The driver counts PyTorch's cache as used."""
     import torch
 
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -1,10 +1,10 @@
-"""For the processes that are ours alone. A program that imports cdnet keeps its own settings."""
+"""Interpreter settings for cdnet's own processes. A program that imports cdnet keeps its settings."""
 
 import atexit
 import gc
 
 
 def collect_garbage_seldom() -> None:
-    """torch and timm make millions of lasting objects, and searching them for cycles is a third of their import."""
+    """Saves a quarter of the time that torch and timm take to import, which goes on searching objects for cycles."""
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)

@@ -37,9 +37,9 @@ STEPS = {
 
 
 @pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize("sign", ["device file", "variable"])
-def test_a_pod_whose_gpu_cannot_start_is_refused(step, sign, in_a_pod, tmp_path, monkeypatch):
-    if sign == "variable":
+@pytest.mark.parametrize("evidence", ["device file", "variable"])
+def test_a_pod_whose_gpu_cannot_start_is_refused(step, evidence, in_a_pod, tmp_path, monkeypatch):
+    if evidence == "variable":
         monkeypatch.setenv("NVIDIA_VISIBLE_DEVICES", "GPU-0d3f")
     else:
         (tmp_path / "nvidia3").touch()

@@ -9,51 +9,58 @@ from torch import Tensor
 from cdnet.artifacts.encoders import StoredEncoder
 from cdnet.errors import Refusal
 from cdnet.models.cpu import WorkerThreads
-from cdnet.models.encoder import Encoder, freeze_for_cpu, join_instances
+from cdnet.models.encoder import Encoder, freeze_for_cpu, join_patches
 from cdnet.models.folder import load_encoder
 from cdnet.store.uris import local_path
 
-_GPU_BATCH, _TILES_A_LANE = 256, 8
+_GPU_BATCH = 256
+_TILES_PER_WORKER = 8
 
 _by_content: dict[tuple[bytes, str], Encoder] = {}
 
 
 class Embedder:
-    """A network that several encoders hold, as a study's fusions do, runs once on each batch."""
+    """Embeds batches with stored encoders. A network that several of them share runs once on each batch."""
 
     def __init__(self, device: str) -> None:
         self._device = device
         if device != "cpu":
             torch.cuda.set_device(device)
-        self._lanes = WorkerThreads() if device == "cpu" else None
+        self._workers = WorkerThreads() if device == "cpu" else None
         self._batch: Tensor | None = None
         self._features: dict[Encoder, Tensor] = {}
-        self.batch_size = _TILES_A_LANE * self._lanes.count if self._lanes else _GPU_BATCH
+        self.batch_size = _TILES_PER_WORKER * self._workers.count if self._workers else _GPU_BATCH
 
     def width(self, encoder: StoredEncoder) -> int:
         return sum(network.width for network in _networks(encoder, self._device))
 
     def embed(self, encoder: StoredEncoder, batch: Tensor) -> Tensor:
-        """What `Encoder.embed` gives. New pixels must come as a new tensor, though they may be in the same memory."""
+        """Returns what `Encoder.embed` would.
+
+        Features are reused while `batch` is the same object, so new pixels must come as a new tensor.
+        """
         if batch is not self._batch:
-            self._batch, self._features = batch, {}
+            self._batch = batch
+            self._features = {}
         networks = _networks(encoder, self._device)
         for network in networks:
             if network not in self._features:
                 self._features[network] = self._run(network, batch)
-        return join_instances([self._features[network] for network in networks])
+        return join_patches([self._features[network] for network in networks])
 
     def _run(self, network: Encoder, batch: Tensor) -> Tensor:
-        return self._lanes.run(network.embed, batch, network.n_weights) if self._lanes else network.embed(batch)
+        if self._workers:
+            return self._workers.run(network.embed, batch, network.n_weights)
+        return network.embed(batch)
 
     def close(self) -> None:
-        if self._lanes:
-            self._lanes.close()
+        if self._workers:
+            self._workers.close()
 
 
 @cache
 def _networks(encoder: StoredEncoder, device: str) -> list[Encoder]:
-    """Each as an encoder of its own. They are kept from turn to turn, with all that has been compiled for them."""
+    """Returns each of the encoder's networks as an encoder of its own. They stay loaded, with their compiled code."""
     if StoredEncoder.at(encoder.uri) != encoder:
         raise Refusal(f"The files of the encoder {encoder.uri} have changed. Restore them, or delete that folder.")
     whole = load_encoder(local_path(encoder.uri))
@@ -62,9 +69,11 @@ def _networks(encoder: StoredEncoder, device: str) -> list[Encoder]:
 
 
 def _shared(network: Encoder, device: str) -> Encoder:
+    """Returns an equal network that is already loaded, or else prepares this one for the device."""
     content = hashlib.sha256(network.description.model_dump_json().encode())
     for weight in network.state_dict().values():
         content.update(weight.contiguous().numpy().data)
-    if (key := (content.digest(), device)) not in _by_content:
+    key = content.digest(), device
+    if key not in _by_content:
         _by_content[key] = freeze_for_cpu(network) if device == "cpu" else network.to(device)
     return _by_content[key]

@@ -17,16 +17,18 @@ from cdnet.slide_io.reading import SlideFault
 from cdnet.slides.patches import patch_corners
 from cdnet.store import tables
 
-_TILES_A_GROUP = 1024
+_TILES_PER_ROW_GROUP = 1024
 
 
 class FeatureWriter:
     """Writes a row for each patch that tiling kept, with that patch's own corner and size."""
 
     def __init__(self, path: Path, tiled: TiledSlide, encoder: StoredEncoder, embedder: Embedder) -> None:
-        self._tiled, self._encoder, self._embedder = tiled, encoder, embedder
+        self._tiled = tiled
+        self._encoder = encoder
+        self._embedder = embedder
         self._tile_numbers = {(x, y): number for number, (x, y) in enumerate(tiled.corners().tolist())}
-        self._kept: np.ndarray | None = None  # The first features show which grid it is for.
+        self._kept: np.ndarray | None = None  # Which patches are tissue. The first features tell their grid.
         self._schema = tables.features(embedder.width(encoder), encoder.content)
         self._file = pq.ParquetWriter(path, self._schema, compression="none", use_dictionary=["slide_id", "size"])
         self._xy: list[np.ndarray] = []
@@ -42,14 +44,15 @@ class FeatureWriter:
     def add(self, xy: np.ndarray, pixels: Tensor) -> None:
         # Features stay on the device until a group is full, so a GPU is not waited for at every batch.
         self._features.append(self._embedder.embed(self._encoder, pixels))
-        self._xy.append(xy)  # Second, so that an encoder's error leaves the two lists alike.
-        if sum(map(len, self._xy)) >= _TILES_A_GROUP:
+        self._xy.append(xy)  # This comes second, so that an encoder's error leaves the lists equally long.
+        if sum(map(len, self._xy)) >= _TILES_PER_ROW_GROUP:
             self._flush()
 
     def _flush(self) -> None:
         if not self._xy:
             return
-        xy, features = np.concatenate(self._xy), torch.cat(self._features).cpu().numpy()
+        xy = np.concatenate(self._xy)
+        features = torch.cat(self._features).cpu().numpy()
         self._xy, self._features = [], []
         grid = math.isqrt(features.shape[1])
         if self._kept is None:

@@ -8,9 +8,7 @@ from cdnet.errors import Refusal
 from cdnet.geometry import CONTEXT_FACTOR, TILE_MPP, TILE_PX
 
 DESCRIPTION_FILE, WEIGHTS_FILE = "encoder.json", "encoder.safetensors"
-"""What a stored encoder's folder holds."""
-
-_GRIDS = (4, 2, 1)
+"""The files in a stored encoder's folder."""
 _PYRAMID = "-pyramid"
 _SCALES = "@20x, @10x or @5x (or in µm per pixel: @0.5, @1 or @2)"
 
@@ -26,7 +24,7 @@ class FrozenSpec:
     """What `timm.create_model` takes: a timm name, `hf-hub:OWNER/NAME` or `local-dir:FOLDER`."""
 
     grid: int
-    """Instances of 224 px along a tile's side."""
+    """The patches of 224 px along a tile's side."""
 
     pyramid: bool = False
     """Whether slides are read at that scale, from their smaller levels, in place of being read at 20× and averaged."""
@@ -37,47 +35,54 @@ class FrozenSpec:
 
     @property
     def name(self) -> str:
-        """One spelling for all the ways of naming this encoder."""
-        return f"{self.source.removeprefix('hf-hub:')}@{10 / self.mpp:g}x{_PYRAMID * self.pyramid}"
+        """The one spelling that stands for all the ways of naming this encoder."""
+        suffix = _PYRAMID if self.pyramid else ""
+        return f"{self.source.removeprefix('hf-hub:')}@{10 / self.mpp:g}x{suffix}"
 
 
 class PatchLayout(NamedTuple):
-    """How one network divides a tile."""
+    """Describes how one network divides a tile into patches."""
 
     grid: int
-    """Images that it sees along the tile's side."""
+    """The images that the network sees along the tile's side."""
     kind: str = ""
     pyramid: bool = False
 
     @classmethod
     def of(cls, part: dict[str, Any]) -> Self:
-        """From a part of an encoder's description."""
+        """Reads the layout from one of the `parts` in encoder.json."""
         scaling = part["preprocessing"]
-        return cls(round(grid_mpp(1) / scaling["mpp"]), part["architecture"]["kind"], scaling.get("pyramid", False))
+        grid = round(grid_mpp(1) / scaling["mpp"])
+        return cls(grid, part["architecture"]["kind"], scaling.get("pyramid", False))
 
     @property
     def tile_px(self) -> int:
-        """The side at which it needs the tile read."""
+        """The side, in pixels, at which the tile must be read."""
         return TILE_PX // CONTEXT_FACTOR * self.grid if self.pyramid else TILE_PX
 
     @property
     def rows(self) -> int:
-        """Vectors that it stores for the tile."""
+        """The number of vectors that the network gives for a tile."""
         return (self.grid * REGIONS.get(self.kind, 1)) ** 2
 
 
 def grid_mpp(grid: int) -> float:
-    """µm per pixel at which a tile holds `grid` × `grid` instances of 224 px."""
+    """Returns the µm per pixel at which a tile holds `grid` × `grid` patches of 224 px."""
     return TILE_MPP * CONTEXT_FACTOR / grid
 
 
+GRID_BY_MPP = {grid_mpp(grid): grid for grid in (1, 2, 4)}
+"""The scales that an encoder may have."""
+
+
 def parse_frozen(name: str) -> FrozenSpec:
-    """Read `resnet18@5x`, `resnet18@10x-pyramid`, `MahmoodLab/UNI@0.5` or `local-dir:FOLDER@20x`."""
+    """Parses a name like `resnet18@5x`, `resnet18@10x-pyramid`, `MahmoodLab/UNI@0.5` or `local-dir:FOLDER@20x`."""
     model, at, scale = (part.strip() for part in name.rpartition("@"))
     if not at:
         model = scale
-    trained = [known for known in TRAINED if known.partition("@")[0] == model.lower().partition("_")[0]]
-    if trained and (model.lower().startswith("cdnet") or "_" not in model):
+    family = model.lower().partition("_")[0]
+    trained = [known for known in TRAINED if known.partition("@")[0] == family]
+    if trained and (family.startswith("cdnet") or "_" not in model):  # timm's `vit_small...` is published
         raise Refusal(
             f"'{name}' has no published weights: it is pre-trained on your slides. Leave out --encoder and use "
             f"--set pretrain.encoder={' or '.join(trained)}, or give --encoder the folder of an earlier run's encoder."
@@ -89,8 +94,9 @@ def parse_frozen(name: str) -> FrozenSpec:
         )
     if not model:
         raise Refusal(f"The encoder '{name}' names no model. Write MODEL@SCALE, as in 'resnet18@20x'.")
-    grid = _grid(name, plain := scale.lower().removesuffix(_PYRAMID))
-    return FrozenSpec(_source(model), grid, pyramid=plain != scale.lower() and grid < CONTEXT_FACTOR)
+    scale = scale.lower()
+    grid = _grid(name, scale.removesuffix(_PYRAMID))
+    return FrozenSpec(_source(model), grid, pyramid=scale.endswith(_PYRAMID) and grid < CONTEXT_FACTOR)
 
 
 def _source(model: str) -> str:
@@ -105,12 +111,9 @@ def _source(model: str) -> str:
 def _grid(name: str, scale: str) -> int:
     try:
         mpp = 10 / float(scale[:-1]) if scale.endswith(("x", "×")) else float(scale)
-    except (ValueError, ZeroDivisionError):
-        mpp = 0.0
-    for grid in _GRIDS:
-        if mpp == grid_mpp(grid):
-            return grid
-    raise Refusal(
-        f"The encoder '{name}' asks for the scale '{scale}'. Tiles are read at {TILE_MPP} µm per pixel and cut "
-        f"into whole 224 px instances, so the scale must be {_SCALES}."
-    )
+        return GRID_BY_MPP[mpp]
+    except (ValueError, ZeroDivisionError, KeyError):
+        raise Refusal(
+            f"The encoder '{name}' asks for the scale '{scale}'. Tiles are read at {TILE_MPP} µm per pixel and cut "
+            f"into whole 224 px patches, so the scale must be {_SCALES}."
+        ) from None

@@ -15,14 +15,14 @@ Size = Literal["tiny", "small", "medium"]
 PAPER_EPOCHS = 100
 
 REGIONS = {"cdnet-regions": 4}
-"""Vectors that a kind of network stores along the side of the image that it sees, where that is more than one."""
+"""The kinds of network that divide their image into regions, with the number of regions along its side."""
 
 
 class PretrainSettings(Section):
     """How tiles are packed and an encoder is trained on them."""
 
     OPERATIONAL: ClassVar[frozenset[str]] = frozenset({"checkpoint_seconds", "micro_batch_size", "processes"})
-    """Fields that change how the work is done and, beyond rounding, never its result."""
+    """The fields that change how the work is done, but change its result only by rounding."""
 
     encoder: TrainedName = "cdnet"
     """The paper's CD-Net, CD-Net with 16 regions a tile, a ViT or TNT under DINO, or ResNet-18 under SimCLR."""
@@ -91,7 +91,7 @@ class PretrainSettings(Section):
     """The student's temperature."""
 
     centre_momentum: float = Field(0.9, ge=0, lt=1)
-    """Momentum of the running mean that is taken off the teacher's logits."""
+    """Momentum of the running mean that is subtracted from the teacher's logits."""
 
     clip_norm: float = Field(3.0, gt=0)
     """Under DINO, each tensor's gradient is clipped to this norm."""
@@ -129,12 +129,12 @@ class PretrainSettings(Section):
     @model_validator(mode="after")
     def _only_a_vit_starts_warm(self) -> Self:
         if self.warm_start and self.architecture not in ("cdnet", "vit"):
-            raise ValueError(f"warm_start is for CD-Net and the ViTs, not {self.encoder}")
+            raise ValueError(f"warm_start works only with CD-Net and the ViTs, not {self.encoder}")
         return self
 
     @property
     def architecture(self) -> str:
-        """`cdnet`, `vit`, `tnt` or `resnet`: what is trained, however it is read out."""
+        """The network that is trained: `cdnet` (for both of its read-outs), `vit`, `tnt` or `resnet`."""
         return self.encoder.partition("@")[0].removesuffix("-regions").replace("simclr", "resnet")
 
     @property
@@ -143,24 +143,24 @@ class PretrainSettings(Section):
 
     @property
     def grid(self) -> int:
-        """Images that the network sees along a tile's side."""
+        """The number of images that the network sees along a tile's side."""
         return 4 if self.encoder.endswith("@20x") else 1
 
     @property
     def kind(self) -> str:
-        """Of the stored network."""
+        """The network's `kind` in encoder.json."""
         return self.encoder if self.architecture == "cdnet" else self.architecture
 
     def recipe(self) -> dict[str, Any]:
-        """The fields that decide the result."""
-        unused = set() if self.warm_start else {"warm_start", "warm_start_rate"}  # they change no other key
+        """Returns the fields that decide the result, which go into the encoder's cache key."""
+        unused = set() if self.warm_start else {"warm_start", "warm_start_rate"}
         return self.model_dump(mode="json", exclude=unused | self.OPERATIONAL)
 
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tcga-lung": {},
     "camelyon16": {"size": "medium"},
-    # With the paper's values DINO needs thousands of steps to leave its flat start. Centred input, milder colour
+    # With the paper's values DINO needs thousands of steps before it starts to learn. Centred input, milder colour
     # changes, sharper targets and a quicker centre let it learn in two hundred.
     "tiny": {
         "encoder": "cdnet-regions",

@@ -5,5 +5,5 @@ import wrapt
 
 @wrapt.when_imported("timm")
 def _register(_: object) -> None:
-    """Not at once, since timm takes over a second to import and our own networks run without it."""
+    """Waits for timm, because it takes over a second to import and cdnet's own networks run without it."""
     from cdnet.models import registry as registry

@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from cdnet.geometry import CONTEXT_FACTOR
 from cdnet.models import gpu
 from cdnet.models.detail import DETAIL_HEADS, DETAIL_WIDTH, SUB_TOKENS, detail_stream
-from cdnet.models.layers import PATCH_PX, Block, embed_patches, initialise
+from cdnet.models.layers import TOKEN_PX, Block, embed_tokens, initialise
 from cdnet.models.network import UNIT_MEAN, UNIT_STD, Colour, shrink
 from cdnet.models.vit import Fusion, ViT
 
-CELL_PX = PATCH_PX * CONTEXT_FACTOR
-"""Side of a cell in detail pixels."""
+CELL_PX = TOKEN_PX * CONTEXT_FACTOR
+"""The side, in 20× pixels, of a cell: the square of tissue under one context token."""
 
 
 class CDNet(ViT):
-    """Takes 20× tiles (B, 3, 64g, 64g), with g = 14 in the paper, and gives the class token (B, width)."""
+    """Takes 20× tiles (B, 3, 64g, 64g), with g = 14 in the paper, and returns the class token (B, width)."""
 
     uses_detail = True
 
@@ -32,7 +32,7 @@ class CDNet(ViT):
         num_classes: int = 0,
     ) -> None:
         super().__init__(width, heads, depth, mean, std)
-        self.detail_embed = nn.Conv2d(3, DETAIL_WIDTH, PATCH_PX, PATCH_PX)
+        self.detail_embed = nn.Conv2d(3, DETAIL_WIDTH, TOKEN_PX, TOKEN_PX)
         self.detail_pos = nn.Parameter(torch.randn(1, SUB_TOKENS, DETAIL_WIDTH) * 0.02)
         self.detail = nn.ModuleList(Block(DETAIL_WIDTH, DETAIL_HEADS) for _ in range(depth))
         self.fuse = nn.ModuleList(nn.Linear(SUB_TOKENS * DETAIL_WIDTH, width) for _ in range(depth))
@@ -47,6 +47,7 @@ class CDNet(ViT):
         return self.context_stream(image, self.fusions(detail), keep)[:, 0]
 
     def fusions(self, detail: Tensor) -> Iterator[Fusion]:
+        """Yields each layer's fusion layer with the detail tokens that it reads, computing them as they are needed."""
         layers = detail_stream(_detail_tokens(detail, self), cast(list[Block], list(self.detail)))
         return zip(cast(list[nn.Linear], self.fuse), layers, strict=True)
 
@@ -56,7 +57,8 @@ class CDNet(ViT):
     # The rest is timm's interface.
 
     def forward_features(self, tiles: Tensor) -> Tensor:
-        if tiles.ndim != 4 or tiles.shape[1] != 3 or tiles.shape[2] % CELL_PX or tiles.shape[3] % CELL_PX:
+        is_rgb_batch = tiles.ndim == 4 and tiles.shape[1] == 3
+        if not is_rgb_batch or tiles.shape[2] % CELL_PX or tiles.shape[3] % CELL_PX:
             raise ValueError(
                 f"CD-Net takes (B, 3, H, W) with H and W multiples of {CELL_PX}, such as 896, not {tuple(tiles.shape)}."
             )
@@ -78,7 +80,8 @@ class CDNet(ViT):
 
 @gpu.compiled_when_fast
 def _detail_tokens(detail: Tensor, net: CDNet) -> Tensor:
-    """Equation 1 for D: (B·n, 16, 24), with cells and their sub-patches in row-major order."""
-    patches = embed_patches(detail, net.detail_filters(), net.detail_embed.bias, *net.scaling(detail))
-    cells = patches.unflatten(1, (-1, CONTEXT_FACTOR)).unflatten(3, (-1, CONTEXT_FACTOR)).transpose(2, 3)
-    return (cells.reshape(-1, SUB_TOKENS, DETAIL_WIDTH) + net.detail_pos).to(patches.dtype)
+    """Computes D of equation 1: (B·n, 16, 24), with the cells and each cell's tokens in row-major order."""
+    tokens = embed_tokens(detail, net.detail_filters(), net.detail_embed.bias, *net.scaling(detail))
+    cells = tokens.unflatten(1, (-1, CONTEXT_FACTOR)).unflatten(3, (-1, CONTEXT_FACTOR)).transpose(2, 3)
+    cells = cells.reshape(-1, SUB_TOKENS, DETAIL_WIDTH)
+    return (cells + net.detail_pos).to(tokens.dtype)

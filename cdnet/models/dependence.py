@@ -11,14 +11,16 @@ from cdnet.models.network import shrink
 
 @torch.inference_mode()
 def detail_shares(encoder: Encoder, tiles: Tensor) -> Tensor:
-    """For each feature, the share of its variation over uint8 tiles that goes when their detail is flattened.
+    """Returns, for each feature, the share of its variation over uint8 tiles that is lost with their detail.
 
-    A flattened tile has the same 5× image and nothing finer. The share is 0 for a feature that does not notice, or
-    that moves alike in every tile, and 1 for one whose new values are unrelated to its old ones.
+    Each tile is embedded as it is, and flattened: with the same 5× image and nothing finer. The share is 0 for a
+    feature that does not change, or changes alike in every tile, and 1 if its new values are unrelated to the old.
     """
-    whole, flat = [], []
+    originals, flattened = [], []
     for tile in tiles.split(1):
-        whole.append(encoder(tile))
-        flat.append(encoder(F.interpolate(shrink(tile, CONTEXT_FACTOR), scale_factor=CONTEXT_FACTOR)))
-    a, b = (torch.cat(part).flatten(0, -2).double() for part in (whole, flat))
-    return ((a - b).var(0) / (a.var(0) + b.var(0))).nan_to_num().clamp(max=1)
+        originals.append(encoder(tile))
+        context = shrink(tile, CONTEXT_FACTOR)
+        flattened.append(encoder(F.interpolate(context, scale_factor=CONTEXT_FACTOR)))
+    before, after = (torch.cat(features).flatten(0, -2).double() for features in (originals, flattened))
+    shares = (before - after).var(0) / (before.var(0) + after.var(0))
+    return shares.nan_to_num().clamp(max=1)

@@ -13,10 +13,10 @@ from cdnet.config.section import Section
 from cdnet.errors import Refusal
 from cdnet.models import hugging_face
 from cdnet.models.cdnet import CDNet
-from cdnet.models.network import UNIT_MEAN, UNIT_STD, Network
+from cdnet.models.network import UNIT_MEAN, UNIT_STD, EncoderNetwork
 from cdnet.models.regions import RegionalCDNet
 from cdnet.models.vit import ViT
-from cdnet.models.wrapped import Wrapped
+from cdnet.models.wrapped import WrappedNetwork
 
 VERSION = 1
 
@@ -25,6 +25,8 @@ TRANSFORMER_SIZES: dict[Size, dict[str, int]] = {
     "small": {"width": 384, "heads": 6, "depth": 12},
     "medium": {"width": 512, "heads": 8, "depth": 12},
 }
+
+_OWN_NETWORKS = {"cdnet": CDNet, "cdnet-regions": RegionalCDNet, "vit": ViT}
 
 _SCALINGS = {
     "unit": (UNIT_MEAN, UNIT_STD),
@@ -38,13 +40,13 @@ class Preprocessing(Section):
     """µm per pixel of the 224 px image that the network sees. CD-Net also sees the same tissue at 0.5."""
 
     mean: tuple[float, float, float] = UNIT_MEAN
-    """Taken off RGB in [0, 1]."""
+    """Subtracted from RGB values in [0, 1]."""
 
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = UNIT_STD
-    """Divides what is left."""
+    """Divides the values after that."""
 
     pyramid: bool = Field(False, exclude_if=lambda pyramid: not pyramid)
-    """Slides are read at `mpp`, from their smaller levels. Otherwise they are read at 0.5 and averaged."""
+    """If true, slides are read at `mpp` from their smaller levels. Otherwise they are read at 0.5 and averaged."""
 
 
 class Transformer(Section):
@@ -53,13 +55,13 @@ class Transformer(Section):
     heads: PositiveInt
     depth: PositiveInt
 
-    def build(self, scaling: Preprocessing) -> Network:
+    def build(self, scaling: Preprocessing) -> EncoderNetwork:
         arguments = self.width, self.heads, self.depth, scaling.mean, scaling.std
         if self.kind == "tnt":
             from cdnet.models.baselines import TNT
 
             return TNT(*arguments)
-        return {"cdnet": CDNet, "cdnet-regions": RegionalCDNet, "vit": ViT}[self.kind](*arguments)
+        return _OWN_NETWORKS[self.kind](*arguments)
 
 
 class ResNet(Section):
@@ -67,10 +69,10 @@ class ResNet(Section):
     width: PositiveInt
     depth: PositiveInt
 
-    def build(self, scaling: Preprocessing) -> Network:
+    def build(self, scaling: Preprocessing) -> EncoderNetwork:
         from cdnet.models.baselines import instance_norm_resnet
 
-        return Wrapped(instance_norm_resnet(self.width, self.depth), self.width, scaling.mean, scaling.std)
+        return WrappedNetwork(instance_norm_resnet(self.width, self.depth), self.width, scaling.mean, scaling.std)
 
 
 class Timm(Section):
@@ -79,16 +81,20 @@ class Timm(Section):
     model: str
     arguments: dict[str, Any]
 
-    def build(self, scaling: Preprocessing) -> Network:
+    def build(self, scaling: Preprocessing) -> EncoderNetwork:
         import timm
 
         from cdnet.models.baselines import timm_arguments
 
         # `create_model` would also fetch or unpickle files if the description told it to.
-        if not timm.is_model(self.model) or ":" in self.model or {"checkpoint_path", "pretrained"} & {*self.arguments}:
-            raise Refusal(f"timm {timm.__version__} cannot build the architecture '{self.model}' as it is described.")
+        loads_files = ":" in self.model or self.arguments.keys() & {"checkpoint_path", "pretrained"}
+        if loads_files or not timm.is_model(self.model):
+            raise Refusal(
+                f"timm {timm.__version__} cannot build the architecture '{self.model}' as encoder.json describes it. "
+                "It must be a model that this timm knows, with no argument that loads weights. Try upgrading timm."
+            )
         model = timm.create_model(self.model, **timm_arguments(self.arguments))
-        return Wrapped(model, self.width, scaling.mean, scaling.std)
+        return WrappedNetwork(model, self.width, scaling.mean, scaling.std)
 
 
 class HuggingFace(Section):
@@ -96,12 +102,12 @@ class HuggingFace(Section):
     width: PositiveInt
     config: dict[str, Any]
 
-    def build(self, scaling: Preprocessing) -> Network:
-        return Wrapped(hugging_face.build(self.config), self.width, scaling.mean, scaling.std)
+    def build(self, scaling: Preprocessing) -> EncoderNetwork:
+        return WrappedNetwork(hugging_face.build(self.config), self.width, scaling.mean, scaling.std)
 
 
-class Part(Section):
-    """One network at one scale."""
+class EncoderPart(Section):
+    """Describes one network of an encoder, and the scale at which it sees tissue."""
 
     name: str
     architecture: Transformer | ResNet | Timm | HuggingFace
@@ -109,26 +115,27 @@ class Part(Section):
     recipe: dict[str, Any]
     """The pre-training settings, or where published weights came from."""
 
-    def build(self) -> Network:
-        """The network, with random weights."""
+    def build(self) -> EncoderNetwork:
+        """Builds the network with random weights."""
         return self.architecture.build(self.preprocessing)
 
 
 class Description(Section):
     format: Literal["cdnet-encoder"] = "cdnet-encoder"
     version: int = VERSION
-    parts: list[Part] = Field(min_length=1)
+    parts: list[EncoderPart] = Field(min_length=1)
     """Several parts are a late fusion: their features are joined in this order."""
 
 
-def describe_trained(settings: PretrainSettings) -> Part:
-    """The part that these settings train."""
+def describe_trained(settings: PretrainSettings) -> EncoderPart:
+    """Describes the network that these settings train."""
     if settings.architecture == "resnet":
         sizes = {"width": 128, "depth": 1} if settings.size == "tiny" else {"width": 512, "depth": 2}
     else:
         sizes = TRANSFORMER_SIZES[settings.size]
-    mean, std = _SCALINGS[settings.input_scaling or ("imagenet" if settings.views == "dino" else "unit")]
-    return Part.model_validate(
+    default_scaling = "imagenet" if settings.views == "dino" else "unit"
+    mean, std = _SCALINGS[settings.input_scaling or default_scaling]
+    return EncoderPart.model_validate(
         {
             "name": settings.encoder,
             "architecture": {"kind": settings.kind, **sizes},

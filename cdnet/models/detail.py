@@ -10,11 +10,14 @@ from cdnet import compute
 from cdnet.models import gpu
 from cdnet.models.layers import Block
 
-SUB_TOKENS, DETAIL_WIDTH, DETAIL_HEADS = 16, 24, 4
+SUB_TOKENS = 16
+"""The detail tokens under one context token."""
+DETAIL_WIDTH = 24
+DETAIL_HEADS = 4
 
 
 def detail_stream(tokens: Tensor, blocks: Sequence[Block]) -> Iterator[Tensor]:
-    """The tokens (cells, 16, 24) after each block in turn."""
+    """Yields the tokens (cells, 16, 24) after each block in turn."""
     if gpu.is_fast(tokens) and _kernels_work(tokens.device):
         from cdnet.models.detail_fused import fused_stream
 
@@ -27,18 +30,19 @@ def detail_stream(tokens: Tensor, blocks: Sequence[Block]) -> Iterator[Tensor]:
 
 
 def _kernels_work(device: torch.device) -> bool:
-    if problem := _kernel_problem(device):
-        compute.fall_back(f"The fused detail kernels do not work here, so the plain blocks run: {problem}")
+    problem = _kernel_problem(device)
+    if problem:
+        compute.fall_back(f"CD-Net runs more slowly, because its fused GPU kernels do not work here: {problem}")
     return not problem
 
 
 @functools.cache
 def _kernel_problem(device: torch.device) -> str | None:
-    """Checked once against the plain block, since a kernel that a new Triton or GPU miscompiles raises nothing."""
+    """Checks the kernels once against PyTorch's block, since a miscompiled kernel raises no error."""
     try:
         from cdnet.models.detail_fused import check_kernels
 
         check_kernels(device)
-    except Exception as error:
+    except Exception as error:  # Triton, its compiler and the driver each have errors of their own.
         return str(error) or type(error).__name__
     return None

@@ -12,55 +12,64 @@ from cdnet.models import detail_kernels as kernels
 from cdnet.models import gpu
 from cdnet.models.layers import Block
 
-CELLS_AT_ONCE, WARPS = 4, 4
+CELLS_AT_ONCE = 4
+WARPS = 4
 
 
 class Kernel(NamedTuple):
+    """A Triton kernel, and how many copies of it (programs) run at once."""
+
     function: Any
     programs_per_multiprocessor: int
 
-    def most_programs(self, device: torch.device) -> int:
+    def max_programs(self, device: torch.device) -> int:
         multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
         return self.programs_per_multiprocessor * multiprocessors
 
     def programs(self, x: Tensor) -> int:
-        return min(self.most_programs(x.device), triton.cdiv(len(x), CELLS_AT_ONCE))
+        return min(self.max_programs(x.device), triton.cdiv(len(x), CELLS_AT_ONCE))
 
     def launch(self, x: Tensor, *tensors: Tensor) -> None:
+        grid = (self.programs(x),)
         with torch.cuda.device_of(x):
-            self.function[(self.programs(x),)](x, *tensors, 16 * len(x), G=CELLS_AT_ONCE, num_warps=WARPS, num_stages=1)
+            self.function[grid](x, *tensors, 16 * len(x), G=CELLS_AT_ONCE, num_warps=WARPS, num_stages=1)
 
 
-# Forward and backward. The numbers of programs are the best found on an H100.
+# Each pair is the forward and the backward kernel. The numbers of programs are the best found on an H100.
 ATTENTION = Kernel(kernels.attention_forward, 8), Kernel(kernels.attention_backward, 4)
 MLP = Kernel(kernels.mlp_forward, 16), Kernel(kernels.mlp_backward, 4)
 
 
 class _HalfBlock(torch.autograd.Function):
-    """Matrix products run in the type of `x`, everything else in float32. Only the input is saved."""
+    """A block's attention or its MLP. Matrix products run in the type of `x`, and everything else in float32.
+
+    Only the input is saved: the backward kernel computes the rest again.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrices: Tensor, bias: Tensor, pair: tuple[Kernel, Kernel]) -> Tensor:
-        matrices, y = matrices.to(x.dtype).contiguous(), torch.empty_like(x)
-        pair[0].launch(x, matrices, bias.contiguous(), y)
+        forward_kernel, ctx.kernel = pair
+        matrices = matrices.to(x.dtype).contiguous()
+        y = torch.empty_like(x)
+        forward_kernel.launch(x, matrices, bias.contiguous(), y)
         ctx.save_for_backward(x, matrices)
-        ctx.kernel = pair[1]
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         x, matrices = ctx.saved_tensors
-        dy, dx = dy.contiguous(), torch.empty_like(x)
-        partial = x.new_empty((ctx.kernel.programs(x), *matrices.shape), dtype=torch.float32)
-        ctx.kernel.launch(x, matrices, dy, dx, partial)
-        bias = dy.flatten(1).sum(0, dtype=torch.float32).view(16, 24).sum(0)
-        return dx, partial.sum(0), F.pad(bias, (0, 8)), None
+        dy = dy.contiguous()
+        dx = torch.empty_like(x)
+        partial_sums = x.new_empty((ctx.kernel.programs(x), *matrices.shape), dtype=torch.float32)
+        ctx.kernel.launch(x, matrices, dy, dx, partial_sums)
+        dbias = dy.flatten(1).sum(0, dtype=torch.float32).view(16, 24).sum(0)
+        return dx, partial_sums.sum(0), F.pad(dbias, (0, 8)), None
 
 
 def pack(blocks: Sequence[Block]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Fold LayerNorm's scale and shift, the input biases and the attention scale into padded matrices.
+    """Folds LayerNorm's scale and shift, the input biases and the attention scale into padded matrices.
 
-    Gives, for all L blocks at once: q, k, v and the projection (L, 4, 32, 32), the projection's bias (L, 32),
+    Returns, for all L blocks at once: q, k, v and the projection (L, 4, 32, 32), the projection's bias (L, 32),
     three slices each of fc1 and fc2 (L, 6, 32, 32), and fc2's bias (L, 32).
     """
 
@@ -68,13 +77,16 @@ def pack(blocks: Sequence[Block]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return torch.stack([block.get_parameter(name) for block in blocks]).float()
 
     def after_norm(norm: str, linear: str) -> Tensor:
-        """(L, 32, out): rows 0-23 take the bare normalised token and row 24 the constant 1."""
+        """Returns (L, 32, out). Rows 0 to 23 multiply the normalised token, and row 24 the constant 1."""
         weight = stacked(f"{linear}.weight").mT
         bias = (weight * stacked(f"{norm}.bias")[..., None]).sum(1) + stacked(f"{linear}.bias")
-        return F.pad(torch.cat([weight * stacked(f"{norm}.weight")[..., None], bias[:, None]], 1), (0, 0, 0, 7))
+        scaled = weight * stacked(f"{norm}.weight")[..., None]
+        return F.pad(torch.cat([scaled, bias[:, None]], 1), (0, 0, 0, 7))
 
-    qkv = F.pad(after_norm("norm1", "qkv").unflatten(2, (3, 4, 6)), (0, 2)).flatten(3).transpose(1, 2)
-    out = F.pad(stacked("proj.weight").mT.unflatten(1, (4, 6)), (0, 8, 0, 2)).reshape(-1, 1, 32, 32)
+    qkv = after_norm("norm1", "qkv").unflatten(2, (3, 4, 6))  # Each of the 4 heads is padded from 6 columns to 8.
+    qkv = F.pad(qkv, (0, 2)).flatten(3).transpose(1, 2)
+    out = stacked("proj.weight").mT.unflatten(1, (4, 6))
+    out = F.pad(out, (0, 8, 0, 2)).reshape(-1, 1, 32, 32)
     up = after_norm("norm2", "fc1").unflatten(2, (3, 32)).transpose(1, 2)
     down = F.pad(stacked("fc2.weight").mT, (0, 8)).unflatten(1, (3, 32))
     return (
@@ -86,7 +98,7 @@ def pack(blocks: Sequence[Block]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 
 def fused_stream(tokens: Tensor, blocks: Sequence[Block]) -> Iterator[Tensor]:
-    """The tokens (cells, 16, 24) after each block in turn, in the type that they came in."""
+    """Yields the tokens (cells, 16, 24) after each block in turn, in the type that they came in."""
     tokens = tokens.contiguous()
     for attention, attention_bias, mlp, mlp_bias in zip(*pack(blocks), strict=True):
         tokens = _HalfBlock.apply(tokens, attention, attention_bias, ATTENTION)
@@ -95,9 +107,9 @@ def fused_stream(tokens: Tensor, blocks: Sequence[Block]) -> Iterator[Tensor]:
 
 
 def check_kernels(device: torch.device) -> None:
-    """Raise unless the kernels' output and gradients are close to the plain block's."""
-    # Every program's loop repeats, as in real work, and the last turn is ragged. That is 21,123 cells on an H100.
-    programs = max(kernel.most_programs(device) for kernel in (*ATTENTION, *MLP))
+    """Raises an error unless the kernels' output and gradients are close to those of PyTorch's block."""
+    # Every program's loop repeats, as in real work, and the last pass is partial. That is 21,123 cells on an H100.
+    programs = max(kernel.max_programs(device) for kernel in (*ATTENTION, *MLP))
     cells = 5 * programs // 2 * CELLS_AT_ONCE + 3
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
         with torch.random.fork_rng(devices=[]):
@@ -107,11 +119,12 @@ def check_kernels(device: torch.device) -> None:
         x = x.clone().requires_grad_()
 
         def results(y: Tensor) -> list[Tensor]:
-            """Each row is judged alone, so that one wrong cell is not lost among thousands of right ones."""
+            """Gives each cell a row of its own, so that one wrong cell is not lost among thousands of right ones."""
             dx, *weight_gradients = torch.autograd.grad(y, [x, *block.parameters()], dy)
-            return [(y - x).flatten(1), dx.flatten(1), *(gradient.reshape(1, -1) for gradient in weight_gradients)]
+            rows = [gradient.reshape(1, -1) for gradient in weight_gradients]
+            return [(y - x).flatten(1), dx.flatten(1), *rows]
 
-        (fused,) = fused_stream(x.to(gpu.LOW), [block])
+        (fused,) = fused_stream(x.to(gpu.FAST_DTYPE), [block])
         for got, wanted in zip(results(fused.float()), results(block(x)), strict=True):
             error = ((got - wanted).norm(dim=1) / wanted.norm(dim=1)).max().item()
             if not error < 0.1:

@@ -16,9 +16,11 @@ from cdnet.errors import Refusal, check_version
 from cdnet.models.description import TRANSFORMER_SIZES, VERSION, Description
 from cdnet.models.encoder import TIMM_INPUT, Encoder
 
+_RANDOM_FILLS = ("uniform_", "normal_", "kaiming_uniform_", "erfinv_")
+
 
 def save_encoder(encoder: Encoder, folder: Path) -> None:
-    # Copies, because safetensors refuses tensors that share memory, as in an encoder fused with itself.
+    # The weights are copied, because safetensors refuses shared memory, as in an encoder fused with itself.
     weights = {name: value.to("cpu", copy=True).contiguous() for name, value in encoder.state_dict().items()}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / WEIGHTS_FILE).write_bytes(safetensors.torch.save(weights))
@@ -27,30 +29,32 @@ def save_encoder(encoder: Encoder, folder: Path) -> None:
 
 
 def write_timm_config(folder: Path) -> None:
-    """Lets `timm.create_model("local-dir:FOLDER", pretrained=True)` load the encoder that the folder holds."""
+    """Writes config.json, with which `timm.create_model("local-dir:FOLDER", pretrained=True)` loads the encoder."""
     part, *others = _read_description(folder / DESCRIPTION_FILE).parts
     shape = part.architecture.model_dump()
     kind = shape.pop("kind")
-    sizes = [size for size, own in TRANSFORMER_SIZES.items() if kind.startswith("cdnet") and shape == own]
+    sizes = [size for size, known in TRANSFORMER_SIZES.items() if shape == known]
     config: dict[str, Any] = {"architecture": "cdnet_encoder", "num_classes": 0, "pretrained_cfg": TIMM_INPUT}
-    if sizes and not others:
+    if kind.startswith("cdnet") and sizes and not others:
         arguments = part.preprocessing.model_dump(include={"mean", "std"})
-        arguments |= {"regions": True} if kind in REGIONS else {}
+        if kind in REGIONS:
+            arguments["regions"] = True
         config |= {"architecture": f"cdnet_{sizes[0]}", "model_args": arguments}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
 def load_encoder(folder: Path) -> Encoder:
-    """The encoder on the CPU in evaluation mode, with every weight from the folder, or a refusal."""
+    """Loads an encoder on the CPU, in evaluation mode. Refuses a folder whose weights are incomplete or not finite."""
     parts = _read_description(folder / DESCRIPTION_FILE).parts
     try:
         weights = safetensors.torch.load_file(folder / WEIGHTS_FILE)
     except (OSError, safetensors.SafetensorError) as error:
         raise Refusal(f"The encoder's weights {folder / WEIGHTS_FILE} cannot be read: {error}") from error
-    if broken := [name for name, value in weights.items() if value.mul(0).sum().isnan()]:  # quicker than isfinite
-        raise Refusal(f"The encoder in {folder} has weights that are not finite, among them {broken[0]}.")
+    for name, value in weights.items():
+        if value.mul(0).sum().isnan():  # This is several times quicker than `isfinite`.
+            raise Refusal(f"The encoder in {folder} is damaged: its weight {name} is not finite. Use another copy.")
     try:
-        with torch.random.fork_rng(devices=[]), _Unfilled():
+        with torch.random.fork_rng(devices=[]), _SkipRandomInit():
             encoder = Encoder(parts, [part.build() for part in parts])
         encoder.load_state_dict(weights)
     except (RuntimeError, TypeError, ValueError) as error:
@@ -61,12 +65,12 @@ def load_encoder(folder: Path) -> Encoder:
     return encoder
 
 
-class _Unfilled(TorchFunctionMode):
-    """Within it, weights are not drawn at random, which takes ten times as long as loading them."""
+class _SkipRandomInit(TorchFunctionMode):
+    """A context in which new layers draw no random weights. Drawing them takes several times as long as loading."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         target = args[0] if args else (kwargs or {}).get("tensor")
-        if isinstance(target, nn.Parameter) and func.__name__ in ("uniform_", "normal_", "kaiming_uniform_", "erfinv_"):
+        if isinstance(target, nn.Parameter) and func.__name__ in _RANDOM_FILLS:
             return target
         return func(*args, **(kwargs or {}))
 

@@ -11,7 +11,7 @@ from cdnet import compute
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-LOW = torch.bfloat16
+FAST_DTYPE = torch.bfloat16
 
 
 def has_float16(device: torch.device) -> bool:
@@ -23,9 +23,9 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def training_precision(device: torch.device) -> torch.dtype:
-    """bfloat16 on Ampere and later GPUs; float32 on older ones and on the CPU."""
+    """Returns bfloat16 on Ampere and later GPUs, and float32 on older ones and on the CPU."""
     if has_bfloat16(device):
-        return LOW
+        return FAST_DTYPE
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)
         compute.fall_back(f"The {name} has no bfloat16, so a network that needs it runs in float32, which is slower.")
@@ -33,7 +33,7 @@ def training_precision(device: torch.device) -> torch.dtype:
 
 
 def autocast(device: torch.device, precision: torch.dtype | None = None) -> torch.autocast:
-    """Matrix products in this precision, which is by default that of training."""
+    """Returns a context in which matrix products run in this precision, which is by default that of training."""
     precision = precision or training_precision(device)
     if precision == torch.float32:
         return torch.autocast(device.type, enabled=False)
@@ -43,7 +43,8 @@ def autocast(device: torch.device, precision: torch.dtype | None = None) -> torc
 def can_compile(device: torch.device) -> bool:
     if not has_bfloat16(device):
         return False
-    if problem := _compile_problem(device):
+    problem = _compile_problem(device)
+    if problem:
         compute.fall_back(f"The GPU runs at a fraction of its speed, because torch.compile fails: {problem}")
     return not problem
 
@@ -58,11 +59,11 @@ def _compile_problem(device: torch.device) -> str | None:
 
 
 def is_fast(x: Tensor) -> bool:
-    """A caller that has not asked for bfloat16 autocast, or that compiles the model itself, gets plain PyTorch."""
+    """Returns whether the fast path applies: under bfloat16 autocast, unless the caller compiles the model."""
     kind = x.device.type
     if torch.compiler.is_compiling() or not torch.is_autocast_enabled(kind):
         return False
-    return torch.get_autocast_dtype(kind) == LOW and can_compile(x.device)
+    return torch.get_autocast_dtype(kind) == FAST_DTYPE and can_compile(x.device)
 
 
 def compile_function(function: Function) -> Function:
@@ -70,17 +71,18 @@ def compile_function(function: Function) -> Function:
 
 
 def compiled_when_fast(function: Function) -> Function:
-    """Decorate a function whose first argument is a tensor."""
+    """Decorates a function so that it runs compiled whenever `is_fast` holds for its first argument."""
     compiled = functools.cache(lambda: compile_function(function))
 
     @functools.wraps(function)
     def call(x: Tensor, *args: Any) -> Any:
         if not is_fast(x):
             return function(x, *args)
-        # One function serves teacher and student, large and local views, and more than one batch size. Past the
-        # limit, which is 8 by default, PyTorch would stop compiling.
-        torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
-        torch._dynamo.config.optimize_ddp = False  # these graphs are already smaller than DDP's buckets
-        return compiled()(x, *args)
+        # One function serves teacher and student, large and local views, and more than one batch size, and PyTorch
+        # stops compiling after 8 variants by default. The graphs are already smaller than DDP's buckets.
+        # The settings hold only for this call, because the process may be a user's notebook.
+        config = torch._dynamo.config
+        with config.patch(recompile_limit=max(64, config.recompile_limit), optimize_ddp=False):
+            return compiled()(x, *args)
 
     return cast(Function, call)

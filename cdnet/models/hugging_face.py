@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from cdnet.errors import Refusal
 from cdnet.models.network import UNIT_MEAN, UNIT_STD, Colour
+from cdnet.wording import examples
 
 
 def _library() -> Any:
@@ -18,7 +19,7 @@ def _library() -> Any:
 
 
 class VisionModel(nn.Module):
-    """Gives the class token if the model has one, and otherwise the model's own pooled output."""
+    """Wraps a model so that it returns its class token, or its pooled output if it has no class token."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -29,30 +30,36 @@ class VisionModel(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         output = self.model(pixel_values=image, return_dict=True)
-        return output.last_hidden_state[:, 0] if self.has_class_token else output.pooler_output.flatten(1)
+        if self.has_class_token:
+            return output.last_hidden_state[:, 0]
+        return output.pooler_output.flatten(1)
 
     def config(self) -> dict[str, Any]:
         return json.loads(self.model.config.to_json_string(use_diff=False))
 
 
 def build(config: dict[str, Any]) -> VisionModel:
-    """The architecture, with random weights."""
+    """Builds the architecture with random weights."""
     library = _library()
-    return VisionModel(library.AutoModel.from_config(library.AutoConfig.for_model(**config), trust_remote_code=False))
+    architecture = library.AutoConfig.for_model(**config)
+    return VisionModel(library.AutoModel.from_config(architecture, trust_remote_code=False))
 
 
 def stated_precision(config: dict[str, Any]) -> str | None:
-    """From a repository's config.json. `transformers` 5 renamed the field."""
+    """Returns the precision in a repository's config.json. Version 5 of `transformers` renamed the field."""
     return config.get("dtype") or config.get("torch_dtype")
 
 
 def download(place: str, revision: str | None) -> tuple[VisionModel, Colour, Colour]:
-    """The model with its weights, mean and standard deviation. A repository's own code is never run."""
-    library, options = _library(), {"revision": revision, "trust_remote_code": False}
+    """Returns a published model, and its input's mean and standard deviation. A repository's code is never run."""
+    library = _library()
+    options = {"revision": revision, "trust_remote_code": False}
     published, report = library.AutoModel.from_pretrained(place, dtype="float32", output_loading_info=True, **options)
     model = VisionModel(published).eval()
-    if missing := sorted(set(report["missing_keys"]) & set(published.state_dict())):
-        raise Refusal(f"'{place}' lacks weights that its network needs, among them {missing[0]}.")
+    missing = sorted(published.state_dict().keys() & report["missing_keys"])
+    if missing:
+        raise Refusal(f"'{place}' lacks weights that its network needs: {examples(missing)}. Choose another encoder.")
     processor = library.AutoImageProcessor.from_pretrained(place, **options)
-    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (UNIT_MEAN, UNIT_STD)
-    return model, mean, std
+    if processor.do_normalize:
+        return model, processor.image_mean, processor.image_std
+    return model, UNIT_MEAN, UNIT_STD

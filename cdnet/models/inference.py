@@ -1,7 +1,6 @@
 """Embedding tiles with one network, on the fastest path that its device has."""
 
 from functools import partial
-from itertools import chain
 
 import torch
 from torch import Tensor
@@ -10,28 +9,37 @@ from cdnet import compute
 from cdnet.cuda_graphs import FixedBatches
 from cdnet.hardware import note_work
 from cdnet.models import gpu
-from cdnet.models.description import Part
-from cdnet.models.network import INSTANCE_PX, Network, shrink
+from cdnet.models.description import EncoderPart
+from cdnet.models.network import INSTANCE_PX, EncoderNetwork, shrink
 from cdnet.models.precision import FLOAT16_TOLERANCE, error_over_spread, precision_on
-from cdnet.models.wrapped import Wrapped
+from cdnet.models.wrapped import WrappedNetwork
 
-# Images of 224 px that go through a network at once. On the CPU a few stay in cache, and fewer with their detail.
-_CPU_BATCH, _CPU_DETAIL_BATCH, _GPU_BATCH, _GRAPH_BATCHES = 8, 4, 128, (256, 64)
-_TRIAL_PATCHES, _FEWEST_TRIAL_PATCHES = 32, 8
+# How many images of 224 px go through a network at once. The CPU's batches are small enough to stay in its cache.
+_CPU_BATCH = 8
+_CPU_DETAIL_BATCH = 4
+_GPU_BATCH = 128
+_GRAPH_BATCHES = (256, 64)
+
+# How many patches float16 is compared with float32 on.
+_MIN_TRIAL_PATCHES = 8
+_MAX_TRIAL_PATCHES = 32
 
 
 class Inference:
-    """Chooses the precision and the batches, and keeps the network's CUDA graphs."""
+    """Embeds tiles with one network. It chooses the precision and batch size, and keeps the network's CUDA graphs."""
 
-    def __init__(self, part: Part, network: Network, grid: int) -> None:
-        self.network, self._part, self._grid = network, part, grid
+    def __init__(self, part: EncoderPart, network: EncoderNetwork, grid: int) -> None:
+        self.network = network
+        self._part = part
+        self._images_per_tile = grid**2
+        self._features = partial(tile_features, network, grid)
         self._graphs: FixedBatches | None = None
         self._recorded_weights: list[Tensor] = []
         self._float16_is_proven = False
 
     def embed(self, tiles: Tensor) -> Tensor:
-        """uint8 tiles on any device → float32 (B, instances, width) on the network's."""
-        precision = precision_on(self.network.gain.device, self._part)
+        """Takes uint8 tiles on any device, and returns float32 (B, patches, width) on the network's device."""
+        precision = precision_on(self.network.device, self._part)
         if precision != torch.float16:
             return self._embed_in(precision, tiles)
         self._float16_is_proven = self._float16_is_proven or self._try_float16(tiles)
@@ -43,10 +51,13 @@ class Inference:
         return self._embed_in(torch.float32, tiles)
 
     def _try_float16(self, tiles: Tensor) -> bool:
-        """Compares it with float32 on a few of these tiles. Patches that are much alike may fail a sound network."""
-        if len(tiles) * self._grid**2 < _FEWEST_TRIAL_PATCHES:
+        """Returns whether float16 agrees with float32 on a few of these tiles.
+
+        Patches that are much alike can fail a sound network, so a failure counts only for this batch.
+        """
+        if len(tiles) * self._images_per_tile < _MIN_TRIAL_PATCHES:
             return False
-        count = min(len(tiles), _TRIAL_PATCHES // self._grid**2)
+        count = min(len(tiles), _MAX_TRIAL_PATCHES // self._images_per_tile)
         sample = tiles[:: len(tiles) // count][:count]
         error = error_over_spread(self._run(torch.float16, sample), self._run(torch.float32, sample))
         if error <= FLOAT16_TOLERANCE:
@@ -58,31 +69,31 @@ class Inference:
         return False
 
     def _embed_in(self, precision: torch.dtype, tiles: Tensor) -> Tensor:
-        note_work(self.network.gain.device, precision)
+        note_work(self.network.device, precision)
         return self._run(precision, tiles)
 
     def _run(self, precision: torch.dtype, tiles: Tensor) -> Tensor:
-        device = self.network.gain.device
+        device = self.network.device
         with gpu.autocast(device, precision):
-            # Another library's code may do things that cannot be recorded.
-            if not isinstance(self.network, Wrapped) and gpu.is_fast(self.network.gain):
-                batches = self._current_graphs(device)(tiles)
+            # Another library's code may do things that a CUDA graph cannot record.
+            if not isinstance(self.network, WrappedNetwork) and gpu.is_fast(self.network.gain):
+                batches = list(self._current_graphs()(tiles))
             else:
-                parts = tiles.split(self._tiles_at_once(device))
-                batches = (tile_features(self.network, self._grid, part.to(device)) for part in parts)
-            return torch.cat(list(batches)).float()
+                batches = [self._features(part.to(device)) for part in tiles.split(self._tiles_at_once())]
+            return torch.cat(batches).float()
 
-    def _tiles_at_once(self, device: torch.device) -> int:
+    def _tiles_at_once(self) -> int:
         on_cpu = _CPU_DETAIL_BATCH if self.network.uses_detail else _CPU_BATCH
-        return max(1, (on_cpu if device.type == "cpu" else _GPU_BATCH) // self._grid**2)
+        images = on_cpu if self.network.device.type == "cpu" else _GPU_BATCH
+        return max(1, images // self._images_per_tile)
 
-    def _current_graphs(self, device: torch.device) -> FixedBatches:
-        """A graph reads each weight at the address where it was recorded, so it ends when any one is replaced."""
-        weights = list(chain(self.network.parameters(), self.network.buffers()))
+    def _current_graphs(self) -> FixedBatches:
+        """Returns the CUDA graphs. They read weights by address, so they are made anew if a weight was replaced."""
+        weights = [*self.network.parameters(), *self.network.buffers()]
         if self._graphs is None or _addresses(weights) != _addresses(self._recorded_weights):
-            sizes = [max(1, size // self._grid**2) for size in _GRAPH_BATCHES]
-            self._graphs = FixedBatches(partial(tile_features, self.network, self._grid), sizes, device)
-            # Holding their memory ensures that no other tensor can take one of these addresses.
+            sizes = [max(1, size // self._images_per_tile) for size in _GRAPH_BATCHES]
+            self._graphs = FixedBatches(self._features, sizes, self.network.device)
+            # Holding the weights' memory ensures that no other tensor can take one of these addresses.
             self._recorded_weights = [weight.detach() for weight in weights]
         return self._graphs
 
@@ -91,16 +102,16 @@ def _addresses(tensors: list[Tensor]) -> list[int]:
     return [tensor.data_ptr() for tensor in tensors]
 
 
-def tile_features(network: Network, grid: int, tiles: Tensor) -> Tensor:
-    """(B, 3, side, side) → (B, instances, width), where the network sees `grid` × `grid` images of each tile."""
+def tile_features(network: EncoderNetwork, grid: int, tiles: Tensor) -> Tensor:
+    """Turns tiles (B, 3, side, side) into (B, patches, width). The network sees `grid` × `grid` images of each tile."""
     # A wrapped network gets batches of every size, and each new size would be compiled anew.
-    cut = _cut if isinstance(network, Wrapped) else _compiled_cut
+    cut = _cut if isinstance(network, WrappedNetwork) else _compiled_cut
     features = network.features(cut(tiles, grid), tiles if network.uses_detail else None)
     return features.reshape(len(tiles), (grid * network.regions) ** 2, -1)
 
 
 def _cut(tiles: Tensor, grid: int) -> Tensor:
-    """(B, 3, side, side) → (B·grid², 3, 224, 224), channels last in memory if the tiles are."""
+    """Cuts tiles into images (B·grid², 3, 224, 224), which are channels last in memory if the tiles are."""
     image = shrink(tiles, tiles.shape[2] // (grid * INSTANCE_PX))
     image = image.unflatten(2, (grid, INSTANCE_PX)).unflatten(4, (grid, INSTANCE_PX))
     return image.permute(0, 2, 4, 3, 5, 1).flatten(0, 2).permute(0, 3, 1, 2)

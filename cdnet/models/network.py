@@ -10,48 +10,57 @@ from torch import Tensor, nn
 from cdnet.geometry import CONTEXT_FACTOR, TILE_PX
 
 INSTANCE_PX = TILE_PX // CONTEXT_FACTOR
-"""Side of the image that a network sees; CD-Net sees the detail under it as well."""
+"""The side of the image that a network sees. CD-Net also sees the same tissue at 20×."""
 
 Colour = Sequence[float]
-UNIT_MEAN, UNIT_STD = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0)
+UNIT_MEAN = (0.0, 0.0, 0.0)
+UNIT_STD = (1.0, 1.0, 1.0)
 
 
 def unit_scale(image: Tensor) -> float:
-    """What brings an image into [0, 1]. Everywhere in this package pixels are uint8, or floats in [0, 1]."""
+    """Returns the factor that brings an image into [0, 1]. In this package, pixels are uint8 or floats in [0, 1]."""
     return 1 / 255 if image.dtype == torch.uint8 else 1.0
 
 
 def shrink(tiles: Tensor, factor: int) -> Tensor:
-    """The mean of blocks of `factor` pixels a side, as floats in [0, 1]."""
+    """Averages blocks of `factor` pixels a side into floats in [0, 1]. A factor of 1 returns the tiles unchanged."""
     if factor == 1:
         return tiles
-    if tiles.is_cpu and tiles.dtype == torch.uint8 and not tiles.shape[2] % factor and not tiles.shape[3] % factor:
-        # The same numbers ten times sooner: no full-size floats, and no pooling over only three channels.
-        rows = reduce(Tensor.add_, (tiles[:, :, at::factor] for at in range(1, factor)), tiles[:, :, ::factor].short())
-        return reduce(torch.add, (rows[..., at::factor] for at in range(factor))) / factor**2 * unit_scale(tiles)
+    divides_evenly = tiles.shape[2] % factor == tiles.shape[3] % factor == 0
+    if tiles.is_cpu and tiles.dtype == torch.uint8 and divides_evenly:
+        # Summing integers gives the same numbers ten times sooner, because it makes no full-size floats.
+        rows = tiles[:, :, ::factor].short()
+        for offset in range(1, factor):
+            rows += tiles[:, :, offset::factor]
+        sums = reduce(torch.add, (rows[..., offset::factor] for offset in range(factor)))
+        return sums / factor**2 * unit_scale(tiles)
     floats = tiles if tiles.is_floating_point() else tiles.float()
     return F.avg_pool2d(floats, factor) * unit_scale(tiles)
 
 
-class Network(nn.Module):
+class EncoderNetwork(nn.Module):
     """Turns images into vectors of `width` numbers, and applies its own input scaling."""
 
-    width: int
-    depth: int = 0
-    """Blocks that take drop path."""
     uses_detail = False
     regions = 1
-    """Vectors that `features` gives along an image's side."""
+    """The number of vectors that `features` returns along an image's side."""
     gain: Tensor
     shift: Tensor
 
-    def __init__(self, mean: Colour, std: Colour) -> None:
+    def __init__(self, width: int, depth: int, mean: Colour, std: Colour) -> None:
+        """`depth` is the number of blocks that take drop path."""
         super().__init__()
+        self.width = width
+        self.depth = depth
         self.register_buffer("gain", 1 / torch.tensor(std).view(3, 1, 1), persistent=False)
         self.register_buffer("shift", -torch.tensor(mean).view(3, 1, 1) * self.gain, persistent=False)
 
+    @property
+    def device(self) -> torch.device:
+        return self.gain.device
+
     def scaling(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        """The network's input is `image · gain + shift`."""
+        """Returns the gain and shift with which the network's input is `image · gain + shift`."""
         return self.gain * unit_scale(image), self.shift
 
     def standardise(self, image: Tensor) -> Tensor:
@@ -59,7 +68,10 @@ class Network(nn.Module):
         return image * gain + shift
 
     def encode(self, image: Tensor, detail: Tensor | None = None, keep: Tensor | None = None) -> Tensor:
-        """(B, 3, H, W) → (B, width). `detail` is (B, 3, 4H, 4W); `keep` holds drop path factors (depth, 2, B)."""
+        """Turns images (B, 3, H, W) into the vectors (B, width) that are pre-trained.
+
+        `detail` is the same tissue at 20×, (B, 3, 4H, 4W). `keep` holds the drop path factors, (depth, 2, B).
+        """
         raise NotImplementedError
 
     @property
@@ -67,5 +79,5 @@ class Network(nn.Module):
         return self.width
 
     def features(self, image: Tensor, detail: Tensor | None) -> Tensor:
-        """What is stored, (B, regions², feature_width), where `encode` gives what is pre-trained."""
+        """Returns the features that are stored, (B, regions², feature_width). By default they are those of `encode`."""
         return self.encode(image, detail)[:, None]

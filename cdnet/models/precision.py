@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from cdnet.models import gpu
-from cdnet.models.description import HuggingFace, Part, Timm
+from cdnet.models.description import EncoderPart, HuggingFace, Timm
 
 FLOAT16_TOLERANCE = 0.01
 """How far float16 may move features, as `error_over_spread` measures it."""
@@ -13,10 +13,11 @@ FLOAT16_TOLERANCE = 0.01
 _BFLOAT16_REPOSITORIES = ("hf-hub:mahmoodlab/uni2-h",)
 
 
-def precision_on(device: torch.device, part: Part) -> torch.dtype:
-    """On a GPU, a network runs in the precision that it was trained in, or that its publisher states.
+def precision_on(device: torch.device, part: EncoderPart) -> torch.dtype:
+    """Returns the precision in which this network embeds on this device.
 
-    Other published models run in float16. bfloat16 has three bits fewer, and moves their features eight times as far.
+    On a GPU, that is the precision that it was trained in, or that its publisher states. Other published models run
+    in float16, because bfloat16 has three bits fewer and moves their features eight times as far.
     """
     if not gpu.has_float16(device):
         return torch.float32
@@ -26,16 +27,18 @@ def precision_on(device: torch.device, part: Part) -> torch.dtype:
 
 
 def error_over_spread(features: Tensor, exact: Tensor) -> float:
-    """The patches' root mean square error, over their median distance from the mean patch. Both are (..., width).
+    """Returns the patches' root mean square error, divided by their median distance from the mean patch.
 
-    The median keeps a few patches of glass from widening the spread. The result is not finite after an overflow.
+    Both inputs are (..., width). The median keeps a few patches of glass from widening the spread. After an overflow,
+    the result is not finite.
     """
-    features, exact = features.flatten(0, -2), exact.flatten(0, -2)
+    features = features.flatten(0, -2)
+    exact = exact.flatten(0, -2)
     error = (features - exact).norm(dim=1).square().mean().sqrt()
     spread = (exact - exact.mean(0)).norm(dim=1).median()
     return (error / spread).item()
 
 
-def _is_published_for_bfloat16(part: Part) -> bool:
+def _is_published_for_bfloat16(part: EncoderPart) -> bool:
     repository = part.recipe.get("source", "").partition("@")[0].lower()
     return part.recipe.get("precision") == "bfloat16" or repository in _BFLOAT16_REPOSITORIES

@@ -13,9 +13,9 @@ from cdnet.config.encoders import FrozenSpec
 from cdnet.errors import Refusal
 from cdnet.models import hugging_face
 from cdnet.models.baselines import timm_arguments
-from cdnet.models.description import HuggingFace, Part, Preprocessing, Timm
-from cdnet.models.network import INSTANCE_PX, Network
-from cdnet.models.wrapped import Wrapped, pooled
+from cdnet.models.description import EncoderPart, HuggingFace, Preprocessing, Timm
+from cdnet.models.network import INSTANCE_PX, EncoderNetwork
+from cdnet.models.wrapped import WrappedNetwork, pooled_output
 
 _SWIGLU = {"mlp_layer": "SwiGLUPacked"}
 
@@ -40,13 +40,14 @@ _CARD_ARGUMENTS: dict[str, dict[str, Any]] = {
 }
 
 
-def fetch(spec: FrozenSpec) -> tuple[Part, Network]:
-    """The model with all its published weights, or a refusal."""
+def fetch(spec: FrozenSpec) -> tuple[EncoderPart, EncoderNetwork]:
+    """Returns a published model with its description, or refuses it unless all of its weights load."""
     try:
-        return _fetch(spec)
+        with torch.random.fork_rng(devices=[]):  # Building the model draws weights, and the caller's seed must hold.
+            return _fetch(spec)
     except Refusal:
         raise
-    except Exception as error:  # timm, the hub and the model's own code each have their errors
+    except Exception as error:  # timm, transformers, the hub and the model's code share no type of error.
         reason = " ".join(str(error).split())[:400]
         raise Refusal(
             f"The encoder '{spec.name}' cannot be loaded ({type(error).__name__}: {reason}). Check the name and "
@@ -54,37 +55,41 @@ def fetch(spec: FrozenSpec) -> tuple[Part, Network]:
         ) from error
 
 
-def _fetch(spec: FrozenSpec) -> tuple[Part, Network]:
+def _fetch(spec: FrozenSpec) -> tuple[EncoderPart, EncoderNetwork]:
     scheme, _, place = spec.source.partition(":")
-    if scheme == "local-dir":
-        place = str(Path(place).expanduser())
-    elif scheme != "hf-hub":
+    if scheme == "hf-hub":
+        repository, _, revision = place.partition("@")
+        config_file = Path(_hub.download_from_hf(place, "config.json"))
+    elif scheme == "local-dir":
+        repository = place = str(Path(place).expanduser())
+        revision = ""
+        config_file = Path(place, "config.json")
+    else:
         return _from_timm(spec, spec.source, _registered(spec.source), spec.source, {})
-    repository, _, revision = place.partition("@") if scheme == "hf-hub" else (place, "", "")
-    file = _hub.download_from_hf(place, "config.json") if scheme == "hf-hub" else Path(place, "config.json")
-    about = json.loads(Path(file).read_bytes())
-    if "architecture" not in about:
-        return _from_transformers(spec, repository, revision or None, hugging_face.stated_precision(about))
-    config, architecture, arguments = _hub.load_model_config_from_path(Path(file).parent)
+
+    config = json.loads(config_file.read_bytes())
+    if "architecture" not in config:  # Only timm's format has this field.
+        return _from_transformers(spec, repository, revision or None, hugging_face.stated_precision(config))
+    config, architecture, arguments = _hub.load_model_config_from_path(config_file.parent)
     arguments = arguments | _CARD_ARGUMENTS.get(repository.lower(), {})
     return _from_timm(spec, f"{scheme}:{place}", config, architecture, arguments)
 
 
 def _registered(name: str) -> dict[str, Any]:
-    """timm's record of the weights of this name."""
+    """Returns timm's configuration of the published weights that have this name."""
     if not timm.is_model(name):
         similar = timm.list_models(f"*{name.partition('.')[0]}*", pretrained=True)[:3]
         hint = f" Similar names: {', '.join(similar)}." if similar else ""
         raise Refusal(f"timm has no model named '{name}'. A Hugging Face id is written OWNER/NAME.{hint}")
     known = timm.models.get_pretrained_cfg(name, allow_unregistered=False)
     if known is None or not known.has_weights:
-        raise Refusal(f"timm has no published weights for '{name}'.")
+        raise Refusal(f"timm has no published weights for '{name}'. Choose another encoder.")
     return known.to_dict()
 
 
 def _from_timm(
     spec: FrozenSpec, source: str, config: dict[str, Any], architecture: str, arguments: dict[str, Any]
-) -> tuple[Part, Network]:
+) -> tuple[EncoderPart, EncoderNetwork]:
     arguments = {**arguments, "num_classes": 0}
     if config.get("fixed_input_size") and tuple(config["input_size"][1:]) != (INSTANCE_PX, INSTANCE_PX):
         arguments["img_size"] = INSTANCE_PX  # resizing the image instead would change its scale
@@ -95,7 +100,7 @@ def _from_timm(
 
 def _from_transformers(
     spec: FrozenSpec, place: str, revision: str | None, precision: str | None
-) -> tuple[Part, Network]:
+) -> tuple[EncoderPart, EncoderNetwork]:
     model, mean, std = hugging_face.download(place, revision)
     part, network = _part(spec, HuggingFace(width=_width(model, spec), config=model.config()), model, mean, std)
     if precision == "bfloat16":  # float32 is only how most weights are saved, and float16 is the default.
@@ -105,15 +110,18 @@ def _from_transformers(
 
 @torch.no_grad()
 def _width(model: nn.Module, spec: FrozenSpec) -> int:
-    output = pooled(model, torch.zeros(1, 3, INSTANCE_PX, INSTANCE_PX))
+    output = pooled_output(model, torch.zeros(1, 3, INSTANCE_PX, INSTANCE_PX))
     if output.ndim != 2:
-        raise Refusal(f"The model '{spec.name}' gives {tuple(output.shape[1:])} for an image, and not one vector.")
+        raise Refusal(
+            f"The model '{spec.name}' returns the shape {tuple(output.shape[1:])} for an image, where an encoder must "
+            "return one vector. Choose another encoder."
+        )
     return output.shape[1]
 
 
 def _part(
     spec: FrozenSpec, architecture: Timm | HuggingFace, model: nn.Module, mean: Any, std: Any
-) -> tuple[Part, Network]:
+) -> tuple[EncoderPart, EncoderNetwork]:
     scaling = Preprocessing(mpp=spec.mpp, mean=mean, std=std, pyramid=spec.pyramid)
-    part = Part(name=spec.name, architecture=architecture, preprocessing=scaling, recipe={"source": spec.source})
-    return part, Wrapped(model, architecture.width, scaling.mean, scaling.std)
+    part = EncoderPart(name=spec.name, architecture=architecture, preprocessing=scaling, recipe={"source": spec.source})
+    return part, WrappedNetwork(model, architecture.width, scaling.mean, scaling.std)

@@ -15,7 +15,7 @@ from cdnet.geometry import CONTEXT_FACTOR
 from cdnet.models import gpu
 from cdnet.models.cdnet import CDNet
 from cdnet.models.detail import DETAIL_WIDTH, SUB_TOKENS
-from cdnet.models.layers import PATCH_PX
+from cdnet.models.layers import TOKEN_PX
 from cdnet.models.vit import Fusion
 
 _DETAIL_GAIN = 2.0  # what is finer than 5× has about half the contrast of the whole
@@ -23,46 +23,52 @@ _LEAST_VARIANCE = 1e-4
 
 
 class RegionalCDNet(CDNet):
-    """It has CD-Net's weights and is pre-trained as CD-Net is, through its class token."""
+    """A CD-Net with another read-out. It has the same weights, and is pre-trained through its class token too."""
 
     regions = REGIONS["cdnet-regions"]
 
     def detail_filters(self) -> Tensor:
-        """Blind to the 4×4 means, so that the detail stream cannot spend itself on what the context already shows."""
-        blocks = self.detail_embed.weight.unflatten(3, (-1, CONTEXT_FACTOR)).unflatten(2, (-1, CONTEXT_FACTOR))
-        return _DETAIL_GAIN * (blocks - blocks.mean((3, 5), keepdim=True)).view_as(self.detail_embed.weight)
+        """Returns filters that ignore the 4×4 means, so that the detail stream sees only what the context lacks."""
+        weight = self.detail_embed.weight
+        blocks = weight.unflatten(3, (-1, CONTEXT_FACTOR)).unflatten(2, (-1, CONTEXT_FACTOR))
+        centred = blocks - blocks.mean((3, 5), keepdim=True)
+        return _DETAIL_GAIN * centred.view_as(weight)
 
     @property
     def feature_width(self) -> int:
         return 2 * self.width + DETAIL_WIDTH
 
     def features(self, image: Tensor, detail: Tensor | None) -> Tensor:
-        """The tile's class token, then the spread in the region of the context tokens and of the detail tokens."""
+        """Returns, for each region, the tile's class token and the spread of the context and the detail tokens."""
         assert detail is not None
-        last: list[Tensor] = []
+        latest: list[Tensor] = []  # Only one layer's detail tokens are kept, to save memory.
 
         def fusions() -> Iterator[Fusion]:
-            for layer, fine in self.fusions(detail):
-                last[:] = [fine]
-                yield layer, fine
+            for layer, detail_tokens in self.fusions(detail):
+                latest[:] = [detail_tokens]
+                yield layer, detail_tokens
 
         tokens = self.context_stream(image, fusions(), None, cells=True)
-        return _read_out(tokens, last[0], image.shape[2] // PATCH_PX, self.regions)
+        return _read_out(tokens, latest[0], image.shape[2] // TOKEN_PX, self.regions)
 
     def forward_head(self, features: Tensor, pre_logits: bool = False) -> Tensor:
-        """A head classifies the tile, from the mean of its regions."""
+        """Classifies the tile from the mean of its regions, if there is a head."""
         return super().forward_head(features.mean(1) if self.num_classes else features, pre_logits)
 
 
 @gpu.compiled_when_fast
-def _read_out(tokens: Tensor, fine: Tensor, rows: int, regions: int) -> Tensor:
-    """From context tokens (B, 1 + n, width) and detail tokens (B·n, 16, 24)."""
-    cells, fine = tokens[:, 1:].float(), fine.float().view(len(tokens), -1, SUB_TOKENS, DETAIL_WIDTH)
+def _read_out(tokens: Tensor, detail: Tensor, rows: int, regions: int) -> Tensor:
+    """Computes the regions' vectors from context tokens (B, 1 + n, width) and detail tokens (B·n, 16, 24)."""
+    cells = tokens[:, 1:].float()
+    detail = detail.float().view(len(tokens), -1, SUB_TOKENS, DETAIL_WIDTH)
 
-    def pooled(*streams: Tensor) -> Tensor:
+    def region_means(*streams: Tensor) -> Tensor:
         """14 cells do not divide by 4, so a cell on the border of two regions counts in both."""
-        return F.adaptive_avg_pool2d(torch.cat(streams, 2).mT.unflatten(2, (rows, -1)), regions).flatten(2).mT
+        planes = torch.cat(streams, 2).mT.unflatten(2, (rows, -1))
+        return F.adaptive_avg_pool2d(planes, regions).flatten(2).mT
 
-    variance = pooled(cells.square(), fine.square().mean(2)) - pooled(cells, fine.mean(2)).square()
-    spread = (variance.clamp(min=0) + _LEAST_VARIANCE).log() / 2
-    return torch.cat([tokens[:, :1].float().expand(-1, regions**2, -1), spread], 2)
+    mean_square = region_means(cells.square(), detail.square().mean(2))
+    variance = mean_square - region_means(cells, detail.mean(2)).square()
+    log_deviation = (variance.clamp(min=0) + _LEAST_VARIANCE).log() / 2
+    class_token = tokens[:, :1].float().expand(-1, regions**2, -1)
+    return torch.cat([class_token, log_deviation], 2)

@@ -1,7 +1,7 @@
 """Checkpoints: one safetensors file each, which appears whole or not at all.
 
-A file's name holds a digest of the run's settings and tiles, so a folder can be shared: other runs' files are
-never read or removed, and twins of one run may adopt or prune each other's.
+A file's name holds a digest of the run's settings and tiles, so runs can share a folder. A run never reads or removes
+the files of a different run. Identical runs may resume from each other's files, and prune them.
 """
 
 import json
@@ -27,20 +27,21 @@ _KEPT = 2
 
 
 def restore(objective: Objective, data: bytes) -> tuple[int, History]:
-    """Load a checkpoint into `objective`; gives the number of steps done and their record."""
+    """Loads a checkpoint into `objective`. Returns the number of steps done, and their health record."""
     tensors = safetensors.torch.load(data)
     about = json.loads(tensors.pop("about").numpy().tobytes())
     moments: dict[int, dict[str, Tensor]] = {}
-    for name in [name for name in tensors if name.startswith("optimiser.")]:
-        _, index, key = name.split(".")
-        moments.setdefault(int(index), {})[key] = tensors.pop(name).clone()
+    for name in list(tensors):
+        if name.startswith("optimiser."):
+            _, index, key = name.split(".")
+            moments.setdefault(int(index), {})[key] = tensors.pop(name).clone()
     objective.load_state_dict(tensors)
     objective.optimiser.load_state_dict(objective.optimiser.state_dict() | {"state": moments})
     return about["step"], History(**about["history"])
 
 
 def _snapshot(objective: Objective, step: int, history: History) -> dict[str, Tensor]:
-    """Copies on the device, which the next step can no longer change."""
+    """Copies the training state on its device, so that the next step cannot change what is being written."""
     tensors = objective.state_dict()
     for index, moments in objective.optimiser.state_dict()["state"].items():
         tensors |= {f"optimiser.{index}.{key}": value for key, value in moments.items()}
@@ -58,7 +59,7 @@ def _checksum(tensors: dict[str, Tensor]) -> str:
 
 
 def _read(path: Path) -> bytes:
-    data = path.read_bytes()  # first, because safetensors calls every file that it cannot open "not found"
+    data = path.read_bytes()  # This comes first, because safetensors calls every file that it cannot open "not found".
     with safetensors.safe_open(path, "pt") as file:
         about = file.metadata() or {}
     check_version(path, int(about["version"]), VERSION)
@@ -68,31 +69,33 @@ def _read(path: Path) -> bytes:
 
 
 class Checkpoints:
-    """Reads and writes one run's checkpoints. Writing happens in a thread, beside training."""
+    """Reads and writes one run's checkpoints. A background thread writes them while training goes on."""
 
     def __init__(self, folder: Path, run: str) -> None:
-        self._folder, self._run = folder, run
+        self._folder = folder
+        self._run = run
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
     def newest(self) -> bytes:
-        """The newest checkpoint that can be read, or nothing."""
+        """Returns the newest checkpoint that can be read, or no bytes if there is none."""
         for path in reversed(self._files("safetensors")):
             try:
                 return _read(path)
-            except FileNotFoundError:  # a twin has pruned it
+            except FileNotFoundError:  # An identical run has pruned it.
                 continue
             except (KeyError, ValueError, safetensors.SafetensorError) as error:
-                warnings.warn(f"The checkpoint {path} is damaged and is passed over: {error}", stacklevel=1)
-                path.unlink(missing_ok=True)  # or sound ones of earlier steps would be pruned in its favour
+                warnings.warn(f"The checkpoint {path} is damaged, so it is skipped and deleted: {error}", stacklevel=1)
+                path.unlink(missing_ok=True)  # Otherwise pruning would keep it in place of an older, sound one.
         return b""
 
     def save(self, objective: Objective, step: int, history: History) -> None:
-        """Start writing the state after `step` steps."""
+        """Starts to write the state after `step` steps."""
         self.wait()
         self._writing = self._writer.submit(self._write, _snapshot(objective, step, history), step)
 
     def wait(self) -> None:
+        """Waits for the write that is in progress, and raises its error if it failed."""
         writing, self._writing = self._writing, None
         try:
             if writing is not None:
@@ -110,7 +113,7 @@ class Checkpoints:
     def _write(self, tensors: dict[str, Tensor], step: int) -> None:
         tensors = {name: value.cpu() for name, value in tensors.items()}
         if not all(value.isfinite().all() for value in tensors.values()):
-            return  # the next step's loss will say so; the last good checkpoint must outlive it
+            return  # The next step's loss will stop the run, and the last good checkpoint must stay.
         path = self._folder / f"{self._run}-{step:09}.safetensors"
         partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -120,7 +123,7 @@ class Checkpoints:
                 file.write(safetensors.torch.save(tensors, about))
                 file.flush()
                 os.fsync(file.fileno())
-            with suppress(FileNotFoundError):  # a twin that is further on has pruned it
+            with suppress(FileNotFoundError):  # An identical run that is further on has pruned it.
                 partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.models import gpu
 from cdnet.models.layers import initialise
-from cdnet.models.network import Network
+from cdnet.models.network import EncoderNetwork
 from cdnet.models.vit import ViT
 from cdnet.pretrain.loader import Views
-from cdnet.pretrain.objective import Figures, Headed, Objective
+from cdnet.pretrain.objective import NetworkWithHead, Objective, StepMetrics
 from cdnet.pretrain.ranks import Ranks
-from cdnet.pretrain.schedule import Schedule
+from cdnet.pretrain.schedule import TrainingSchedule
 
 
 class DinoHead(nn.Module):
@@ -25,9 +25,14 @@ class DinoHead(nn.Module):
 
     def __init__(self, width: int, settings: PretrainSettings) -> None:
         super().__init__()
-        hidden, bottleneck = settings.head_width, settings.bottleneck_width
+        hidden = settings.head_width
+        bottleneck = settings.bottleneck_width
         self.mlp = nn.Sequential(
-            nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, hidden), nn.GELU(), nn.Linear(hidden, bottleneck)
+            nn.Linear(width, hidden),
+            nn.GELU(),
+            nn.Linear(hidden, hidden),
+            nn.GELU(),
+            nn.Linear(hidden, bottleneck),
         )
         initialise(self.mlp)
         self.v = nn.Linear(bottleneck, settings.prototypes, bias=False).weight
@@ -39,12 +44,17 @@ class DinoHead(nn.Module):
 
 @gpu.compiled_when_fast
 def _logits(bottleneck: Tensor, v: Tensor, g: Tensor) -> Tensor:
-    return F.linear(F.normalize(bottleneck.float(), dim=1), v * (g / v.norm(dim=1, keepdim=True)))
+    prototypes = v * (g / v.norm(dim=1, keepdim=True))
+    return F.linear(F.normalize(bottleneck.float(), dim=1), prototypes)
 
 
 @gpu.compiled_when_fast
-def dino_sums(student: Tensor, teacher: Tensor, centre: Tensor, temperatures: Tensor) -> Figures:
-    """Sums over tiles of means over views. `student` is (V, B, K), large views first, and `teacher` (2, B, K)."""
+def dino_sums(student: Tensor, teacher: Tensor, centre: Tensor, temperatures: Tensor) -> StepMetrics:
+    """Returns the loss and the teacher's statistics, each averaged over views and summed over tiles.
+
+    `student` is (V, B, K), with the two large views first, and `teacher` is (2, B, K). `temperatures` holds the
+    student's and then the teacher's.
+    """
     log_student = (student.float() / temperatures[0]).log_softmax(-1)
     log_targets = ((teacher.float() - centre) / temperatures[1]).log_softmax(-1)
     targets = log_targets.exp()
@@ -58,33 +68,37 @@ def dino_sums(student: Tensor, teacher: Tensor, centre: Tensor, temperatures: Te
 
 
 def clip_each_(gradients: list[Tensor], limit: float) -> None:
-    """Clip tensor by tensor, not by the norm of all together."""
+    """Clips each gradient by its own norm, as DINO does, and not by the norm of all together."""
     norms = torch.stack(torch._foreach_norm(gradients))
-    torch._foreach_mul_(gradients, list((limit / (norms + 1e-6)).clamp(max=1).unbind()))
+    factors = (limit / (norms + 1e-6)).clamp(max=1)
+    torch._foreach_mul_(gradients, factors.unbind())
 
 
 class Dino(Objective):
+    """The student, its teacher, and the centre that is subtracted from the teacher's logits."""
+
     centre: Tensor
 
-    def __init__(self, network: Network, schedule: Schedule, ranks: Ranks) -> None:
+    def __init__(self, network: EncoderNetwork, schedule: TrainingSchedule, ranks: Ranks) -> None:
         head = DinoHead(network.width, schedule.settings).to(ranks.device)
-        if schedule.settings.warm_start and ranks.rank == 0:  # DDP gives its weights to the other ranks
+        if schedule.settings.warm_start and ranks.rank == 0:  # DDP copies rank 0's weights to the others.
             from cdnet.models.warm_start import start_from
 
             start_from(cast(ViT, network), schedule.settings.warm_start)
-        super().__init__(Headed(network, head), schedule, ranks)
+        super().__init__(NetworkWithHead(network, head), schedule, ranks)
         self._last_layer = head.v, head.g
         self.teacher = copy.deepcopy(self.student).requires_grad_(False).eval()
         self.register_buffer("centre", torch.zeros(self.settings.prototypes, device=ranks.device))
         self.optimiser = torch.optim.AdamW(self._groups(), fused=True)
 
     def _groups(self) -> list[dict[str, Any]]:
-        """Their order numbers the optimiser's state in a checkpoint."""
-        warm = tuple(f"network.{name}" for name in ViT.CONTEXT_WEIGHTS if self.settings.warm_start)
+        """Returns the optimiser's parameter groups. Checkpoints depend on their order, so it must not change."""
+        context_stream = tuple(f"network.{name}" for name in ViT.CONTEXT_WEIGHTS)
         groups = defaultdict(list)
         for name, parameter in self.student.named_parameters():
             if parameter.requires_grad:
-                rate = self.settings.warm_start_rate if name.startswith(warm) else 1.0
+                is_warm = self.settings.warm_start and name.startswith(context_stream)
+                rate = self.settings.warm_start_rate if is_warm else 1.0
                 groups[rate, parameter.ndim > 1].append(parameter)
         return [
             {"params": groups[rate, decays], "rate": rate, "decays": decays}
@@ -92,24 +106,26 @@ class Dino(Objective):
         ]
 
     @property
-    def product(self) -> Network:
+    def product(self) -> EncoderNetwork:
         return self.teacher.network
 
-    def step(self, step: int, batches: Iterator[list[Views]], count: int) -> Figures:
-        # A tensor, so that a new temperature does not recompile the loss.
+    def step(self, step: int, batches: Iterator[list[Views]], count: int) -> StepMetrics:
+        # The temperatures are a tensor, so that a new value does not recompile the loss.
         temperatures = self.centre.new_full((2,), self.settings.student_temperature)
         temperatures[1:].fill_(self.schedule.teacher_temperature(step))
-        sums, features = zip(
-            *(self._accumulate(next(batches), temperatures, index == count - 1) for index in range(count)), strict=True
-        )
-        figures = self.totals(sums, features)
-        self.centre.lerp_(figures.pop("mean_logits").float(), 1 - self.settings.centre_momentum)
-        target = figures.pop("mean_target")
-        figures["information"] = -target.xlogy(target).sum() - figures["teacher_entropy"]  # between view and target
+        results = []
+        for index in range(count):
+            results.append(self._accumulate(next(batches), temperatures, is_last=index == count - 1))
+        metrics = self.totals(*zip(*results, strict=True))
+        self.centre.lerp_(metrics.pop("mean_logits").float(), 1 - self.settings.centre_momentum)
+        target = metrics.pop("mean_target")
+        # This is the mutual information between a view and its target.
+        metrics["information"] = -target.xlogy(target).sum() - metrics["teacher_entropy"]
         self._update(step)
-        return figures
+        return metrics
 
-    def _accumulate(self, groups: list[Views], temperatures: Tensor, is_last: bool) -> tuple[Figures, Tensor]:
+    def _accumulate(self, groups: list[Views], temperatures: Tensor, is_last: bool) -> tuple[StepMetrics, Tensor]:
+        """Adds one micro-batch's gradients. Returns its part of the step's metrics, and the teacher's features."""
         large = groups[0]._replace(keep=None)
         n = len(large.image) // 2
         with torch.no_grad():
@@ -123,14 +139,16 @@ class Dino(Objective):
 
     @torch.no_grad()
     def _update(self, step: int) -> None:
+        """Steps the optimiser, and moves the teacher toward the student."""
         if step < self.schedule.frozen_steps:
             for parameter in self._last_layer:
-                parameter.grad = None  # not zero: no decay and no Adam state either
-        student, teacher = list(self.student.parameters()), list(self.teacher.parameters())
-        clip_each_([parameter.grad for parameter in student if parameter.grad is not None], self.settings.clip_norm)
+                parameter.grad = None  # Unlike zero, this also stops weight decay and Adam's moments.
+        student = list(self.student.parameters())
+        gradients = [parameter.grad for parameter in student if parameter.grad is not None]
+        clip_each_(gradients, self.settings.clip_norm)
         for group in self.optimiser.param_groups:
             group["lr"] = group["rate"] * self.schedule.learning_rate(step)
             group["weight_decay"] = group["decays"] * self.schedule.weight_decay(step)
         self.optimiser.step()
         self.optimiser.zero_grad()
-        torch._foreach_lerp_([*teacher], [*student], 1 - self.schedule.teacher_momentum(step))
+        torch._foreach_lerp_([*self.teacher.parameters()], [*student], 1 - self.schedule.teacher_momentum(step))

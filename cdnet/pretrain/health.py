@@ -11,20 +11,22 @@ import torch
 from torch import Tensor
 
 from cdnet.errors import Refusal
-from cdnet.pretrain.objective import Figures
-from cdnet.pretrain.schedule import Schedule
+from cdnet.pretrain.objective import StepMetrics
+from cdnet.pretrain.schedule import TrainingSchedule
 
 VERSION = 1
 
-_FIGURES = ("loss", "teacher_entropy", "kl", "feature_rank", "tiles_per_second", "data_wait_seconds", "lr")
+_COLUMNS = ("loss", "teacher_entropy", "kl", "feature_rank", "tiles_per_second", "data_wait_seconds", "lr")
 SCHEMA = pa.schema(
-    [("step", pa.int64()), *((name, pa.float64()) for name in _FIGURES)],
+    [("step", pa.int64()), *((name, pa.float64()) for name in _COLUMNS)],
     metadata={"format": "cdnet-health", "version": str(VERSION)},
 )
 
-_MOST_ROWS = 1000
-_LEAST_INFORMATION = 1e-4  # nats that the teacher's output says about its input
-_LEAST_SPREAD = 1e-4  # of the features over a batch, relative to their length
+_MAX_ROWS = 1000
+_MIN_INFORMATION = 1e-4
+"""Training has collapsed if the teacher's output holds fewer nats than this about its input."""
+_MIN_SPREAD = 1e-4
+"""Training has collapsed if a batch's features vary by less than this share of their length."""
 
 
 @dataclass
@@ -36,86 +38,95 @@ class History:
 
 
 def effective_rank(covariance: Tensor) -> float:
-    """exp of the entropy of the centred features' singular values: 1 for a line, the width for a ball."""
+    """Returns exp of the entropy of the centred features' singular values: 1 for a line, the width for a ball."""
     singular = torch.linalg.eigvalsh(covariance).clamp(min=0).sqrt()
-    return torch.special.entr(singular / singular.sum().clamp(min=1e-30)).sum().exp().item()
+    shares = singular / singular.sum().clamp(min=1e-30)
+    return torch.special.entr(shares).sum().exp().item()
 
 
 class Monitor:
-    """Reads each step's figures one step late, so the device always has a step queued while the host looks."""
+    """Checks and logs each step's metrics. On a GPU it reads them one step late, so that a step is always queued."""
 
-    def __init__(self, schedule: Schedule, history: History) -> None:
-        self.history, self._schedule = history, schedule
+    def __init__(self, schedule: TrainingSchedule, history: History) -> None:
+        self.history = history
         self.loss: float | None = history.rows[-1]["loss"] if history.rows else None
         self.tiles_per_second = 0.0
-        self._pending: tuple[int, Figures, torch.cuda.Event | None, float] | None = None
-        self._row_time, self._row_steps, self._row_waited = time.perf_counter(), 0, 0.0
+        self._schedule = schedule
+        self._pending: tuple[int, StepMetrics, torch.cuda.Event | None, float] | None = None
+        self._start_row(0.0)
 
-    def record(self, step: int, figures: Figures, waited_seconds: float) -> None:
-        """`waited_seconds` is the total that this run has spent waiting for data."""
-        copies = {name: value.to("cpu", non_blocking=True) for name, value in figures.items()}
-        copied = torch.cuda.current_stream().record_event() if figures["loss"].is_cuda else None
-        self.settle()
+    def _start_row(self, waited: float) -> None:
+        self._row_started = time.perf_counter()
+        self._row_steps = 0
+        self._waited_before_row = waited
+
+    def record(self, step: int, metrics: StepMetrics, waited_seconds: float) -> None:
+        """Takes one step's metrics. `waited_seconds` is the total that this run has spent waiting for data."""
+        copies = {name: value.to("cpu", non_blocking=True) for name, value in metrics.items()}
+        loss = metrics["loss"]
+        copied = torch.cuda.current_stream(loss.device).record_event() if loss.is_cuda else None
+        self.flush()
         self._pending = step, copies, copied, waited_seconds
         if copied is None:
-            self.settle()
+            self.flush()
 
-    def settle(self) -> None:
-        """Check the last recorded step now. Call this before its weights are kept anywhere."""
+    def flush(self) -> None:
+        """Checks the last recorded step now. Call it before that step's weights are saved."""
         if self._pending is None:
             return
-        (step, figures, copied, waited), self._pending = self._pending, None
+        step, metrics, copied, waited = self._pending
+        self._pending = None
         if copied is not None:
             copied.synchronize()
-        self.loss = figures["loss"].item()
-        self._check(step, figures)
+        self.loss = metrics["loss"].item()
+        self._check(step, metrics)
         self._row_steps += 1
-        self.tiles_per_second = (
-            self._row_steps * self._schedule.settings.batch_size / (time.perf_counter() - self._row_time)
-        )
-        if step % math.ceil(self._schedule.steps / _MOST_ROWS) == 0 or step == self._schedule.steps - 1:
-            self._log(step, figures, waited)
+        tiles = self._row_steps * self._schedule.settings.batch_size
+        self.tiles_per_second = tiles / (time.perf_counter() - self._row_started)
+        steps = self._schedule.steps
+        if step % math.ceil(steps / _MAX_ROWS) == 0 or step == steps - 1:
+            self._log(step, metrics, waited)
 
-    def _check(self, step: int, figures: Figures) -> None:
+    def _check(self, step: int, metrics: StepMetrics) -> None:
         rate = "simclr_learning_rate" if self._schedule.settings.objective == "simclr" else "learning_rate"
         advice = f"No encoder was written. Try a lower pretrain.{rate}"
-        if not all(value.isfinite().all() for value in figures.values()):
+        if not all(value.isfinite().all() for value in metrics.values()):
             raise Refusal(f"Pre-training diverged: the loss is not finite at step {step + 1}. {advice}.")
-        symptom = _collapse(figures)
+        symptom = _collapse_symptom(metrics)
         self.history.collapsed_steps = self.history.collapsed_steps + 1 if symptom else 0
-        # A young network may pass through a flat phase and leave it again; a finished one cannot.
+        # A network may recover from a short collapse, but not from one at the last step.
         steps = self._schedule.steps
         patience = 10 if step == steps - 1 else max(20, steps // 10)
         if self.history.collapsed_steps >= patience and step >= self._schedule.warmup_steps:
             raise Refusal(
-                f"Pre-training collapsed: at step {step + 1}, and for {self.history.collapsed_steps} steps running, "
+                f"Pre-training collapsed: at step {step + 1}, and for {self.history.collapsed_steps} steps in a row, "
                 f"{symptom}. {advice}, or more varied tiles."
             )
 
-    def _log(self, step: int, figures: Figures, waited: float) -> None:
-        loss = figures["loss"].item()
-        entropy = figures["teacher_entropy"].item() if "teacher_entropy" in figures else None
+    def _log(self, step: int, metrics: StepMetrics, waited: float) -> None:
+        loss = metrics["loss"].item()
+        entropy = metrics["teacher_entropy"].item() if "teacher_entropy" in metrics else None
         self.history.rows.append(
             {
                 "step": step + 1,
                 "loss": loss,
                 "teacher_entropy": entropy,
                 "kl": None if entropy is None else loss - entropy,
-                "feature_rank": effective_rank(figures["covariance"]),
+                "feature_rank": effective_rank(metrics["covariance"]),
                 "tiles_per_second": self.tiles_per_second,
-                "data_wait_seconds": waited - self._row_waited,
+                "data_wait_seconds": waited - self._waited_before_row,
                 "lr": self._schedule.learning_rate(step),
             }
         )
-        self._row_time, self._row_steps, self._row_waited = time.perf_counter(), 0, waited
+        self._start_row(waited)
 
 
-def _collapse(figures: Figures) -> str | None:
-    variance = figures["covariance"].trace()
-    if variance <= _LEAST_SPREAD**2 * figures["feature_mean"].square().sum():
+def _collapse_symptom(metrics: StepMetrics) -> str | None:
+    variance = metrics["covariance"].trace()
+    if variance <= _MIN_SPREAD**2 * metrics["feature_mean"].square().sum():
         return "different tiles got the same features"
-    if "information" in figures and figures["information"] < _LEAST_INFORMATION:
-        return f"the teacher gave every tile the same output (its entropy is {figures['teacher_entropy']:.2f})"
+    if "information" in metrics and metrics["information"] < _MIN_INFORMATION:
+        return f"the teacher gave every tile the same output (its entropy is {metrics['teacher_entropy']:.2f})"
     return None
 
 

@@ -1,4 +1,4 @@
-"""What a launcher tells its workers, and what they tell it."""
+"""The job that a launcher gives its training processes, and the events that they send back."""
 
 import warnings
 from collections.abc import Callable
@@ -15,7 +15,7 @@ HEALTH_FILE = "health.parquet"
 
 
 class Job(Section):
-    """JOB.json. Every node reads the packs; only rank 0 touches the other paths."""
+    """The content of JOB.json. Every node reads the packs, and only rank 0 uses the other paths."""
 
     version: Literal[1] = 1
     packs: list[Path]
@@ -23,13 +23,13 @@ class Job(Section):
     checkpoints: Path
     out: Path
     events: Path | None = None
-    """Set by a local launcher: workers append `Event` lines here, and end when their standard input closes."""
+    """If a launcher sets this, workers append their events here, and end when their standard input closes."""
 
 
 @dataclass(frozen=True)
 class Progress:
     step: int
-    """Steps done."""
+    """The number of steps done."""
     steps: int
     loss: float | None
     """Unknown until the first step ends."""
@@ -44,10 +44,22 @@ class TrainingOutcome:
     resumed_from_step: int
 
 
+class UnreadablePack(Refusal):
+    """A pack is damaged, or is not one that this release reads."""
+
+    def __init__(self, message: str, path: Path) -> None:
+        super().__init__(message)
+        self.path = path
+
+
 class TrainingEvent(Section):
+    """One line of a worker's output."""
+
     progress: Progress | None = None
     outcome: TrainingOutcome | None = None
     refusal: str | None = None
+    unreadable_pack: Path | None = None
+    """The pack that caused the refusal, if one did."""
     warning: str | None = None
     fact: compute.Fact | None = None
 
@@ -55,6 +67,9 @@ class TrainingEvent(Section):
         return self.model_dump_json(exclude_defaults=True) + "\n"
 
     def deliver(self, on_progress: Callable[[Progress], None], warn: Callable[[str], None] = warnings.warn) -> None:
+        """Repeats in this process what happened in the worker."""
+        if self.unreadable_pack is not None:
+            raise UnreadablePack(str(self.refusal), self.unreadable_pack)
         if self.refusal is not None:
             raise Refusal(self.refusal)
         if self.warning is not None:

@@ -11,14 +11,15 @@ from torch import Tensor
 
 from cdnet import compute
 
-HOST_DECODER, DEVICE_DECODER = "jpeg", "nvjpeg"
+HOST_DECODER = "jpeg"
+DEVICE_DECODER = "nvjpeg"
 
-# Of 255. Decoders fill in subsampled colour differently, but wrong colours differ by tens.
+# In levels of 255. Sound decoders fill in subsampled colour differently, but wrong colours differ by tens of levels.
 _MEAN_ERROR_ALLOWED = 4.0
 
 
 def decode(jpeg: bytes) -> np.ndarray:
-    """RGB (H, W, 3)."""
+    """Decodes on the CPU, to RGB (H, W, 3)."""
     return simplejpeg.decode_jpeg(jpeg)
 
 
@@ -34,11 +35,12 @@ class BatchDecoder:
     """Decodes with nvJPEG, unless it fails, differs from the CPU's decoder, or is slower on the first batch."""
 
     def __init__(self, device: torch.device, pool: Executor) -> None:
-        self._device, self._pool = device, pool
+        self._device = device
+        self._pool = pool
         self._on_device: bool | None = None
 
     def __call__(self, jpegs: list[bytes]) -> Tensor:
-        """uint8 (B, 3, H, W) on the device."""
+        """Returns uint8 (B, 3, H, W) on the device."""
         if self._on_device is None:
             problem = self._device_problem(jpegs)
             if problem:
@@ -59,7 +61,7 @@ class BatchDecoder:
             difference = self._decode_on_device(jpegs[:1]).float() - self._decode_on_host(jpegs[:1])
             error = difference.abs().mean().item()
             if error > _MEAN_ERROR_ALLOWED:
-                return f"does not work: its mean error is {error:.1f} of 255."
+                return f"does not work: its mean error is {error:.1f} levels of 255."
             device_seconds = _seconds(self._decode_on_device, jpegs)
         except (ImportError, OSError, RuntimeError) as failure:
             return f"does not work: {failure}"
@@ -72,7 +74,7 @@ class BatchDecoder:
 
 
 def _seconds(decode_batch: Callable[[list[bytes]], Tensor], jpegs: list[bytes]) -> float:
-    """The better of two tries, since the first also allocates buffers."""
+    """Returns the shorter time of two tries, since the first also allocates buffers."""
     tries = []
     for _ in range(2):
         start = time.perf_counter()

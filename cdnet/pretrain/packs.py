@@ -1,7 +1,7 @@
 """Packs: one Parquet file of JPEG tiles for each slide.
 
-Each tile is a row group of its own whose JPEG is stored as it is, so training can fetch any tile with one
-positioned read and shuffle the whole cohort while it holds a few numbers a tile.
+Each tile is an uncompressed row group, so training can fetch any tile with one positioned read. It can therefore
+shuffle the whole cohort while it holds only a few numbers for each tile.
 """
 
 import hashlib
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import cv2
 import numpy as np
@@ -22,6 +22,7 @@ import simplejpeg
 from cdnet.errors import Refusal, check_version
 from cdnet.geometry import TILE_PX
 from cdnet.parallel import usable_cores
+from cdnet.pretrain.job import UnreadablePack
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,7 +37,8 @@ class PackWriter:
     """Writes one slide's pack. A writer that ends in an error leaves no file."""
 
     def __init__(self, path: Path, slide_id: str, quality: int) -> None:
-        self._path, self._quality = path, quality
+        self._path = path
+        self._quality = quality
         self._schema = pa.schema(
             [pa.field(name, kind, nullable=False) for name, kind in _COLUMNS.items()],
             metadata={"format": "cdnet-pack", "version": str(VERSION), "slide_id": slide_id, "quality": str(quality)},
@@ -56,7 +58,7 @@ class PackWriter:
             self._path.unlink(missing_ok=True)
 
     def add(self, xy: np.ndarray, pixels: "Tensor") -> None:
-        """Append tiles (B, 3, 896, 896) of uint8 with their level-0 corners (B, 2), in any order."""
+        """Appends uint8 tiles (B, 3, 896, 896) with their level-0 corners (B, 2), in any order."""
         tiles = pixels.numpy()
         if tiles.dtype != np.uint8 or tiles.shape != (len(xy), 3, TILE_PX, TILE_PX):
             raise ValueError(f"Expected uint8 ({len(xy)}, 3, {TILE_PX}, {TILE_PX}), got {tiles.dtype} {tiles.shape}.")
@@ -65,6 +67,7 @@ class PackWriter:
             self._writer.write_table(pa.table(row, schema=self._schema))
 
     def _encode(self, tile: np.ndarray) -> bytes:
+
         rgb = cv2.merge(list(tile)) if tile.flags.c_contiguous else np.ascontiguousarray(tile.transpose(1, 2, 0))
         return simplejpeg.encode_jpeg(rgb, self._quality, colorsubsampling="420", fastdct=False)
 
@@ -74,43 +77,56 @@ class Packs:
 
     def __init__(self, paths: Sequence[Path]) -> None:
         with ThreadPoolExecutor(8) as pool:
-            found = sorted(pool.map(_index, paths), key=lambda pack: (pack[0], pack[2].tobytes()))
-        self._paths = [path for _, path, _ in found]
-        for number, (_, _, entries) in enumerate(found):
-            entries["pack"] = number
-        self._entries = np.concatenate([np.empty(0, _ENTRY), *(entries for _, _, entries in found)])
+            indices = list(pool.map(_index, paths))
+        indices.sort(key=lambda index: (index.slide_id, index.entries.tobytes()))
+        for number, index in enumerate(indices):
+            index.entries["pack"] = number
+        self._paths = [index.path for index in indices]
+        self._entries = np.concatenate([np.empty(0, _ENTRY), *(index.entries for index in indices)])
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def digest(self) -> str:
-        """Changes when any tile does."""
+        """Returns a digest that changes when any tile does."""
         return hashlib.sha256(self._entries["crc32"].tobytes()).hexdigest()
 
     def read(self, tile: int) -> bytes:
-        """One tile's JPEG. No file stays open, so any number of packs and threads will do."""
+        """Returns one tile's JPEG. No file stays open, so any number of packs and threads may be used."""
         pack, offset, n_bytes, crc32 = self._entries[tile].item()
-        with self._paths[pack].open("rb", buffering=0) as file:
+        path = self._paths[pack]
+        with path.open("rb", buffering=0) as file:
             jpeg = os.pread(file.fileno(), n_bytes, offset)
         if zlib.crc32(jpeg) != crc32:
-            raise Refusal(f"The pack {self._paths[pack]} is damaged: a tile fails its checksum. Run again to mend it.")
+            raise UnreadablePack(
+                f"The pack {path} is damaged: a tile fails its checksum. Run again to remake it.", path
+            )
         return jpeg
 
 
-def _index(path: Path) -> tuple[str, Path, np.ndarray]:
+class _PackIndex(NamedTuple):
+    slide_id: str
+    path: Path
+    entries: np.ndarray
+    """Where each tile's JPEG is in the file, in the row-major order of the tiles."""
+
+
+def _index(path: Path) -> _PackIndex:
     try:
         with pq.ParquetFile(path) as file:
             about = file.schema_arrow.metadata or {}
             if about.get(b"format") != b"cdnet-pack":
-                raise Refusal(f"{path} is not a pack of tiles.")
-            check_version(path, int(about[b"version"]), VERSION)
+                raise Refusal("it is not a pack of tiles.")
+            check_version("it", int(about[b"version"]), VERSION)
             table = file.read(["x", "y", "n_bytes", "crc32"], use_threads=False)
             footer = file.metadata
-            chunks = (footer.row_group(row).column(len(_COLUMNS) - 1) for row in range(len(table)))
-            ends = np.array([chunk.data_page_offset + chunk.total_compressed_size for chunk in chunks], np.int64)
-    except (OSError, IndexError, pa.ArrowException) as error:
-        raise Refusal(f"The pack {path} cannot be read: {error}") from error
+            jpegs = (footer.row_group(row).column(len(_COLUMNS) - 1) for row in range(len(table)))
+            ends = np.array([jpeg.data_page_offset + jpeg.total_compressed_size for jpeg in jpegs], np.int64)
+    except (Refusal, OSError, IndexError, pa.ArrowException) as error:
+        raise UnreadablePack(f"The pack {path} cannot be read: {error}", path) from error
     entries = np.zeros(len(table), _ENTRY)
-    entries["n_bytes"], entries["crc32"] = table["n_bytes"].to_numpy(), table["crc32"].to_numpy()
+    entries["n_bytes"] = table["n_bytes"].to_numpy()
+    entries["crc32"] = table["crc32"].to_numpy()
     entries["offset"] = ends - entries["n_bytes"]
-    return about[b"slide_id"].decode(), path, entries[np.lexsort((table["x"].to_numpy(), table["y"].to_numpy()))]
+    order = np.lexsort((table["x"].to_numpy(), table["y"].to_numpy()))
+    return _PackIndex(about[b"slide_id"].decode(), path, entries[order])

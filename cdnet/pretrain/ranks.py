@@ -18,20 +18,21 @@ class Ranks:
     on_this_node: int = 1
 
     def share(self, n: int) -> range:
-        """This rank's part of `n` things. Parts differ in size by one at most."""
+        """Returns this rank's part of `n` items. The ranks' parts differ in size by one at most."""
         return range(n * self.rank // self.count, n * (self.rank + 1) // self.count)
 
     def sum_(self, tensor: Tensor) -> Tensor:
+        """Sums the tensor over all ranks, in place."""
         if self.count > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def any(self, flag: bool) -> bool:
-        """Agreed between the hosts, so it does not wait for the GPUs."""
+        """Returns whether the flag is set on any rank. The exchange is between hosts, so it does not wait for GPUs."""
         return bool(self.sum_(torch.tensor([int(flag)])))
 
-    def from_first(self, data: bytes) -> bytes:
-        """Rank 0's bytes, on every rank."""
+    def broadcast(self, data: bytes) -> bytes:
+        """Returns rank 0's bytes on every rank."""
         if self.count == 1:
             return data
         size = int(self.sum_(torch.tensor([len(data) if self.rank == 0 else 0])))
@@ -42,8 +43,8 @@ class Ranks:
 
 
 def local_device(local_rank: int, on_this_node: int) -> torch.device:
-    """A GPU for each process, or the CPU on a machine that has none."""
+    """Returns this process's own GPU, or the CPU on a machine that has none."""
     gpus = count_gpus()
     if 0 < gpus < on_this_node:
-        raise Refusal(f"{on_this_node} training processes cannot share {gpus} GPU(s). Lower pretrain.processes.")
+        raise Refusal(f"{on_this_node} training processes cannot share {gpus} GPU(s). Set pretrain.processes={gpus}.")
     return torch.device("cuda", local_rank) if gpus else torch.device("cpu")

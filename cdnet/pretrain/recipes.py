@@ -5,6 +5,7 @@ They depend on the seed and the step alone, so neither the number of processes n
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -32,39 +33,46 @@ NO_JITTER = (1.0, 1.0, 1.0, 0.0)
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How one view is drawn."""
+class ViewRecipe:
+    """The ranges and chances from which one view is drawn."""
 
     px: int
-    """Side of the view, in context pixels."""
+    """The side of the view, in context pixels."""
     window_px: int
-    """Side of the square of the source image that all of a tile's views are cropped from."""
+    """The side of the square of the source image that all of a tile's views are cropped from."""
     area: tuple[float, float]
-    """Range of the crop's share of that window."""
+    """The range of the crop's share of that window."""
     bicubic: bool
     jitter: tuple[float, float, float, float]
+    """The largest changes of brightness, contrast, saturation and hue."""
     blur: float
+    """The chance of blurring."""
     solarise: float = 0.0
+    """The chance of solarising."""
     colour_strength: float = 1.0
 
 
-def view_recipes(settings: PretrainSettings) -> list[list[Recipe]]:
-    """Groups of views of one size: the two large views, then the local ones if there are any."""
-    px, strength = settings.view_px, settings.colour_strength
+def view_recipes(settings: PretrainSettings) -> list[list[ViewRecipe]]:
+    """Returns the views in groups of one size: the two large views, then the local ones if there are any."""
+    px = settings.view_px
+    recipe = partial(ViewRecipe, px=px, window_px=px, colour_strength=settings.colour_strength)
     if settings.views == "authors":
-        return [[Recipe(px, px, (0.08, 1.0), False, (0.8, 0.8, 0.8, 0.2), blur=0.5, colour_strength=strength)] * 2]
-    large = Recipe(px, px, (0.4, 1.0), True, (0.4, 0.4, 0.2, 0.1), blur=1.0, colour_strength=strength)
-    local = replace(large, px=16 * max(2, round(px * 6 / INSTANCE_PX)), area=(0.05, 0.4), blur=0.5)
-    return [[large, replace(large, blur=0.1, solarise=0.2)], [local] * 8]
+        large = recipe(area=(0.08, 1.0), bicubic=False, jitter=(0.8, 0.8, 0.8, 0.2), blur=0.5)
+        return [[large, large]]
+    first = recipe(area=(0.4, 1.0), bicubic=True, jitter=(0.4, 0.4, 0.2, 0.1), blur=1.0)
+    second = replace(first, blur=0.1, solarise=0.2)
+    local_px = 16 * max(2, round(px * 6 / INSTANCE_PX))  # 96 px beside large views of 224
+    local = replace(first, px=local_px, area=(0.05, 0.4), blur=0.5)
+    return [[first, second], [local] * 8]
 
 
 def draw_windows(window_px: int, n: int, rng: np.random.Generator) -> np.ndarray:
-    """The corners (n, 2) of `n` tiles' windows. At the paper's size the window is the whole image."""
+    """Draws the corners (n, 2) of `n` tiles' windows. At the paper's size, the window is the whole image."""
     return rng.integers(INSTANCE_PX - window_px + 1, size=(n, 2))
 
 
-def draw(recipe: Recipe, windows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The choices for one view of each tile."""
+def draw(recipe: ViewRecipe, windows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Draws the choices for one view of each tile. Seeded results depend on the order of these draws."""
     n = len(windows)
     choices = np.zeros(n, CHOICES)
     choices["box"] = _boxes(recipe.window_px, recipe.area, n, rng)
@@ -80,15 +88,18 @@ def draw(recipe: Recipe, windows: np.ndarray, rng: np.random.Generator) -> np.nd
 
 
 def _boxes(side: int, area: tuple[float, float], n: int, rng: np.random.Generator) -> np.ndarray:
-    """A random resized crop: the first of ten tries that fits, else the whole window."""
+    """Draws `n` random resized crops. Each is the first of ten tries that fits, or else the whole window."""
     pixels = rng.uniform(*area, (n, 10, 1)) * side**2
     aspect = np.exp(rng.uniform(math.log(3 / 4), math.log(4 / 3), (n, 10, 1)))
-    tries = np.concatenate([np.sqrt(pixels * aspect ** np.array([1, -1])).round(), np.full((n, 1, 2), side)], 1)
-    size = tries[np.arange(n), (tries <= side).all(2).argmax(1)]
-    return np.hstack([np.floor(rng.random((n, 2)) * (side - size + 1)), size])
+    tries = np.sqrt(pixels * aspect ** np.array([1, -1])).round()  # widths and heights, (n, 10, 2)
+    tries = np.concatenate([tries, np.full((n, 1, 2), side)], 1)
+    first_that_fits = (tries <= side).all(2).argmax(1)
+    size = tries[np.arange(n), first_that_fits]
+    corner = np.floor(rng.random((n, 2)) * (side - size + 1))
+    return np.hstack([corner, size])
 
 
 def draw_drop_path(rate: float, depth: int, n: int, rng: np.random.Generator) -> np.ndarray:
-    """Factors (n, depth, 2) for the two residual branches of each block: 0 if dropped, else 1/(1 - its rate)."""
+    """Draws factors (n, depth, 2) for each block's two residual branches: 0 if dropped, else 1/(1 - its rate)."""
     survival = 1 - np.linspace(0, rate, depth)[:, None]
     return ((rng.random((n, depth, 2)) < survival) / survival).astype(np.float32)

@@ -9,7 +9,7 @@ from cdnet.errors import Refusal
 # The teacher is a running mean of the student that starts from random weights. Over n steps of momentum
 # cos(m→1) it keeps at most exp(-(1 - m)·n/2) of them, and it counts as trained when that is a tenth or less.
 _FORGETTING = 2 * math.log(10)
-_FEWEST_STEPS = 100
+_MIN_STEPS = 100
 _FIRST_TEMPERATURE = 0.04
 
 
@@ -18,20 +18,20 @@ def _cosine(start: float, end: float, step: int, steps: int) -> float:
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """Steps count from 0."""
+class TrainingSchedule:
+    """The length of a run, and the values that change along it. Steps count from 0."""
 
     settings: PretrainSettings
     steps: int
     steps_per_epoch: int
     first_momentum: float
     warning: str | None = None
-    """Set for a run that the user shortened so far that it is only a trial. Show it."""
+    """A warning to show if the user has shortened the run so far that it is only a trial."""
 
     @property
     def warmup_steps(self) -> int:
         steps = round(self.steps * self.settings.warmup_fraction)
-        return steps if steps > 1 else 0  # a warm-up of one step would be one step at rate 0
+        return steps if steps > 1 else 0  # A warm-up of one step would be one step at rate 0.
 
     @property
     def frozen_steps(self) -> int:
@@ -39,11 +39,13 @@ class Schedule:
         return min(self.steps_per_epoch, self.warmup_steps)
 
     def learning_rate(self, step: int) -> float:
-        settings, warmup = self.settings, self.warmup_steps
-        dino = settings.objective == "dino"
-        peak = settings.learning_rate * settings.batch_size / 256 if dino else settings.simclr_learning_rate
+        """DINO's rate rises during the warm-up and SimCLR's is constant. Both then decay along a cosine."""
+        settings = self.settings
+        warmup = self.warmup_steps
+        is_dino = settings.objective == "dino"
+        peak = settings.learning_rate * settings.batch_size / 256 if is_dino else settings.simclr_learning_rate
         if step < warmup:
-            return peak * step / (warmup - 1) if dino else peak
+            return peak * step / (warmup - 1) if is_dino else peak
         return _cosine(peak, min(peak, settings.final_learning_rate), step - warmup, self.steps - warmup)
 
     def weight_decay(self, step: int) -> float:
@@ -62,17 +64,20 @@ class Schedule:
 
 def _steps_needed(settings: PretrainSettings) -> int:
     if settings.objective == "simclr":
-        return _FEWEST_STEPS
-    return max(_FEWEST_STEPS, math.ceil(_FORGETTING / (1 - settings.teacher_momentum)))
+        return _MIN_STEPS
+    return max(_MIN_STEPS, math.ceil(_FORGETTING / (1 - settings.teacher_momentum)))
 
 
-def plan_schedule(n_tiles: int, settings: PretrainSettings) -> Schedule:
-    """Lay out a run over `n_tiles` packed tiles, or refuse a cohort that is too small for it."""
-    per_epoch, needed = n_tiles // settings.batch_size, _steps_needed(settings)
+def plan_schedule(n_tiles: int, settings: PretrainSettings) -> TrainingSchedule:
+    """Plans a run over `n_tiles` packed tiles, or refuses a cohort that is too small for it."""
+    per_epoch = n_tiles // settings.batch_size
+    needed = _steps_needed(settings)
     if per_epoch == 0:
         raise _too_small(n_tiles, settings, f"that is less than one batch of {settings.batch_size:,}")
-    steps = min(settings.epochs * per_epoch, settings.max_steps or settings.epochs * per_epoch)
-    schedule = Schedule(settings, steps, per_epoch, settings.teacher_momentum)
+    steps = settings.epochs * per_epoch
+    if settings.max_steps:
+        steps = min(steps, settings.max_steps)
+    schedule = TrainingSchedule(settings, steps, per_epoch, settings.teacher_momentum)
     if steps >= needed:
         return schedule
     shortened_on_purpose = settings.epochs < PAPER_EPOCHS or (settings.max_steps or needed) < needed
@@ -83,7 +88,7 @@ def plan_schedule(n_tiles: int, settings: PretrainSettings) -> Schedule:
             f"{settings.epochs} epochs in batches of {settings.batch_size:,} make {steps:,} steps, and with fewer "
             f"than {needed:,} the encoder stays close to its random start",
         )
-    warning = f"Pre-training is cut to {steps:,} steps, where a useful encoder needs {needed:,} or more: a trial run."
+    warning = f"This is a trial run: pre-training takes {steps:,} steps, and a useful encoder needs {needed:,} or more."
     momentum = max(0.0, min(settings.teacher_momentum, 1 - _FORGETTING / steps))
     if settings.objective == "dino" and momentum < settings.teacher_momentum:
         warning += f" The teacher's momentum starts at {momentum:.3f}, so that it keeps up with the student."
@@ -91,18 +96,19 @@ def plan_schedule(n_tiles: int, settings: PretrainSettings) -> Schedule:
 
 
 def _too_small(n_tiles: int, settings: PretrainSettings, why: str) -> Refusal:
-    advice = ["add slides", "skip pre-training with a published encoder such as --encoder resnet18@20x"]
+    advice = []
+    tiny_batch = PRESETS["tiny"]["batch_size"]
+    if n_tiles >= tiny_batch and settings.size != "tiny":
+        advice.append("use --preset tiny")
     if n_tiles >= 2:
         batch = min(settings.batch_size, n_tiles, 64)
         epochs = max(settings.epochs, math.ceil(_steps_needed(settings) / (n_tiles // batch)))
-        values = f"--set pretrain.batch_size={batch} --set pretrain.epochs={epochs}"
-        advice.insert(0, f"use {values}")
-    tiny_batch = PRESETS["tiny"]["batch_size"]
+        advice.append(f"use --set pretrain.batch_size={batch} --set pretrain.epochs={epochs}")
+    advice += ["add slides", "skip pre-training with a published encoder such as --encoder resnet18@20x"]
+    message = f"The cohort gives {n_tiles:,} tiles for pre-training: {why}. You can {'; or '.join(advice)}."
     if n_tiles < tiny_batch:
-        advice.append(f"note that --preset tiny needs {tiny_batch} tiles")
-    elif settings.size != "tiny":
-        advice.insert(0, "use --preset tiny")
-    return Refusal(f"The cohort gives {n_tiles:,} tiles for pre-training: {why}. You can {'; or '.join(advice)}.")
+        message += f" Even --preset tiny needs {tiny_batch} tiles."
+    return Refusal(message)
 
 
 # Seconds for one tile's two large views of 224 px, through teacher and student, forward and backward.
@@ -112,11 +118,14 @@ _GPU_SECONDS = {"tiny": 1 / 5000, "small": 1 / 1700, "medium": 1 / 1200}
 _RELATIVE_COST = {"cdnet": 1.0, "tnt": 1.0, "vit": 0.7, "resnet": 0.3}
 
 
-def estimate_seconds(schedule: Schedule, settings: PretrainSettings, gpus: int, cores: int) -> float:
-    """A rough duration, start-up included, on H100-class GPUs or else on `cores` recent x86 cores."""
-    area = (settings.view_px / 224) ** 2 * (1.6 if settings.views == "dino" else 1.0)
+def estimate_seconds(schedule: TrainingSchedule, settings: PretrainSettings, gpus: int, cores: int) -> float:
+    """Estimates a run's duration, start-up included, on H100-class GPUs or else on `cores` recent x86 cores."""
+    area = (settings.view_px / 224) ** 2
+    if settings.views == "dino":
+        area *= 1.6
     tiles = schedule.steps * settings.batch_size
     work = tiles * area * _RELATIVE_COST[settings.architecture]
     if gpus:
         return 90 + work * _GPU_SECONDS[settings.size] / gpus
-    return 6 + (work * _CORE_SECONDS[settings.size] + tiles * _DECODE_CORE_SECONDS) / max(1, cores) ** 0.8
+    core_seconds = work * _CORE_SECONDS[settings.size] + tiles * _DECODE_CORE_SECONDS
+    return 6 + core_seconds / max(1, cores) ** 0.8

@@ -8,12 +8,13 @@ from contextlib import contextmanager
 
 @contextmanager
 def catching_sigterm() -> Iterator[Callable[[], bool]]:
-    """Gives a function that says whether SIGTERM has come. Outside the main thread it never has."""
+    """Yields a function that says whether SIGTERM has come, and restores the earlier handler afterwards."""
+    if threading.current_thread() is not threading.main_thread():  # Only the main thread can catch signals.
+        yield lambda: False
+        return
     caught: list[int] = []
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    before = signal.signal(signal.SIGTERM, lambda number, _: caught.append(number)) if in_main_thread else None
+    before = signal.signal(signal.SIGTERM, lambda number, _: caught.append(number))
     try:
         yield lambda: bool(caught)
     finally:
-        if in_main_thread:
-            signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)

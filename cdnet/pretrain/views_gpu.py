@@ -1,6 +1,6 @@
-"""Views on the GPU: a whole batch at once, with no branch on any view's choices, so that it compiles to few kernels.
+"""Renders views on the GPU, a whole batch at once. No view's choices cause a branch, so it compiles to few kernels.
 
-`views_cpu` makes the same views. Colours are three planes of floats from 0 to 255; what is stored is uint8.
+`views_cpu` makes the same views. Colours are computed as three planes of floats from 0 to 255, and stored as uint8.
 """
 
 import torch
@@ -9,38 +9,54 @@ from torch import Tensor
 
 from cdnet.geometry import CONTEXT_FACTOR
 from cdnet.models.gpu import compiled_when_fast
+from cdnet.models.layers import cut_squares
 from cdnet.models.network import INSTANCE_PX
-from cdnet.pretrain.recipes import BLUR_RADIUS, BRIGHTNESS, CHOICES, CONTRAST, HUE, LUMA, NO_JITTER, SATURATION, Recipe
+from cdnet.pretrain.recipes import (
+    BLUR_RADIUS,
+    BRIGHTNESS,
+    CHOICES,
+    CONTRAST,
+    HUE,
+    LUMA,
+    NO_JITTER,
+    SATURATION,
+    ViewRecipe,
+)
 
 Planes = list[Tensor]
 
 _COLUMN = {name: field[1] // 4 for name, field in (CHOICES.fields or {}).items()}
+"""Where each field of `CHOICES` starts in a row of floats."""
 
 
-def render(images: list[Tensor], choices: Tensor, recipe: Recipe) -> list[Tensor]:
-    """Views (V·B, 3, H, W) of the 224 px images (B, 3, 224, 224) and, if given, of their detail.
+def render(images: list[Tensor], choices: Tensor, recipe: ViewRecipe) -> list[Tensor]:
+    """Renders views (V·B, 3, H, W) of the 224 px images (B, 3, 224, 224) and, if it is given, of their detail.
 
     `choices` has a row for each view: row i is a view of tile i mod B.
     """
-    views, pivot = [], None
+    views = []
+    mixes = None
+    kernel = _blur_kernel(choices)
     for image, scale in zip(images, (1, CONTEXT_FACTOR), strict=False):
         crop = _crop(image, *_taps(choices, recipe.px * scale, scale, recipe.bicubic))
-        pivot = _pivot(crop, choices) if pivot is None else pivot
-        colour, kernel = _colour(crop, _mixes(choices, pivot), choices), _blur_kernel(choices)
-        views.append(_blur_down(_blur_across(colour, kernel), kernel, choices))
+        if mixes is None:  # Both resolutions change their contrast about the first one's mean grey level.
+            pivot = _mean_grey(crop, _mixing_table(choices, None))
+            mixes = _mixing_table(choices, pivot)
+        view = _blur_across(_colour(crop, mixes, choices), kernel)
+        views.append(_blur_down(view, kernel, choices))
     return views
 
 
 @compiled_when_fast
 def context_of(tiles: Tensor) -> Tensor:
-    """The 5× image of 20× tiles."""
+    """Returns the 5× images of 20× tiles."""
     return _pixels(F.avg_pool2d(tiles.float(), CONTEXT_FACTOR))
 
 
-def instance_of(tiles: Tensor, which: Tensor) -> Tensor:
-    """One of each tile's sixteen 224 px squares."""
-    squares = tiles.unflatten(2, (-1, INSTANCE_PX)).unflatten(4, (-1, INSTANCE_PX)).permute(0, 2, 4, 1, 3, 5)
-    return squares[torch.arange(len(tiles), device=tiles.device), which // CONTEXT_FACTOR, which % CONTEXT_FACTOR]
+def patch_of(tiles: Tensor, which: Tensor) -> Tensor:
+    """Returns one of each tile's sixteen 224 px patches."""
+    tile = torch.arange(len(tiles), device=tiles.device)
+    return cut_squares(tiles, INSTANCE_PX)[tile, which // CONTEXT_FACTOR, which % CONTEXT_FACTOR]
 
 
 def _field(choices: Tensor, name: str, index: int = 0) -> Tensor:
@@ -53,7 +69,7 @@ def _pixels(values: Tensor) -> Tensor:
 
 @compiled_when_fast
 def _taps(choices: Tensor, px: int, scale: int, bicubic: bool) -> tuple[Tensor, Tensor]:
-    """Source positions and their weights, (views, 2, taps, px): across, then down."""
+    """Returns the source positions that resampling reads and their weights, (views, 2, taps, px): across, then down."""
     box = choices[:, _COLUMN["box"] : _COLUMN["box"] + 4, None, None] * scale
     start, length = box[:, :2], box[:, 2:]
     at = torch.arange(px, device=choices.device) + 0.5
@@ -61,14 +77,19 @@ def _taps(choices: Tensor, px: int, scale: int, bicubic: bool) -> tuple[Tensor, 
     centre = torch.stack([across, at.expand_as(across)], 1) * length / px - 0.5
     offsets = torch.arange(-1, 3, device=choices.device) if bicubic else torch.arange(2, device=choices.device)
     taps = centre.floor() + offsets[:, None]
-    far = (taps - centre).abs()
-    # Keys' cubic with a = -0.75, as in OpenCV and PyTorch.
-    cubic = torch.where(far <= 1, (1.25 * far - 2.25) * far * far + 1, ((-0.75 * far + 3.75) * far - 6) * far + 3)
-    return (start + torch.minimum(taps.clamp(min=0), length - 1)).int(), cubic if bicubic else 1 - far
+    positions = (start + torch.minimum(taps.clamp(min=0), length - 1)).int()
+    distance = (taps - centre).abs()
+    if not bicubic:
+        return positions, 1 - distance
+    # This is Keys' cubic with a = -0.75, as in OpenCV and PyTorch.
+    near = (1.25 * distance - 2.25) * distance * distance + 1
+    far = ((-0.75 * distance + 3.75) * distance - 6) * distance + 3
+    return positions, torch.where(distance <= 1, near, far)
 
 
 @compiled_when_fast
 def _crop(images: Tensor, taps: Tensor, weights: Tensor) -> Tensor:
+    """Crops, flips and resizes, as a weighted sum of the source pixels that `_taps` names."""
     tile = (torch.arange(len(taps), device=images.device) % len(images))[:, None, None, None]
     channel = torch.arange(3, device=images.device)[:, None, None]
     total = images.new_zeros((), dtype=torch.float32)
@@ -83,27 +104,33 @@ def _grey(rgb: Planes) -> Tensor:
     return LUMA[0] * rgb[0] + LUMA[1] * rgb[1] + LUMA[2] * rgb[2]
 
 
-def _mixing_table(choices: Tensor, pivot: Tensor, stop_at_contrast: bool) -> Tensor:
-    """The jitters in a fixed shape, (views, 7, 3): three mixes, a turn of hue, three mixes.
+@compiled_when_fast
+def _mixing_table(choices: Tensor, pivot: Tensor | None) -> Tensor:
+    """Returns each view's colour jitters in a fixed shape, (views, 7, 3): three mixes, a turn of hue, three mixes.
 
-    A mix is x ← clamp(a·x + b·grey(x) + c), which covers brightness, contrast and saturation, and is the identity
-    in the places that a view's order leaves empty.
+    A mix is x ← clamp(a·x + b·grey(x) + c), which covers brightness, contrast and saturation. It is the identity in
+    the slots that a view's order leaves empty.
+
+    `pivot` is each view's mean grey level at the moment when its contrast changes. Without it, the table holds only
+    the jitters before that moment, so that the pivot can be measured.
     """
     order = choices[:, _COLUMN["order"] : _COLUMN["order"] + 4]
     slots = torch.arange(7, device=choices.device)
     place = torch.arange(4, device=choices.device)
     hue_place = ((order == HUE) * place).sum(1, keepdim=True)
+    in_slot = (place - hue_place + 3)[..., None] == slots  # (views, 4, 7)
     active = torch.ones_like(order, dtype=torch.bool)
-    if stop_at_contrast:
+    if pivot is None:
         active = place < ((order == CONTRAST) * place).sum(1, keepdim=True)
 
     def amount(kind: int) -> Tensor:
-        """(views, 7): the factor less 1, or the turn, in this jitter's slot and 0 elsewhere."""
-        here = ((order == kind) & active)[..., None] & ((place - hue_place + 3)[..., None] == slots)
+        """Returns (views, 7), with the factor less 1, or the turn, in this jitter's slot and 0 elsewhere."""
+        here = ((order == kind) & active)[..., None] & in_slot
         return here.any(1) * (_field(choices, "jitter", kind)[:, 0] - NO_JITTER[kind])
 
     brightness, contrast, saturation, hue = map(amount, (BRIGHTNESS, CONTRAST, SATURATION, HUE))
-    return torch.stack([1 + brightness + contrast + saturation, -saturation, hue - contrast * pivot[:, None]], 2)
+    shift = hue if pivot is None else hue - contrast * pivot[:, None]
+    return torch.stack([1 + brightness + contrast + saturation, -saturation, shift], 2)
 
 
 def _jitter(images: Tensor, table: Tensor) -> Planes:
@@ -119,7 +146,7 @@ def _jitter(images: Tensor, table: Tensor) -> Planes:
 
 
 def _turn_hue(rgb: Planes, turns: Tensor) -> Planes:
-    """Through HSV and back, with the hue in sixths of a turn."""
+    """Turns the hue by going through HSV and back, with the hue in sixths of a turn."""
     red, green, blue = rgb
     value = torch.maximum(red, torch.maximum(green, blue))
     chroma = value - torch.minimum(red, torch.minimum(green, blue))
@@ -130,34 +157,21 @@ def _turn_hue(rgb: Planes, turns: Tensor) -> Planes:
 
 
 @compiled_when_fast
-def _mixes(choices: Tensor, pivot: Tensor) -> Tensor:
-    return _mixing_table(choices, pivot, stop_at_contrast=False)
-
-
-@compiled_when_fast
-def _mixes_before_contrast(choices: Tensor) -> Tensor:
-    return _mixing_table(choices, choices.new_zeros(len(choices)), stop_at_contrast=True)
-
-
-@compiled_when_fast
 def _mean_grey(images: Tensor, table: Tensor) -> Tensor:
     return _grey(_jitter(images, table)).mean((1, 2))
 
 
-def _pivot(images: Tensor, choices: Tensor) -> Tensor:
-    """Each view's mean grey level at the moment that its contrast is changed."""
-    return _mean_grey(images, _mixes_before_contrast(choices))
-
-
 @compiled_when_fast
 def _colour(images: Tensor, table: Tensor, choices: Tensor) -> Tensor:
+    """Applies the jitters, then turns the chosen views grey."""
     rgb = _jitter(images, table)
-    return torch.stack([_pixels(torch.where(_field(choices, "grey") > 0, _grey(rgb), plane)) for plane in rgb], 1)
+    is_grey = _field(choices, "grey") > 0
+    return torch.stack([_pixels(torch.where(is_grey, _grey(rgb), plane)) for plane in rgb], 1)
 
 
 @compiled_when_fast
 def _blur_kernel(choices: Tensor) -> Tensor:
-    """(views, 13, 1, 1, 1). A σ of 0 gives the identity."""
+    """Returns each view's Gaussian weights, (views, 13, 1, 1, 1). A σ of 0 gives the identity."""
     offsets = torch.arange(-BLUR_RADIUS, BLUR_RADIUS + 1, device=choices.device)
     sigma = _field(choices, "sigma")[:, 0].clamp(min=0.01)
     return (-0.5 * (offsets / sigma) ** 2).softmax(1)[..., None, None, None]
@@ -168,7 +182,8 @@ def _blur(images: Tensor, kernel: Tensor, dim: int) -> Tensor:
     at = torch.arange(side, device=images.device)
     total = images.new_zeros((), dtype=torch.float32)
     for tap in range(2 * BLUR_RADIUS + 1):
-        total = total + kernel[:, tap] * images.index_select(dim, (at + tap - BLUR_RADIUS).clamp(0, side - 1))
+        source = (at + tap - BLUR_RADIUS).clamp(0, side - 1)
+        total = total + kernel[:, tap] * images.index_select(dim, source)
     return _pixels(total)
 
 
@@ -179,6 +194,7 @@ def _blur_across(images: Tensor, kernel: Tensor) -> Tensor:
 
 @compiled_when_fast
 def _blur_down(images: Tensor, kernel: Tensor, choices: Tensor) -> Tensor:
-    """Solarises too, since that comes last."""
+    """Blurs vertically, and solarises in the same kernel, since that is the last change to a view."""
     images = _blur(images, kernel, 2)
-    return torch.where((_field(choices, "solarise")[:, None] > 0) & (images >= 128), 255 - images, images)
+    is_solarised = _field(choices, "solarise")[:, None] > 0
+    return torch.where(is_solarised & (images >= 128), 255 - images, images)

@@ -9,14 +9,14 @@ import sys
 import threading
 import time
 import warnings
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from cdnet import compute
 from cdnet.errors import Refusal
-from cdnet.pretrain.job import Job, Progress, TrainingEvent, TrainingOutcome
+from cdnet.pretrain.job import Job, Progress, TrainingEvent, TrainingOutcome, UnreadablePack
 
 REFUSED = 2
 _STALL_SECONDS = 1800
@@ -31,31 +31,36 @@ def main(arguments: list[str]) -> int:
     except (OSError, ValueError) as error:
         print(f"Usage: torchrun -m cdnet.pretrain.worker JOB.json. The job cannot be read: {error}", file=sys.stderr)
         return REFUSED
+    recording: AbstractContextManager[object] = nullcontext()
     if job.events is not None:
+        recording = compute.recording(lambda fact: _emit(job, TrainingEvent(fact=fact)))
         threading.Thread(target=_end_with_launcher, daemon=True).start()
         warnings.showwarning = partial(_forward_warning, job)
     try:
-        with compute.recording(lambda fact: _emit(job, TrainingEvent(fact=fact))) if job.events else nullcontext():
+        with recording:
             outcome = _train(job)
         if outcome is not None:
             _emit(job, TrainingEvent(outcome=outcome))
     except Refusal as refusal:
-        _emit(job, TrainingEvent(refusal=str(refusal)))
+        pack = refusal.path if isinstance(refusal, UnreadablePack) else None
+        _emit(job, TrainingEvent(refusal=str(refusal), unreadable_pack=pack))
         return REFUSED
     return 0
 
 
 def _train(job: Job) -> TrainingOutcome | None:
-    """The outcome, on the first rank of each node."""
-    import torch  # takes seconds, so it waits until the parent is watched
+    """Trains as the rank that torchrun assigned. Only the first rank of each node returns the outcome."""
+    import torch  # This takes seconds, so it comes after the threads that watch the parent have started.
     import torch.distributed as dist
 
     from cdnet.pretrain.loop import train
     from cdnet.pretrain.ranks import Ranks, local_device
 
-    rank, count = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    rank = int(os.environ.get("RANK", 0))
+    count = int(os.environ.get("WORLD_SIZE", 1))
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
     on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    device = local_device(local_rank := int(os.environ.get("LOCAL_RANK", 0)), on_this_node)
+    device = local_device(local_rank, on_this_node)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if count > 1:
@@ -63,18 +68,14 @@ def _train(job: Job) -> TrainingOutcome | None:
 
     def report(progress: Progress) -> None:
         if device.type == "cuda":
-            _end_unless_called_again()
+            # A hung GPU cannot be interrupted. Unless this timer is reset, the process prints its stack and exits.
+            faulthandler.dump_traceback_later(_STALL_SECONDS, exit=True)
         _emit(job, TrainingEvent(progress=progress))
 
     outcome = train(job, Ranks(device, rank, count, on_this_node), report)
     if count > 1:
         dist.destroy_process_group()
     return outcome if local_rank == 0 else None
-
-
-def _end_unless_called_again() -> None:
-    """A hung GPU cannot be interrupted. The process prints its stack and exits, to start again from its checkpoint."""
-    faulthandler.dump_traceback_later(_STALL_SECONDS, exit=True)
 
 
 def _emit(job: Job, event: TrainingEvent) -> None:
@@ -86,19 +87,20 @@ def _emit(job: Job, event: TrainingEvent) -> None:
 
 
 def _forward_warning(job: Job, message: Warning | str, category: object, filename: str, *_: Any, **__: Any) -> None:
-    """The launcher keeps the workers' output to itself, but a user must hear of a damaged checkpoint, for one."""
+    """Sends cdnet's own warnings, such as that of a damaged checkpoint, to the launcher, which hides other output."""
     if category is UserWarning and Path(filename).is_relative_to(Path(__file__).parents[1]):
         _emit(job, TrainingEvent(warning=str(message)))
 
 
 def _end_with_parent(parent: int) -> None:
-    """torchrun starts workers in sessions of their own, so nothing else ends them if it is killed."""
+    """Exits when torchrun dies. It starts workers in sessions of their own, so nothing else would end them."""
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)
 
 
 def _end_with_launcher() -> None:
+    """Exits when the launcher closes this process's standard input, or dies."""
     while os.read(0, 1):
         pass
     os._exit(1)

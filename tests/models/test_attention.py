@@ -37,9 +37,9 @@ def test_the_maps_are_the_last_blocks_weights_in_the_tiles_layout(name, monkeypa
         encoder(TILES[1:])
     assert maps.shape == (2, 3, 14 * encoder.grid, 14 * encoder.grid)
     assert maps.std() > 0.1 * maps.mean()
-    for at, instance in enumerate(weights[0]):
+    for at, patch in enumerate(weights[0]):
         top, left = (14 * step for step in divmod(at, encoder.grid))
-        np.testing.assert_allclose(maps[1, :, top : top + 14, left : left + 14], instance.view(3, 14, 14), atol=1e-6)
+        np.testing.assert_allclose(maps[1, :, top : top + 14, left : left + 14], patch.view(3, 14, 14), atol=1e-6)
 
 
 def test_a_network_without_a_class_token_is_refused():

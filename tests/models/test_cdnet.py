@@ -17,11 +17,11 @@ from cdnet.models.network import UNIT_MEAN, UNIT_STD
 from tests.models.helpers import relative_error, roughen, textured
 
 
-def twins(width=48, heads=2, depth=2):
+def with_reference(width=48, heads=2, depth=2):
     torch.manual_seed(0)
-    ours, plain = roughen(CDNet(width, heads, depth)), PlainCDNet(width, heads, depth)
-    plain.load_state_dict(ours.state_dict())
-    return ours, plain
+    ours, reference = roughen(CDNet(width, heads, depth)), PlainCDNet(width, heads, depth)
+    reference.load_state_dict(ours.state_dict())
+    return ours, reference
 
 
 @pytest.mark.parametrize(
@@ -40,21 +40,21 @@ def test_parameter_counts_are_the_methods(changes, parameters):
     assert sum(parameter.numel() for parameter in network.parameters()) == parameters
 
 
-def test_the_oracle_does_the_methods_arithmetic():
+def test_the_reference_does_the_methods_arithmetic():
     with torch.device("meta"), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         PlainCDNet()(torch.empty(1, 3, 224, 224), torch.empty(1, 3, 896, 896))
     assert counter.get_total_flops() == 2 * 5_292_131_328
 
 
 @pytest.mark.parametrize(("name", "width"), [("cdnet_tiny", 96), ("cdnet_small", 384), ("cdnet_medium", 512)])
-def test_timm_builds_it_and_it_equals_the_plain_form(name, width):
+def test_timm_builds_it_and_it_equals_the_reference(name, width):
     model, tiles = timm.create_model(name).eval(), textured(1)
-    plain = PlainCDNet(width, model.context[0].heads, model.depth)
-    plain.load_state_dict(model.state_dict())
+    reference = PlainCDNet(width, model.context[0].heads, model.depth)
+    reference.load_state_dict(model.state_dict())
     with torch.inference_mode():
         features = model(tiles / 255)
         assert features.shape == (1, width)
-        torch.testing.assert_close(features, plain.from_tiles(tiles), atol=1e-4, rtol=0)
+        torch.testing.assert_close(features, reference.from_tiles(tiles), atol=1e-4, rtol=0)
 
 
 def test_timm_conventions():
@@ -70,11 +70,11 @@ def test_timm_conventions():
 
 @settings(max_examples=12)
 @given(n=st.integers(1, 3), cells=st.sampled_from([1, 2, 6, 14]), as_float=st.booleans(), last=st.booleans())
-def test_outputs_and_gradients_equal_the_plain_form(n, cells, as_float, last):
-    (ours, plain), tiles = twins(), textured(n, 64 * cells)
+def test_outputs_and_gradients_equal_the_reference(n, cells, as_float, last):
+    (ours, reference), tiles = with_reference(), textured(n, 64 * cells)
     given_tiles = tiles / 255 if as_float else tiles
     given_tiles = given_tiles.contiguous(memory_format=torch.channels_last) if last else given_tiles
-    got, wanted = ours(given_tiles), plain.from_tiles(tiles)
+    got, wanted = ours(given_tiles), reference.from_tiles(tiles)
     with torch.inference_mode():
         assert relative_error(ours(given_tiles), wanted) < 1e-4
     assert relative_error(got, wanted) < 1e-4
@@ -82,20 +82,20 @@ def test_outputs_and_gradients_equal_the_plain_form(n, cells, as_float, last):
     got.backward(upstream)
     wanted.backward(upstream)
     for name, parameter in ours.named_parameters():
-        assert relative_error(parameter.grad, plain.get_parameter(name).grad) < 2e-3, name
+        assert relative_error(parameter.grad, reference.get_parameter(name).grad) < 2e-3, name
 
 
 def test_input_scaling_folded_into_the_weights_equals_scaling_the_pixels():
-    (ours, plain), tiles = twins(), textured(2, 128)
+    (ours, reference), tiles = with_reference(), textured(2, 128)
     mean, std = (0.5, 0.4, 0.3), (0.2, 0.3, 0.25)
     scaled = CDNet(48, 2, 2, mean, std)
     scaled.load_state_dict(ours.state_dict())
     detail = (tiles / 255 - torch.tensor(mean)[:, None, None]) / torch.tensor(std)[:, None, None]
-    assert relative_error(scaled(tiles), plain(F.avg_pool2d(detail, 4), detail)) < 1e-4
+    assert relative_error(scaled(tiles), reference(F.avg_pool2d(detail, 4), detail)) < 1e-4
 
 
 def test_the_feature_depends_on_the_detail_tile():
-    (ours, _), detail = twins(), textured(2, 256) / 255
+    (ours, _), detail = with_reference(), textured(2, 256) / 255
     context = F.avg_pool2d(detail, 4)
     features = ours.encode(context, detail)
     assert relative_error(ours.encode(context, torch.ones_like(detail)), features) > 0.01
@@ -103,7 +103,7 @@ def test_the_feature_depends_on_the_detail_tile():
 
 
 def test_dropping_every_branch_leaves_only_the_class_token():
-    (ours, _), detail = twins(), textured(2, 128) / 255
+    (ours, _), detail = with_reference(), textured(2, 128) / 255
     context = F.avg_pool2d(detail, 4)
     keep = torch.tensor([0.0, 1.0]).expand(2, 2, 2)
     dropped, kept = ours.encode(context, detail, keep)

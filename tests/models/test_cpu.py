@@ -1,4 +1,4 @@
-"""Each of the CPU's fast paths beside its plain twin."""
+"""Each of the CPU's fast paths beside its reference implementation."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from cdnet.models import cpu
-from cdnet.models.folding import folded
+from cdnet.models.folding import fold_batch_norms
 from cdnet.models.network import shrink
-from cdnet.models.wrapped import Wrapped
+from cdnet.models.wrapped import WrappedNetwork
 from tests.models.helpers import relative_error, roughen, textured
 
 IMAGES = textured(3, 64) / 255
@@ -36,9 +36,9 @@ def norms(model):
 def test_a_folded_network_has_no_norms_and_the_same_features(name):
     torch.manual_seed(0)
     model = used(timm.create_model(name, num_classes=0))
-    before, twin = model(IMAGES), folded(model)
-    assert norms(model) and not norms(twin)
-    assert relative_error(twin(IMAGES), before) < 1e-5 and torch.equal(model(IMAGES), before)
+    before, folded = model(IMAGES), fold_batch_norms(model)
+    assert norms(model) and not norms(folded)
+    assert relative_error(folded(IMAGES), before) < 1e-5 and torch.equal(model(IMAGES), before)
 
 
 @pytest.mark.parametrize("bias", [torch.arange(24.0)[::2], torch.ones(1).expand(12), torch.ones(1), torch.ones(1, 12)])
@@ -71,7 +71,7 @@ class Odd(nn.Module):
 @pytest.mark.parametrize("how", ["branches", "activates first", "looks at values", "writes in place"])
 def test_what_cannot_be_folded_keeps_its_features(how):
     model = used(Odd(how))
-    assert relative_error(folded(model)(IMAGES), model(IMAGES)) < 1e-5
+    assert relative_error(fold_batch_norms(model)(IMAGES), model(IMAGES)) < 1e-5
 
 
 def test_a_published_transformer_gives_its_own_features():
@@ -79,7 +79,7 @@ def test_a_published_transformer_gives_its_own_features():
     mean, std = torch.tensor([[0.4, 0.5, 0.6], [0.2, 0.3, 0.4]])
     expected = model((IMAGES - mean[:, None, None]) / std[:, None, None])
     with torch.no_grad():
-        got = Wrapped(model, 64, mean.tolist(), std.tolist()).encode(textured(3, 64))
+        got = WrappedNetwork(model, 64, mean.tolist(), std.tolist()).encode(textured(3, 64))
     assert relative_error(got, expected) < 1e-5
 
 
@@ -91,15 +91,15 @@ def test_shrinking_bytes_is_exact(factor, layout):
 
 
 @pytest.mark.parametrize("weights", [1, 10**9])
-def test_lanes_keep_the_order_and_leave_the_threads_as_they_were(weights, monkeypatch, request):
+def test_workers_keep_the_order_and_leave_the_threads_as_they_were(weights, monkeypatch, request):
     before = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(before))
     torch.set_num_threads(3)
     monkeypatch.setattr(cpu, "usable_cores", lambda: 3)
-    with closing(cpu.WorkerThreads()) as lanes:
+    with closing(cpu.WorkerThreads()) as workers:
         for batch in map(torch.arange, range(1, 9)):
-            assert torch.equal(lanes.run(torch.neg, batch, weights), -batch)
-        threads = lanes.run(lambda part: torch.full_like(part, torch.get_num_threads()), torch.arange(4), weights)
+            assert torch.equal(workers.run(torch.neg, batch, weights), -batch)
+        threads = workers.run(lambda part: torch.full_like(part, torch.get_num_threads()), torch.arange(4), weights)
     assert threads.tolist() == [1, 1, 1, 1 if weights == 1 else 3]
     with ThreadPoolExecutor() as later:
         assert later.submit(torch.get_num_threads).result() == torch.get_num_threads() == 3

@@ -10,11 +10,11 @@ from benchmarks.detail_tasks import COHORTS, FOCUS_PX, TASKS, mark
 @pytest.mark.parametrize("name", COHORTS)
 def test_each_label_shows_at_its_own_scale_or_place(name):
     tissue = np.random.default_rng(0).integers(140, 160, (896, 896, 3), np.uint8)
-    plain, *others = (
+    unchanged, *others = (
         mark(tissue, {task: int(task == changed) for task in TASKS}, COHORTS[name], np.random.default_rng(1))
         for changed in (None, *TASKS)
     )
-    context, detail, focus = (other.astype(np.float32) - plain for other in others)
+    context, detail, focus = (other.astype(np.float32) - unchanged for other in others)
 
     def coarse_share(change):
         return np.square(cv2.resize(change, (224, 224), interpolation=cv2.INTER_AREA)).mean() / np.square(change).mean()

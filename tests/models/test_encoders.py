@@ -75,13 +75,13 @@ def test_contract(name, grid, tiles, tmp_path):
     assert relative_error(loaded.embed(tiles[:1]), features[:1]) < 1e-5
 
 
-def test_instances_are_in_row_major_order(tiles):
+def test_patches_are_in_row_major_order(tiles):
     encoder = untrained("vit@20x")
     second_row_third_column = encoder.networks[0].encode(tiles[:1, :, 224:448, 448:672])
     assert relative_error(encoder.embed(tiles[:1])[:, 6], second_row_third_column) < 1e-4
 
 
-def test_late_fusion_gives_each_instance_the_vector_of_the_square_around_it(tiles, tmp_path):
+def test_late_fusion_gives_each_patch_the_vector_of_the_square_around_it(tiles, tmp_path):
     fine, coarse = untrained("vit@20x"), make("published-vit@10x", tmp_path)
     fused = fuse(fine, coarse).embed(tiles[:1])[0]
     around = [0, 0, 1, 1, 0, 0, 1, 1, 2, 2, 3, 3, 2, 2, 3, 3]
@@ -174,8 +174,8 @@ def test_a_moved_or_copied_encoder_embeds_with_its_own_weights(tiles):
     encoder = untrained("cdnet").cuda()
     assert_right(encoder)
     roughen(encoder.cpu(), seed=1)
-    squatter = torch.ones(384, 384, device="cuda")  # takes the place of freed weights
+    new_tensor = torch.ones(384, 384, device="cuda")  # takes the place of freed weights
     assert_right(encoder.cuda())
     assert_right(roughen(copy.deepcopy(encoder).cpu(), seed=2).cuda())
     assert_right(encoder)
-    assert squatter.eq(1).all()
+    assert new_tensor.eq(1).all()

@@ -18,7 +18,7 @@ from tests.models.helpers import relative_error, roughen, textured
 triton = pytest.importorskip("triton")
 
 
-def compare_with_plain(device):
+def compare_with_reference(device):
     """Runs in a process of its own, because Triton picks its interpreter when a kernel is defined."""
     from cdnet.models import detail_fused
 
@@ -34,30 +34,30 @@ def compare_with_plain(device):
         for a, b in zip(*(torch.autograd.grad(y, inputs, upstream) for y in (got, wanted)), strict=True):
             assert relative_error(a, b) < tolerance
 
-    ours, plain, tiles = roughen(CDNet(48, 2, 2)).to(device), PlainCDNet(48, 2, 2).to(device), textured(2, 128)
-    plain.load_state_dict(ours.state_dict())
+    ours, reference, tiles = roughen(CDNet(48, 2, 2)).to(device), PlainCDNet(48, 2, 2).to(device), textured(2, 128)
+    reference.load_state_dict(ours.state_dict())
     regional, large = roughen(RegionalCDNet(48, 2, 1)).to(device), textured(1, 256).to(device)
     regions = regional(large)
     gpu.is_fast, gpu.compile_function = (lambda x: True), (lambda function: function)
     if device == "cpu":
-        gpu.LOW = torch.float32  # the interpreter has no bfloat16
+        gpu.FAST_DTYPE = torch.float32  # the interpreter has no bfloat16
     with torch.inference_mode():
         assert detail._kernels_work(torch.device(device))
-    got, wanted = ours(tiles.to(device)), plain.from_tiles(tiles.to(device))
+    got, wanted = ours(tiles.to(device)), reference.from_tiles(tiles.to(device))
     assert relative_error(got, wanted) < tolerance
     upstream = torch.randn_like(got)
     torch.autograd.backward([got, wanted], [upstream, upstream])
     for name, parameter in ours.named_parameters():
-        assert relative_error(parameter.grad, plain.get_parameter(name).grad) < 10 * tolerance, name
+        assert relative_error(parameter.grad, reference.get_parameter(name).grad) < 10 * tolerance, name
 
     with torch.no_grad():
         assert relative_error(regional(large), regions) < tolerance
 
 
 @pytest.mark.gpu
-def test_outputs_and_gradients_equal_the_plain_form():
+def test_outputs_and_gradients_equal_the_reference():
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    code = f"from tests.models.test_kernels import compare_with_plain; compare_with_plain({device!r})"
+    code = f"from tests.models.test_kernels import compare_with_reference; compare_with_reference({device!r})"
     environment = os.environ | {"TRITON_INTERPRET": str(int(device == "cpu")), "OMP_NUM_THREADS": "1"}
     run = subprocess.run(
         [sys.executable, "-c", code], cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
@@ -80,7 +80,7 @@ def test_kernels_compile_for_an_h100(name, tmp_path, monkeypatch):
     assert "mma" in compiled.asm["ptx"]  # the products run on tensor cores
 
 
-def plain_in_bfloat16(x, blocks):
+def reference_in_bfloat16(x, blocks):
     with torch.autocast("cpu", torch.bfloat16):
         return blocks[0](x)
 
@@ -97,18 +97,18 @@ def kernel_problem(monkeypatch):
 
 
 def test_the_self_check_allows_the_rounding_of_bfloat16(kernel_problem):
-    assert kernel_problem(plain_in_bfloat16) is None
+    assert kernel_problem(reference_in_bfloat16) is None
 
 
-@pytest.mark.parametrize("fault", ["every cell", "after a program's first turn", "the last cell"])
+@pytest.mark.parametrize("fault", ["every cell", "after a program's first pass", "the last cell"])
 def test_the_self_check_finds_wrong_cells(fault, kernel_problem):
     from cdnet.models import detail_fused
 
-    first_turn = detail_fused.MLP[0].programs_per_multiprocessor * detail_fused.CELLS_AT_ONCE
-    first_wrong = {"every cell": 0, "after a program's first turn": first_turn, "the last cell": -1}[fault]
+    first_pass = detail_fused.MLP[0].programs_per_multiprocessor * detail_fused.CELLS_AT_ONCE
+    first_wrong = {"every cell": 0, "after a program's first pass": first_pass, "the last cell": -1}[fault]
 
     def skipping(x, blocks):
-        return torch.cat([plain_in_bfloat16(x, blocks)[:first_wrong], x[first_wrong:]])
+        return torch.cat([reference_in_bfloat16(x, blocks)[:first_wrong], x[first_wrong:]])
 
     assert "relative error" in kernel_problem(skipping)
 
@@ -119,7 +119,7 @@ def test_kernels_that_fail_the_self_check_are_not_used(monkeypatch):
         assert not detail._kernels_work(torch.device("cpu"))
 
 
-def test_a_gpu_that_cannot_compile_runs_the_plain_blocks(monkeypatch):
+def test_a_gpu_that_cannot_compile_runs_pytorchs_blocks(monkeypatch):
     def no_compiler(function):
         raise RuntimeError("Failed to find C compiler")
 

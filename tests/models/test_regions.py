@@ -8,15 +8,15 @@ from tests.models.helpers import relative_error, roughen, textured, untrained
 
 
 @torch.no_grad()
-def test_it_equals_the_plain_network_on_what_5x_lacks_with_each_regions_spread():
+def test_it_equals_the_reference_on_what_5x_lacks_with_each_regions_spread():
     torch.manual_seed(0)
-    ours, plain, tiles = roughen(RegionalCDNet(48, 2, 2)), PlainCDNet(48, 2, 2), textured(2) / 255
-    plain.load_state_dict(ours.state_dict())
+    ours, reference, tiles = roughen(RegionalCDNet(48, 2, 2)), PlainCDNet(48, 2, 2), textured(2) / 255
+    reference.load_state_dict(ours.state_dict())
     seen = {}
-    plain.context[-1].register_forward_hook(lambda _, __, tokens: seen.update(cells=plain.norm(tokens)[:, 1:]))
-    plain.detail[-1].register_forward_hook(lambda _, __, tokens: seen.update(fine=tokens))
+    reference.context[-1].register_forward_hook(lambda _, __, tokens: seen.update(cells=reference.norm(tokens)[:, 1:]))
+    reference.detail[-1].register_forward_hook(lambda _, __, tokens: seen.update(fine=tokens))
     context = F.avg_pool2d(tiles, 4)
-    token = plain(context, 2 * (tiles - F.interpolate(context, scale_factor=4)))
+    token = reference(context, 2 * (tiles - F.interpolate(context, scale_factor=4)))
     cells, fine = seen["cells"].view(2, 14, 14, 1, 48), seen["fine"].view(2, 14, 14, 16, 24)
     spans = [slice(0, 4), slice(3, 7), slice(7, 11), slice(10, 14)]
 

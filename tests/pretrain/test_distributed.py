@@ -16,7 +16,7 @@ import torch
 
 from cdnet import compute
 from cdnet.errors import Refusal
-from cdnet.pretrain.job import Job
+from cdnet.pretrain.job import Job, TrainingEvent, UnreadablePack
 from tests.models.helpers import relative_error
 from tests.pretrain.helpers import health, quick, run, weights
 
@@ -87,14 +87,14 @@ def assert_same_training(folder, other):
 
 @pytest.mark.parametrize("changes", [{"views": "dino"}, {"encoder": "simclr@5x", "simclr_learning_rate": 1e-4}])
 def test_two_processes_equal_one(changes, packs, tmp_path):
-    told = []
+    reports = []
     run(packs, quick(**changes), tmp_path / "one")
     # Five tiles: one rank has one micro-batch, the other has two.
     with compute.recording() as used:
-        run(packs, quick(processes=2, micro_batch_size=2, **changes), tmp_path / "two", told.append)
+        run(packs, quick(processes=2, micro_batch_size=2, **changes), tmp_path / "two", reports.append)
     assert used == compute.Compute(devices=["cpu"], decoders=["jpeg"], precisions=["float32"])
     assert_same_training(tmp_path / "two", tmp_path / "one")
-    assert (told[0].step, told[-1].step) == (0, 6)
+    assert (reports[0].step, reports[-1].step) == (0, 6)
 
 
 def test_two_nodes_under_kubeflows_variables_continue_a_run_of_one_process(packs, tmp_path, monkeypatch):
@@ -160,8 +160,8 @@ def test_two_ranks_survive_every_kind_of_ending(packs, tmp_path):
             wait_for_the_end_of(pids)
         assert int(launcher.communicate(timeout=240)[0]) >= 8
 
-    run(packs, quick(max_steps=120, processes=2), tmp_path / "calm")
-    assert torch.equal(weights(tmp_path), weights(tmp_path / "calm"))
+    run(packs, quick(max_steps=120, processes=2), tmp_path / "uninterrupted")
+    assert torch.equal(weights(tmp_path), weights(tmp_path / "uninterrupted"))
 
 
 def test_a_workers_warning_and_refusal_reach_the_caller(packs, tmp_path):
@@ -169,6 +169,19 @@ def test_a_workers_warning_and_refusal_reach_the_caller(packs, tmp_path):
     with pytest.raises(Refusal, match="diverged"):
         run(packs, settings, tmp_path)
     max((tmp_path / "checkpoints").iterdir()).write_bytes(b"cut short")
-    with pytest.warns(UserWarning, match="passed over"), pytest.raises(Refusal, match=r"^Pre-training diverged"):
+    with (
+        pytest.warns(UserWarning, match="skipped and deleted"),
+        pytest.raises(Refusal, match=r"^Pre-training diverged"),
+    ):
         run(packs, settings.model_copy(update={"processes": 2}), tmp_path)
     assert not list((tmp_path / "out").iterdir())
+
+
+def test_an_unreadable_pack_is_named_across_processes(tmp_path):
+    pack = tmp_path / "a.parquet"
+    pack.write_bytes(b"cut short")
+    worker = [sys.executable, "-m", "cdnet.pretrain.worker", write_job([pack], quick(), tmp_path)]
+    line = subprocess.run(worker, capture_output=True).stdout
+    with pytest.raises(UnreadablePack, match="cannot be read") as refusal:
+        TrainingEvent.model_validate_json(line).deliver(print)
+    assert refusal.value.path == pack

@@ -1,10 +1,13 @@
 """Runs in one process: every encoder, health, checkpoints and the ways in which a run is stopped."""
 
+import gc
 import math
 import os
 import signal
 import subprocess
 import sys
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,9 +18,10 @@ import torchvision.transforms.v2.functional as TF
 
 from cdnet.config.pretrain import REGIONS, TRAINED, PretrainSettings
 from cdnet.errors import Refusal
+from cdnet.models import gpu
 from cdnet.models.folder import load_encoder
 from cdnet.pretrain.dino import Dino, DinoHead
-from cdnet.pretrain.launch import Preempted, TrainingOutcome
+from cdnet.pretrain.job import Preempted, TrainingOutcome
 from cdnet.pretrain.loop import build_objective
 from cdnet.pretrain.ranks import Ranks
 from cdnet.pretrain.schedule import plan_schedule
@@ -44,8 +48,8 @@ def saved_steps(folder):
 
 @pytest.mark.parametrize("encoder", TRAINED)
 def test_every_encoder_trains_and_accumulation_changes_nothing(encoder, packs, tmp_path):
-    settings, told = quick(encoder=encoder, max_steps=4), []
-    assert run(packs, settings, tmp_path / "whole", told.append) == TrainingOutcome(4, 0)
+    settings, reports = quick(encoder=encoder, max_steps=4), []
+    assert run(packs, settings, tmp_path / "whole", reports.append) == TrainingOutcome(4, 0)
     run(packs, settings.model_copy(update={"micro_batch_size": 2}), tmp_path / "parts")
     start = build_objective(plan_schedule(18, settings), Ranks(torch.device("cpu"))).product.state_dict().values()
     moved = weights(tmp_path / "whole") - torch.cat([value.flatten() for value in start])
@@ -54,7 +58,7 @@ def test_every_encoder_trains_and_accumulation_changes_nothing(encoder, packs, t
     record, trained = health(tmp_path / "whole"), load_encoder(tmp_path / "whole/out")
     assert record["loss"] == pytest.approx(health(tmp_path / "parts")["loss"], rel=1e-2)
     assert (trained.name, trained.grid) == (encoder, settings.grid * REGIONS.get(encoder, 1))
-    assert (told[0].step, told[-1].step, told[-1].loss) == (0, 4, record["loss"][-1])
+    assert (reports[0].step, reports[-1].step, reports[-1].loss) == (0, 4, record["loss"][-1])
     assert record.pop("step") == [1, 2, 3, 4]
     absent = {name for name, column in record.items() if None in column}
     assert absent == (set() if settings.objective == "dino" else {"teacher_entropy", "kl"})
@@ -74,17 +78,17 @@ def test_the_full_size_model_steps_on_and_embeds_real_tissue(shared, tmp_path):
 
 @pytest.mark.parametrize("stop_at", [1, 4])  # while the last layer has no Adam state, and in the second epoch
 def test_sigterm_checkpoints_and_the_restart_continues_exactly(stop_at, packs, tmp_path, monkeypatch):
-    run(packs, quick(), tmp_path / "calm")
+    run(packs, quick(), tmp_path / "uninterrupted")
     with monkeypatch.context() as patch, pytest.raises(Preempted) as stopped:
         before_step(patch, stop_at, lambda _: os.kill(os.getpid(), signal.SIGTERM))
         run(packs, quick(), tmp_path)
     assert (stopped.value.code, saved_steps(tmp_path), list((tmp_path / "out").iterdir())) == (143, [stop_at], [])
     assert run(packs[::-1], quick(), tmp_path) == TrainingOutcome(6, stop_at)
-    assert torch.equal(weights(tmp_path), weights(tmp_path / "calm"))
-    assert health(tmp_path)["loss"] == health(tmp_path / "calm")["loss"]
+    assert torch.equal(weights(tmp_path), weights(tmp_path / "uninterrupted"))
+    assert health(tmp_path)["loss"] == health(tmp_path / "uninterrupted")["loss"]
 
 
-def test_checkpoints_are_pruned_and_a_damaged_one_is_passed_over(packs, tmp_path):
+def test_checkpoints_are_pruned_and_a_damaged_one_is_skipped(packs, tmp_path):
     settings = quick(checkpoint_seconds=0)
     run(packs, settings, tmp_path)
     wanted = weights(tmp_path)
@@ -92,7 +96,7 @@ def test_checkpoints_are_pruned_and_a_damaged_one_is_passed_over(packs, tmp_path
     assert run(packs, settings, tmp_path) == TrainingOutcome(6, 6)
     newest = max((tmp_path / "checkpoints").iterdir())
     newest.write_bytes(newest.read_bytes()[:-100])
-    with pytest.warns(UserWarning, match="passed over"):
+    with pytest.warns(UserWarning, match="skipped and deleted"):
         assert run(packs, settings, tmp_path) == TrainingOutcome(6, 5)
     assert torch.equal(weights(tmp_path), wanted)
 
@@ -123,16 +127,16 @@ def test_a_newer_checkpoint_is_refused(packs, tmp_path, monkeypatch):
         run(packs, quick(max_steps=1), tmp_path)
 
 
-def test_twin_runs_share_a_checkpoint_folder(packs, tmp_path):
+def test_identical_runs_share_a_checkpoint_folder(packs, tmp_path):
     settings = quick(checkpoint_seconds=0, max_steps=15)
     run(packs, settings, tmp_path / "alone")
     (tmp_path / "common").mkdir()
-    for twin in "ab":
-        (tmp_path / twin).mkdir()
-        (tmp_path / twin / "checkpoints").symlink_to(tmp_path / "common")
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "checkpoints").symlink_to(tmp_path / "common")
     with ThreadPoolExecutor(2, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-        list(pool.map(lambda twin: run(packs, settings, tmp_path / twin), "ab"))
-    assert all(torch.equal(weights(tmp_path / twin), weights(tmp_path / "alone")) for twin in "ab")
+        list(pool.map(lambda name: run(packs, settings, tmp_path / name), "ab"))
+    assert all(torch.equal(weights(tmp_path / name), weights(tmp_path / "alone")) for name in "ab")
     assert saved_steps(tmp_path / "a") == [14, 15]
 
 
@@ -158,6 +162,54 @@ def test_features_that_do_not_vary_are_a_collapse(tmp_path):
     black = write_pack(tmp_path / "black", 0 * textured(5))
     with pytest.raises(Refusal, match="same features"):
         run([black], quick(encoder="simclr@5x", input_scaling="unit", max_steps=10), tmp_path)
+
+
+def process_state():
+    return {
+        "random": torch.get_rng_state().tolist(),
+        "numpy": np.random.get_state()[1].tolist(),
+        "threads": (torch.get_num_threads(), threading.active_count()),
+        "precision": (
+            torch.get_float32_matmul_precision(),
+            torch.get_default_dtype(),
+            torch.is_autocast_enabled("cpu"),
+        ),
+        "gradients": torch.is_grad_enabled(),
+        "handlers": (signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT)),
+    }
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_training_leaves_the_callers_process_as_it_was(interrupted, packs, tmp_path, monkeypatch):
+    weights_in_use, errors = [], []
+
+    def watch(dino):
+        weights_in_use.append(weakref.ref(dino.student.network.cls))
+        if interrupted:
+            raise KeyboardInterrupt
+
+    before_step(monkeypatch, 2, watch)
+    with torch.no_grad():  # as a notebook that is used for inference may have it
+        before = process_state()
+        try:
+            run(packs, quick(max_steps=2, checkpoint_seconds=0), tmp_path)
+        except KeyboardInterrupt as error:
+            errors.append(error)  # A notebook keeps its last error.
+        assert process_state() == before
+    gc.collect()
+    assert len(errors) == interrupted
+    assert [reference() for reference in weights_in_use] == [None]
+
+
+def test_compiled_functions_leave_the_compilers_settings_as_they_were(monkeypatch):
+    def compiler_settings(x=None):
+        return torch._dynamo.config.recompile_limit, torch._dynamo.config.optimize_ddp
+
+    monkeypatch.setattr(gpu, "is_fast", lambda x: True)
+    monkeypatch.setattr(gpu, "compile_function", lambda function: function)
+    before = compiler_settings()
+    assert gpu.compiled_when_fast(compiler_settings)(torch.ones(1)) == (64, False) != before
+    assert compiler_settings() == before
 
 
 def test_planning_and_launching_do_not_import_torch():

@@ -1,4 +1,4 @@
-"""Steps of DINO and SimCLR against the method written out plainly."""
+"""Steps of DINO and SimCLR against the method written out step by step."""
 
 import copy
 import itertools
@@ -12,7 +12,7 @@ from benchmarks.plain import PlainCDNet
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.pretrain.dino import DinoHead
 from cdnet.pretrain.health import effective_rank
-from cdnet.pretrain.loader import GpuMaker, Loader
+from cdnet.pretrain.loader import GpuViewMaker, Loader
 from cdnet.pretrain.loop import build_objective
 from cdnet.pretrain.packs import Packs
 from cdnet.pretrain.ranks import Ranks
@@ -32,7 +32,7 @@ def test_the_head_has_the_methods_parameters():
     assert (head.g.requires_grad, fixed.g.requires_grad) == (True, False)
 
 
-def plain_logits(modules, groups):
+def reference_logits(modules, groups):
     network, head = modules
     features = torch.cat([network(views.image / 255, views.detail / 255) for views in groups])
     return F.normalize(head.mlp(features)) @ (head.g * F.normalize(head.v)).T
@@ -53,7 +53,7 @@ def test_dino_steps_equal_the_method_written_out(views, terms, packs):
 
     with closing(Loader(Packs(packs), samples(18, schedule, 2, 0), settings, CPU, threads=1)) as loader:
         for step, groups in enumerate(loader):
-            t, s = plain_logits(teacher, groups[:1]), plain_logits(student, groups).split(5)
+            t, s = reference_logits(teacher, groups[:1]), reference_logits(student, groups).split(5)
             targets = ((t - centre) / settings.teacher_temperature).softmax(1).split(5)
             pairs = [(i, j) for i, j in itertools.product(range(2), range(len(s))) if i != j]
             loss = sum(F.cross_entropy(s[j] / settings.student_temperature, targets[i]) for i, j in pairs) / terms
@@ -71,10 +71,10 @@ def test_dino_steps_equal_the_method_written_out(views, terms, packs):
             for mean, parameter in zip(teacher.parameters(), student.parameters(), strict=True):
                 mean.copy_(momentum * mean + (1 - momentum) * parameter.detach())
 
-            figures = ours.step(step, iter([groups]), 1)
-            assert figures["loss"].item() == pytest.approx(loss.item(), rel=2e-3)
+            metrics = ours.step(step, iter([groups]), 1)
+            assert metrics["loss"].item() == pytest.approx(loss.item(), rel=2e-3)
             entropy = torch.special.entr(torch.cat(targets)).sum(1).mean()
-            assert figures["teacher_entropy"].item() == pytest.approx(entropy.item(), rel=5e-3, abs=1e-3)
+            assert metrics["teacher_entropy"].item() == pytest.approx(entropy.item(), rel=5e-3, abs=1e-3)
 
     assert relative_error(ours.centre, centre) < 1e-3
     for name, wanted in teacher.named_parameters():
@@ -114,7 +114,7 @@ def test_the_gpu_route_gives_the_cpus_losses(changes, packs, tmp_path, request, 
         run(packs, settings, tmp_path / "cpu")
     if not torch.cuda.is_available():
         request.getfixturevalue("as_if_on_a_gpu")
-        monkeypatch.setattr("cdnet.pretrain.loader.CpuMaker", GpuMaker)
+        monkeypatch.setattr("cdnet.pretrain.loader.CpuViewMaker", GpuViewMaker)
     run(packs, settings, tmp_path / "gpu")
     got, wanted = health(tmp_path / "gpu")["loss"], health(tmp_path / "cpu")["loss"]
     assert got[0] == pytest.approx(wanted[0], rel=0.02)

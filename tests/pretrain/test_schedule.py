@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from cdnet.config.pretrain import PRESETS, TRAINED, PretrainSettings
 from cdnet.errors import Refusal
-from cdnet.pretrain.schedule import Schedule, estimate_seconds, plan_schedule
+from cdnet.pretrain.schedule import TrainingSchedule, estimate_seconds, plan_schedule
 from tests.models.helpers import tiny
 
 
 def test_values_are_the_methods():
-    schedule = Schedule(PretrainSettings(batch_size=256), steps=1000, steps_per_epoch=10, first_momentum=0.996)
+    schedule = TrainingSchedule(PretrainSettings(batch_size=256), steps=1000, steps_per_epoch=10, first_momentum=0.996)
     assert [schedule.learning_rate(step) for step in (0, 99, 100, 550)] == pytest.approx([0, 5e-4, 5e-4, 2.505e-4])
     assert (schedule.weight_decay(500), schedule.teacher_momentum(500)) == pytest.approx((0.22, 0.998))
     assert {schedule.teacher_temperature(step) for step in range(1000)} == {0.04}

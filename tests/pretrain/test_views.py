@@ -14,7 +14,7 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from cdnet import compute
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.pretrain import jpeg, views_cpu, views_gpu
-from cdnet.pretrain.loader import CpuMaker, GpuMaker
+from cdnet.pretrain.loader import CpuViewMaker, GpuViewMaker
 from cdnet.pretrain.packs import Packs
 from cdnet.pretrain.recipes import CONTRAST, draw, draw_drop_path, draw_windows, view_recipes
 from cdnet.pretrain.sampling import samples
@@ -134,8 +134,8 @@ def test_the_gpus_loader_makes_the_cpus_batches(changes, packs):
     recipe = quick(batch_size=3, colour_strength=1, **changes)
     sample = next(samples(18, plan_schedule(18, recipe), 2, 0))
     with ThreadPoolExecutor(2) as pool:
-        wanted = CpuMaker(Packs(packs), recipe, CPU, pool)(sample)()
-        got = GpuMaker(Packs(packs), recipe, DEVICE, pool)(sample)()
+        wanted = CpuViewMaker(Packs(packs), recipe, CPU, pool)(sample)()
+        got = GpuViewMaker(Packs(packs), recipe, DEVICE, pool)(sample)()
     assert [len(views.image) for views in got] == ([6, 24] if recipe.views == "dino" else [6])
     for ours, theirs in zip(got, wanted, strict=True):
         assert (ours.detail is None) == (recipe.architecture != "cdnet")

@@ -10,6 +10,7 @@ from cdnet.executors import local
 from cdnet.models.description import describe_trained
 from cdnet.models.encoder import Encoder
 from cdnet.models.folder import load_encoder
+from cdnet.models.warm_start import check_warm_start
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
 from cdnet.pretrain.loop import build_objective
@@ -56,6 +57,13 @@ def test_a_vit_that_does_not_fit_is_refused(changes, cause, tmp_path):
     publish_vit(tmp_path, **changes)
     with pytest.raises(Refusal, match=f"{cause}.*width 96, 3 heads, 2 blocks"):
         at_step_0(quick(warm_start=str(tmp_path)))
+
+
+def test_checking_it_draws_none_of_the_callers_random_numbers(tmp_path):
+    publish_vit(tmp_path)
+    before = torch.get_rng_state()
+    check_warm_start(quick(warm_start=str(tmp_path)))
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_it_is_refused_before_any_slide_is_packed(tmp_path):
