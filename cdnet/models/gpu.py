@@ -80,9 +80,14 @@ def compiled_when_fast(function: Function) -> Function:
             return function(x, *args)
         # One function serves teacher and student, large and local views, and more than one batch size, and PyTorch
         # stops compiling after 8 variants by default. The graphs are already smaller than DDP's buckets.
-        # The settings hold only for this call, because the process may be a user's notebook.
+        # The process may be a user's notebook, so the settings are put back. `config.patch` is too slow for each layer.
         config = torch._dynamo.config
-        with config.patch(recompile_limit=max(64, config.recompile_limit), optimize_ddp=False):
+        before = config.recompile_limit, config.optimize_ddp
+        config.recompile_limit = max(64, config.recompile_limit)
+        config.optimize_ddp = False
+        try:
             return compiled()(x, *args)
+        finally:
+            config.recompile_limit, config.optimize_ddp = before
 
     return cast(Function, call)
