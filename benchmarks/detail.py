@@ -33,7 +33,7 @@ from cdnet.geometry import CONTEXT_FACTOR, TILE_MPP, TILE_PX
 from cdnet.models.description import describe_trained
 from cdnet.models.encoder import Encoder
 from cdnet.models.folder import save_encoder
-from cdnet.models.network import INSTANCE_PX
+from cdnet.models.network import IMAGE_PX
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
 from cdnet.pretrain import jpeg
@@ -57,7 +57,7 @@ def settings_for(seed: int, encoder: str = "cdnet", *pairs: str) -> Settings:
 
 def multiplications(settings: PretrainSettings, stored: bool) -> int:
     """For a tile's stored features, or else for one view in training."""
-    px = INSTANCE_PX if stored else settings.view_px
+    px = IMAGE_PX if stored else settings.view_px
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         network = describe_trained(settings).build()
         images = torch.zeros(1, 3, px, px), torch.zeros(1, 3, CONTEXT_FACTOR * px, CONTEXT_FACTOR * px)
@@ -99,7 +99,7 @@ def _write_slide(path: Path, tissue: np.ndarray) -> None:
     level = cv2.copyMakeBorder(tissue, 0, _MARGIN_PX, 0, 0, cv2.BORDER_CONSTANT, value=_GLASS)
     header = f"Aperio Image Library v12\r\n|AppMag = 20|MPP = {TILE_MPP}"
     options: dict[str, Any] = {"compression": "jpeg", "compressionargs": {"level": 95}, "maxworkers": 1}
-    tifffile.imwrite(path, level, tile=(INSTANCE_PX, INSTANCE_PX), description=header, metadata=None, **options)
+    tifffile.imwrite(path, level, tile=(IMAGE_PX, IMAGE_PX), description=header, metadata=None, **options)
 
 
 def colour_statistics(tissue: np.ndarray) -> list[np.ndarray]:
@@ -109,8 +109,8 @@ def colour_statistics(tissue: np.ndarray) -> list[np.ndarray]:
         top, left = top // px * px, left // px * px
         return np.concatenate(cv2.meanStdDev(tissue[top : top + px, left : left + px])).ravel()
 
-    corners = INSTANCE_PX * np.array(list(np.ndindex(*np.array(tissue.shape[:2]) // INSTANCE_PX)))
-    return [np.concatenate([of(*corner, TILE_PX), of(*corner, INSTANCE_PX)]) for corner in corners]
+    corners = IMAGE_PX * np.array(list(np.ndindex(*np.array(tissue.shape[:2]) // IMAGE_PX)))
+    return [np.concatenate([of(*corner, TILE_PX), of(*corner, IMAGE_PX)]) for corner in corners]
 
 
 def execute(request: Request) -> dict[str, Any]:

@@ -1,9 +1,9 @@
-"""Slide file to feature file with the full-size CD-Net, beside the usual loop, on the same tiles and hardware.
+"""Slide file to feature file with the full-size CD-Net, beside the baseline loop, on the same tiles and hardware.
 
     python -m benchmarks.embedding SLIDE_OR_FOLDER...
 
-The usual loop is a DataLoader with a worker on each core that reads with OpenSlide and resizes with Pillow, and the
-plain model. Both sides have their model loaded and the slide tiled before the clock starts, and start their workers
+The baseline loop is a DataLoader with a worker on each core that reads with OpenSlide and resizes with Pillow, and the
+reference model. Both sides have their model loaded and the slide tiled before the clock starts, and start their workers
 on it.
 """
 
@@ -17,10 +17,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.encoder import encoder_and_plain
-from benchmarks.plain import PlainCDNet
+from benchmarks.baseline_loop import feature_batches
+from benchmarks.encoder import encoder_and_reference
 from benchmarks.rates import best_rates, print_hardware
-from benchmarks.usual_loop import feature_batches
+from benchmarks.reference import ReferenceCDNet
 from cdnet.artifacts import tile_index
 from cdnet.config.settings import Settings, load_settings
 from cdnet.executors.local import LocalExecutor
@@ -35,9 +35,9 @@ from cdnet.slides.jobs import ReadJob
 from cdnet.stages import embed
 
 
-def usual(plain: PlainCDNet, tiled: TiledSlide, out: Path) -> None:
+def baseline(reference: ReferenceCDNet, tiled: TiledSlide, out: Path) -> None:
     job = ReadJob(tiled.slide.path, tiled.corners(), tiled.facts["size"])
-    features = list(feature_batches(plain, job, tiled.n_tiles, usable_cores()))
+    features = list(feature_batches(reference, job, tiled.n_tiles, usable_cores()))
     np.save(out, torch.cat(features).float().cpu())
 
 
@@ -62,15 +62,15 @@ def main() -> None:
     args = parser.parse_args()
     print_hardware()
     settings = load_settings()
-    network, plain = encoder_and_plain(settings.pretrain)
-    print("\n| Slide | Tiles | Usual loop, tiles/s | cdnet, tiles/s | Ratio |\n|---|--:|--:|--:|--:|")
+    network, reference = encoder_and_reference(settings.pretrain)
+    print("\n| Slide | Tiles | Baseline loop, tiles/s | cdnet, tiles/s | Ratio |\n|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         save_encoder(network.cpu(), encoder := Path(folder, "encoder"))
         for slide in (slide for source in args.slides for slide in find_slides([source])):
             run = tiled_run([slide.path], encoder, Path(folder, "store"), settings)
             for tiled in tile_index.usable(run, run.plan.slides):
                 out = Path(folder, "usual.npy")
-                works = {"usual": partial(usual, plain, tiled, out), "ours": partial(embed_anew, run)}
+                works = {"usual": partial(baseline, reference, tiled, out), "ours": partial(embed_anew, run)}
                 slow, fast = best_rates(tiled.n_tiles, args.rounds, works).values()
                 cells = f"{tiled.n_tiles:,} | {slow:,.1f} | {fast:,.1f} | {fast / slow:.2f}"
                 print(f"| {Path(slide.path).name} | {cells} |", flush=True)

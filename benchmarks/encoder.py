@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.plain import PlainCDNet
 from benchmarks.rates import DEVICE, ON_GPU, best_rates, drawn_tiles, print_hardware, print_table
+from benchmarks.reference import ReferenceCDNet
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.models.description import TRANSFORMER_SIZES, describe_trained
 from cdnet.models.encoder import Encoder
@@ -22,12 +22,12 @@ from cdnet.models.gpu import autocast
 _DISTINCT_TILES = 8
 
 
-def reference_model(settings: PretrainSettings) -> PlainCDNet:
+def reference_model(settings: PretrainSettings) -> ReferenceCDNet:
     size = TRANSFORMER_SIZES[settings.size]
-    return PlainCDNet(size["width"], size["heads"], size["depth"])
+    return ReferenceCDNet(size["width"], size["heads"], size["depth"])
 
 
-def encoder_and_plain(settings: PretrainSettings) -> tuple[Encoder, PlainCDNet]:
+def encoder_and_reference(settings: PretrainSettings) -> tuple[Encoder, ReferenceCDNet]:
     """Returns an encoder and the reference model, on the device and with the same random weights."""
     part = describe_trained(settings)
     reference = reference_model(settings)
@@ -42,14 +42,14 @@ def tiles_on_device(count: int) -> Tensor:
 
 
 @torch.no_grad()
-def least_cosine(encoder: Encoder, reference: PlainCDNet, tiles: Tensor) -> float:
+def least_cosine(encoder: Encoder, reference: ReferenceCDNet, tiles: Tensor) -> float:
     """Compares the encoder's features with the reference model's in float32. Call it before compiling that model."""
     exact = reference.from_tiles(tiles[:_DISTINCT_TILES])
     features = encoder.embed(tiles)[:_DISTINCT_TILES, 0]
     return F.cosine_similarity(features.double(), exact.double()).min().item()
 
 
-def reference_forward(reference: PlainCDNet, tiles: Tensor) -> Callable[[], Tensor]:
+def reference_forward(reference: ReferenceCDNet, tiles: Tensor) -> Callable[[], Tensor]:
     """Returns the baseline's work. On a GPU, this compiles the model's blocks in place."""
     if ON_GPU:
         reference.compile_blocks()
@@ -64,7 +64,7 @@ def reference_forward(reference: PlainCDNet, tiles: Tensor) -> Callable[[], Tens
 
 def main() -> None:
     print_hardware()
-    encoder, reference = encoder_and_plain(PretrainSettings())
+    encoder, reference = encoder_and_reference(PretrainSettings())
     tiles = tiles_on_device(256 if ON_GPU else 8)
     cosine = least_cosine(encoder, reference, tiles)
     baseline = "Reference, blocks compiled" if ON_GPU else "Reference"

@@ -61,7 +61,7 @@ def sustained_rate(work: Callable[[int], int], count: int, duration: float) -> f
         count = math.ceil(done * duration / elapsed)
 
 
-def plain_precision() -> str:
+def reference_precision() -> str:
     """Returns the precision of the reference model's matrix products on this device."""
     return str(training_precision(DEVICE)).removeprefix("torch.")
 

@@ -36,7 +36,7 @@ _RECIPE = ("size=small", "warm_start=vit_small_patch16_224.dino", f"max_steps={S
 
 
 def at_step_0(settings: PretrainSettings, folder: Path) -> str:
-    network = build_objective(plan_schedule(10**4, settings), Ranks(torch.device("cpu"))).product
+    network = build_objective(plan_schedule(10**4, settings), Ranks(torch.device("cpu"))).trained_network
     save_encoder(Encoder([describe_trained(settings)], [network]), folder)
     return str(folder)
 

@@ -209,8 +209,8 @@ def read_features(feature_set: Uri, slide_id: str) -> Bag:
 
 
 def _carry_out(command: Command, options: Options, **inputs: Any) -> Result:
-    from cdnet.cli.terminal import Terminal
     from cdnet.operations.commands import carry_out, make_request
+    from cdnet.terminal import Terminal
 
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"{command}() got an unexpected keyword argument {min(unknown)!r}")

@@ -5,7 +5,7 @@ import torch
 from benchmarks.gpu.results import Row
 from benchmarks.gpu.worker import Context
 from benchmarks.pretrain import time_whole_loop, write_drawn_pack
-from benchmarks.rates import DEVICE, ON_GPU, best_rate, plain_precision, release_memory
+from benchmarks.rates import DEVICE, ON_GPU, best_rate, reference_precision, release_memory
 from benchmarks.reference_dino import reference_step_alone
 from cdnet import compute
 
@@ -22,7 +22,7 @@ def measure(context: Context) -> None:
     # A smaller card is also slower, so it takes fewer steps.
     steps = workload.dino_steps // min(4, workload.largest_dino_batch // batch)
     settings = workload.network.model_copy(update={"batch_size": batch, "max_steps": steps, "processes": 1})
-    baseline = f"Reference step alone{', compiled and recorded' if ON_GPU else ''}, {plain_precision()}"
+    baseline = f"Reference step alone{', compiled and recorded' if ON_GPU else ''}, {reference_precision()}"
     row = Row(f"Whole DINO loop, batch {batch}", "tiles/s", baseline, context.target(_MUST), details={"steps": steps})
 
     pack = write_drawn_pack(context.folder / "pack", settings)
@@ -41,6 +41,6 @@ def batch_that_fits(largest: int) -> int:
         return largest
     free_gib = torch.cuda.mem_get_info(DEVICE)[0] / 2**30 - _SPARE_GIB
     batch = largest
-    while batch > 2 and batch * _REFERENCE_GIB_A_TILE[plain_precision()] > free_gib:
+    while batch > 2 and batch * _REFERENCE_GIB_A_TILE[reference_precision()] > free_gib:
         batch //= 2
     return batch

@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from benchmarks.encoder import encoder_and_plain, least_cosine, reference_forward, tiles_on_device
+from benchmarks.encoder import encoder_and_reference, least_cosine, reference_forward, tiles_on_device
 from benchmarks.gpu.results import Row
 from benchmarks.gpu.worker import Context
-from benchmarks.rates import ON_GPU, best_rate, plain_precision
+from benchmarks.rates import ON_GPU, best_rate, reference_precision
 from cdnet import compute
 
 _MUST = 2.3
@@ -15,9 +15,9 @@ _LEAST_COSINE = 0.999
 
 def measure(context: Context) -> None:
     batch = context.workload.encoder_batch
-    encoder, reference = encoder_and_plain(context.workload.network)
+    encoder, reference = encoder_and_reference(context.workload.network)
     tiles = tiles_on_device(batch)
-    baseline = f"Reference model{', blocks compiled' if ON_GPU else ''}, {plain_precision()}"
+    baseline = f"Reference model{', blocks compiled' if ON_GPU else ''}, {reference_precision()}"
     row = Row(f"Encoder, batch {batch}", "tiles/s", baseline, context.target(_MUST))
 
     with compute.recording() as row.compute:

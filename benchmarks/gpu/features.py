@@ -1,19 +1,19 @@
-"""Tiles a second from slide files to feature files, beside the usual loop of OpenSlide workers and the plain model."""
+"""Tiles a second from slide files to feature files, beside the baseline loop of OpenSlide workers and the reference model."""
 
 import math
 import time
 from pathlib import Path
 
+from benchmarks.baseline_loop import feature_batches, has_shared_memory
 from benchmarks.embedding import embed_anew, tiled_run
-from benchmarks.encoder import encoder_and_plain
+from benchmarks.encoder import encoder_and_reference
 from benchmarks.gpu import slides
 from benchmarks.gpu.decoders import JOINED, NVTIFF, expect_decoder
 from benchmarks.gpu.results import Row
 from benchmarks.gpu.worker import Context
 from benchmarks.gpu.workloads import WORKERS
-from benchmarks.plain import PlainCDNet
-from benchmarks.rates import plain_precision, release_memory
-from benchmarks.usual_loop import feature_batches, has_shared_memory
+from benchmarks.rates import reference_precision, release_memory
+from benchmarks.reference import ReferenceCDNet
 from cdnet import compute
 from cdnet.artifacts import tile_index
 from cdnet.config.settings import load_settings
@@ -33,13 +33,13 @@ def measure_jpeg2000(context: Context) -> None:
 
 def _measure(context: Context, kind: slides.Format, must: float) -> None:
     workload, folder = context.workload, context.folder
-    encoder, plain = encoder_and_plain(workload.network)
+    encoder, reference = encoder_and_reference(workload.network)
     save_encoder(encoder.cpu(), folder / "encoder")
-    baseline = f"{WORKERS} OpenSlide workers and the plain model, {plain_precision()}"
+    baseline = f"{WORKERS} OpenSlide workers and the reference model, {reference_precision()}"
     row = Row(f"Slide to features, {kind}", "tiles/s", baseline, context.target(must))
 
     job = slides.write_slide(folder / "baseline.svs", kind, workload.tiles_across)
-    row.baseline_rate = _usual_rate(plain, job, workload.seconds)
+    row.baseline_rate = _baseline_rate(reference, job, workload.seconds)
     row.details = {"baseline_uses_shared_memory": has_shared_memory(WORKERS)}
     context.save_row(row)
     release_memory()  # The embed step has a process of its own on a GPU.
@@ -69,10 +69,10 @@ def _measure(context: Context, kind: slides.Format, must: float) -> None:
     context.save_row(row)
 
 
-def _usual_rate(plain: PlainCDNet, job: ReadJob, seconds: float) -> float:
+def _baseline_rate(reference: ReferenceCDNet, job: ReadJob, seconds: float) -> float:
     """The workers deliver their batches in waves, so only whole waves are timed. The first holds the start-up."""
     endless = 10**6
-    batches = feature_batches(plain, job, endless, WORKERS)
+    batches = feature_batches(reference, job, endless, WORKERS)
 
     def wave() -> int:
         tiles = [len(next(batches).cpu()) for _ in range(WORKERS)]

@@ -31,9 +31,9 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Check the GPUs, decoders, store, slides and cluster rights before a long run."""
-    from cdnet.cli.terminal import printable
     from cdnet.config.settings import load_settings
     from cdnet.operations.doctor import access, examine, machine
+    from cdnet.wording import printable
 
     if account and not namespace:
         raise Refusal("--account needs --namespace.")

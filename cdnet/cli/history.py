@@ -34,9 +34,9 @@ def runs(
     as_json: Json = False,
 ) -> None:
     """List the store's runs, show one, or compare two. RUN is an id, or the start or end of one."""
-    from cdnet.cli.terminal import Terminal
     from cdnet.graph import history
     from cdnet.store.outputs import open_storage
+    from cdnet.terminal import Terminal
 
     storage = open_storage(store)
     match words or ["list"]:
@@ -89,10 +89,10 @@ def models(
 
 
 def _promote(storage: "Storage", name: str, project: str | None, target: str | None) -> "Registry":
-    from cdnet.cli.terminal import Terminal
     from cdnet.cohort.text import normalize_column
     from cdnet.graph.history import find_run
     from cdnet.promotion.manual import promote_by_hand
+    from cdnet.terminal import Terminal
 
     run = find_run(storage, name)
     if project not in (None, run.plan.project):

@@ -37,11 +37,12 @@ def create_or_change(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    from cdnet.cli.terminal import Terminal, printable
     from cdnet.cluster import schedules
     from cdnet.cluster.cron import Timetable, longest_gap, zone_named
     from cdnet.cluster.kubeflow import RunSpec
     from cdnet.pipelines.submission import package_of, parameters_of
+    from cdnet.terminal import Terminal
+    from cdnet.wording import printable
 
     terminal = Terminal()
     kubeflow = remote.connect(host, options["namespace"])
@@ -90,8 +91,8 @@ def create_or_change(
 @app.command("list")
 def list_(host: remote.Host, namespace: remote.Namespace = None, as_json: Json = False) -> None:
     """Show the schedules, and when each runs next."""
-    from cdnet.cli.terminal import printable
     from cdnet.cluster import schedules
+    from cdnet.wording import printable
 
     found = schedules.by_name(remote.connect(host, namespace)).values()
     if as_json:

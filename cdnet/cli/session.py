@@ -41,7 +41,7 @@ def call(function: Callable[..., Result], context: typer.Context, **changes: Any
 @contextmanager
 def terminal_session() -> Iterator[Listener]:
     """Sends progress, warnings and whatever libraries print to standard error."""
-    from cdnet.cli.terminal import Terminal
+    from cdnet.terminal import Terminal
 
     with Terminal() as terminal, redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: terminal.say(str(message), "yellow")

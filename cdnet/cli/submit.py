@@ -27,9 +27,9 @@ def submit(
     **options: Any,
 ) -> None:
     """Start a run on Kubeflow."""
-    from cdnet.cli.terminal import Terminal
     from cdnet.cluster.kubeflow import RunSpec, RunUnreachable
     from cdnet.pipelines.submission import package_of, parameters_of
+    from cdnet.terminal import Terminal
 
     terminal = Terminal()
     package = package_of(options["pipeline"], remote.cluster_options(options), terminal)

@@ -9,10 +9,10 @@ from torch import Tensor
 from cdnet.errors import Refusal
 from cdnet.models.encoder import Encoder
 from cdnet.models.layers import TOKEN_PX, Block, attention_weights
-from cdnet.models.network import INSTANCE_PX
+from cdnet.models.network import IMAGE_PX
 from cdnet.models.vit import ViT
 
-_CELLS = INSTANCE_PX // TOKEN_PX
+_CELLS = IMAGE_PX // TOKEN_PX
 
 
 @torch.no_grad()

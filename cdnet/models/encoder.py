@@ -13,7 +13,7 @@ from cdnet.geometry import TILE_PX
 from cdnet.models.description import Description, EncoderPart
 from cdnet.models.folding import fold_batch_norms
 from cdnet.models.inference import Inference, tile_features
-from cdnet.models.network import INSTANCE_PX, UNIT_MEAN, UNIT_STD, EncoderNetwork
+from cdnet.models.network import IMAGE_PX, UNIT_MEAN, UNIT_STD, EncoderNetwork
 from cdnet.models.wrapped import WrappedNetwork
 
 TIMM_INPUT = {"input_size": (3, TILE_PX, TILE_PX), "mean": UNIT_MEAN, "std": UNIT_STD, "crop_pct": 1.0}
@@ -64,7 +64,7 @@ class Encoder(nn.Module):
         return join_patches([self._inference(number).embed(tiles) for number in range(len(self.networks))])
 
     def _check_shape(self, tiles: Tensor) -> None:
-        shapes = [(3, px, px) for px in (INSTANCE_PX, 2 * INSTANCE_PX, TILE_PX) if px >= self.tile_px]
+        shapes = [(3, px, px) for px in (IMAGE_PX, 2 * IMAGE_PX, TILE_PX) if px >= self.tile_px]
         if tiles.shape[1:] not in shapes:
             raise ValueError(f"An encoder takes tiles of shape (B, 3, {TILE_PX}, {TILE_PX}), not {tuple(tiles.shape)}.")
 

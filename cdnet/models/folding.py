@@ -5,7 +5,7 @@ from torch import Tensor, fx, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from cdnet import compute
-from cdnet.models.network import INSTANCE_PX
+from cdnet.models.network import IMAGE_PX
 from cdnet.models.wrapped import pooled_output
 
 _ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.Hardswish: "hardswish", nn.SiLU: "swish"}
@@ -19,7 +19,7 @@ def fold_batch_norms(model: nn.Module) -> nn.Module:
     if not any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
         return model
     generator = torch.Generator().manual_seed(0)
-    probe = torch.randn(1, INSTANCE_PX, INSTANCE_PX, 3, generator=generator).permute(0, 3, 1, 2)
+    probe = torch.randn(1, IMAGE_PX, IMAGE_PX, 3, generator=generator).permute(0, 3, 1, 2)
     try:
         folded = _fold(model)
         expected = pooled_output(model, probe)

@@ -10,7 +10,7 @@ from cdnet.cuda_graphs import FixedBatches
 from cdnet.hardware import note_work
 from cdnet.models import gpu
 from cdnet.models.description import EncoderPart
-from cdnet.models.network import INSTANCE_PX, EncoderNetwork, shrink
+from cdnet.models.network import IMAGE_PX, EncoderNetwork, shrink
 from cdnet.models.precision import FLOAT16_TOLERANCE, error_over_spread, precision_on
 from cdnet.models.wrapped import WrappedNetwork
 
@@ -112,8 +112,8 @@ def tile_features(network: EncoderNetwork, grid: int, tiles: Tensor) -> Tensor:
 
 def _cut(tiles: Tensor, grid: int) -> Tensor:
     """Cuts tiles into images (B·grid², 3, 224, 224), which are channels last in memory if the tiles are."""
-    image = shrink(tiles, tiles.shape[2] // (grid * INSTANCE_PX))
-    image = image.unflatten(2, (grid, INSTANCE_PX)).unflatten(4, (grid, INSTANCE_PX))
+    image = shrink(tiles, tiles.shape[2] // (grid * IMAGE_PX))
+    image = image.unflatten(2, (grid, IMAGE_PX)).unflatten(4, (grid, IMAGE_PX))
     return image.permute(0, 2, 4, 3, 5, 1).flatten(0, 2).permute(0, 3, 1, 2)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from cdnet.geometry import CONTEXT_FACTOR, TILE_PX
 
-INSTANCE_PX = TILE_PX // CONTEXT_FACTOR
+IMAGE_PX = TILE_PX // CONTEXT_FACTOR
 """The side of the image that a network sees. CD-Net also sees the same tissue at 20×."""
 
 Colour = Sequence[float]

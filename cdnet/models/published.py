@@ -14,7 +14,7 @@ from cdnet.errors import Refusal
 from cdnet.models import hugging_face
 from cdnet.models.baselines import timm_arguments
 from cdnet.models.description import EncoderPart, HuggingFace, Preprocessing, Timm
-from cdnet.models.network import INSTANCE_PX, EncoderNetwork
+from cdnet.models.network import IMAGE_PX, EncoderNetwork
 from cdnet.models.wrapped import WrappedNetwork, pooled_output
 
 _SWIGLU = {"mlp_layer": "SwiGLUPacked"}
@@ -91,8 +91,8 @@ def _from_timm(
     spec: FrozenSpec, source: str, config: dict[str, Any], architecture: str, arguments: dict[str, Any]
 ) -> tuple[EncoderPart, EncoderNetwork]:
     arguments = {**arguments, "num_classes": 0}
-    if config.get("fixed_input_size") and tuple(config["input_size"][1:]) != (INSTANCE_PX, INSTANCE_PX):
-        arguments["img_size"] = INSTANCE_PX  # resizing the image instead would change its scale
+    if config.get("fixed_input_size") and tuple(config["input_size"][1:]) != (IMAGE_PX, IMAGE_PX):
+        arguments["img_size"] = IMAGE_PX  # resizing the image instead would change its scale
     model: Any = timm.create_model(source, pretrained=True, **timm_arguments(arguments)).eval()
     described = Timm(width=_width(model, spec), model=architecture, arguments=arguments)
     return _part(spec, described, model, model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
@@ -110,7 +110,7 @@ def _from_transformers(
 
 @torch.no_grad()
 def _width(model: nn.Module, spec: FrozenSpec) -> int:
-    output = pooled_output(model, torch.zeros(1, 3, INSTANCE_PX, INSTANCE_PX))
+    output = pooled_output(model, torch.zeros(1, 3, IMAGE_PX, IMAGE_PX))
     if output.ndim != 2:
         raise Refusal(
             f"The model '{spec.name}' returns the shape {tuple(output.shape[1:])} for an image, where an encoder must "

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from cdnet.models.gpu import compiled_when_fast
 from cdnet.models.layers import TOKEN_PX, Block, embed_tokens, initialise, keep_of_layer, linear, resize_positions
-from cdnet.models.network import INSTANCE_PX, UNIT_MEAN, UNIT_STD, Colour, EncoderNetwork
+from cdnet.models.network import IMAGE_PX, UNIT_MEAN, UNIT_STD, Colour, EncoderNetwork
 
 Fusion = tuple[nn.Linear, Tensor]
 """The fully connected layer that feeds one context block, and the detail tokens (B·n, 16, 24) that it reads."""
@@ -22,7 +22,7 @@ class ViT(EncoderNetwork):
         super().__init__(width, depth, mean, std)
         self.context_embed = nn.Conv2d(3, width, TOKEN_PX, TOKEN_PX)
         self.cls = nn.Parameter(torch.randn(1, 1, width) * 0.02)
-        self.context_pos = nn.Parameter(torch.randn(1, 1 + (INSTANCE_PX // TOKEN_PX) ** 2, width) * 0.02)
+        self.context_pos = nn.Parameter(torch.randn(1, 1 + (IMAGE_PX // TOKEN_PX) ** 2, width) * 0.02)
         self.context = nn.ModuleList(Block(width, heads) for _ in range(depth))
         self.norm = nn.LayerNorm(width, eps=1e-6)
         initialise(self)

@@ -13,7 +13,7 @@ from cdnet.models import published
 from cdnet.models.cdnet import CDNet
 from cdnet.models.description import describe_trained
 from cdnet.models.layers import TOKEN_PX
-from cdnet.models.network import INSTANCE_PX, EncoderNetwork
+from cdnet.models.network import IMAGE_PX, EncoderNetwork
 from cdnet.models.vit import ViT
 
 _OUR_NAMES = {
@@ -44,7 +44,7 @@ def start_from(network: ViT, name: str) -> None:
     network.load_state_dict(weights | _rescaled(weights, theirs, network), strict=False)
 
     # Heads, pooling, activation and the norms' epsilon do not show in the weights, so the features are compared.
-    image = torch.rand(1, 3, INSTANCE_PX, INSTANCE_PX, generator=torch.Generator().manual_seed(0))
+    image = torch.rand(1, 3, IMAGE_PX, IMAGE_PX, generator=torch.Generator().manual_seed(0))
     wanted = theirs.encode(image)
     got = ViT.encode(network, image)
     if not (got - wanted).norm() < 1e-3 * wanted.norm():

@@ -106,7 +106,7 @@ class Dino(Objective):
         ]
 
     @property
-    def product(self) -> EncoderNetwork:
+    def trained_network(self) -> EncoderNetwork:
         return self.teacher.network
 
     def step(self, step: int, batches: Iterator[list[Views]], count: int) -> StepMetrics:

@@ -17,7 +17,7 @@ from cdnet import compute
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.geometry import CONTEXT_FACTOR
 from cdnet.models import gpu
-from cdnet.models.network import INSTANCE_PX
+from cdnet.models.network import IMAGE_PX
 from cdnet.pretrain import views_cpu, views_gpu
 from cdnet.pretrain.jpeg import HOST_DECODER, BatchDecoder, decode
 from cdnet.pretrain.packs import Packs
@@ -90,8 +90,8 @@ class CpuViewMaker(_ViewMaker):
     def _sources(self, tile: np.ndarray, patch: int) -> list[np.ndarray]:
         """Returns the 224 px image that views are cropped from, and its detail if the network takes it."""
         if self.settings.grid > 1:
-            top, left = (INSTANCE_PX * place for place in divmod(patch, CONTEXT_FACTOR))
-            return [tile[top : top + INSTANCE_PX, left : left + INSTANCE_PX]]
+            top, left = (IMAGE_PX * place for place in divmod(patch, CONTEXT_FACTOR))
+            return [tile[top : top + IMAGE_PX, left : left + IMAGE_PX]]
         context = views_cpu.context_of(tile)
         return [context, tile] if self.with_detail else [context]
 

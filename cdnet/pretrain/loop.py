@@ -105,7 +105,7 @@ def train(job: Job, ranks: Ranks, on_progress: Callable[[Progress], None]) -> Tr
     objective = build_objective(schedule, ranks)
     checkpoints = Checkpoints(job.checkpoints, _run_digest(settings, packs))
     first_step, history = _resume(objective, checkpoints)
-    batches = samples(len(packs), schedule, objective.product.depth, first_step)
+    batches = samples(len(packs), schedule, objective.trained_network.depth, first_step)
     own_batches = (batch[part] for batch in batches for part in parts)
     threads = min(16, max(1, usable_cores() // ranks.on_this_node))
     loader = Loader(packs, own_batches, settings, ranks.device, threads)
@@ -153,8 +153,8 @@ def _resume(objective: Objective, checkpoints: Checkpoints) -> tuple[int, Histor
 
 
 def _write_encoder(objective: Objective, history: History, job: Job) -> None:
-    if not all(parameter.isfinite().all() for parameter in objective.product.parameters()):
+    if not all(parameter.isfinite().all() for parameter in objective.trained_network.parameters()):
         raise Refusal("Pre-training diverged in its last step: the weights are not finite. No encoder was written.")
     job.out.mkdir(parents=True, exist_ok=True)
     write_health(history, job.out / HEALTH_FILE)
-    save_encoder(Encoder([describe_trained(job.settings)], [objective.product]), job.out)
+    save_encoder(Encoder([describe_trained(job.settings)], [objective.trained_network]), job.out)

@@ -49,7 +49,7 @@ class Objective(nn.Module):
             object.__setattr__(self, "_ddp", ddp)  # As a submodule, it would put the student in the state twice.
 
     @property
-    def product(self) -> EncoderNetwork:
+    def trained_network(self) -> EncoderNetwork:
         """The network that is stored as the encoder when training ends."""
         return self.student.network
 

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from cdnet.config.pretrain import PretrainSettings
-from cdnet.models.network import INSTANCE_PX
+from cdnet.models.network import IMAGE_PX
 
 BLUR_RADIUS = 6
 LUMA = (0.299, 0.587, 0.114)
@@ -61,14 +61,14 @@ def view_recipes(settings: PretrainSettings) -> list[list[ViewRecipe]]:
         return [[large, large]]
     first = recipe(area=(0.4, 1.0), bicubic=True, jitter=(0.4, 0.4, 0.2, 0.1), blur=1.0)
     second = replace(first, blur=0.1, solarise=0.2)
-    local_px = 16 * max(2, round(px * 6 / INSTANCE_PX))  # 96 px beside large views of 224
+    local_px = 16 * max(2, round(px * 6 / IMAGE_PX))  # 96 px beside large views of 224
     local = replace(first, px=local_px, area=(0.05, 0.4), blur=0.5)
     return [[first, second], [local] * 8]
 
 
 def draw_windows(window_px: int, n: int, rng: np.random.Generator) -> np.ndarray:
     """Draws the corners (n, 2) of `n` tiles' windows. At the paper's size, the window is the whole image."""
-    return rng.integers(INSTANCE_PX - window_px + 1, size=(n, 2))
+    return rng.integers(IMAGE_PX - window_px + 1, size=(n, 2))
 
 
 def draw(recipe: ViewRecipe, windows: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -10,7 +10,7 @@ from torch import Tensor
 from cdnet.geometry import CONTEXT_FACTOR
 from cdnet.models.gpu import compiled_when_fast
 from cdnet.models.layers import cut_squares
-from cdnet.models.network import INSTANCE_PX
+from cdnet.models.network import IMAGE_PX
 from cdnet.pretrain.recipes import (
     BLUR_RADIUS,
     BRIGHTNESS,
@@ -56,7 +56,7 @@ def context_of(tiles: Tensor) -> Tensor:
 def patch_of(tiles: Tensor, which: Tensor) -> Tensor:
     """Returns one of each tile's sixteen 224 px patches."""
     tile = torch.arange(len(tiles), device=tiles.device)
-    return cut_squares(tiles, INSTANCE_PX)[tile, which // CONTEXT_FACTOR, which % CONTEXT_FACTOR]
+    return cut_squares(tiles, IMAGE_PX)[tile, which // CONTEXT_FACTOR, which % CONTEXT_FACTOR]
 
 
 def _field(choices: Tensor, name: str, index: int = 0) -> Tensor:

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 
@@ -91,8 +90,6 @@ def _check_warm_starts(run: Run) -> None:
     """Refuses published weights that do not fit the network before the packing, which may take hours."""
     for settings in run.plan.pretrainings.values():
         if settings.warm_start:
-            from cdnet.models.description import describe_trained
-            from cdnet.models.vit import ViT
-            from cdnet.models.warm_start import start_from
+            from cdnet.models.warm_start import check_warm_start
 
-            start_from(cast(ViT, describe_trained(settings).build()), settings.warm_start)
+            check_warm_start(settings)

@@ -13,7 +13,7 @@ from cdnet.config.pretrain import PretrainSettings
 from cdnet.errors import Refusal
 from cdnet.graph.run import Run
 from cdnet.graph.tiled_slide import TiledSlide
-from cdnet.pretrain.job import Progress, TrainingOutcome
+from cdnet.pretrain.job import Progress, TrainingOutcome, UnreadablePack
 from cdnet.pretrain.schedule import plan_schedule
 from cdnet.store import integrity
 from cdnet.store.outputs import Output
@@ -63,11 +63,9 @@ class Training:
             return train(
                 self.local_packs, self.run.settings.pretrain, checkpoints=checkpoints, out=out, on_progress=on_progress
             )
-        except Refusal as refusal:
-            # A refusal crosses processes as text, so only its words tell which pack it is about.
-            for output, path in zip(self.packs, self.local_packs, strict=True):
-                if str(path) in str(refusal):
-                    integrity.check([(output.uri(packs.FILE), path)])
+        except UnreadablePack as error:
+            output = self.packs[self.local_packs.index(error.path)]
+            integrity.check([(output.uri(packs.FILE), error.path)])
             raise
 
     def encoder(self) -> Output | None:

@@ -264,6 +264,6 @@ def test_a_figure_from_the_cpu_cannot_meet_a_target(monkeypatch, rate, used, sho
 )
 def test_the_dino_batch_fits_the_card(monkeypatch, gib, precision, batch):
     monkeypatch.setattr(dino, "ON_GPU", True)
-    monkeypatch.setattr(dino, "plain_precision", lambda: precision)
+    monkeypatch.setattr(dino, "reference_precision", lambda: precision)
     monkeypatch.setattr("torch.cuda.mem_get_info", lambda device: (gib << 30, gib << 30))
     assert dino.batch_that_fits(128) == batch

@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import cdnet.models  # noqa: F401
-from benchmarks.plain import PlainCDNet
+from benchmarks.reference import ReferenceCDNet
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.models.baselines import TNT
 from cdnet.models.cdnet import CDNet
@@ -19,7 +19,7 @@ from tests.models.helpers import relative_error, roughen, textured
 
 def with_reference(width=48, heads=2, depth=2):
     torch.manual_seed(0)
-    ours, reference = roughen(CDNet(width, heads, depth)), PlainCDNet(width, heads, depth)
+    ours, reference = roughen(CDNet(width, heads, depth)), ReferenceCDNet(width, heads, depth)
     reference.load_state_dict(ours.state_dict())
     return ours, reference
 
@@ -42,14 +42,14 @@ def test_parameter_counts_are_the_methods(changes, parameters):
 
 def test_the_reference_does_the_methods_arithmetic():
     with torch.device("meta"), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        PlainCDNet()(torch.empty(1, 3, 224, 224), torch.empty(1, 3, 896, 896))
+        ReferenceCDNet()(torch.empty(1, 3, 224, 224), torch.empty(1, 3, 896, 896))
     assert counter.get_total_flops() == 2 * 5_292_131_328
 
 
 @pytest.mark.parametrize(("name", "width"), [("cdnet_tiny", 96), ("cdnet_small", 384), ("cdnet_medium", 512)])
 def test_timm_builds_it_and_it_equals_the_reference(name, width):
     model, tiles = timm.create_model(name).eval(), textured(1)
-    reference = PlainCDNet(width, model.context[0].heads, model.depth)
+    reference = ReferenceCDNet(width, model.context[0].heads, model.depth)
     reference.load_state_dict(model.state_dict())
     with torch.inference_mode():
         features = model(tiles / 255)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.plain import PlainCDNet
+from benchmarks.reference import ReferenceCDNet
 from cdnet.models import detail, gpu
 from cdnet.models.cdnet import CDNet
 from cdnet.models.layers import Block
@@ -34,7 +34,7 @@ def compare_with_reference(device):
         for a, b in zip(*(torch.autograd.grad(y, inputs, upstream) for y in (got, wanted)), strict=True):
             assert relative_error(a, b) < tolerance
 
-    ours, reference, tiles = roughen(CDNet(48, 2, 2)).to(device), PlainCDNet(48, 2, 2).to(device), textured(2, 128)
+    ours, reference, tiles = roughen(CDNet(48, 2, 2)).to(device), ReferenceCDNet(48, 2, 2).to(device), textured(2, 128)
     reference.load_state_dict(ours.state_dict())
     regional, large = roughen(RegionalCDNet(48, 2, 1)).to(device), textured(1, 256).to(device)
     regions = regional(large)

@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
 
-from benchmarks.plain import PlainCDNet
+from benchmarks.reference import ReferenceCDNet
 from cdnet.models.attention import class_attention
 from cdnet.models.regions import RegionalCDNet
 from tests.models.helpers import relative_error, roughen, textured, untrained
@@ -10,7 +10,7 @@ from tests.models.helpers import relative_error, roughen, textured, untrained
 @torch.no_grad()
 def test_it_equals_the_reference_on_what_5x_lacks_with_each_regions_spread():
     torch.manual_seed(0)
-    ours, reference, tiles = roughen(RegionalCDNet(48, 2, 2)), PlainCDNet(48, 2, 2), textured(2) / 255
+    ours, reference, tiles = roughen(RegionalCDNet(48, 2, 2)), ReferenceCDNet(48, 2, 2), textured(2) / 255
     reference.load_state_dict(ours.state_dict())
     seen = {}
     reference.context[-1].register_forward_hook(lambda _, __, tokens: seen.update(cells=reference.norm(tokens)[:, 1:]))

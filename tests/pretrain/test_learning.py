@@ -67,7 +67,7 @@ def test_dino_beats_the_untrained_network(seed, lung, tmp_path):
     settings = recipe(seed=seed)
     with decoding_once():
         run(packs, settings, tmp_path)
-    start = build_objective(plan_schedule(len(Packs(packs)), settings), Ranks(CPU)).product
+    start = build_objective(plan_schedule(len(Packs(packs)), settings), Ranks(CPU)).trained_network
     trained = load_encoder(tmp_path / "out").networks[0]
     before, after = (np.mean([scores(network, *draw) for draw in held_out], 0) for network in (start, trained))
     print(f"neighbours {before[0]:.3f} -> {after[0]:.3f}, matching {before[1]:.3f} -> {after[1]:.3f}")

@@ -51,7 +51,9 @@ def test_every_encoder_trains_and_accumulation_changes_nothing(encoder, packs, t
     settings, reports = quick(encoder=encoder, max_steps=4), []
     assert run(packs, settings, tmp_path / "whole", reports.append) == TrainingOutcome(4, 0)
     run(packs, settings.model_copy(update={"micro_batch_size": 2}), tmp_path / "parts")
-    start = build_objective(plan_schedule(18, settings), Ranks(torch.device("cpu"))).product.state_dict().values()
+    start = (
+        build_objective(plan_schedule(18, settings), Ranks(torch.device("cpu"))).trained_network.state_dict().values()
+    )
     moved = weights(tmp_path / "whole") - torch.cat([value.flatten() for value in start])
     assert (weights(tmp_path / "parts") - weights(tmp_path / "whole")).norm() < 0.05 * moved.norm()
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks.plain import PlainCDNet
+from benchmarks.reference import ReferenceCDNet
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.pretrain.dino import DinoHead
 from cdnet.pretrain.health import effective_rank
@@ -45,7 +45,7 @@ def test_dino_steps_equal_the_method_written_out(views, terms, packs):
     )
     schedule = plan_schedule(18, settings)
     ours = build_objective(schedule, Ranks(CPU))
-    student = torch.nn.ModuleList([PlainCDNet(96, 3, 2), copy.deepcopy(ours.student.head)])
+    student = torch.nn.ModuleList([ReferenceCDNet(96, 3, 2), copy.deepcopy(ours.student.head)])
     student[0].load_state_dict(ours.student.network.state_dict())
     teacher, centre = copy.deepcopy(student).requires_grad_(False), 0
     start = {name: value.clone() for name, value in student.named_parameters()}

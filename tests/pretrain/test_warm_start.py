@@ -31,7 +31,7 @@ def publish_vit(folder, seed=0, **changes):
 
 
 def at_step_0(settings):
-    return build_objective(plan_schedule(18, settings), Ranks(torch.device("cpu"))).product
+    return build_objective(plan_schedule(18, settings), Ranks(torch.device("cpu"))).trained_network
 
 
 @pytest.mark.parametrize("name", ["cdnet", "cdnet-regions", "vit@5x"])

@@ -33,7 +33,7 @@ class ReferenceBlock(nn.Module):
         return x + self.fc2(F.gelu(self.fc1(self.norm2(x))))
 
 
-class PlainCDNet(nn.Module):
+class ReferenceCDNet(nn.Module):
     """Takes context (B, 3, 16g, 16g) and detail (B, 3, 64g, 64g); returns the class token."""
 
     def __init__(self, dim1: int = 384, heads1: int = 6, depth: int = 12) -> None:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from benchmarks.plain import PlainCDNet
 from benchmarks.rates import DEVICE, ON_GPU
 from benchmarks.reading import openslide_tile
+from benchmarks.reference import ReferenceCDNet
 from cdnet.geometry import TILE_PX
 from cdnet.models.gpu import autocast
 from cdnet.slides.jobs import ReadJob
@@ -43,7 +43,7 @@ class OpenSlideTiles(Dataset):
         return openslide_tile(self.slide, (x, y), self.job.size)
 
 
-def feature_batches(reference: PlainCDNet, job: ReadJob, length: int, workers: int) -> Generator[Tensor]:
+def feature_batches(reference: ReferenceCDNet, job: ReadJob, length: int, workers: int) -> Generator[Tensor]:
     """Yields the features of `length` tiles, on the device. The workers start with the first batch."""
     # Forking this process is unsafe once CUDA or its threads have started, so a fresh server forks the workers.
     processes = multiprocessing.get_context("forkserver")
@@ -70,6 +70,6 @@ def has_shared_memory(workers: int) -> bool:
 
 
 @torch.no_grad()
-def _features(reference: PlainCDNet, batch: Tensor) -> Tensor:
+def _features(reference: ReferenceCDNet, batch: Tensor) -> Tensor:
     with autocast(DEVICE):
         return reference.from_tiles(batch.to(DEVICE, non_blocking=True).permute(0, 3, 1, 2))
