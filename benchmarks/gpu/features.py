@@ -1,4 +1,4 @@
-"""Tiles a second from slide files to feature files, beside the baseline loop of OpenSlide workers and the reference model."""
+"""Tiles a second from slide files to feature files, beside a loop of OpenSlide workers and the reference model."""
 
 import math
 import time
