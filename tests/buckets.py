@@ -21,7 +21,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import pytest
 
-from cdnet.store import bucket, clients
+from cdnet.store.backends import gcs as gcs_backend
 
 FAULTS = ("429", "503", "cut", "corrupt", "lost")
 """`corrupt` flips a byte of a download or an upload; `lost` carries a request out and drops the answer."""
@@ -43,10 +43,10 @@ class Access:
     uniform: bool = True
 
     def refusal(self, request):
-        """The service's answer, if it does not allow the request."""
+        """Returns the service's answer if it does not allow the request."""
         if request.token == FEDERATED_TOKEN and not self.uniform:
             return _error(412, _NEEDS_UNIFORM_ACCESS)
-        is_public = self.public is not None and bucket.split(request.uri)[1].startswith(self.public)
+        is_public = self.public is not None and _split(request.uri)[1].startswith(self.public)
         if request.token in self.members or (is_public and request.kind not in ("upload", "delete")):
             return None
         return _error(403 if request.token else 401)
@@ -55,11 +55,11 @@ class Access:
 @dataclass
 class Request:
     kind: str
-    """download, stat, list, upload or delete."""
+    """One of download, stat, list, upload and delete."""
     uri: str
     ranged: bool
     size: int = 0
-    """Of the answer."""
+    """The number of bytes in the answer."""
     token: str | None = None
 
 
@@ -101,8 +101,8 @@ class Service:
         return f"gs://{name}"
 
     def put(self, uri, data):
-        """Creates or replaces an object, past the proxy."""
-        root, name = bucket.split(uri)
+        """Creates or replaces an object, bypassing the proxy."""
+        root, name = _split(uri)
         path = f"/upload/storage/v1/b/{root}/o?uploadType=resumable&name={quote(name, safe='')}"
         _, headers, _ = self.forward("POST", path, {}, b"")
         where = urlsplit(headers["Location"])
@@ -111,14 +111,14 @@ class Service:
         return uri
 
     def upload(self, source, uri):
-        """A file, or all that is under a folder."""
+        """Uploads a file, or all that is under a folder."""
         for path in [source] if Path(source).is_file() else Path(source).rglob("*"):
             if Path(path).is_file():
                 self.put(f"{uri}/{Path(path).relative_to(source)}".removesuffix("/."), Path(path).read_bytes())
         return uri
 
     def downloaded(self, prefix=""):
-        """Bytes of content that were sent from under this URI."""
+        """Returns how many bytes of content were sent from under this URI."""
         return sum(r.size for r in self.requests if r.kind == "download" and r.uri.startswith(prefix))
 
     def stop(self):
@@ -137,13 +137,13 @@ class Service:
                 connection.close()
 
     def answer(self, method, path, headers, body):
-        """The status, headers and body to send, and the fault to send them with."""
+        """Returns the status, headers and body to send, and the fault to send them with."""
         query = dict(parse_qsl(urlsplit(path).query))
         with self._lock:
             request = self._describe(method, path, query, headers, body)
             request.token = {name.lower(): value.split(" ")[-1] for name, value in headers.items()}.get("authorization")
             self.requests.append(request)
-            access = self._access.get(bucket.split(request.uri)[0])
+            access = self._access.get(_split(request.uri)[0])
             if access and (refusal := access.refusal(request)):
                 return *refusal, None
             fault = self._pick_fault(request)
@@ -209,7 +209,7 @@ class Service:
         return status, headers, body
 
     def _generation(self, uri):
-        root, name = bucket.split(uri)
+        root, name = _split(uri)
         return self._emulator._storage.objects.get(root, {}).get(name, {}).get("generation")
 
 
@@ -245,6 +245,12 @@ class _Handler(BaseHTTPRequestHandler):
     do_GET = do_POST = do_PUT = do_DELETE = relay
 
 
+def _split(uri):
+    """Returns the bucket's name and the object's."""
+    bucket, _, name = uri.removeprefix("gs://").partition("/")
+    return bucket, name
+
+
 def _error(status, message=None):
     body = {"error": {"code": status, "message": message or http.client.responses[status]}}
     return status, {"Content-Type": "application/json"}, json.dumps(body).encode()
@@ -255,18 +261,18 @@ def _flip(data, at):
 
 
 def forget_clients():
-    """So that the next request reads the environment again."""
-    clients.default_client.cache_clear()
-    clients.anonymous_client.cache_clear()
+    """Makes the next request read the environment again."""
+    gcs_backend.default_client.cache_clear()
+    gcs_backend.anonymous_client.cache_clear()
 
 
 @pytest.fixture(scope="session")
 def gcs_server():
-    """For fixtures of wider scope than a test. It stays the session's storage host once it has started."""
+    """The service, for fixtures of wider scope than a test. It stays the session's storage host once it has started."""
     service = Service()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STORAGE_EMULATOR_HOST", service.url)
-        patch.setattr("cdnet.store.service._FIRST_WAIT_SECONDS", 1e-4)
+        patch.setattr(gcs_backend, "_FIRST_WAIT_SECONDS", 1e-4)
         forget_clients()
         yield service
     service.stop()

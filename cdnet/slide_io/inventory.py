@@ -1,8 +1,10 @@
-"""What each slide's files contain, so that work is reused for the same bytes and redone for others."""
+"""Finding a run's slides and identifying their content, so that work is reused for the same bytes only."""
 
+import errno
 import filecmp
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from cdnet.cohort.text import normalize_name
@@ -11,112 +13,142 @@ from cdnet.errors import Refusal
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.run import Run
 from cdnet.parallel import map_concurrently, thread_pool
-from cdnet.slide_io.slide_cache import size_of, stamp
-from cdnet.slide_io.sources import Found, slides_in
+from cdnet.slide_io.slide_cache import size_of
+from cdnet.slide_io.sources import FoundSlide, slides_in
 from cdnet.slides.discover import EXTENSIONS, gather
 from cdnet.slides.unread import unread_files
 from cdnet.store import uris
+from cdnet.store.backends import storage_at
+from cdnet.store.backends.remote import ObjectGone
 from cdnet.store.fingerprints import Fingerprints
 from cdnet.store.keys import digest, file_digest
+from cdnet.store.storage import ObjectInfo
 from cdnet.wording import examples
 
-_READERS = 8
+_CHECKSUM_THREADS = 8
 
 
-def find(places: Sequence[str], storage: StorageSettings, warn: Callable[[str], None] | None = None) -> list[Found]:
-    """`warn` is told of the files that might be slides and are not read."""
+def find(
+    places: Sequence[str], settings: StorageSettings, warn: Callable[[str], None] | None = None
+) -> list[FoundSlide]:
+    """Returns the slides in these files, folders and manifests. `warn` is told of unread files that might be slides."""
     sources = [uris.absolute(place) for place in places]
-    # A cohort may be named slide by slide, and each is then a request.
-    single = [uri for uri in sources if uris.is_bucket(uri) and uri.lower().endswith(EXTENSIONS) and uri[-4:] != ".dcm"]
-    known = dict(zip(single, map_concurrently(lambda uri: list(slides_in(uri, storage)), single), strict=True))
+    # A remote cohort may be named slide by slide. Each takes a request, so they are looked up concurrently.
+    single = list(filter(_is_one_remote_slide, sources))
+    looked_up = dict(zip(single, map_concurrently(lambda uri: slides_in(uri, settings), single), strict=True))
     seen: list[str] = []
-    slides = gather(sources, lambda uri: known.get(uri) or slides_in(uri, storage, seen))
+    slides = gather(sources, lambda uri: looked_up.get(uri) or slides_in(uri, settings, seen))
     if warn:
         for message in unread_files(seen, slides):
             warn(message)
-    return [_escaped(slide) for slide in slides]
+    return [_fail_unless_text(slide) for slide in slides]
 
 
-def take(files: Sequence[Found], run: Run, remember: bool, only_twins: bool = False) -> list[PlannedSlide]:
-    """A bucket states its objects' sizes and checksums, so none of them is read.
+def take(found: Sequence[FoundSlide], run: Run, remember: bool, only_twins: bool = False) -> list[PlannedSlide]:
+    """Returns the slides with digests of their content. No file is read whose checksum its bucket states.
 
-    With `only_twins`, the contents tell these slides apart, but match nothing that is stored.
+    With `only_twins`, only files of equal size are read. The digests then tell these slides apart, which is enough
+    for a first dry run, but match nothing that is stored.
     """
-    regions = _regions(files, run)
-    on_disk = [Path(name) for file in files if not file.blobs for name in file.files]
-    fingerprints = Fingerprints(run.store.storage, on_disk, remember, only_twins)
+    regions = _region_files(found, run)
+    fingerprints = Fingerprints(run.store.storage, _existing_objects(found), remember, only_twins)
 
-    def describe(file: Found) -> PlannedSlide:
-        slide = PlannedSlide(slide_id=file.slide_id, path=file.path, content=digest("unreadable", file.path))
-        slide.unreadable = file.fault and f"unreadable: {file.fault}"
+    def describe(source: FoundSlide) -> PlannedSlide:
+        slide = PlannedSlide(slide_id=source.slide_id, path=source.path, content=digest("unreadable", source.path))
+        if source.problem:
+            slide.unreadable = f"unreadable: {source.problem}"
         try:
-            if file.blobs:
-                slide.stamps = {blob.uri: (blob.size, blob.generation) for blob in file.blobs}
-                slide.content = digest([(blob.size, blob.crc32c) for blob in file.blobs])
-            else:
-                slide.stamps = {name: stamp(Path(name)) for name in file.files}
-                slide.content = digest([fingerprints.of(Path(name)) for name in file.files])
+            objects = _objects_of(source)
+            slide.stamps = {file: info.stamp for file, info in zip(source.files, objects, strict=True)}
+            slide.content = digest([fingerprints.of(info) for info in objects])
             if not size_of(slide):
-                slide.content = digest("empty", file.path)  # failed downloads are not copies of one slide
-            if outline := regions.get(normalize_name(file.slide_id)):
-                slide.regions = uris.join(uris.absolute(str(run.settings.cohort.regions)), outline.name)
-                slide.regions_content = file_digest(outline)
-        except OSError as error:
+                slide.content = digest("empty", source.path)  # Failed downloads are not copies of one slide.
+            region_file = regions.get(source.slide_id)
+            if region_file:
+                slide.regions = uris.join(uris.absolute(str(run.settings.cohort.regions)), region_file.name)
+                slide.regions_content = file_digest(region_file)
+        except (OSError, ObjectGone) as error:
             slide.unreadable = f"unreadable: {error}"
         return slide
 
     slides = []
-    with thread_pool(_READERS) as pool:
-        for slide in pool.map(describe, files):
+    with thread_pool(_CHECKSUM_THREADS) as pool:
+        for slide in pool.map(describe, found):
             slides.append(slide)
-            run.progress("checksum", len(slides), len(files))
+            run.progress("checksum", len(slides), len(found))
     return slides
 
 
 def refuse_copies(slides: Sequence[PlannedSlide]) -> None:
-    """The same slide under two patients could be trained on and tested; under two labels, one is wrong."""
-    first: dict[str, PlannedSlide] = {}
+    """Refuses one slide under two patients, which could be both trained on and tested, or under two labels."""
+    first_by_content: dict[str, PlannedSlide] = {}
     for slide in slides:
-        other = first.setdefault(slide.content, slide)
+        first = first_by_content.setdefault(slide.content, slide)
         for what in ("patient", "label"):
-            one, two = getattr(other.case, what), getattr(slide.case, what)
-            files = zip(other.stamps, slide.stamps, strict=True)
-            if one != two and all(_are_identical(*pair) for pair in files):
+            one = getattr(first.case, what)
+            other = getattr(slide.case, what)
+            if one != other and all(map(_are_identical, first.stamps, slide.stamps)):
                 raise Refusal(
-                    f"Slides {other.slide_id} and {slide.slide_id} are identical, "
-                    f"but one has the {what} {one} and the other {two}. Remove the copy or correct the sheet."
+                    f"Slides {first.slide_id} and {slide.slide_id} are identical, "
+                    f"but one has the {what} {one} and the other {other}. Remove the copy or correct the sheet."
                 )
 
 
-def _escaped(slide: Found) -> Found:
-    """A name that is not UTF-8 fits in no table."""
-    if not any("\udc80" <= mark <= "\udcff" for mark in "".join(slide.files)):
+def _is_one_remote_slide(uri: str) -> bool:
+    # A DICOM file stands for a series, which takes a listing of its folder.
+    return uris.is_bucket(uri) and uri.lower().endswith(EXTENSIONS) and not uri.endswith(".dcm")
+
+
+def _fail_unless_text(slide: FoundSlide) -> FoundSlide:
+    """Marks a slide as unreadable if its path is not UTF-8, which no table can hold."""
+    if uris.is_text("".join(slide.files)):
         return slide
-    slide_id, path = (os.fsencode(text).decode(errors="backslashreplace") for text in (slide.slide_id, slide.path))
-    return Found(slide_id, path, (), fault="its path is not UTF-8 text. Rename it.")
+    problem = "its path is not UTF-8 text. Rename it."
+    return FoundSlide(uris.escaped(slide.slide_id), uris.escaped(slide.path), (), problem=problem)
+
+
+def _objects_of(slide: FoundSlide) -> Sequence[ObjectInfo]:
+    """Describes a slide's files: remote ones as the search saw them, and local ones as they are now."""
+    if slide.objects:
+        return slide.objects
+    objects = []
+    for file in slide.files:
+        info = storage_at(file).stat()
+        if info is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), file)
+        objects.append(info)
+    return objects
+
+
+def _existing_objects(slides: Sequence[FoundSlide]) -> Iterator[ObjectInfo]:
+    for slide in slides:
+        with suppress(OSError):  # The slide fails by name when it is described.
+            yield from _objects_of(slide)
 
 
 def _are_identical(one: str, other: str) -> bool:
-    """Of two files with one size and checksum. In a bucket, that has to do."""
+    """Compares two files of equal size and checksum. A remote file is not fetched for this, and counts as equal."""
     return uris.is_bucket(one) or uris.is_bucket(other) or filecmp.cmp(one, other, shallow=False)
 
 
-def _regions(files: Sequence[Found], run: Run) -> dict[str, Path]:
-    if not (uri := run.settings.cohort.regions):
+def _region_files(slides: Sequence[FoundSlide], run: Run) -> dict[str, Path]:
+    """Returns each slide's GeoJSON file in `cohort.regions`, by slide id."""
+    uri = run.settings.cohort.regions
+    if not uri:
         return {}
-    found = {}
+    by_name = {}
     for path in sorted(uris.local_path(uri).glob("*")):
         if path.suffix.lower() in (".geojson", ".json") and not path.name.startswith("."):
-            found[normalize_name(path.stem)] = path
-    regions, whole = {}, []
-    for file in files:
+            by_name[normalize_name(path.stem)] = path
+    regions = {}
+    for slide in slides:
         # QuPath names an export after the image, extension included.
-        if outline := found.get(normalize_name(file.slide_id)) or found.get(normalize_name(Path(file.path).name)):
-            regions[normalize_name(file.slide_id)] = outline
-        else:
-            whole.append(file.slide_id)
+        file = by_name.get(normalize_name(slide.slide_id)) or by_name.get(normalize_name(Path(slide.path).name))
+        if file:
+            regions[slide.slide_id] = file
     if not regions:
         raise Refusal(f"cohort.regions is {uri}, which holds no file named SLIDE_ID.geojson for any of the slides.")
-    if whole:
-        run.warn(f"No regions for these slides, which are tiled whole: {examples(whole)}")
+    without = [slide.slide_id for slide in slides if slide.slide_id not in regions]
+    if without:
+        run.warn(f"{uri} has no regions for these slides, so they are tiled whole: {examples(without)}")
     return regions

@@ -1,31 +1,36 @@
-"""Tiling a bucket's slide from a partial copy: its TIFF directories, and the small level that tiling reads.
+"""Tiling a remote slide from a partial copy: its TIFF directories, and the small level that tiling reads.
 
-The decoder is told which levels the copy holds, and asks for a larger one rather than read it.
+The decoder is told which levels the copy holds. If it needs a larger one, it asks for that instead of reading it.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import IO, cast
 
 import numpy as np
 
 from cdnet.graph.plan import PlannedSlide
-from cdnet.slide_io.slide_cache import CHANGED, SlideCache, planned_blob, renamed
+from cdnet.slide_io.slide_cache import CHANGED, SlideCache, planned_object, with_slide_uri
 from cdnet.slides.directories import Malformed, Tag, directories
 from cdnet.slides.discover import TIFF_EXTENSIONS
 from cdnet.slides.jobs import IndexJob, TileIndex
-from cdnet.store import bucket, uris
-from cdnet.store.partial import PartialFile, TooMuch
+from cdnet.store import uris
+from cdnet.store.backends.remote import ObjectGone
+from cdnet.store.partial import OverBudget, PartialFile
+from cdnet.store.storage import ObjectInfo
 
-_MOST_SHARE = 1 / 3
-"""Of a file. Ranges are read twice, so beyond this a checked download of the whole is about as cheap."""
+_MAX_FRACTION = 1 / 3
+"""The most of a file to fetch by ranges. Each range is read twice, so beyond this a whole download is as cheap."""
 
 Indexer = Callable[[IndexJob], TileIndex]
 
 
 @dataclass(frozen=True)
-class _Level:
+class _LevelBytes:
+    """Where in the file a pyramid level's stored tiles are."""
+
     width: int
     offsets: np.ndarray
     lengths: np.ndarray
@@ -35,49 +40,58 @@ class _Level:
 
 
 def index_remote(slide: PlannedSlide, job: IndexJob, index: Indexer, cache: SlideCache) -> TileIndex:
-    """The index that the same bytes give on disk."""
-    try:
-        if slide.path.lower().endswith(TIFF_EXTENSIONS):
-            with suppress(TooMuch):
-                if found := _by_ranges(planned_blob(slide, slide.path), job, index, cache):
+    """Returns the tile index that the same bytes give on disk, and fetches the whole slide only if it has to."""
+    if slide.path.lower().endswith(TIFF_EXTENSIONS):
+        try:
+            with suppress(OverBudget):
+                found = _index_by_ranges(planned_object(slide, slide.path), job, index, cache)
+                if found:
                     return found
-    except bucket.Gone:
-        return TileIndex("failed", CHANGED)
+        except ObjectGone:
+            return TileIndex("failed", CHANGED)
     with cache.whole(slide) as path:
         if not path:
             return TileIndex("failed", CHANGED)
         found = index(replace(job, path=path))
-    return replace(found, reason=found.reason and renamed(found.reason, path, slide))
+    return replace(found, reason=found.reason and with_slide_uri(found.reason, path, slide))
 
 
-def _by_ranges(blob: bucket.Blob, job: IndexJob, index: Indexer, cache: SlideCache) -> TileIndex | None:
-    if blob.gzipped:
+def _index_by_ranges(info: ObjectInfo, job: IndexJob, index: Indexer, cache: SlideCache) -> TileIndex | None:
+    """Returns None if the whole file is needed."""
+    if info.is_gzipped:
         return None
-    most = int(blob.size * _MOST_SHARE)
-    with cache.room(most) as folder, PartialFile(blob, path := folder / uris.name(blob.uri), most) as file:
+    budget = int(info.size * _MAX_FRACTION)
+    with cache.room(budget) as folder, PartialFile(info, folder / uris.name(info.uri), budget) as file:
         levels = _levels(file)
         # OpenSlide may try its decoder on a level's first tile as it opens a slide, and hashes the smallest level.
         file.fetch(next(level.spans()) for level in levels)
-        held, wanted = 0, min((level.width for level in levels), default=0)
-        while wanted > held:
-            held = wanted
-            file.fetch(span for level in levels if level.width <= held for span in level.spans())
-            found = index(replace(job, path=str(path), held_width=held))
+        held_width = 0
+        wanted_width = min((level.width for level in levels), default=0)
+        while wanted_width > held_width:
+            held_width = wanted_width
+            file.fetch(chain.from_iterable(level.spans() for level in levels if level.width <= held_width))
+            found = index(replace(job, path=file.name, held_width=held_width))
             if found.wanted_width is None:
                 return found if found.width else None  # Only the whole file can show why it does not open.
-            wanted = found.wanted_width
+            wanted_width = found.wanted_width
     return None
 
 
-def _levels(file: PartialFile) -> list[_Level]:
-    """Fetches every directory with all its values. Gives no levels unless each can certainly be read alone."""
+def _levels(file: PartialFile) -> list[_LevelBytes]:
+    """Fetches every TIFF directory with its values. Returns no levels unless each can certainly be read alone."""
+    levels = []
     try:
         found = directories(cast(IO[bytes], file))
-        file.fetch((field.start, field.length) for directory in found for field in directory.fields.values())
-        tiled = [directory for directory in found if Tag.TILE_WIDTH in directory.fields]
-        levels = [_Level(d.number(Tag.WIDTH), d.numbers(Tag.TILE_OFFSETS), d.numbers(Tag.TILE_LENGTHS)) for d in tiled]
+        fields = chain.from_iterable(directory.fields.values() for directory in found)
+        file.fetch((field.start, field.length) for field in fields)
+        for directory in found:
+            if Tag.TILE_WIDTH in directory.fields:
+                width = directory.number(Tag.WIDTH)
+                offsets = directory.numbers(Tag.TILE_OFFSETS)
+                levels.append(_LevelBytes(width, offsets, directory.numbers(Tag.TILE_LENGTHS)))
         is_aperio = bool(found) and found[0].text(Tag.DESCRIPTION).startswith("Aperio")
     except Malformed:
         return []
-    # Over a tile of no bytes, OpenSlide paints every smaller level of an Aperio file from the larger ones.
-    return [] if is_aperio and not all(level.lengths.all() for level in levels) else levels
+    # Where an Aperio file has a tile of no bytes, OpenSlide paints every smaller level from the larger ones.
+    has_empty_tile = not all(level.lengths.all() for level in levels)
+    return [] if is_aperio and has_empty_tile else levels

@@ -1,4 +1,4 @@
-"""One pass over slides' pixels that makes outputs for each: the loop that packing and embedding share."""
+"""One pass over slides' pixels that writes outputs for each slide: the loop that packing and embedding share."""
 
 import functools
 from collections import deque
@@ -17,7 +17,7 @@ from cdnet.geometry import TILE_PX
 from cdnet.graph.run import Run
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.slide_io.devices import devices
-from cdnet.slide_io.slide_cache import CHANGED, Copy, SlideCache, is_unchanged, renamed
+from cdnet.slide_io.slide_cache import CHANGED, LocalSlide, SlideCache, is_unchanged, with_slide_uri
 from cdnet.slides.jobs import ReadJob, SlideEnd, TileBatch
 from cdnet.store.outputs import Attempt
 
@@ -26,75 +26,92 @@ if TYPE_CHECKING:
 
     from cdnet.slides.stream import TileStreamer
 
-_COMMITS = 4
+_CONCURRENT_COMMITS = 4
 
 
-class Writer(Protocol):
+class TileWriter(Protocol):
+    """Writes one output of one slide, such as its pack or its features, from batches of tiles."""
+
     def add(self, xy: np.ndarray, pixels: "Tensor") -> None: ...
 
 
 class SlideFault(Exception):
-    """Raised by a writer to fail the slide at hand and no other."""
+    """A writer raises this to fail the current slide and no other."""
 
 
 @dataclass(frozen=True)
 class Order:
-    """Tiles of a slide, and for each output's key a way to open its writer in a folder."""
+    """The tiles to read from one slide, and the outputs to make from them."""
 
     tiled: TiledSlide
     xy: np.ndarray
-    outputs: Mapping[str, Callable[[Path], AbstractContextManager[Writer]]]
+    outputs: Mapping[str, Callable[[Path], AbstractContextManager[TileWriter]]]
+    """For each output's key, a function that opens its writer in a folder."""
 
 
 @dataclass
-class _Open:
+class _SlideInProgress:
+    """The unfinished outputs of a slide that is being read."""
+
     attempts: list[Attempt] = field(default_factory=list)
-    writers: list[Writer] = field(default_factory=list)
-    folders: ExitStack = field(default_factory=ExitStack)
-    files: ExitStack = field(default_factory=ExitStack)
-    tiles: int = 0
-    fault: str | None = None
+    writers: list[TileWriter] = field(default_factory=list)
+    open_attempts: ExitStack = field(default_factory=ExitStack)
+    open_writers: ExitStack = field(default_factory=ExitStack)
+    n_tiles: int = 0
+    problem: str | None = None
 
     def close(self) -> None:
-        with self.folders, suppress(SlideFault):
-            self.files.close()
+        """Closes the writers, and removes the attempts that were not committed."""
+        with self.open_attempts, suppress(SlideFault):
+            self.open_writers.close()
+
+    def commit(self, end: SlideEnd) -> None:
+        with closing(self):
+            for attempt in self.attempts:
+                rows = sum(pq.read_metadata(file).num_rows for file in attempt.folder.glob("*.parquet"))
+                attempt.commit(n_tiles=self.n_tiles, n_damaged=end.damaged, reader=end.reader, rows=rows)
 
 
 def read_into(
     run: Run, stage: str, orders: Sequence[Order], batch_size: int, device: str = "cpu", px: int = TILE_PX
 ) -> dict[str, str]:
-    """Commits each slide's outputs as soon as it ends. Returns why the others failed, by slide id."""
-    cache = SlideCache(run.settings.storage, 1 if device == "cpu" else len(devices()))
+    """Commits each slide's outputs as soon as it has been read. Returns why the other slides failed, by slide id."""
+    cache = SlideCache(run.settings.storage, tasks=1 if device == "cpu" else len(devices()))
+    slides = [order.tiled.slide for order in orders]
     with (
         run.store.storage.filling(),
-        ThreadPoolExecutor(_COMMITS) as committers,
-        closing(_Pass(run, stage, orders, committers)) as reading,
-        closing(cache.waves([order.tiled.slide for order in orders], reading.report_progress)) as waves,
+        ThreadPoolExecutor(_CONCURRENT_COMMITS) as committers,
+        closing(_OutputWriters(run, stage, orders, committers)) as writers,
+        closing(cache.as_they_arrive(slides, writers.report_progress)) as groups,
         _streamer(run.settings.reading, batch_size, device) as streamer,
     ):
-        for wave in waves:
-            for copy in wave:
-                if not copy.path:
-                    reading.end(copy, SlideEnd(copy.number, 0, CHANGED, ""))
-                    cache.release(copy.folder)
-            copies = [copy for copy in wave if copy.path]
-            jobs = [ReadJob(str(c.path), orders[c.number].xy, orders[c.number].tiled.facts["size"]) for c in copies]
+        for group in groups:
+            readable = []
+            jobs = []
+            for slide in group:
+                if slide.path:
+                    order = orders[slide.number]
+                    readable.append(slide)
+                    jobs.append(ReadJob(slide.path, order.xy, order.tiled.facts["size"]))
+                else:
+                    cache.release(slide.folder)
+                    writers.end(slide, SlideEnd(slide.number, 0, CHANGED, ""))
             with closing(streamer.stream(jobs, px)) as stream:
                 for item in stream:
-                    copy = copies[item.job]
+                    slide = readable[item.job]
                     if isinstance(item, SlideEnd):
-                        cache.release(copy.folder)
-                        reading.end(copy, item)
+                        cache.release(slide.folder)
+                        writers.end(slide, item)
                     else:
-                        reading.add(copy.number, item)
-        reading.await_commits(0)
-    return reading.failures
+                        writers.add(slide.number, item)
+        writers.wait_for_commits()
+    return writers.failures
 
 
 def _streamer(reading: ReadingSettings, batch_size: int, device: str) -> AbstractContextManager["TileStreamer"]:
     if device == "cpu":
         return closing(_new_streamer(reading, batch_size, device))
-    return nullcontext(_lasting_streamer(reading, batch_size, device))
+    return nullcontext(_cached_streamer(reading, batch_size, device))
 
 
 def _new_streamer(reading: ReadingSettings, batch_size: int, device: str) -> "TileStreamer":
@@ -103,82 +120,85 @@ def _new_streamer(reading: ReadingSettings, batch_size: int, device: str) -> "Ti
     return TileStreamer(reading, batch_size, device)
 
 
-_lasting_streamer = functools.cache(_new_streamer)
-"""A GPU's process keeps its decoders from turn to turn. They end with it, and it ends after any error."""
+_cached_streamer = functools.cache(_new_streamer)
+"""A GPU's process keeps its decoders from one call to the next. They end with it, and it ends after any error."""
 
 
-class _Pass:
-    """The writers of the slides being read. Commits go on beside the reading, since an upload takes a while."""
+class _OutputWriters:
+    """Passes tiles to their slides' writers. Commits run beside the reading, since an upload takes a while."""
 
     def __init__(self, run: Run, stage: str, orders: Sequence[Order], committers: Executor) -> None:
-        self._run, self._stage, self._orders, self._committers = run, stage, orders, committers
-        self._opened, self._commits = dict[int, _Open](), deque[Future[None]]()
-        self._done, self._total = 0, sum(len(order.xy) for order in orders)
+        self._run = run
+        self._stage = stage
+        self._orders = orders
+        self._committers = committers
+        self._in_progress: dict[int, _SlideInProgress] = {}
+        self._commits: deque[Future[None]] = deque()
+        self._tiles_done = 0
+        self._tiles_total = sum(len(order.xy) for order in orders)
         self.failures: dict[str, str] = {}
         self.report_progress()
 
     def add(self, number: int, batch: TileBatch) -> None:
-        if (state := self._open(number)).fault:
+        state = self._open(number)
+        if state.problem:
             return
         try:
             for writer in state.writers:
                 writer.add(self._orders[number].xy[batch.rows], batch.pixels)
         except SlideFault as error:
-            state.fault = str(error)
-        state.tiles += len(batch.rows)
-        self._advance(len(batch.rows))
+            state.problem = str(error)
+        state.n_tiles += len(batch.rows)
+        self.report_progress(len(batch.rows))
 
-    def end(self, copy: Copy, end: SlideEnd) -> None:
-        order, state = self._orders[number := copy.number], self._open(number)
+    def end(self, local: LocalSlide, end: SlideEnd) -> None:
+        """Starts to commit a slide's outputs, or records why it failed."""
+        order = self._orders[local.number]
         slide = order.tiled.slide
-        if fault := _finish(order, state, end):
-            self.failures[slide.slide_id] = renamed(fault, copy.path or slide.path, slide)
-            self._opened.pop(number).close()
+        state = self._open(local.number)
+        problem = _finish_writing(order, state, end)
+        if problem:
+            self.failures[slide.slide_id] = with_slide_uri(problem, local.path or slide.path, slide)
+            state.close()
         else:
-            self.await_commits(_COMMITS - 1)
-            self._commits.append(self._committers.submit(_commit, self._opened.pop(number), end))
-        self._advance(len(order.xy) - state.tiles)
+            self.wait_for_commits(leaving=_CONCURRENT_COMMITS - 1)
+            self._commits.append(self._committers.submit(state.commit, end))
+        del self._in_progress[local.number]
+        self.report_progress(len(order.xy) - state.n_tiles)
 
-    def await_commits(self, but: int) -> None:
-        while len(self._commits) > but:
+    def wait_for_commits(self, leaving: int = 0) -> None:
+        while len(self._commits) > leaving:
             self._commits.popleft().result()
 
+    def report_progress(self, more_tiles: int = 0) -> None:
+        self._tiles_done += more_tiles
+        self._run.progress(self._stage, self._tiles_done, self._tiles_total)
+
     def close(self) -> None:
-        for state in self._opened.values():
+        for state in self._in_progress.values():
             state.close()
 
-    def _open(self, number: int) -> _Open:
-        if number not in self._opened:
-            self._opened[number] = state = _Open()
+    def _open(self, number: int) -> _SlideInProgress:
+        if number not in self._in_progress:
+            state = _SlideInProgress()
+            self._in_progress[number] = state
             for key, open_writer in self._orders[number].outputs.items():
-                state.attempts.append(state.folders.enter_context(self._run.store.attempt(self._stage, key)))
-                state.writers.append(state.files.enter_context(open_writer(state.attempts[-1].folder)))
-        return self._opened[number]
-
-    def _advance(self, tiles: int) -> None:
-        self._done += tiles
-        self.report_progress()
-
-    def report_progress(self) -> None:
-        self._run.progress(self._stage, self._done, self._total)
+                attempt = state.open_attempts.enter_context(self._run.store.attempt(self._stage, key))
+                state.attempts.append(attempt)
+                state.writers.append(state.open_writers.enter_context(open_writer(attempt.folder)))
+        return self._in_progress[number]
 
 
-def _finish(order: Order, state: _Open, end: SlideEnd) -> str | None:
-    if fault := end.error or state.fault:
-        return fault
+def _finish_writing(order: Order, state: _SlideInProgress, end: SlideEnd) -> str | None:
+    """Closes the writers of a slide that was read well. Otherwise returns the reason why it fails."""
+    if end.error or state.problem:
+        return end.error or state.problem
     if not is_unchanged(order.tiled.slide):
         return CHANGED
-    if end.damaged > state.tiles:
+    if end.damaged > state.n_tiles:
         return f"unreadable: {end.damaged:,} of its {len(order.xy):,} tiles are damaged"
     try:
-        state.files.close()
+        state.open_writers.close()
     except SlideFault as error:
         return str(error)
     return None
-
-
-def _commit(state: _Open, end: SlideEnd) -> None:
-    with closing(state):
-        for attempt in state.attempts:
-            rows = sum(pq.read_metadata(file).num_rows for file in attempt.folder.glob("*.parquet"))
-            attempt.commit(n_tiles=state.tiles, n_damaged=end.damaged, reader=end.reader, rows=rows)

@@ -1,13 +1,12 @@
-"""Local copies of a bucket's slides: fetched ahead of their reader, within a bound, and deleted once read."""
+"""Local copies of remote slides: fetched ahead of their reader, within a limit on disk space, and deleted once read."""
 
-import queue
 import shutil
 import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -15,10 +14,12 @@ from typing import Self
 from cdnet.config.storage import StorageSettings
 from cdnet.graph.plan import PlannedSlide
 from cdnet.parallel import map_concurrently, thread_pool
-from cdnet.store import bucket, downloads, uris
-from cdnet.store.copies import place_under
-from cdnet.store.keys import digest, file_crc32c
-from cdnet.store.scratch import require_room, scratch_folder
+from cdnet.store import uris
+from cdnet.store.backends import bucket_at, storage_at
+from cdnet.store.backends.remote import ObjectGone, place_under
+from cdnet.store.keys import digest
+from cdnet.store.scratch import require_scratch_space, scratch_folder
+from cdnet.store.storage import ObjectInfo
 
 CHANGED = "the file changed during the run"
 _SLIDES_AT_ONCE = 3
@@ -26,26 +27,31 @@ _WAIT_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Copy:
+class LocalSlide:
+    """A slide that is ready to be opened on this machine."""
+
     number: int
-    """Of the slide, among those asked for."""
+    """The slide's position among those that were asked for."""
     path: str | None
-    """None if the slide has changed since the run was planned."""
+    """The file to open, or None if the slide has changed since the run was planned."""
     folder: Path | None = None
+    """For a remote slide, the folder to pass to `SlideCache.release` once it has been read."""
 
 
 class SlideCache:
-    """One slide is always let in, however large. `tasks` is how many caches share the disk."""
+    """Limits the disk space of the copies. One slide is always let in, however large it is."""
 
     def __init__(self, settings: StorageSettings, tasks: int = 1) -> None:
+        """`tasks` is the number of caches that share the disk."""
         free = shutil.disk_usage(tempfile.gettempdir()).free
-        self._most_bytes = min(settings.slide_cache_gb * 1e9, free / 2) / tasks
-        self._held: dict[Path, int] = {}
-        self._change, self._closed = threading.Condition(), threading.Event()
+        self._max_bytes = min(settings.slide_cache_gb * 1e9, free / 2) / tasks
+        self._reserved: dict[Path, int] = {}
+        self._space_freed = threading.Condition()
+        self._cancelled = threading.Event()
 
     @contextmanager
     def room(self, size: int) -> Iterator[Path]:
-        """An empty folder, once there is room for so many bytes."""
+        """Waits until there is room for `size` bytes, and gives an empty folder for them."""
         folder = self._reserve(size)
         try:
             yield folder
@@ -54,126 +60,145 @@ class SlideCache:
 
     @contextmanager
     def whole(self, slide: PlannedSlide) -> Iterator[str | None]:
-        """The path to open, or None if the slide has changed."""
-        if not uris.is_bucket(slide.path):
+        """Gives the local path of a whole slide, or None if the slide has changed since the run was planned."""
+        if uris.is_bucket(slide.path):
+            with self.room(size_of(slide)) as folder:
+                yield self._fetch(slide, folder)
+        else:
             yield slide.path
-            return
-        with self.room(size_of(slide)) as folder:
-            yield self._fetch(slide, folder)
 
-    def waves(
+    def as_they_arrive(
         self, slides: Sequence[PlannedSlide], on_wait: Callable[[], None] = lambda: None
-    ) -> Generator[list[Copy]]:
-        """Every slide once: each time all that have arrived, while the next ones do. Release each one's folder.
+    ) -> Generator[list[LocalSlide]]:
+        """Yields every slide once, in groups of those that are ready, while the next ones download.
 
-        `on_wait` is called now and then during a long download.
+        The caller releases each slide's folder. `on_wait` is called now and then during a long download.
         """
-        remote = {number: slide for number, slide in enumerate(slides) if uris.is_bucket(slide.path)}
-        copies = deque(Future[Copy]() for _ in remote)
-        todo, turn = queue.SimpleQueue[tuple[int, Future[Copy]]](), threading.Lock()
-        for pair in zip(remote, copies, strict=True):
-            todo.put(pair)
+        local = []
+        downloads: dict[int, Future[LocalSlide]] = {}
+        for number, slide in enumerate(slides):
+            if uris.is_bucket(slide.path):
+                downloads[number] = Future()
+            else:
+                local.append(LocalSlide(number, slide.path))
+        unstarted = iter(downloads)
+        in_order = threading.Lock()
 
         def fetch_next() -> None:
             try:
-                with turn:  # Room is taken in the order of reading, or later slides could shut an earlier one out.
-                    number, copy = todo.get()
+                with in_order:  # Space is reserved in the order of reading, or later slides could shut out an earlier.
+                    number = next(unstarted)
                     folder = self._reserve(size_of(slides[number]))
-                copy.set_result(Copy(number, self._fetch(slides[number], folder), folder))
+                path = self._fetch(slides[number], folder)
+                downloads[number].set_result(LocalSlide(number, path, folder))
             except Exception as error:
-                copy.set_exception(error)
+                downloads[number].set_exception(error)
 
-        # A download that is under way would make its folder again, so the folders go only after the threads have ended.
-        with self, thread_pool(_SLIDES_AT_ONCE) as pool, ExitStack() as first:
-            first.callback(self._cancel)
-            for _ in remote:
-                pool.submit(fetch_next)
-            if local := [Copy(number, slide.path) for number, slide in enumerate(slides) if number not in remote]:
-                yield local
-            while copies:
-                while wait([copies[0]], _WAIT_SECONDS).not_done:
-                    on_wait()
-                wave = [copies.popleft().result()]
-                while copies and copies[0].done() and not copies[0].exception():
-                    wave.append(copies.popleft().result())
-                yield wave
+        # A running download would make its folder again, so the folders are removed only after the threads have ended.
+        with self, thread_pool(_SLIDES_AT_ONCE) as pool:
+            try:
+                for _ in downloads:
+                    pool.submit(fetch_next)
+                if local:
+                    yield local
+                yield from _in_ready_groups(deque(downloads.values()), on_wait)
+            finally:
+                self._cancel()
 
     def release(self, folder: Path | None) -> None:
         if folder:
             shutil.rmtree(folder, ignore_errors=True)
-            with self._change:
-                self._held.pop(folder, None)
-                self._change.notify_all()
+            with self._space_freed:
+                self._reserved.pop(folder, None)
+                self._space_freed.notify_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._cancel()
-        for folder in list(self._held):
+        for folder in list(self._reserved):
             self.release(folder)
 
     def _cancel(self) -> None:
-        """Stops whatever waits for room, or is being fetched."""
-        with self._change:
-            self._closed.set()
-            self._change.notify_all()
+        """Stops the downloads, and the threads that wait for room."""
+        with self._space_freed:
+            self._cancelled.set()
+            self._space_freed.notify_all()
 
     def _reserve(self, size: int) -> Path:
-        with self._change:
-            while self._held and sum(self._held.values()) + size > self._most_bytes and not self._closed.is_set():
-                self._change.wait()
-            if self._closed.is_set():
+        def has_room() -> bool:
+            return not self._reserved or sum(self._reserved.values()) + size <= self._max_bytes
+
+        with self._space_freed:
+            self._space_freed.wait_for(lambda: has_room() or self._cancelled.is_set())
+            if self._cancelled.is_set():
                 raise CancelledError
-            require_room(size, "a slide", scratch_folder())
-            self._held[folder := Path(tempfile.mkdtemp(dir=scratch_folder()))] = size
+            require_scratch_space(size, "a slide")
+            folder = Path(tempfile.mkdtemp(dir=scratch_folder()))
+            self._reserved[folder] = size
             return folder
 
     def _fetch(self, slide: PlannedSlide, folder: Path) -> str | None:
-        home = slide.path.rpartition("/")[0]
+        remote_folder = _folder_of(slide.path)
 
         def fetch(uri: str) -> None:
-            downloads.download(planned_blob(slide, uri), place_under(folder, home, uri), self._closed)
+            path = place_under(folder, remote_folder, uri)
+            bucket_at(uri).download(planned_object(slide, uri), path, self._cancelled)
 
         try:
             map_concurrently(fetch, slide.stamps)
-        except bucket.Gone:
+        except ObjectGone:
             return None
-        return str(place_under(folder, home, slide.path))
+        return str(place_under(folder, remote_folder, slide.path))
 
 
-def planned_blob(slide: PlannedSlide, uri: str) -> bucket.Blob:
-    """One of the slide's objects, unless it is no longer the one that its key was made from."""
-    blob = bucket.stat(uri)
-    if not blob or (blob.size, blob.generation) != slide.stamps[uri]:
-        raise bucket.Gone(CHANGED)
-    return blob
+def planned_object(slide: PlannedSlide, uri: str) -> ObjectInfo:
+    """Looks up one of a slide's files. Raises `ObjectGone` if it is not the version that the run was planned with."""
+    info = storage_at(uri).stat()
+    if info is None or info.stamp != slide.stamps[uri]:
+        raise ObjectGone(CHANGED)
+    return info
 
 
-def renamed(reason: str, path: str, slide: PlannedSlide) -> str:
-    """A reader's message about the copy at `path`, as it is about the slide itself."""
-    return reason.replace(path.rpartition("/")[0], slide.path.rpartition("/")[0])
+def with_slide_uri(message: str, local_path: str, slide: PlannedSlide) -> str:
+    """Rewrites a reader's message about the copy at `local_path`, so that it names the slide itself."""
+    return message.replace(_folder_of(local_path), _folder_of(slide.path))
 
 
 def size_of(slide: PlannedSlide) -> int:
     return sum(size for size, *_ in slide.stamps.values())
 
 
-def stamp(path: Path) -> tuple[int, ...]:
-    stat = path.stat()
-    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-
-
 def is_unchanged(slide: PlannedSlide) -> bool:
-    """Whether what was just read is what the run planned for. A bucket's slide is only ever read at that generation."""
+    """Returns whether the slide that was just read is the one that the run was planned with."""
     if uris.is_bucket(slide.path):
-        return True
+        return True  # Only the planned version is ever fetched.
     try:
-        now = {file: stamp(Path(file)) for file in slide.stamps}
-        if now == slide.stamps:
+        objects = []
+        for file, stamp in slide.stamps.items():
+            info = storage_at(file).stat()
+            if info is None or info.stamp[:2] != stamp[:2]:  # The size and the modification time.
+                return False
+            objects.append(info)
+        if [info.stamp for info in objects] == list(slide.stamps.values()):
             return True
-        # A new change time alone may hide other bytes, or mean only that a pod's volume was given to its group.
-        looks_same = all(now[file][:2] == known[:2] for file, known in slide.stamps.items())
-        return looks_same and digest([(size, file_crc32c(Path(f))) for f, (size, *_) in now.items()]) == slide.content
+        # Only a change time is new. That may hide other bytes, or mean that a pod's volume was given to its group.
+        return slide.content == digest([(info.size, storage_at(info.uri).checksum(info)) for info in objects])
     except OSError:
         return False
+
+
+def _in_ready_groups(pending: deque[Future[LocalSlide]], on_wait: Callable[[], None]) -> Iterator[list[LocalSlide]]:
+    """Waits for the next slide, and yields it together with those after it that have arrived too."""
+    while pending:
+        while wait([pending[0]], _WAIT_SECONDS).not_done:
+            on_wait()
+        group = [pending.popleft().result()]
+        while pending and pending[0].done() and not pending[0].exception():
+            group.append(pending.popleft().result())
+        yield group
+
+
+def _folder_of(uri: str) -> str:
+    return uri.rpartition("/")[0]

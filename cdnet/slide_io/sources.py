@@ -1,11 +1,12 @@
-"""What `--slides` may name: a file or a folder, on disk or in a bucket, or a GDC manifest."""
+"""The slides that `--slides` names: a file or a folder, local or remote, or a GDC manifest."""
 
 import io
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import IO, TypeVar
 
@@ -14,10 +15,12 @@ from cdnet.config.storage import StorageSettings
 from cdnet.errors import Refusal
 from cdnet.parallel import map_concurrently
 from cdnet.slides.discover import EXTENSIONS, Disk, SlideFile, slides_at
-from cdnet.store import bucket, copies, uris
-from cdnet.store.bucket import Blob
+from cdnet.store import copies, uris
+from cdnet.store.backends import bucket_at, storage_at
+from cdnet.store.backends.remote import split
 from cdnet.store.partial import PartialFile
 from cdnet.store.scratch import scratch_folder
+from cdnet.store.storage import ObjectInfo
 
 T = TypeVar("T")
 
@@ -25,119 +28,143 @@ TCGA_BUCKET = "gs://gdc-tcga-phs000178-open"
 
 
 @dataclass(frozen=True)
-class Found(SlideFile):
-    blobs: tuple[Blob, ...] = ()
-    """One for each file, if they lie in a bucket."""
-    fault: str | None = None
-    """Why it cannot be read. It then has no files."""
+class FoundSlide(SlideFile):
+    objects: tuple[ObjectInfo, ...] = ()
+    """For a remote slide, each of its files as the search saw it."""
+    problem: str | None = None
+    """Why the slide cannot be read. It then has no files."""
 
 
-def slides_in(uri: str, storage: StorageSettings, seen: list[str] | None = None) -> Iterator[Found]:
-    """`seen` gains every file that was considered, whether or not it is part of a slide."""
+def slides_in(uri: str, settings: StorageSettings, seen: list[str] | None = None) -> list[FoundSlide]:
+    """Returns the slides of one source. Every file that was considered, slide or not, is added to `seen`."""
     if uri.lower().endswith(MANIFEST_SUFFIXES) and uris.is_file(uri):
-        yield from _in_manifest(uri, storage.gdc_folder)
-    elif uris.is_bucket(uri):
-        root, name = bucket.split(uri)
-        tree = _Bucket(f"{bucket.SCHEME}{root}")
-        slides = slides_at(Path("/", name), tree, seen)
-        blobs = {blob.uri: blob for blob in bucket.with_checksums([tree.blobs[f] for s in slides for f in s.files])}
-        yield from (Found(**vars(slide), blobs=tuple(blobs[file] for file in slide.files)) for slide in slides)
-    else:
-        yield from (Found(**vars(slide)) for slide in slides_at(Path(uri), Disk(), seen))
+        return _slides_in_manifest(uri, settings.gdc_folder)
+    if uris.is_bucket(uri):
+        return _slides_in_bucket(uri, seen)
+    return [FoundSlide(**vars(slide)) for slide in slides_at(Path(uri), Disk(), seen)]
 
 
 def local_slide(uri: str) -> Path:
-    """Where one slide can be opened on this machine, with the other files that it may consist of beside it."""
-    if not uris.is_bucket(uri) or not uris.is_file(uri := uris.absolute(uri)):
+    """Returns where one slide can be opened on this machine. If it consists of several files, all are fetched."""
+    uri = uris.absolute(uri)
+    if not uris.is_bucket(uri) or not uris.is_file(uri):
         return uris.local_file(uri)
-    blobs = [blob for slide in slides_in(uri, StorageSettings()) for blob in slide.blobs]
-    if len(blobs) < 2:
+    objects: list[ObjectInfo] = []
+    for slide in slides_in(uri, StorageSettings()):
+        objects += slide.objects
+    if len(objects) < 2:
         return uris.local_path(uri)
-    return copies.fetch([uris.parent(uri)], contents=lambda _: blobs)[0] / uris.name(uri)
+    [folder] = copies.fetch_objects([uris.parent(uri)], [objects])
+    return folder / uris.name(uri)
 
 
-def _in_manifest(uri: str, folder: str | None) -> list[Found]:
+def _slides_in_bucket(uri: str, seen: list[str] | None = None) -> list[FoundSlide]:
+    root, key = split(uri)
+    disk = _BucketAsDisk(root)
+    slides = slides_at(Path("/", key), disk, seen)
+
+    # A listing may leave out checksums that a lookup of the object gives.
+    objects = disk.objects
+    files = chain.from_iterable(slide.files for slide in slides)
+    unstated = [file for file in files if objects[file].crc32c is None]
+    for info in map_concurrently(lambda file: storage_at(file).stat(), unstated):
+        if info:
+            objects[info.uri] = info
+    found = []
+    for slide in slides:
+        its_objects = tuple(objects[file] for file in slide.files)
+        found.append(FoundSlide(**vars(slide), objects=its_objects))
+    return found
+
+
+def _slides_in_manifest(uri: str, folder: str | None) -> list[FoundSlide]:
     entries = [entry for entry in read_manifest(uris.local_path(uri)) if entry.filename.lower().endswith(EXTENSIONS)]
     for entry in entries:
         if entry.id.startswith(".") or "/" in entry.id + entry.filename:
             raise Refusal(f"The manifest {uri} lists {entry.id}/{entry.filename}, which is no GDC id and file name.")
-    if folder and not uris.is_folder(folder):
-        raise Refusal(f"storage.gdc_folder is {folder}, and there is no such folder.")
     if not folder:
         beside = uris.parent(uri)
-        names = bucket.children(beside) if uris.is_bucket(uri) else [path.name for path in Path(beside).iterdir()]
-        folder = TCGA_BUCKET if {entry.id for entry in entries}.isdisjoint(names) else beside
-    return map_concurrently(lambda entry: _listed(entry, uris.absolute(folder)), entries)
+        is_downloaded = {entry.id for entry in entries}.intersection(storage_at(beside).children())
+        folder = beside if is_downloaded else TCGA_BUCKET
+    elif not uris.is_folder(folder):
+        raise Refusal(f"storage.gdc_folder is {folder}, and there is no such folder.")
+    folder = uris.absolute(folder)
+    return map_concurrently(lambda entry: _find_manifest_entry(entry, folder), entries)
 
 
-def _listed(entry: ManifestEntry, folder: str) -> Found:
+def _find_manifest_entry(entry: ManifestEntry, folder: str) -> FoundSlide:
+    slide_id = Path(entry.filename).stem
     uri = uris.join(folder, entry.id, entry.filename)
-    slide = Found(Path(entry.filename).stem, uri, (uri,))
-    if uris.is_bucket(uri):
-        blob = bucket.stat(uri)
-        size, md5, slide = blob and blob.size, blob and blob.md5, replace(slide, blobs=(blob,) if blob else ())
-    else:
-        size, md5 = Path(uri).stat().st_size if Path(uri).is_file() else None, None
-    if size is None:
+    info = storage_at(uri).stat()
+    if info is None:
         advice = "GDC reissues its ids: get a new manifest" if folder == TCGA_BUCKET else "Run gdc-client again"
-        fault = f"there is no {uri}. {advice}."
-    elif size != entry.size:
-        fault = f"{uri} has {size:,} bytes, and the manifest says {entry.size:,}."
-    elif md5 and entry.md5 and md5 != entry.md5:
-        fault = f"the MD5 of {uri} is not the manifest's."
+        problem = f"there is no {uri}. {advice}."
+    elif info.size != entry.size:
+        problem = f"{uri} has {info.size:,} bytes, and the manifest says {entry.size:,}."
+    elif info.md5 and entry.md5 and info.md5 != entry.md5:
+        problem = f"the MD5 of {uri} is not the manifest's."
     else:
-        return slide
-    return Found(slide.slide_id, uri, (), fault=fault)
+        return FoundSlide(slide_id, uri, (uri,), objects=(info,) if uris.is_bucket(uri) else ())
+    return FoundSlide(slide_id, uri, (), problem=problem)
 
 
-class _Bucket(Disk):
-    """A bucket seen as a disk whose root it is. A folder is listed once, with all that lies under it."""
+class _BucketAsDisk(Disk):
+    """Lets the search for slides walk a bucket. A folder is listed once, with all that lies under it."""
 
     def __init__(self, root: str) -> None:
-        self._root, self._listed = root, set[Path]()
-        self._files: dict[Path, Blob] = {}
+        self._root = root
+        self._listed_folders: set[Path] = set()
+        self._files: dict[Path, ObjectInfo] = {}
         self._children: dict[Path, set[Path]] = defaultdict(set)
-        self.blobs: dict[str, Blob] = {}
+        self.objects: dict[str, ObjectInfo] = {}
+        """Every object seen so far, by URI."""
 
     def spell(self, path: Path) -> str:
-        return self._files[path].uri if path in self._files else f"{self._root}{path}".rstrip("/")
+        if path in self._files:
+            return self._files[path].uri
+        return f"{self._root}{path}".rstrip("/")
 
     def real(self, path: Path) -> Path:
         return path
 
     def exists(self, path: Path) -> bool:
-        if self._listed.isdisjoint(path.parents) and (blob := bucket.stat(self.spell(path))):
-            self._add(blob)
+        if self._listed_folders.isdisjoint(path.parents):
+            info = bucket_at(self.spell(path)).stat()
+            if info:
+                self._add(info)
         return path in self._files or self.is_dir(path)
 
     def is_dir(self, path: Path) -> bool:
-        if path not in self._files and self._listed.isdisjoint((path, *path.parents)):
-            self._listed.add(path)
-            for blob in bucket.listing(f"{self.spell(path)}/"):
-                if not blob.uri.endswith("/"):  # the console's mark for a folder
-                    self._add(blob)
+        if path not in self._files and self._listed_folders.isdisjoint((path, *path.parents)):
+            self._listed_folders.add(path)
+            for info in bucket_at(self.spell(path)).files():
+                self._add(info)
         return path in self._children
 
     def listing(self, folder: Path) -> tuple[list[Path], list[Path]]:
-        paths = sorted(p for p in self._children[folder] if not p.name.startswith(".")) if self.is_dir(folder) else []
-        return [p for p in paths if p in self._children], [p for p in paths if p in self._files]
+        if not self.is_dir(folder):
+            return [], []
+        visible = sorted(path for path in self._children[folder] if not path.name.startswith("."))
+        folders = [path for path in visible if path in self._children]
+        files = [path for path in visible if path in self._files]
+        return folders, files
 
     @contextmanager
     def open(self, path: Path) -> Iterator[IO[bytes]]:
-        blob = self._files[path]
         with tempfile.TemporaryDirectory(dir=scratch_folder()) as folder:
-            file = PartialFile(blob, Path(folder, "part"), 1 << 62)
+            file = PartialFile(self._files[path], Path(folder, "part"))
             with io.BufferedReader(file) as reader:
                 try:
                     yield reader
                 finally:
-                    file.fetch()
+                    file.fetch()  # This raises a failed request again, in case the parser swallowed it.
 
     def each(self, function: Callable[[Path], T], paths: Sequence[Path]) -> list[T]:
         return map_concurrently(function, paths)
 
-    def _add(self, blob: Blob) -> None:
-        path = Path(blob.uri.removeprefix(self._root).replace("//", "/"))
-        self._files[path] = self.blobs[blob.uri] = blob
+    def _add(self, info: ObjectInfo) -> None:
+        path = Path(info.uri.removeprefix(self._root).replace("//", "/"))
+        self._files[path] = info
+        self.objects[info.uri] = info
         for child in (path, *path.parents[:-1]):
             self._children[child.parent].add(child)

@@ -1,1 +1,1 @@
-"""Content-keyed, write-once outputs, and the formats that they are written in."""
+"""Storage in folders and buckets, the cache of outputs that is kept there, and the formats of those outputs."""

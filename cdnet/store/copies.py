@@ -1,83 +1,75 @@
-"""Local copies of objects. A copy's place depends on the object's generation, so it is never out of date."""
+"""Local copies of remote objects. A copy's path depends on the object's version, so it is never out of date."""
 
-import fcntl
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
-from cdnet.errors import Refusal
 from cdnet.parallel import map_concurrently
-from cdnet.store import bucket, downloads
-from cdnet.store.bucket import Blob
+from cdnet.store.backends import bucket_at
+from cdnet.store.backends.remote import place_under
 from cdnet.store.keys import digest
-from cdnet.store.scratch import require_room, scratch_folder
-
-Contents = Callable[[str], Sequence[Blob]]
+from cdnet.store.scratch import locked, require_scratch_space, scratch_folder
+from cdnet.store.storage import ObjectInfo
 
 _origins: dict[str, str] = {}
+"""For each local folder that holds a copy, the URI of the folder that the copy came from."""
 
 
-def fetch(uris: Sequence[str], contents: Contents | None = None) -> list[Path]:
-    """A copy of each file or folder. Where there is neither, a path that does not exist.
+def fetch(uris: Sequence[str]) -> list[Path]:
+    """Returns a copy of each remote file or folder. For a URI that is neither, returns a path that does not exist."""
+    return fetch_objects(uris, map_concurrently(_objects_at, uris))
 
-    `contents` gives the objects to take of each, if not all.
-    """
-    root = scratch_folder()
-    found = map_concurrently(contents or _contents, uris)
-    missing = {path: blob for blobs in found for blob in blobs if not (path := _place(blob, root)).exists()}
+
+def fetch_objects(uris: Sequence[str], objects: Sequence[Sequence[ObjectInfo]]) -> list[Path]:
+    """Does the same as `fetch`, but takes only the given objects of each URI."""
+    wanted = {_path_of(info): info for info in chain.from_iterable(objects)}
+    missing = [info for path, info in wanted.items() if not path.exists()]
     what = uris[0] if len(uris) == 1 else f"{len(uris):,} files such as {uris[0]}"
-    require_room(sum(blob.size for blob in missing.values()), what, root)
-    map_concurrently(lambda path: _download_once(missing[path], path), missing)
-    paths = [_arranged(uri, blobs, root) for uri, blobs in zip(uris, found, strict=True)]
-    _origins.update((str(path.parent), uri.rpartition("/")[0]) for path, uri in zip(paths, uris, strict=True))
+    require_scratch_space(sum(info.size for info in missing), what)
+    map_concurrently(_download_once, missing)
+    paths = []
+    for uri, its_objects in zip(uris, objects, strict=True):
+        path = _assemble(uri, its_objects)
+        _origins[str(path.parent)] = uri.rpartition("/")[0]
+        paths.append(path)
     return paths
 
 
 def with_uris(message: str) -> str:
-    """The message with the URI of each copy that it names in place of the copy's path."""
+    """Returns the message with the path of each local copy replaced by the URI that the user knows."""
     for folder, origin in list(_origins.items()):
         message = message.replace(folder, origin)
     return message
 
 
-def place_under(root: Path, folder: str, uri: str) -> Path:
-    """Where an object of a bucket's folder goes in a local one."""
-    parts = uri.removeprefix(f"{folder}/").split("/")
-    if ".." in parts:
-        raise Refusal(f"{uri} cannot be copied to a folder, because of the .. in its name. Rename it.")
-    return root.joinpath(*parts)
+def _objects_at(uri: str) -> list[ObjectInfo]:
+    storage = bucket_at(uri)
+    info = storage.stat()
+    return [info] if info else storage.files()
 
 
-def _contents(uri: str) -> list[Blob]:
-    if blob := bucket.stat(uri):
-        return [blob]
-    return [blob for blob in bucket.listing(f"{uri}/") if not blob.uri.endswith("/")]
+def _path_of(info: ObjectInfo) -> Path:
+    return scratch_folder() / digest(info.uri, info.stamp) / info.uri.rpartition("/")[2]
 
 
-def _place(blob: Blob, root: Path) -> Path:
-    return root / digest(blob.uri, blob.generation) / blob.uri.rpartition("/")[2]
-
-
-def _download_once(blob: Blob, path: Path) -> None:
-    """Other threads may want the same file."""
+def _download_once(info: ObjectInfo) -> None:
+    path = _path_of(info)
     path.parent.mkdir(exist_ok=True)
-    handle = os.open(path.parent, os.O_RDONLY)
-    try:
-        fcntl.flock(handle, fcntl.LOCK_EX)
+    with locked(path.parent):  # Other threads may want the same file.
         if not path.exists():
-            downloads.download(blob, path)
-    finally:
-        os.close(handle)
+            bucket_at(info.uri).download(info, path)
 
 
-def _arranged(uri: str, blobs: Sequence[Blob], root: Path) -> Path:
-    if blobs and blobs[0].uri == uri:
-        return _place(blobs[0], root)
-    folder = root / digest(uri, [(blob.uri, blob.generation) for blob in blobs]) / uri.rpartition("/")[2]
-    for blob in blobs:
-        path = place_under(folder, uri, blob.uri)
+def _assemble(uri: str, objects: Sequence[ObjectInfo]) -> Path:
+    """Returns the copy of a file, or links the copies of a folder's objects into a local folder and returns that."""
+    if objects and objects[0].uri == uri:
+        return _path_of(objects[0])
+    versions = [(info.uri, info.stamp) for info in objects]
+    folder = scratch_folder() / digest(uri, versions) / uri.rpartition("/")[2]
+    for info in objects:
+        path = place_under(folder, uri, info.uri)
         path.parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError):
-            path.hardlink_to(_place(blob, root))
+            path.hardlink_to(_path_of(info))
     return folder

@@ -1,16 +1,15 @@
-"""The content of an input file, as a bucket would report it: its size and CRC32C."""
+"""The checksums of input files, remembered in the store so that an unchanged slide is read only once."""
 
-import os
 import time
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 
 from cdnet.errors import Corrupt, Unwritable
-from cdnet.store.keys import digest, file_crc32c
+from cdnet.store.backends import storage_at
+from cdnet.store.keys import digest
 from cdnet.store.records import Record
-from cdnet.store.storage import Storage
+from cdnet.store.storage import ObjectInfo, Storage
 
 _WORTH_REMEMBERING_BYTES = 1 << 20
 _CLOCK_TICK_NS = 2 * 10**9
@@ -22,34 +21,43 @@ class Fingerprint(Record):
 
 
 class Fingerprints:
-    """Reads a file only if the store does not remember it by inode, size and times. Asks about all `paths` at once."""
+    """Gives files' sizes and CRC32Cs. A file is read only if its back end states no checksum and the store has none."""
 
     def __init__(
-        self, storage: Storage, paths: Iterable[Path], remember: bool = True, only_twins: bool = False
+        self, store: Storage, files: Iterable[ObjectInfo], remember: bool = True, only_same_size: bool = False
     ) -> None:
-        """With `only_twins`, a file is read only if another has its size. The others get no checksum."""
-        self._objects, self._remember, stats = storage, remember, []
-        for path in paths:
-            with suppress(OSError):  # `of` raises it
-                stats.append(path.stat())
-        self._known = storage.contents(storage.listing(*map(_name, stats)))
-        self._spared = {size for size, n in Counter(stat.st_size for stat in stats).items() if only_twins and n == 1}
+        """Looks all the files up in the store at once.
 
-    def of(self, path: Path) -> tuple[int, int | None]:
-        stat = path.stat()
-        if stat.st_size in self._spared:
-            return stat.st_size, None
-        if known := self._known.get(_name(stat)):
-            with suppress(Corrupt):  # 0.2.0 wrote the bare number
-                return stat.st_size, int(known) if known.isdigit() else Fingerprint.parse(known, _name(stat)).crc32c
-        settled = time.time_ns() - stat.st_ctime_ns > _CLOCK_TICK_NS  # else a further write might leave the times alone
-        checksum = file_crc32c(path)
-        if self._remember and settled and stat.st_size >= _WORTH_REMEMBERING_BYTES:
+        With `only_same_size`, a file is read only if another has its size. The others get no checksum.
+        """
+        self._store = store
+        self._remember = remember
+        unstated = [info for info in files if info.crc32c is None]
+        self._remembered = store.contents(store.listing(*map(_record_name, unstated)))
+        sizes = Counter(info.size for info in unstated)
+        self._skipped_sizes = {size for size, count in sizes.items() if only_same_size and count == 1}
+
+    def of(self, info: ObjectInfo) -> tuple[int, int | None]:
+        if info.crc32c is not None or info.size in self._skipped_sizes:
+            return info.size, info.crc32c
+        return info.size, self._checksum(info)
+
+    def _checksum(self, info: ObjectInfo) -> int:
+        name = _record_name(info)
+        data = self._remembered.get(name, b"")
+        if data.isdigit():  # 0.2.0 wrote the bare number.
+            return int(data)
+        if data:
+            with suppress(Corrupt):
+                return Fingerprint.parse(data, name).crc32c
+        # A file that has only just changed could change again within the same tick, and keep its times.
+        is_settled = time.time_ns() - info.changed_ns > _CLOCK_TICK_NS
+        checksum = storage_at(info.uri).checksum(info)
+        if self._remember and is_settled and info.size >= _WORTH_REMEMBERING_BYTES:
             with suppress(Unwritable):
-                Fingerprint(crc32c=checksum).keep(self._objects, _name(stat))
-        return stat.st_size, checksum
+                Fingerprint(crc32c=checksum).keep(self._store, name)
+        return checksum
 
 
-def _name(stat: os.stat_result) -> str:
-    # The change time cannot be set back, so it also catches a file rewritten with its old modification time.
-    return f"fingerprints/{digest(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)}"
+def _record_name(info: ObjectInfo) -> str:
+    return f"fingerprints/{digest(info.version, *info.stamp)}"

@@ -1,4 +1,4 @@
-"""Checking a store's files as they are read, whoever names them and in whichever store."""
+"""Checking a store's files against their manifests as they are read, in whichever store they lie."""
 
 import re
 from collections import defaultdict
@@ -9,58 +9,66 @@ from typing import NamedTuple
 
 from cdnet.errors import Corrupt, Refusal
 from cdnet.parallel import map_concurrently
-from cdnet.store import bucket, manifests
-from cdnet.store.in_bucket import BucketObjects
-from cdnet.store.in_folder import FolderObjects
+from cdnet.store import manifests
+from cdnet.store.backends import storage_at
 from cdnet.store.manifests import ATTEMPT, KEY
-from cdnet.store.storage import Storage
 from cdnet.wording import examples
 
-# The demo's slides and sheet are inputs, which a learner may edit.
+# The demo's slides and sheet are left out. They are inputs, which a learner may edit.
 _IN_ATTEMPT = re.compile(rf"(?s)(?P<store>.*)/(?!demo/)(?P<attempt>(?P<key>{KEY})/{ATTEMPT})(?:/.*)?")
 
 
 class Expected(NamedTuple):
+    """A stored file, the local path at which it can be read, and the digest that it should have."""
+
     uri: str
     path: Path
-    """Where it can be read."""
     digest: str
 
 
-def objects_at(uri: str) -> Storage:
-    """`uri` is absolute."""
-    return BucketObjects(uri) if uri.startswith(bucket.SCHEME) else FolderObjects(Path(uri))
-
-
 def check(copies: Iterable[tuple[str, Path]]) -> None:
-    """Of these absolute URIs and their copies, checks the files and folders that belong to a store's outputs."""
+    """Takes absolute URIs with their local paths, and checks the files and folders that belong to a stored output."""
     by_store = defaultdict(list)
     for uri, path in copies:
-        if place := _IN_ATTEMPT.fullmatch(uri):
-            by_store[place["store"]].append((place, path))
-    require([file for store, places in by_store.items() for file in _committed(objects_at(store or "/"), places)])
+        match = _IN_ATTEMPT.fullmatch(uri)
+        if match:
+            by_store[match["store"]].append((match, path))
+    files: list[Expected] = []
+    for store, places in by_store.items():
+        files += _committed_files(store, places)
+    require(files)
 
 
 def require(files: Sequence[Expected]) -> None:
     """Refuses damaged files, and marks their outputs so that the next run makes them again."""
-    sound = map_concurrently(lambda file: manifests.has_digest(file.path, file.digest), files)
-    if not (damaged := [file for file, is_sound in zip(files, sound, strict=True) if not is_sound]):
+    intact = map_concurrently(lambda file: manifests.has_digest(file.path, file.digest), files)
+    damaged = [file for file, is_intact in zip(files, intact, strict=True) if not is_intact]
+    if not damaged:
         return
-    for place in filter(None, (_IN_ATTEMPT.fullmatch(file.uri) for file in damaged if file.path.exists())):
-        with suppress(Refusal):  # the store may be read-only
-            objects_at(place["store"] or "/").create(f"{place['attempt']}/{manifests.DOUBT}", b"")
+    for file in damaged:
+        match = _IN_ATTEMPT.fullmatch(file.uri)
+        if match and file.path.exists():  # A lookup notices a missing file by itself.
+            with suppress(Refusal):  # The store may be read-only.
+                storage_at(match["store"] or "/").create(f"{match['attempt']}/{manifests.SUSPECT_MARKER}", b"")
     raise Corrupt(
-        f"Missing, damaged or edited since it was stored: {examples([file.uri for file in damaged], 5)}. "
+        f"Missing, damaged or edited since it was stored: {examples([file.uri for file in damaged])}. "
         "Restore it from a backup, or repeat the command that made it, which redoes only what is needed."
     )
 
 
-def _committed(storage: Storage, places: list[tuple[re.Match[str], Path]]) -> Iterator[Expected]:
-    listed = storage.listing(*{place["key"] for place, _ in places})
-    found = manifests.read_manifests(storage, {name: listed[name] for name in listed if manifests.NAME.fullmatch(name)})
-    digests = {f"{name.rpartition('/')[0]}/{manifest.attempt}": manifest.digests for name, manifest in found.items()}
-    for place, path in places:
-        for name, digest in digests.get(place["attempt"], {}).items():
-            uri = f"{place['store']}/{place['attempt']}/{name}"
-            if f"{uri}/".startswith(f"{place[0]}/") and not name.endswith(".md"):  # people add notes to a model's card
-                yield Expected(uri, path / uri.removeprefix(place[0]).lstrip("/"), digest)
+def _committed_files(store: str, places: list[tuple[re.Match[str], Path]]) -> Iterator[Expected]:
+    """Yields the files that manifests list at or under these places."""
+    storage = storage_at(store or "/")
+    listed = storage.listing(*{match["key"] for match, _ in places})
+    listed_manifests = {name: info for name, info in listed.items() if manifests.NAME.fullmatch(name)}
+    digests_by_attempt = {}
+    for name, manifest in manifests.read_manifests(storage, listed_manifests).items():
+        key = name.rpartition("/")[0]
+        digests_by_attempt[f"{key}/{manifest.attempt}"] = manifest.digests
+    for match, path in places:
+        asked = match[0]
+        for name, digest in digests_by_attempt.get(match["attempt"], {}).items():
+            uri = f"{store}/{match['attempt']}/{name}"
+            is_model_card = name.endswith(".md")  # People add their notes to it.
+            if f"{uri}/".startswith(f"{asked}/") and not is_model_card:
+                yield Expected(uri, path / uri.removeprefix(asked).lstrip("/"), digest)

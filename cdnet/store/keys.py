@@ -9,11 +9,11 @@ import google_crc32c
 from pydantic_core import to_jsonable_python
 
 _LENGTH = 32
-_CHECKSUM_BYTES = 4 << 20
+_CHUNK_BYTES = 4 << 20
 
 
 def digest(*parts: Any) -> str:
-    """A name for JSON-like values, settings and dataclasses that ignores the order of a mapping's keys."""
+    """Returns a digest of JSON-like values, settings and dataclasses. The order of a mapping's keys is ignored."""
     text = json.dumps(parts, sort_keys=True, default=to_jsonable_python)
     return hashlib.sha256(text.encode()).hexdigest()[:_LENGTH]
 
@@ -26,6 +26,6 @@ def file_digest(path: Path) -> str:
 def file_crc32c(path: Path) -> int:
     checksum = 0
     with path.open("rb", buffering=0) as file:
-        while chunk := file.read(_CHECKSUM_BYTES):
+        while chunk := file.read(_CHUNK_BYTES):
             checksum = google_crc32c.extend(checksum, chunk)
     return checksum

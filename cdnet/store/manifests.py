@@ -1,7 +1,7 @@
-"""What an attempt committed, and whether its files still are that.
+"""A manifest lists the files that an attempt committed, with their sizes and digests.
 
 Hashing a whole store would take longer than most runs. So a file is hashed when it is read, and a lookup hashes only
-the outputs that are in doubt.
+the outputs that are suspect.
 """
 
 import re
@@ -16,11 +16,13 @@ from cdnet.store.keys import file_digest
 from cdnet.store.records import Record
 from cdnet.store.storage import ObjectInfo, Storage
 
-KEY, ATTEMPT = r"\w+/[0-9a-f]{32}", r"[0-9a-f]{12}"
-"""Patterns for an output's STAGE/KEY, and for the name of an attempt in it."""
-NAME = re.compile(r"([^/]+/[^/]+)/manifest-(\d+)\.json")
-DOUBT = ".doubted"
-"""Left in an attempt's folder by a reader that found a file damaged. Nothing is removed, so it can be restored."""
+KEY = r"\w+/[0-9a-f]{32}"
+"""The pattern of an output's STAGE/KEY."""
+ATTEMPT = r"[0-9a-f]{12}"
+"""The pattern of an attempt's name."""
+NAME = re.compile(r"(?P<prefix>[^/]+/[^/]+)/manifest-(?P<number>\d+)\.json")
+SUSPECT_MARKER = ".doubted"
+"""A reader that finds a file damaged leaves this in the attempt's folder. It removes nothing, so a user can restore."""
 
 
 class Manifest(Record):
@@ -32,7 +34,7 @@ class Manifest(Record):
 
 
 def read_manifests(storage: Storage, listed: Mapping[str, ObjectInfo]) -> dict[str, Manifest]:
-    """One that is damaged commits nothing."""
+    """Reads the listed manifests. A damaged one is left out, so its output counts as missing."""
     found = {}
     for name, data in storage.contents(listed).items():
         with suppress(Corrupt):
@@ -44,9 +46,9 @@ def has_digest(path: Path, digest: str) -> bool:
     if not path.is_file():
         return False
     stat = path.stat()
-    return _digest(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) == digest
+    return _cached_digest(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) == digest
 
 
 @lru_cache(maxsize=4096)
-def _digest(path: Path, *_state: int) -> str:
+def _cached_digest(path: Path, *_file_state: int) -> str:
     return file_digest(path)

@@ -1,46 +1,49 @@
-"""A local file as long as an object, of which only the parts that were asked for are filled in."""
+"""A sparse local copy of a remote object, in which only the parts that were asked for are filled in."""
 
 import io
-import itertools
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from cdnet.parallel import map_concurrently
-from cdnet.store import bucket, downloads
+from cdnet.store.backends import storage_at
+from cdnet.store.scratch import write_at
+from cdnet.store.storage import ObjectInfo
 
 BLOCK_BYTES = 64 << 10
-_BLOCKS_A_REQUEST = 64
+_BLOCKS_PER_REQUEST = 64
 
 
-class TooMuch(Exception):
+class OverBudget(Exception):
     """So much of the object is wanted that fetching all of it is cheaper."""
 
 
 class PartialFile(io.RawIOBase):
-    """Reading through this object fetches what is missing. Whoever opens `path` instead sees zeros there."""
+    """Reading through this object fetches the missing blocks. Whoever opens `path` instead sees zeros there."""
 
-    def __init__(self, blob: bucket.Blob, path: Path, most_bytes: int) -> None:
-        self._blob, self._most_bytes, self._held = blob, most_bytes, set[int]()
+    def __init__(self, info: ObjectInfo, path: Path, budget_bytes: float = float("inf")) -> None:
+        self.name = str(path)
+        self._info = info
+        self._budget_bytes = budget_bytes
+        self._held_blocks: set[int] = set()
         self._failure: Exception | None = None
-        self.name, self._file = str(path), path.open("w+b", buffering=0)
-        self._file.truncate(blob.size)
+        self._file = path.open("w+b", buffering=0)
+        self._file.truncate(info.size)
 
     def fetch(self, spans: Iterable[tuple[int, int]] = ()) -> None:
-        """Each span is a start and a length. An earlier failure is raised again, since parsers swallow them."""
+        """Fetches spans, each a start and a length. An earlier failure is raised again, since parsers swallow them."""
         if self._failure:
             raise self._failure
-        wanted = set[int]()
+        wanted: set[int] = set()
         for start, length in spans:
-            if start < (stop := min(start + length, self._blob.size)):
+            stop = min(start + length, self._info.size)
+            if start < stop:
                 wanted.update(range(start // BLOCK_BYTES, (stop - 1) // BLOCK_BYTES + 1))
         try:
-            if len(wanted | self._held) * BLOCK_BYTES > self._most_bytes:
-                raise TooMuch
-            missing = enumerate(sorted(wanted - self._held))
-            runs = itertools.groupby(missing, lambda pair: (pair[1] - pair[0], pair[0] // _BLOCKS_A_REQUEST))
-            map_concurrently(self._fill, [[block for _, block in run] for _, run in runs])
+            if len(wanted | self._held_blocks) * BLOCK_BYTES > self._budget_bytes:
+                raise OverBudget
+            map_concurrently(self._fill, _group_into_requests(wanted - self._held_blocks))
         except Exception as error:
             self._failure = error
             raise
@@ -63,6 +66,18 @@ class PartialFile(io.RawIOBase):
         super().close()
 
     def _fill(self, blocks: list[int]) -> None:
-        start, stop = blocks[0] * BLOCK_BYTES, min((blocks[-1] + 1) * BLOCK_BYTES, self._blob.size)
-        downloads.write_at(self.name, start, downloads.read_range(self._blob, start, stop))
-        self._held.update(blocks)
+        start = blocks[0] * BLOCK_BYTES
+        stop = min((blocks[-1] + 1) * BLOCK_BYTES, self._info.size)
+        data = storage_at(self._info.uri).read_range(self._info, start, stop)
+        write_at(Path(self.name), start, data)
+        self._held_blocks.update(blocks)
+
+
+def _group_into_requests(blocks: set[int]) -> list[list[int]]:
+    """Groups block numbers into runs of neighbours, each short enough for one request."""
+    requests: list[list[int]] = []
+    for position, block in enumerate(sorted(blocks)):
+        if position % _BLOCKS_PER_REQUEST == 0 or block - 1 not in blocks:
+            requests.append([])
+        requests[-1].append(block)
+    return requests

@@ -1,4 +1,4 @@
-"""A project: the append-only record of a split, and of the runs made on it."""
+"""The append-only records of a project, such as its split and its promotion decisions."""
 
 import re
 import warnings
@@ -8,47 +8,57 @@ from cdnet.errors import Corrupt, Refusal
 from cdnet.store.records import Record, is_sound
 from cdnet.store.storage import Storage
 
-_ENTRY = re.compile(r".*/(\d{6})(?:\.copy)?\.json")
+_RECORD_NAME = re.compile(r".*/(\d{6})(?:\.copy)?\.json")
 
 
 class Journal:
-    """Numbered records. Appending fails if someone else took the number, so no update is ever lost.
+    """A sequence of numbered records. Appending fails if someone else took the number, so no update is ever lost.
 
-    Each is written twice: nothing can make it again, and without a copy the loss of the last one would go unseen.
+    Each record is written twice. Nothing can make it again, and without a copy the loss of the last would go unseen.
     """
 
     def __init__(self, storage: Storage, project: str, name: str) -> None:
         if not re.fullmatch(r"\w[\w.-]{0,99}", project):
             raise Refusal(f"A project's name is up to 100 letters, digits, dots and dashes, not {project!r}.")
-        self._objects, self._prefix = storage, f"projects/{project}/{name}"
-        self._read = 0
+        self._storage = storage
+        self._prefix = f"projects/{project}/{name}"
+        self._next_number = 0
 
     def unread(self) -> Iterator[tuple[bytes, str]]:
-        """Each record that this journal has not yet given, with its URI."""
-        listed = self._objects.listing(self._prefix)
-        numbers = {name: int(found[1]) for name in listed if (found := _ENTRY.fullmatch(name))}
-        records = self._objects.contents({name: listed[name] for name in numbers if numbers[name] >= self._read})
-        for _ in range(self._read, max(numbers.values(), default=-1) + 1):
-            name, copy = self._next_names()
-            # A listing may have passed a name just before it was taken.
-            if not is_sound(data := records.get(name) or self._objects.read(name) or b""):
-                data = self._copy_of(name, records.get(copy, b""))
-            self._read += 1
-            yield data, self._objects.uri(name)
+        """Yields each record that this journal has not yet yielded, with its URI."""
+        last_number = -1
+        new = {}
+        for name, info in self._storage.listing(self._prefix).items():
+            match = _RECORD_NAME.fullmatch(name)
+            if match and int(match[1]) >= self._next_number:
+                last_number = max(last_number, int(match[1]))
+                new[name] = info
+        records = self._storage.contents(new)
+        while self._next_number <= last_number:
+            name, copy_name = self._next_names()
+            # The listing may have passed a name just before it was taken.
+            data = records.get(name) or self._storage.read(name) or b""
+            if not is_sound(data):
+                data = self._fall_back_to_copy(name, records.get(copy_name, b""))
+            self._next_number += 1
+            yield data, self._storage.uri(name)
 
     def append(self, record: Record) -> bool:
-        """False if there is a record that `unread` has not given."""
-        name, copy = self._next_names()
-        if appended := self._objects.create(name, data := record.dump()):
-            self._objects.create(copy, data)
-        return appended
+        """Appends the record. Returns False instead if there is a record that `unread` has not yet yielded."""
+        name, copy_name = self._next_names()
+        data = record.dump()
+        is_appended = self._storage.create(name, data)
+        if is_appended:
+            self._storage.create(copy_name, data)
+        return is_appended
 
-    def _copy_of(self, name: str, copy: bytes) -> bytes:
-        fault = f"The project's record {self._objects.uri(name)} is missing or damaged"
+    def _fall_back_to_copy(self, name: str, copy: bytes) -> bytes:
+        problem = f"The project's record {self._storage.uri(name)} is missing or damaged"
         if not is_sound(copy):
-            raise Corrupt(f"{fault}, and so is its copy. Restore it from a backup, or start anew with --project.")
-        warnings.warn(f"{fault}, so the copy beside it is read. Put that in its place.", stacklevel=1)
+            raise Corrupt(f"{problem}, and so is its copy. Restore it from a backup, or start anew with --project.")
+        warnings.warn(f"{problem}, so the .copy.json file beside it is read. Copy that over it.", stacklevel=1)
         return copy
 
     def _next_names(self) -> tuple[str, str]:
-        return f"{self._prefix}/{self._read:06}.json", f"{self._prefix}/{self._read:06}.copy.json"
+        stem = f"{self._prefix}/{self._next_number:06}"
+        return f"{stem}.json", f"{stem}.copy.json"

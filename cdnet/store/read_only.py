@@ -1,58 +1,57 @@
-"""A store that cannot be written, as a run sees it that finds all that it needs there."""
+"""A view of a read-only store, for a run that finds all its work there and only has to record itself."""
 
-from collections.abc import Collection
 from contextlib import AbstractContextManager
-from pathlib import Path
 
 from cdnet.errors import ReadOnly
-from cdnet.store.in_folder import FolderObjects
+from cdnet.store.backends import storage_at
+from cdnet.store.backends.folder import FolderStorage
+from cdnet.store.scratch import filling_scratch
 from cdnet.store.storage import ObjectInfo, Storage
 
-_ASIDE = ("runs/", "scratch")
+_WRITABLE = ("runs/", "scratch")
 
 
-class ReadOnlyObjects(Storage):
-    """The run's plan and receipts go to the folder `aside`. To add anything else is refused."""
+class ReadOnlyStorage(FolderStorage):
+    """A local folder laid over the store. It takes the run's plan and task results, and refuses any other write."""
 
-    def __init__(self, store: Storage, aside: Path) -> None:
-        self._store, self._aside = store, FolderObjects(aside)
-        self.can_be_edited = store.can_be_edited
+    def __init__(self, store: Storage, folder: str) -> None:
+        super().__init__(folder)
+        self._store = store
+        self.is_local = store.is_local
 
     def uri(self, name: str = "") -> str:
-        return (self._aside if name.startswith(_ASIDE) and self._aside.listing(name) else self._store).uri(name)
+        is_in_overlay = name.startswith(_WRITABLE) and super().listing(name)
+        return super().uri(name) if is_in_overlay else self._store.uri(name)
 
-    def read(self, name: str) -> bytes | None:
-        data = self._aside.read(name)
-        return self._store.read(name) if data is None else data
+    def stat(self, name: str = "") -> ObjectInfo | None:
+        return super().stat(name) or self._store.stat(name)
 
-    def children(self, folder: str) -> list[str]:
-        return sorted({*self._store.children(folder), *self._aside.children(folder)})
+    def children(self, folder: str = "") -> list[str]:
+        return sorted({*self._store.children(folder), *super().children(folder)})
 
     def listing(self, *names: str) -> dict[str, ObjectInfo]:
-        return self._store.listing(*names) | self._aside.listing(*(name for name in names if name.startswith(_ASIDE)))
+        writable = [name for name in names if name.startswith(_WRITABLE)]
+        return self._store.listing(*names) | super().listing(*writable)
+
+    def read(self, name: str) -> bytes | None:
+        data = super().read(name)
+        return self._store.read(name) if data is None else data
+
+    def read_range(self, info: ObjectInfo, start: int, stop: int) -> bytes:
+        return storage_at(info.uri).read_range(info, start, stop)
+
+    def checksum(self, info: ObjectInfo) -> int:
+        return storage_at(info.uri).checksum(info)
 
     def create(self, name: str, data: bytes) -> bool:
-        if not name.startswith(_ASIDE) and self._store.size(name) is not None:
+        if not name.startswith(_WRITABLE) and self._store.size(name) is not None:
             return False
-        return self._writable(name).create(name, data)
+        return super().create(name, data)
 
-    def workspace(self, prefix: str) -> Path:
-        return self._writable(prefix).workspace(prefix)
+    def filling(self) -> AbstractContextManager[None]:
+        return filling_scratch()
 
-    def publish(self, prefix: str) -> None:
-        self._writable(prefix).publish(prefix)
-
-    def synced(self, prefix: str) -> AbstractContextManager[Path]:
-        return self._writable(prefix).synced(prefix)
-
-    def delete(self, names: Collection[str]) -> None:
-        for name in names:
-            self._writable(name).delete([name])
-
-    def remove(self, prefix: str) -> None:
-        self._aside.remove(prefix)
-
-    def _writable(self, name: str) -> Storage:
-        if not name.startswith(_ASIDE):
+    def _changing(self, name: str) -> AbstractContextManager[None]:  # type: ignore[override]
+        if not name.startswith(_WRITABLE):
             raise ReadOnly.store(self._store.uri(), name)
-        return self._aside
+        return super()._changing(name)

@@ -13,12 +13,12 @@ from cdnet.store.storage import Storage
 
 
 class Record(BaseModel):
-    """Written with its format's name, version and a checksum, and read only if this release knows that version."""
+    """A JSON document that carries its format's name, its version and a checksum. A later version is refused."""
 
     FORMAT: ClassVar[str]
     VERSION: ClassVar[int] = 1
     REMEDY: ClassVar[str] = ""
-    """What to do about a damaged one."""
+    """The sentence that tells a user what to do about a damaged record of this format."""
 
     def dump(self) -> bytes:
         fields = {"format": self.FORMAT, "version": self.VERSION, **self.model_dump(mode="json")}
@@ -46,31 +46,39 @@ class Record(BaseModel):
 
     @classmethod
     def recall(cls, storage: Storage, name: str) -> Self | None:
-        """For a record that can be made again: one that is damaged counts as absent."""
-        with suppress(Corrupt):
-            if data := storage.read(name):
+        """Reads a record that can be made again. Returns None if it is missing or damaged."""
+        data = storage.read(name)
+        if data:
+            with suppress(Corrupt):
                 return cls.parse(data, storage.uri(name))
         return None
 
     def keep(self, storage: Storage, name: str) -> None:
-        """Stores it, unless a sound record has the name."""
-        if not storage.create(name, self.dump()) and self.recall(storage, name) is None:
+        """Stores the record. An existing one of that name stays, unless it is damaged."""
+        data = self.dump()
+        is_created = storage.create(name, data)
+        if not is_created and self.recall(storage, name) is None:
             storage.delete([name])
-            storage.create(name, self.dump())
+            storage.create(name, data)
 
 
 def is_sound(data: bytes) -> bool:
-    """Whether these are a record's bytes as they were written, whatever its format and version."""
+    """Returns whether these bytes are an undamaged record, of any format and version."""
     try:
-        return isinstance(fields := json.loads(data), dict) and _is_as_written(fields)
+        fields = json.loads(data)
     except ValueError:
         return False
+    return isinstance(fields, dict) and _is_as_written(fields)
 
 
 def _is_as_written(fields: dict[str, Any]) -> bool:
-    return "checksum" not in fields or fields.pop("checksum") == _checksum(fields)  # 0.2.0 wrote none
+    """Takes the checksum out of the fields, and returns whether it matches the rest."""
+    if "checksum" not in fields:  # 0.2.0 wrote none.
+        return True
+    stated = fields.pop("checksum")
+    return stated == _checksum(fields)
 
 
 def _checksum(fields: dict[str, Any]) -> int:
-    """Of the values, so that a tool which lays the text out anew does no harm."""
+    """Returns a checksum of the values and not of the text, so a tool that reformats the file does no harm."""
     return zlib.crc32(json.dumps(fields, sort_keys=True).encode())

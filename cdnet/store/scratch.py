@@ -1,4 +1,4 @@
-"""Folders that do not outlive their process for long, even if it is killed."""
+"""Temporary folders that do not outlive their process for long, even if it is killed."""
 
 import atexit
 import fcntl
@@ -12,27 +12,46 @@ from functools import cache
 from pathlib import Path
 
 from cdnet.errors import Unwritable
-from cdnet.store.room import writing
+from cdnet.store.full_disk import naming_full_disk
 
-_PREFIX, _DRAFT = "cdnet-scratch-", ".cdnet-draft-"
-_lock = threading.Lock()
+_SCRATCH_PREFIX = "cdnet-scratch-"
+_DRAFT_PREFIX = ".cdnet-draft-"
+_creating = threading.Lock()
 
 
 def scratch_folder() -> Path:
-    """This process's folder under $TMPDIR, for copies of objects and for outputs on their way to a bucket."""
-    with _lock:
-        return _claim()
+    """Returns this process's folder under $TMPDIR, for copies of objects and for outputs on their way to a bucket."""
+    with _creating:
+        return _create_scratch_folder()
 
 
 def filling_scratch() -> AbstractContextManager[None]:
-    return writing(tempfile.gettempdir(), "Free some space or set TMPDIR to a folder on a larger disk")
+    """Wraps writes under $TMPDIR, so that the error of a full disk names it."""
+    return naming_full_disk(tempfile.gettempdir(), "Free some space or set TMPDIR to a folder on a larger disk")
+
+
+def write_at(path: Path, start: int, data: bytes) -> None:
+    """Fills in part of a file in the scratch folder. Threads may write different parts at once."""
+    with filling_scratch(), path.open("r+b") as file:
+        file.seek(start)
+        file.write(data)
+
+
+def require_scratch_space(size: int, what: str) -> None:
+    folder = scratch_folder()
+    free = shutil.disk_usage(folder).free
+    if size > free:
+        raise Unwritable(
+            f"A local copy of {what} takes {size / 1e9:,.1f} GB, and {folder.parent} has {free / 1e9:,.1f} GB free. "
+            "Set TMPDIR to a folder on a larger disk."
+        )
 
 
 @contextmanager
 def draft_folder(parent: Path) -> Iterator[Path]:
-    """A hidden folder in which to write what is then moved into `parent`. The next one removes a killed process's."""
-    with writing(parent):
-        folder, lock = _locked_folder(parent, _DRAFT)
+    """Gives a hidden folder in which to write files that are then moved into `parent`."""
+    with naming_full_disk(parent):
+        folder, lock = _create_locked_folder(parent, _DRAFT_PREFIX)
         try:
             yield folder
         finally:
@@ -40,44 +59,43 @@ def draft_folder(parent: Path) -> Iterator[Path]:
             os.close(lock)
 
 
-def require_room(size: int, what: str, folder: Path) -> None:
-    if size > (free := shutil.disk_usage(folder).free):
-        raise Unwritable(
-            f"A local copy of {what} takes {size / 1e9:,.1f} GB, and {folder.parent} has {free / 1e9:,.1f} GB free. "
-            "Set TMPDIR to a folder on a larger disk."
-        )
+@contextmanager
+def locked(folder: Path, wait: bool = True) -> Iterator[None]:
+    """Holds a folder's lock. Without `wait`, raises `OSError` if another thread or process has it."""
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(handle)
 
 
 @cache
-def _claim() -> Path:
+def _create_scratch_folder() -> Path:
     with filling_scratch():
-        folder, _ = _locked_folder(Path(tempfile.gettempdir()), _PREFIX)
-    atexit.register(_release, folder, os.getpid())
+        folder, _ = _create_locked_folder(Path(tempfile.gettempdir()), _SCRATCH_PREFIX)
+    atexit.register(_remove_at_exit, folder, os.getpid())
     return folder
 
 
-def _locked_folder(parent: Path, prefix: str) -> tuple[Path, int]:
-    """The folder is locked while its process lives, so the next process can tell what a killed one left."""
-    _sweep(parent, prefix)
+def _create_locked_folder(parent: Path, prefix: str) -> tuple[Path, int]:
+    """Returns a new folder and its lock's descriptor. A folder without a lock was left by a killed process."""
+    _remove_abandoned(parent, prefix)
+    # The folder gets its real name only once it is locked, or another process could take it for abandoned.
     draft = Path(tempfile.mkdtemp(prefix=f".{prefix}", dir=parent))
     lock = os.open(draft, os.O_RDONLY)
-    with suppress(OSError):  # NFS cannot lock a folder, and there `_sweep` removes none
+    with suppress(OSError):  # NFS cannot lock a folder, and there `_remove_abandoned` removes none.
         fcntl.flock(lock, fcntl.LOCK_EX)
     return draft.rename(draft.with_name(draft.name[1:])), lock
 
 
-def _release(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:
+def _remove_at_exit(folder: Path, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # A forked child inherits this handler.
         shutil.rmtree(folder, ignore_errors=True)
-        _sweep(folder.parent, _PREFIX)
+        _remove_abandoned(folder.parent, _SCRATCH_PREFIX)
 
 
-def _sweep(parent: Path, prefix: str) -> None:
+def _remove_abandoned(parent: Path, prefix: str) -> None:
     for folder in parent.glob(f"{prefix}*"):
-        with suppress(OSError):
-            handle = os.open(folder, os.O_RDONLY)
-            try:
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(folder)
-            finally:
-                os.close(handle)
+        with suppress(OSError), locked(folder, wait=False):
+            shutil.rmtree(folder)

@@ -1,6 +1,7 @@
 """The Parquet tables that users read. Each file's metadata holds its table's name and version."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
@@ -10,7 +11,7 @@ from cdnet.errors import Refusal, check_version
 
 VERSIONS = {"slides": 1, "tiles": 2, "features": 2, "predictions": 1, "patients": 1, "tile_scores": 1}
 
-_PLACE = {"slide_id": pa.string(), "x": pa.int64(), "y": pa.int64(), "size": pa.int32()}
+_LOCATION = {"slide_id": pa.string(), "x": pa.int64(), "y": pa.int64(), "size": pa.int32()}
 
 
 def _schema(table: str, columns: dict[str, pa.DataType], **facts: str) -> pa.Schema:
@@ -36,18 +37,18 @@ SLIDES = _schema(
     },
 )
 PATCH_COLUMNS = {2: "patches_2x2", 4: "patches_4x4"}
-"""By grid, the column of the tiles table that says which patches are kept."""
+"""For each number of patches along a tile's side, the column of the tiles table that says which are kept."""
 TILES = _schema(
-    "tiles", {**_PLACE, "tissue": pa.float32(), **dict.fromkeys(PATCH_COLUMNS.values(), pa.list_(pa.bool_()))}
+    "tiles", {**_LOCATION, "tissue": pa.float32(), **dict.fromkeys(PATCH_COLUMNS.values(), pa.list_(pa.bool_()))}
 )
 
 
 def features(width: int, encoder: str) -> pa.Schema:
-    """`encoder` is the digest of the encoder that made them.
+    """Returns the schema of a features table. `encoder` is the digest of the encoder that made the features.
 
     Version 1 has a row for every patch of a tile, glass included. Version 2 has rows for the kept patches only.
     """
-    return _schema("features", {**_PLACE, "features": pa.list_(pa.float32(), width)}, encoder=encoder)
+    return _schema("features", {**_LOCATION, "features": pa.list_(pa.float32(), width)}, encoder=encoder)
 
 
 def predictions(classes: Sequence[str]) -> pa.Schema:
@@ -63,25 +64,32 @@ def patients(classes: Sequence[str]) -> pa.Schema:
 
 
 def tile_scores(names: Sequence[str]) -> pa.Schema:
-    return _schema("tile_scores", {**_PLACE, **dict.fromkeys(names, pa.float32())})
+    return _schema("tile_scores", {**_LOCATION, **dict.fromkeys(names, pa.float32())})
 
 
 def table_facts(path: Path) -> dict[str, str]:
-    """What we wrote into a file's metadata; nothing for other people's files. Refuses a later release's table."""
-    try:
+    """Returns what cdnet wrote into a file's metadata, if anything. Refuses a table from a later release."""
+    with _reading(path):
         metadata = pq.read_schema(path).metadata or {}
-    except (pa.ArrowException, OSError) as error:
-        raise Refusal(f"{path} is not a readable Parquet file: {error}") from None
-    facts = {k.decode().removeprefix("cdnet."): v.decode() for k, v in metadata.items() if k.startswith(b"cdnet.")}
-    if (table := facts.get("table")) in VERSIONS:
+    facts = {}
+    for key, value in metadata.items():
+        if key.startswith(b"cdnet."):
+            facts[key.decode().removeprefix("cdnet.")] = value.decode()
+    table = facts.get("table")
+    if table in VERSIONS:
         check_version(path, int(facts["version"]), VERSIONS[table])
     return facts
 
 
 def read_table(path: Path) -> pa.Table:
-    table_facts(path)
+    table_facts(path)  # This checks the version.
+    with _reading(path), pq.ParquetFile(path) as file:
+        return file.read()
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with pq.ParquetFile(path) as file:
-            return file.read()
+        yield
     except (pa.ArrowException, OSError) as error:
         raise Refusal(f"{path} is not a readable Parquet file: {error}") from None

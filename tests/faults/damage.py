@@ -1,4 +1,4 @@
-"""What may happen to a file. Each takes the file and a random generator."""
+"""Ways to damage a file. Each takes the file and a random generator."""
 
 import os
 import re
@@ -17,7 +17,7 @@ def cut(file, rng):
 
 
 def flip(file, rng):
-    """In a document, a digit turns into another, so that it still parses."""
+    """Flips one bit. In a JSON document it turns a digit into another, so that the document still parses."""
     data = bytearray(file.read_bytes())
     start = data.find(b'"version": ') + 12
     digits = [at for at in range(start, len(data)) if data[at] in b"23456789"] if data.startswith(b'{"') else []
@@ -28,7 +28,7 @@ def flip(file, rng):
 
 
 def rot(file, rng):
-    """As a failing disk does it: the file's size and time stay."""
+    """Flips a bit as a failing disk would: the file's size and time stay."""
     before = file.stat()
     flip(file, rng)
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))

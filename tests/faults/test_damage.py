@@ -26,7 +26,7 @@ REDONE = {
 
 
 def attempt_of(lab, stage):
-    """The folder of one of the stage's outputs. Of slides, S0's."""
+    """Returns the folder of one of the stage's outputs. For a stage that has one for each slide, it is S0's."""
     run, predict = lab.results["run"], lab.results["predict"]
     named = [run["tiles"][0], run["features"][0], predict["predictions"], predict["heatmaps"]["new"]]
     named += [run[name] for name in ("encoder", "slides", "feature_set", "predictions", "report")]
@@ -35,7 +35,7 @@ def attempt_of(lab, stage):
 
 
 def first_of(cases):
-    """Every case of each list, with all but one marked as slow."""
+    """Returns every case of each list, with all but one marked as slow."""
     return [
         pytest.param(*case, marks=() if at == turn % len(some) else pytest.mark.slow)
         for turn, some in enumerate(cases)
@@ -90,7 +90,9 @@ def test_every_kind_of_manifest_damaged_at_once(lab, undisturbed, damage):
         ),
     ],
 )
-def test_rot_is_caught_when_the_file_is_read_and_the_next_run_mends_it(lab, undisturbed, stage, name, reader):
+def test_silent_corruption_is_caught_when_the_file_is_read_and_the_next_run_repairs_it(
+    lab, undisturbed, stage, name, reader
+):
     file = (attempt_of(lab, stage) or min(lab.store.glob("pack/*/*/"))) / name
     rot(file, random.Random(name))
     for folder in (lab.out, lab.exported, *([attempt_of(lab, reader)] if reader else [])):
@@ -102,7 +104,7 @@ def test_rot_is_caught_when_the_file_is_read_and_the_next_run_mends_it(lab, undi
     assert lab.outcome() == undisturbed.outcome
 
 
-def test_one_run_finds_all_the_rotten_features(lab, undisturbed):
+def test_one_run_finds_all_the_corrupted_features(lab, undisturbed):
     files = [Path(uri) for uri in lab.results["run"]["features"][:3]]
     for file in files:
         rot(file, random.Random(0))
@@ -185,13 +187,13 @@ def test_a_projects_records_are_read_from_their_copies_and_the_small_ones_made_a
         assert file.read_bytes() == (undisturbed.saved / file.relative_to(undisturbed.folder)).read_bytes()
 
 
-def test_a_split_that_is_damaged_twice_is_not_dealt_anew(lab):
+def test_a_split_that_is_damaged_twice_is_not_assigned_anew(lab):
     for file in lab.store.glob("projects/*/split/*"):
         flip(file, random.Random(0))
     assert "split/000000.json is missing or damaged, and so is its copy" in lab.run().refusal
 
 
-def test_a_split_that_is_lost_is_not_dealt_anew(lab):
+def test_a_split_that_is_lost_is_not_assigned_anew(lab):
     shutil.rmtree(next(lab.store.glob("projects/*/split")))
     assert "has models, but the record of its split is missing" in lab.run().refusal
 

@@ -1,4 +1,4 @@
-"""GPUs' processes, played by CPUs."""
+"""The processes that drive GPUs, tested on CPUs."""
 
 import os
 import signal
@@ -32,7 +32,7 @@ def work(run, jobs, device):
             run.progress("embed", done, 7)
         if job == "slow":
             warnings.warn("the bucket is slow", stacklevel=1)
-            compute.fall_back("a fast path gave way")
+            compute.fall_back("a fast path fell back")
         Path(run.plan.store, job).write_text(reader)
     return {job: "a reason" for job in jobs if job == "bad"}
 
@@ -40,7 +40,7 @@ def work(run, jobs, device):
 @pytest.fixture
 def share(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "devices", lambda: ["one"])
-    monkeypatch.setattr(devices, "_MOST_A_TURN", 2)
+    monkeypatch.setattr(devices, "_MAX_JOBS_PER_CHUNK", 2)
 
     def share(*jobs, settings=()):
         plan = Plan(run_id="r", goal="embed", store=str(tmp_path), settings=load_settings(pairs=settings), slides=[])
@@ -57,9 +57,9 @@ def test_a_crash_or_a_spoilt_device_costs_no_slide(share, tmp_path):
     assert failures == {"bad": "a reason"}
     on_cpu = {file.name for file in tmp_path.iterdir() if file.read_text() == "cpu"}
     assert on_cpu == {"a", "crash", "spoil", "b"} and len(list(tmp_path.iterdir())) == 7
-    crashed, gave_way, spoilt = (fact.text for fact in told)
+    crashed, fell_back, spoilt = (fact.text for fact in told)
     assert [event.text for event in events if event.kind == "warning"] == ["the bucket is slow"]
-    assert "crashed (Killed)" in crashed and gave_way == "a fast path gave way"
+    assert "crashed (Killed)" in crashed and fell_back == "a fast path fell back"
     assert spoilt.startswith("On one, RuntimeError: an illegal memory access.")
     assert (events[-1].done, events[-1].total) == (21, 21)
 
@@ -73,6 +73,6 @@ def test_a_device_that_makes_no_progress_is_started_anew(share, tmp_path, monkey
     assert readers == {"a": "auto", "steady": "auto", "hang": "cpu", "b": "cpu"}
 
 
-def test_a_crash_that_is_no_decoders_stops_the_step(share):
+def test_a_crash_that_happens_without_gpu_decoding_too_stops_the_step(share):
     with pytest.raises(Refusal, match="embed step stopped on one"):
         share("doomed")

@@ -1,12 +1,15 @@
 """Credentials, and their absence. The client does not know that it talks to an emulator, so it looks for them."""
 
+from functools import partial
+
 import google.auth
 import pytest
 from google.oauth2.credentials import Credentials
 
 from cdnet.errors import Refusal
 from cdnet.operations.demo import draw_cohort
-from cdnet.store import bucket, downloads, uris
+from cdnet.store import uris
+from cdnet.store.backends import storage_at
 from cdnet.store.outputs import Store
 from tests.buckets import FEDERATED_TOKEN, Access, forget_clients
 from tests.support import by_slide, cdnet
@@ -35,12 +38,13 @@ def log_in(monkeypatch):
 
 
 def assert_readable(root):
-    """By each kind of request that reads."""
-    assert bucket.children(root) == ["file"]
-    assert bucket.read(f"{root}/file") == b"content"
-    assert downloads.read_range(bucket.stat(f"{root}/file"), 1, 3) == b"on"
+    """Makes each kind of request that reads."""
+    storage = storage_at(root)
+    assert storage.children() == ["file"]
+    assert storage.read("file") == b"content"
+    assert storage.read_range(storage.stat("file"), 1, 3) == b"on"
     assert uris.local_path(f"{root}/file").read_bytes() == b"content"
-    assert bucket.stat(f"{root}/absent") is None
+    assert storage.stat("absent") is None
 
 
 def test_the_command_tiles_a_public_buckets_slides_without_credentials(service, tmp_path):
@@ -56,9 +60,9 @@ def test_without_credentials_only_public_objects_are_read(service):
     service.put(f"{public}/file", b"content")
     assert_readable(public)
     with pytest.raises(Refusal, match=r"Cannot list .*gcloud auth application-default login.*401"):
-        bucket.children(private)
+        storage_at(private).children()
     with pytest.raises(Refusal, match=r"Cannot write .*gcloud auth application-default login.*401"):
-        bucket.create(f"{public}/new", b"")
+        storage_at(public).create("new", b"")
 
 
 @pytest.mark.parametrize("token", [FEDERATED_TOKEN, None], ids=["workload identity", "expired login"])
@@ -71,11 +75,11 @@ def test_a_public_bucket_that_refuses_the_credentials_is_read_without_them(servi
 
 
 @pytest.mark.parametrize("status", ["401", "403"])
-def test_other_refusals_of_the_credentials_are_got_round_too(service, log_in, status):
+def test_other_refusals_of_the_credentials_also_lead_to_an_anonymous_read(service, log_in, status):
     log_in("made-up")
     uri = service.put(f"{service.bucket(access=Access(public=''))}/file", b"content")
     service.faults(status, most=1)
-    assert bucket.read(uri) == b"content"
+    assert storage_at(uri).read("") == b"content"
     assert [request.token for request in service.requests] == ["made-up", None]
 
 
@@ -85,25 +89,26 @@ def test_writes_and_private_objects_keep_the_credentials(service, log_in):
     private = service.bucket(access=Access(members=("made-up",)))
     service.put(f"{mixed}/open/file", b"open")
     service.faults("403", most=1)
-    assert bucket.read(f"{mixed}/open/file") == b"open"
+    assert storage_at(mixed).read("open/file") == b"open"
 
     service.requests.clear()
     for root in (mixed, private):
-        assert bucket.create(f"{root}/file", b"content")
-    bucket.delete(f"{mixed}/open/file")
+        assert storage_at(root).create("file", b"content")
+    storage_at(mixed).delete(["open/file"])
     assert_readable(private)
     assert {request.token for request in service.requests} == {"made-up"}
-    assert bucket.read(f"{mixed}/file") == b"content"
+    assert storage_at(mixed).read("file") == b"content"
 
 
 def test_a_private_bucket_is_refused_for_the_reason_that_the_credentials_were(service, log_in):
     log_in(FEDERATED_TOKEN)
     with pytest.raises(Refusal, match="objectViewer"):
-        bucket.children(service.bucket(access=Access()))
+        storage_at(service.bucket(access=Access())).children()
     root = service.bucket(access=Access(members=(FEDERATED_TOKEN,), uniform=False))
-    for use in (bucket.children, bucket.read, bucket.delete, lambda uri: bucket.create(uri, b"")):
+    storage = storage_at(root)
+    for use in (storage.children, storage.read, lambda name: storage.delete([name]), partial(storage.create, data=b"")):
         with pytest.raises(Refusal, match="turn on the bucket's uniform bucket-level access"):
-            use(f"{root}/file")
+            use("file")
 
 
 def test_an_upload_that_a_policy_forbids_is_not_taken_for_an_object_that_exists(gcs):
@@ -117,5 +122,5 @@ def test_an_upload_that_a_policy_forbids_is_not_taken_for_an_object_that_exists(
 def test_an_upload_succeeds_if_the_object_in_its_way_is_deleted_meanwhile(gcs):
     uri = f"{gcs.bucket()}/file"
     gcs.faults("412", only="upload", most=1)
-    assert bucket.create(uri, b"content")
-    assert bucket.read(uri) == b"content"
+    assert storage_at(uri).create("", b"content")
+    assert storage_at(uri).read("") == b"content"

@@ -14,7 +14,10 @@ from hypothesis import strategies as st
 
 from cdnet.errors import Refusal
 from cdnet.parallel import map_concurrently
-from cdnet.store import bucket, clients, copies, downloads, scratch, service, uris
+from cdnet.store import copies, scratch, uris
+from cdnet.store.backends import remote, storage_at
+from cdnet.store.backends.gcs import default_client
+from cdnet.store.keys import file_crc32c
 from cdnet.store.outputs import Store
 from tests.buckets import FAULTS
 from tests.servers import wait_for
@@ -24,7 +27,7 @@ NAMES = st.lists(st.sampled_from(["a", "b c", "..", ".", "é#?", "x/y", "z/"]), 
 
 
 @given(NAMES, NAMES)
-def test_a_bucket_is_spelt_as_a_disk_is(one, other):
+def test_a_bucket_uri_is_joined_as_a_path_is(one, other):
     assert uris.join("gs://bucket/", *one) == f"gs://bucket{uris.join('/', *one)}".rstrip("/")
     for root in ("gs://bucket", "/"):
         uri, start = uris.join(root, *one), uris.join(root, *other)
@@ -59,42 +62,43 @@ def test_a_file_or_a_folder_is_fetched_once_and_again_when_it_changes(gcs):
     assert [uris.is_folder(f"{root}/{name}") for name in ("f2/c", "f2", "absent", "")] == [False, True, False, True]
 
 
-def test_an_object_cannot_be_copied_out_of_its_folder(gcs):
-    gcs.put(f"{(root := gcs.bucket())}/f/a", b"1")
+def test_an_object_cannot_be_copied_out_of_its_folder():
     with pytest.raises(Refusal, match=r"\.\. in its name"):
-        copies.place_under(Path("/copy"), f"{root}/f", f"{root}/f/../../a")
+        remote.place_under(Path("/copy"), "gs://bucket/f", "gs://bucket/f/../../a")
 
 
 def test_a_sheet_that_was_uploaded_with_gzip_encoding_reads_as_itself(gcs):
-    handle = service.handle(clients.default_client(), uri := f"{gcs.bucket()}/labels.csv")
-    handle.content_encoding = "gzip"
-    handle.upload_from_string(gzip.compress(b"slide_id,label\n"))
-    assert uris.local_path(uri).read_bytes() == b"slide_id,label\n"
+    root = gcs.bucket()
+    blob = default_client().bucket(root.removeprefix("gs://")).blob("labels.csv")
+    blob.content_encoding = "gzip"
+    blob.upload_from_string(gzip.compress(b"slide_id,label\n"))
+    assert uris.local_path(f"{root}/labels.csv").read_bytes() == b"slide_id,label\n"
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_every_kind_of_request_outlasts_a_fault(gcs, fault, tmp_path, monkeypatch):
-    root, large = gcs.bucket(), tmp_path / "large"
-    large.write_bytes(DATA * 30)  # above 8 MiB, an upload is resumable
+    storage = storage_at(gcs.bucket())
+    large = tmp_path / "large"
+    large.write_bytes(DATA * 30)  # Above 8 MiB, an upload is resumable.
 
-    def struck(function, *arguments, most=2):
+    def with_faults(function, *arguments, most=2):
         gcs.faults(fault, most=most)
         return function(*arguments)
 
-    assert struck(bucket.create, f"{root}/small", DATA)
-    assert not struck(bucket.create, f"{root}/small", DATA)
-    assert struck(bucket.create, f"{root}/large", large)
-    assert struck(bucket.read, f"{root}/small") == DATA
-    blob = struck(bucket.stat, f"{root}/small")
-    assert struck(downloads.read_range, blob, 10, 1000) == DATA[10:1000]
-    struck(downloads.download, blob, tmp_path / "whole")
-    monkeypatch.setattr(downloads, "_SLICE_BYTES", 70_000)
-    struck(downloads.download, blob, tmp_path / "sliced", most=4)
+    assert with_faults(storage.create, "small", DATA)
+    assert not with_faults(storage.create, "small", DATA)
+    assert with_faults(storage.create, "large", large)
+    assert with_faults(storage.read, "small") == DATA
+    info = with_faults(storage.stat, "small")
+    assert with_faults(storage.read_range, info, 10, 1000) == DATA[10:1000]
+    with_faults(storage.download, info, tmp_path / "whole")
+    monkeypatch.setattr(remote, "_SLICE_BYTES", 70_000)
+    with_faults(storage.download, info, tmp_path / "sliced", most=4)
     assert (tmp_path / "whole").read_bytes() == (tmp_path / "sliced").read_bytes() == DATA
     gcs.page_size = 1
-    assert [blob.crc32c for blob in struck(bucket.listing, f"{root}/")] == [bucket.file_crc32c(large), blob.crc32c]
-    struck(bucket.delete, f"{root}/small")
-    assert struck(bucket.children, root) == ["large"]
+    assert [found.crc32c for found in with_faults(storage.files)] == [file_crc32c(large), info.crc32c]
+    with_faults(storage.delete, ["small"])
+    assert with_faults(storage.children) == ["large"]
     assert gcs.injected[fault] >= 10
 
 
@@ -102,24 +106,25 @@ def test_a_download_that_is_cut_and_then_corrupted_is_still_checked(gcs):
     uri = gcs.put(f"{gcs.bucket()}/file", DATA)
     for seed in range(8):
         gcs.faults("cut", "corrupt", most=3, seed=seed)
-        assert bucket.read(uri) == DATA
+        assert storage_at(uri).read("") == DATA
 
 
 @pytest.mark.filterwarnings("ignore:Requests to")
 def test_lasting_faults_are_refused_by_cause_and_leave_no_file(gcs, tmp_path):
-    blob = bucket.stat(gcs.put(f"{gcs.bucket()}/file", DATA))
+    storage = storage_at(gcs.put(f"{gcs.bucket()}/file", DATA))
+    info = storage.stat()
     causes = {"corrupt": "checksum", "503": "12 tries", "403": "objectViewer", "401": "gcloud auth", "400": "400"}
     for fault, cause in causes.items():
         gcs.faults(fault)
         with pytest.raises(Refusal, match=cause):
-            downloads.download(blob, tmp_path / "file")
+            storage.download(info, tmp_path / "file")
     gcs.faults("corrupt")
     with pytest.raises(Refusal, match="differ"):
-        downloads.read_range(blob, 0, len(DATA))
+        storage.read_range(info, 0, len(DATA))
     gcs.faults()
-    gcs.put(blob.uri, DATA[::-1])
+    gcs.put(info.uri, DATA[::-1])
     with pytest.raises(Refusal, match="replaced"):
-        downloads.download(blob, tmp_path / "file")
+        storage.download(info, tmp_path / "file")
     assert not list(tmp_path.iterdir())
     with pytest.raises(Refusal, match="no bucket named absent"):
         Store("gs://absent/store").find("tile", "key")

@@ -19,7 +19,8 @@ from cdnet.slide_io.slide_cache import CHANGED, SlideCache, size_of
 from cdnet.slide_io.sources import TCGA_BUCKET, local_slide
 from cdnet.slides.workers import Workers
 from cdnet.stages import tile
-from cdnet.store import bucket, downloads, partial
+from cdnet.store import partial
+from cdnet.store.backends.remote import BucketError, RemoteStorage
 from cdnet.store.scratch import scratch_folder
 from cdnet.store.uris import local_path
 from tests.buckets import FAULTS
@@ -49,7 +50,7 @@ def slides(tmp_path_factory):
 
 
 def outcome(run):
-    """All that tiling gave, with each file's digest and each key."""
+    """Returns all that tiling gave, with each file's digest and each key."""
     table = by_slide(local_path(run.result()["slides"]))
     files = {t.slide.slide_id: (t.output.prefix, t.output.manifest.digests) for t in tile.stored(run, run.plan.slides)}
     return {name: (row | {"path": None, "preview": None}, files.get(name)) for name, row in table.items()}
@@ -86,7 +87,7 @@ def test_real_slides_are_found_and_tiled_as_on_disk(gcs, plan, shared, tmp_path)
     assert gcs.downloaded(f"{root}/{names[0]}") < (folder / names[0]).stat().st_size / 20
 
 
-def test_regions_in_a_bucket_count_and_the_forecast_tells_the_download(gcs, plan, slides, tmp_path):
+def test_regions_in_a_bucket_count_and_the_estimate_tells_the_download(gcs, plan, slides, tmp_path):
     uri = gcs.upload(slides / "sound.svs", f"{(root := gcs.bucket())}/a.svs")
     square = {"type": "Polygon", "coordinates": [[[896, 896], [1792, 896], [1792, 1792], [896, 1792], [896, 896]]]}
     gcs.put(f"{root}/regions/a.geojson", json.dumps({"type": "Feature", "geometry": square}).encode())
@@ -144,17 +145,19 @@ def test_a_slide_that_is_replaced_after_planning_fails_and_is_not_stored(gcs, pl
     tile.tile(run)
     assert run.failures("tile") == {"a": CHANGED}
     assert not tile.stored(run, run.plan.slides)
-    assert [copy.path for wave in SlideCache(StorageSettings()).waves(run.plan.slides) for copy in wave] == [None]
+    assert [copy.path for group in SlideCache(StorageSettings()).as_they_arrive(run.plan.slides) for copy in group] == [
+        None
+    ]
 
 
 @pytest.mark.filterwarnings("ignore:Requests to")
 def test_an_outage_stops_the_step_and_fails_no_slide(gcs, plan, slides, tmp_path):
     run = plan("tile", tmp_path, gcs.upload(slides / "sound.svs", f"{gcs.bucket()}/a.svs"), execute=False)
     gcs.faults("503", only="download")
-    with pytest.raises(bucket.BucketError, match="503"):
+    with pytest.raises(BucketError, match="503"):
         ranged.index_remote(run.plan.slides[0], None, None, SlideCache(StorageSettings()))
-    with pytest.raises(bucket.BucketError, match="503"):
-        list(SlideCache(StorageSettings()).waves(run.plan.slides))
+    with pytest.raises(BucketError, match="503"):
+        list(SlideCache(StorageSettings()).as_they_arrive(run.plan.slides))
 
 
 def test_the_cache_fetches_ahead_within_its_bound_and_leaves_nothing(gcs, plan, tmp_path, monkeypatch):
@@ -162,14 +165,14 @@ def test_the_cache_fetches_ahead_within_its_bound_and_leaves_nothing(gcs, plan, 
     for number, size in enumerate(sizes):
         gcs.put(f"{root}/{number}.ndpi", bytes([number]) * size)
     slides = plan("tile", tmp_path, root, execute=False).plan.slides
-    download, arrived = downloads.download, threading.Semaphore(0)
-    monkeypatch.setattr(downloads, "download", lambda *arguments: (download(*arguments), arrived.release()))
+    download, arrived = RemoteStorage.download, threading.Semaphore(0)
+    monkeypatch.setattr(RemoteStorage, "download", lambda *arguments: (download(*arguments), arrived.release()))
 
     def held():
         return [int(path.stem) for path in scratch_folder().glob("*/*.ndpi")]
 
     cache, seen = SlideCache(StorageSettings(slide_cache_gb=1e-6)), []
-    for copy in (copy for wave in cache.waves(slides) for copy in wave):
+    for copy in (copy for group in cache.as_they_arrive(slides) for copy in group):
         if not seen:
             assert all(arrived.acquire(timeout=60) for _ in range(3))
             assert sorted(held()) == [0, 1, 2]
@@ -179,30 +182,30 @@ def test_the_cache_fetches_ahead_within_its_bound_and_leaves_nothing(gcs, plan, 
         cache.release(copy.folder)
     assert seen == list(range(len(sizes)))
 
-    def ends_after_the_close(blob, path, closed):
+    def ends_after_the_close(storage, info, path, closed):
         if path.stem != "0":
             arrived.release()
             closed.wait(60)
             time.sleep(0.1)
-        download(blob, path)
+        download(storage, info, path)
 
     arrived = threading.Semaphore(0)
-    monkeypatch.setattr(downloads, "download", ends_after_the_close)
-    waves = SlideCache(StorageSettings(slide_cache_gb=1e-6)).waves(slides)
-    next(waves)
+    monkeypatch.setattr(RemoteStorage, "download", ends_after_the_close)
+    groups = SlideCache(StorageSettings(slide_cache_gb=1e-6)).as_they_arrive(slides)
+    next(groups)
     assert arrived.acquire(timeout=60)
-    waves.close()
+    groups.close()
     assert not held()
 
 
 def test_a_long_download_counts_as_progress(gcs, plan, tmp_path, monkeypatch):
     gcs.put(f"{(root := gcs.bucket())}/a.ndpi", b"slide")
     slides = plan("tile", tmp_path, root, execute=False).plan.slides
-    download, waited = downloads.download, threading.Event()
-    monkeypatch.setattr(downloads, "download", lambda *arguments: waited.wait(10) and download(*arguments))
+    download, waited = RemoteStorage.download, threading.Event()
+    monkeypatch.setattr(RemoteStorage, "download", lambda *arguments: waited.wait(10) and download(*arguments))
     monkeypatch.setattr(slide_cache, "_WAIT_SECONDS", 0.01)
-    waves = SlideCache(StorageSettings()).waves(slides, on_wait=waited.set)
-    assert [Path(copy.path).read_bytes() for wave in waves for copy in wave] == [b"slide"]
+    groups = SlideCache(StorageSettings()).as_they_arrive(slides, on_wait=waited.set)
+    assert [Path(copy.path).read_bytes() for group in groups for copy in group] == [b"slide"]
 
 
 def test_slides_that_arrive_one_by_one_share_their_decoders(gcs, plan, tmp_path, monkeypatch):

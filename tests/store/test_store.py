@@ -1,3 +1,4 @@
+import errno
 import itertools
 import json
 import os
@@ -9,8 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from cdnet.errors import Corrupt, Refusal
+from cdnet.errors import Corrupt, Refusal, Unwritable
 from cdnet.store import fingerprints, manifests, tables
+from cdnet.store.backends import folder as folder_backend
+from cdnet.store.backends import storage_at
+from cdnet.store.full_disk import naming_full_disk
 from cdnet.store.keys import digest
 from cdnet.store.outputs import Manifest, Store
 from cdnet.store.project import Journal
@@ -75,15 +79,20 @@ def test_a_fingerprint_is_crc32c_and_sees_a_rewrite_that_keeps_size_and_time(sto
     monkeypatch.setattr(fingerprints, "_WORTH_REMEMBERING_BYTES", 0)
     file = tmp_path / "slide"
     file.write_bytes(b"123456789")
-    assert fingerprints.Fingerprints(store.storage, [file]).of(file) == (9, 0xE3069283)  # the standard's check value
+
+    def fingerprint():
+        info = storage_at(str(file)).stat()
+        return fingerprints.Fingerprints(store.storage, [info]).of(info)
+
+    assert fingerprint() == (9, 0xE3069283)  # the standard's check value
     with monkeypatch.context() as patch:
-        patch.delattr(fingerprints, "file_crc32c")
-        assert fingerprints.Fingerprints(store.storage, [file]).of(file) == (9, 0xE3069283)
+        patch.delattr(folder_backend, "file_crc32c")
+        assert fingerprint() == (9, 0xE3069283)
     before = file.stat()
     while file.stat().st_ctime_ns == before.st_ctime_ns:
         file.write_bytes(b"987654321")
         os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert fingerprints.Fingerprints(store.storage, [file]).of(file)[1] != 0xE3069283
+    assert fingerprint()[1] != 0xE3069283
 
 
 def test_a_journal_loses_no_append(store):
@@ -111,6 +120,35 @@ def test_a_listing_holds_what_is_named_and_not_its_neighbours(store):
     assert store.storage.read_under("a") == {name: name.encode() * 1000 for name in ("a/b", "a/bc/d", "a/bd/e/f")}
     store.storage.delete(["a/bd/e/f", "absent"])
     assert store.storage.children("a") == ["b", "bc"]
+
+
+def test_every_back_end_describes_reads_and_identifies_an_object_alike(store):
+    storage = store.storage
+    storage.create("a/b", b"123456789")
+    info = storage.stat("a/b")
+    assert (info.uri, info.size, info.stamp[0]) == (storage.uri("a/b"), 9, 9)
+    assert storage.listing("a")["a/b"].stamp == storage_at(info.uri).stat().stamp == info.stamp
+    assert storage.read_range(info, 2, 5) == b"345"
+    assert storage.checksum(info) == 0xE3069283
+    assert [storage.stat(name) for name in ("a", "absent", "a/b/c")] == [None] * 3
+    replace(store, "a/b", b"other")
+    assert storage.stat("a/b").stamp != info.stamp
+
+
+def test_a_full_disk_is_known_by_its_errno_or_else_by_the_systems_words():
+    full = os.strerror(errno.ENOSPC)
+    for error in (OSError(errno.ENOSPC, "in other words"), RuntimeError(f"I/O error: {full} (os error 28)")):
+        with pytest.raises(Unwritable, match=f"Cannot write to here: {full}"), naming_full_disk("here"):
+            raise error
+    for error in (OSError(errno.ENOENT, "No such file", full), RuntimeError(f"shared memory: {full}")):
+        with pytest.raises(type(error)), naming_full_disk("here"):
+            raise error
+
+
+def test_a_store_that_is_a_file_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(Refusal, match="must be a folder"):
+        Store(str(tmp_path / "file"))
 
 
 def test_digests_ignore_key_order_only():

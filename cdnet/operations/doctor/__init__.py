@@ -1,4 +1,4 @@
-"""What `cdnet doctor` tries before a long run. Each check says what it found, or raises why a run would fail."""
+"""The checks of `cdnet doctor`. Each returns what it found, or raises the reason why a run would fail."""
 
 import warnings
 from collections.abc import Callable
@@ -18,17 +18,19 @@ class Finding:
 
 
 def examine(name: str, check: Check) -> Finding:
-    """A warning is for a run that would work, but slowly."""
+    """Runs one check. A check that only warns stands for a run that would work, but slowly."""
+    has_failed = True
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         try:
-            text, has_failed = check(), False
+            text = check()
+            has_failed = False
         except (Refusal, OSError) as error:
-            text, has_failed = str(error), True
-        except Exception as error:  # a broken driver or library may raise anything
-            text, has_failed = f"{type(error).__name__}: {error}", True
-    told = dict.fromkeys(str(warning.message) for warning in caught if warning.category is UserWarning)
-    text = " ".join([text, *told]).strip()
+            text = str(error)
+        except Exception as error:  # A broken driver or library may raise anything, and the other checks still run.
+            text = f"{type(error).__name__}: {error}"
+    messages = dict.fromkeys(str(warning.message) for warning in caught if warning.category is UserWarning)
+    text = " ".join([text, *messages]).strip()
     if has_failed:
         return Finding(name, "failed", text)
-    return Finding(name, "warning" if told else "ok", text)
+    return Finding(name, "warning" if messages else "ok", text)

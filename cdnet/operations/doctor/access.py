@@ -17,7 +17,9 @@ _SLIDES_TRIED = 3
 
 
 def store(uri: str) -> str:
-    storage, folder = open_storage(uri), f"doctor-{uuid.uuid4().hex}"
+    """Writes, reads, lists and deletes an object, and checks that a second write does not replace it."""
+    storage = open_storage(uri)
+    folder = f"doctor-{uuid.uuid4().hex}"
     name = f"{folder}/probe"
     try:
         storage.create(name, b"first")
@@ -31,26 +33,30 @@ def store(uri: str) -> str:
 
 
 def slides(sources: Sequence[str], store: str, settings: Settings) -> str:
-    """Lists them all, and tiles the first few without storing anything: whole, since those may have no regions."""
-    settings = settings.model_copy(update={"cohort": settings.cohort.model_copy(update={"regions": None})})
+    """Lists all the slides, and tiles the first few without storing anything."""
+    cohort = settings.cohort.model_copy(update={"regions": None})  # The first few may have no regions.
+    settings = settings.model_copy(update={"cohort": cohort})
     files = inventory.find(sources, settings.storage)
     run = Run(new_plan(Request("tile", store, settings)), lambda _: None)
     run.plan.slides = inventory.take(files[:_SLIDES_TRIED], run, remember=False)
     tiled, failures = tile.rehearse(run)
+    total = count(len(files), "slide")
     if failures:
         reasons = "; ".join(f"{name}: {reason}" for name, reason in failures.items())
-        raise Refusal(f"Of the first {len(run.plan.slides)} of {count(len(files), 'slide')}, these fail. {reasons}.")
+        raise Refusal(f"Found {total} and tried the first {len(run.plan.slides)}. These fail: {reasons}.")
     tiles = count(sum(found.n_tiles for found in tiled), "tile")
-    return f"{count(len(files), 'slide')}, with {tiles} on the first {len(tiled)}."
+    return f"{total}, with {tiles} on the first {len(tiled)}."
 
 
 def cluster(namespace: str, account: str | None) -> str:
-    """The API server validates a TrainJob, and Trainer looks for its runtime, but none is created."""
+    """Checks the account's rights, and has the API server and Trainer validate a TrainJob without creating it."""
     from cdnet.cluster.api import Api
 
     api = Api(namespace, retries=0, account=account)
-    if missing := api.missing_rights():
-        raise Refusal(f"In {namespace}, {account or 'this account'} may not {', '.join(missing)}. Apply the manifests.")
+    who = f"In {namespace}, {account or 'this account'}"
+    missing = api.missing_rights()
+    if missing:
+        raise Refusal(f"{who} may not {', '.join(missing)}. Apply cdnet's manifests/ folder to that namespace.")
     layout = trainjob.JobLayout(image="cdnet", nodes=1, gpus=1, volume="data", max_hours=1)
     api.create_job(trainjob.manifest("cdnet-doctor", layout, ["true"], seconds=60), dry=True)
-    return f"In {namespace}, {account or 'this account'} may run TrainJobs, and ours is valid."
+    return f"{who} may run TrainJobs, and the cluster accepts cdnet's."
