@@ -21,9 +21,10 @@ from cdnet.errors import Refusal
 from cdnet.events import Event, Listener
 from cdnet.pipelines.placement import Cluster
 from cdnet.pipelines.tcga_lung import build
+from cdnet.store.backends import PREFIXES
 
 _PATH_SETTINGS = ("cohort.regions", "storage.gdc_folder", "predict.out")
-_PATH_PREFIXES = ("gs://", "local-dir:", "/", ".", "~")
+_PATH_PREFIXES = (*PREFIXES, "local-dir:", "/", ".", "~")
 
 
 def package_of(file: Path | None, options: Mapping[str, Any], listener: Listener) -> Package:

@@ -8,6 +8,7 @@ import yaml
 
 from cdnet.cluster import limits
 from cdnet.errors import Refusal
+from cdnet.store.backends import PREFIXES
 from cdnet.wording import examples
 
 _PATH_PARAMETERS = ("slides", "labels", "store", "model", "features")
@@ -60,10 +61,10 @@ class Package:
 
     def check_reachable(self, what: str, path: str) -> None:
         """Refuses a path that is neither in a bucket nor on a volume that the tasks mount."""
-        prefixes = ("gs://", *(f"{mount}/" for mount in self._mounts))
+        prefixes = (*PREFIXES, *(f"{mount}/" for mount in self._mounts))
         if not f"{path}/".startswith(prefixes):
             mounted = f"a path under {examples(self._mounts)}" if self._mounts else "a path on a --volume"
-            raise Refusal(f"The cluster cannot reach {what} {path}. Give a gs:// URI, or {mounted}.")
+            raise Refusal(f"The cluster cannot reach {what} {path}. Give a {' or '.join(PREFIXES)} URI, or {mounted}.")
 
     def _convert(self, name: str, value: Any) -> Any:
         kind = self._inputs[name]["parameterType"]

@@ -67,8 +67,8 @@ def _make_plan(request: Request, listener: Listener, dry: bool) -> Run:
     else:
         lineage = Lineage.union(encoders.lineage(run, name) for name in plan.encoders)
         # Checksums of a whole cohort take long, and a first dry run has nothing to compare them with.
-        only_twins = dry and not (card or lineage.slides or run.store.storage.children(""))
-        plan.slides = inventory.take(files, run, remember=not dry, only_twins=only_twins)
+        only_same_size = dry and not (card or lineage.slides or run.store.storage.children(""))
+        plan.slides = inventory.take(files, run, remember=not dry, only_same_size=only_same_size)
     describe(run, rows, splits, card)
 
     if card and sheets:

@@ -19,7 +19,7 @@ from cdnet.graph.stage import Folder, ShardedStage
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.parallel import map_concurrently
 from cdnet.slide_io import devices
-from cdnet.slide_io.reading import Order, read_into
+from cdnet.slide_io.reading import ReadOrder, read_into
 from cdnet.stages import fuse, pretrain, resolve_encoder
 from cdnet.store.keys import digest
 from cdnet.store.outputs import Output
@@ -150,9 +150,9 @@ def _embed(run: Run, jobs: Sequence[EmbedJob], device: str) -> dict[str, str]:
     def open_writer(tiled: TiledSlide, encoder: StoredEncoder, folder: Path) -> FeatureWriter:
         return FeatureWriter(folder / FILE, tiled, encoder, embedder)
 
-    def order(job: EmbedJob) -> Order:
+    def order(job: EmbedJob) -> ReadOrder:
         writers = {key(job.tiled, one.content): partial(open_writer, job.tiled, one) for one in job.encoders}
-        return Order(job.tiled, job.tiled.corners(), writers)
+        return ReadOrder(job.tiled, job.tiled.corners(), writers)
 
     used = {encoder for job in jobs for encoder in job.encoders}
     tile_px = {encoder: encoders.tile_px(encoder.uri) for encoder in used}

@@ -16,7 +16,7 @@ from cdnet.graph.run import Run
 from cdnet.graph.stage import Folder, ShardedStage
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.parallel import map_concurrently
-from cdnet.slide_io.reading import Order, read_into
+from cdnet.slide_io.reading import ReadOrder, read_into
 
 _BATCH_SIZE = 16
 _TILE_BYTES = 260e3
@@ -75,7 +75,7 @@ def _missing(run: Run, usable: Sequence[TiledSlide]) -> list[TiledSlide]:
     return [tiled for tiled, output in zip(slides, outputs, strict=True) if not output]
 
 
-def _order(settings: PretrainSettings, tiled: TiledSlide) -> Order:
+def _order(settings: PretrainSettings, tiled: TiledSlide) -> ReadOrder:
     from cdnet.pretrain.packs import PackWriter
 
     def open_writer(folder: Path) -> PackWriter:
@@ -83,7 +83,7 @@ def _order(settings: PretrainSettings, tiled: TiledSlide) -> Order:
 
     rng = np.random.default_rng(int(tiled.slide.content, 16))
     rows = rng.choice(tiled.n_tiles, packs.n_tiles(settings, tiled), replace=False)
-    return Order(tiled, tiled.corners()[np.sort(rows)], {packs.key(settings, tiled): open_writer})
+    return ReadOrder(tiled, tiled.corners()[np.sort(rows)], {packs.key(settings, tiled): open_writer})
 
 
 def _check_warm_starts(run: Run) -> None:

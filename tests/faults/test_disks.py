@@ -10,8 +10,8 @@ from functools import partial
 import pytest
 
 from tests.faults.forked import Ended
+from tests.faults.injection import WRITES, AtNextWrite, Fill
 from tests.faults.lab import COMMANDS, assert_nothing_was_made_twice, contents
-from tests.faults.strikes import WRITES, AtNextWrite, Fill
 from tests.support import attempt, cdnet, computed
 
 
@@ -19,15 +19,15 @@ from tests.support import attempt, cdnet, computed
 def test_the_disk_fills_before_each_kind_of_write(new_lab, undisturbed, small_disk, events, tmp_path):
     small_disk(new_lab.disk)
     fill, blamed = Fill(new_lab.disk), set()
-    fault = AtNextWrite(new_lab.disk, events, fill, tmp_path / "struck")
+    fault = AtNextWrite(new_lab.disk, events, fill, tmp_path / "injected")
     for command in COMMANDS:
         while (ended := getattr(new_lab, command)(fault)).status:
-            assert "No space left on device" in ended.refusal, fault.struck()[-1]
+            assert "No space left on device" in ended.refusal, fault.injected()[-1]
             assert "failed:" not in ended.stderr and "has no heat map" not in ended.stderr
             blamed.update(
                 place for place in (new_lab.store, new_lab.out, new_lab.exported) if str(place) in ended.refusal
             )
-            assert str(new_lab.disk) in ended.refusal, fault.struck()[-1]
+            assert str(new_lab.disk) in ended.refusal, fault.injected()[-1]
             fill.file.unlink()
             if command == "predict" and contents(new_lab.out):  # the disk filled after they had arrived
                 assert contents(new_lab.out) == undisturbed.outcome["out"]

@@ -22,8 +22,8 @@ from cdnet.operations.demo import CLASSES, draw_tissue
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
 from cdnet.slide_io import devices
-from cdnet.store import fingerprints
-from cdnet.store.in_folder import FolderObjects
+from cdnet.store.backends import folder as folder_backend
+from cdnet.store.backends.folder import FolderStorage
 from tests.support import QUICK, attempt, by_slide, cdnet, command, computed, read_sheet, refused, rows, write_sheet
 
 NOTHING = dict.fromkeys(("tile", "pack", "pretrain", "embed", "evaluate", "report"), 0)
@@ -175,9 +175,9 @@ def test_a_first_dry_run_reads_whole_only_the_slides_that_may_be_copies(own, tmp
         request = Request("run", str(tmp_path / "store"), load_settings("tiny"), [str(own / "slides")], sheet)
         return prepare(request, lambda _: None, dry).plan
 
-    read, sheet, checksum = [], str(own / "labels.csv"), fingerprints.file_crc32c
-    monkeypatch.setattr(fingerprints, "file_crc32c", lambda path: read.append(path.stem) or checksum(path))
-    rehearsed = plan(dry=True)
+    read, sheet, checksum = [], str(own / "labels.csv"), folder_backend.file_crc32c
+    monkeypatch.setattr(folder_backend, "file_crc32c", lambda path: read.append(path.stem) or checksum(path))
+    dry_plan = plan(dry=True)
     assert read == []
 
     original = (own / "slides/D02-1.svs").read_bytes()
@@ -188,15 +188,15 @@ def test_a_first_dry_run_reads_whole_only_the_slides_that_may_be_copies(own, tmp
 
     (own / "slides/D02-1.svs").write_bytes(original)
     real = plan(dry=False)
-    assert [slide.case for slide in rehearsed.slides] == [slide.case for slide in real.slides]
+    assert [slide.case for slide in dry_plan.slides] == [slide.case for slide in real.slides]
     assert plan(dry=True).slides == real.slides
 
 
 def test_a_cached_command_reads_each_manifest_of_an_index_once(drawn, tmp_path, monkeypatch):
     request = Request("tile", str(tmp_path), load_settings(), [str(drawn / "slides")])
     local.execute(prepare(request, lambda _: None))
-    names, read = [], FolderObjects.read
-    monkeypatch.setattr(FolderObjects, "read", lambda self, name: names.append(name) or read(self, name))
+    names, read = [], FolderStorage.read
+    monkeypatch.setattr(FolderStorage, "read", lambda self, name: names.append(name) or read(self, name))
     local.execute(prepare(request, lambda _: None))
     assert sum(name.startswith("tile/") for name in names) == 12
 
