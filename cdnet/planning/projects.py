@@ -16,7 +16,7 @@ _SAME_COHORT = 0.8
 """A cohort belongs to a project if this fraction of the patients of the smaller of the two is in both."""
 
 
-class Sides(Record):
+class SplitRecord(Record):
     """The splits that one run assigned, by `patient/NAME`, `site/NAME` and `slide/CONTENT`.
 
     Slides are recorded by content, so that renaming a slide or its patient does not move it.
@@ -37,7 +37,7 @@ class Project:
         self._journal = Journal(storage, name, "split")
         has_models = any(folder != "split" for folder in storage.children(f"projects/{name}"))
         for found in self._journal.unread():
-            entry = Sides.parse(*found)
+            entry = SplitRecord.parse(*found)
             self.scheme = entry.scheme
             self.splits |= entry.sides
         if has_models and not self.scheme:
@@ -48,7 +48,7 @@ class Project:
 
     def add(self, scheme: Scheme, splits: dict[str, str]) -> bool:
         """Records new assignments. Returns False if another run has added to the project since it was read."""
-        return self._journal.append(Sides(scheme=scheme, sides=splits))
+        return self._journal.append(SplitRecord(scheme=scheme, sides=splits))
 
 
 def default_projects(storage: Storage, scheme: Scheme, has_patients: bool) -> list[Project]:

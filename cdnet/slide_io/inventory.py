@@ -46,7 +46,7 @@ def find(
 def take(found: Sequence[FoundSlide], run: Run, remember: bool, only_same_size: bool = False) -> list[PlannedSlide]:
     """Returns the slides with digests of their content. No file is read whose checksum its bucket states.
 
-    With `only_twins`, only files of equal size are read. The digests then tell these slides apart, which is enough
+    With `only_same_size`, only files of equal size are read. The digests then tell these slides apart, which is enough
     for a first dry run, but match nothing that is stored.
     """
     regions = _region_files(found, run)

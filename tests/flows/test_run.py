@@ -164,9 +164,9 @@ def test_a_cohort_too_small_for_the_papers_schedule_is_refused_with_advice(drawn
 
 
 def test_a_dry_run_forecasts_and_stores_nothing(drawn, tmp_path):
-    outlook = cdnet("run", *inputs(drawn, tmp_path / "store"), "--preset", "tiny", "--dry-run")["dry_run"]
-    assert (outlook["n_tiles"], computed(outlook)["tile"]) == (48, 12)
-    assert 0 < outlook["hours"] < 1
+    estimate = cdnet("run", *inputs(drawn, tmp_path / "store"), "--preset", "tiny", "--dry-run")["dry_run"]
+    assert (estimate["n_tiles"], computed(estimate)["tile"]) == (48, 12)
+    assert 0 < estimate["hours"] < 1
     assert not (tmp_path / "store").exists()
 
 

@@ -29,9 +29,9 @@ def decisions(lab):
     return [decision["action"] for decision in project["decisions"]]
 
 
-def sides(lab, side, **cohort):
+def slides_in(lab, split, **cohort):
     slides = lab.prepare(dry=True, **cohort).plan.slides
-    return [int(slide.slide_id[1:]) for slide in slides if slide.case.side == side]
+    return [int(slide.slide_id[1:]) for slide in slides if slide.case.side == split]
 
 
 def test_the_first_model_is_put_in_use_and_an_unchanged_cohort_decides_nothing(lab, first):
@@ -48,7 +48,7 @@ def test_the_encoder_is_kept_only_as_far_as_the_policy_says(lab, first):
     assert not kept("retrain.encoder=on_change", patients=GROWN)
     assert kept("retrain.encoder=on_growth", patients=range(FIRST + 4))
     assert not kept("retrain.encoder=on_growth", patients=range(FIRST + 8))
-    assert not kept("retrain.encoder=on_growth", patients=set(range(FIRST)) - set(sides(lab, "train")[:4]))
+    assert not kept("retrain.encoder=on_growth", patients=set(range(FIRST)) - set(slides_in(lab, "train")[:4]))
     assert kept(patients=range(ALL))
     assert not kept("pretrain.max_steps=3")
     assert not kept("tiling.min_tissue=0.3")
@@ -93,7 +93,7 @@ def test_patients_that_either_model_has_seen_are_not_compared_on(lab, first):
     given = {"encoders": [first["encoder"]]}
     runs = [lab.run(*leaky, f"mil.seed={seed}", **given) for seed in (0, 1)]
     tested = {int(name[1:]) for name, row in by_slide(runs[1]["predictions"]).items() if row["split"] == "test"}
-    assert f"number {len(tested - set(sides(lab, 'train')))}," in runs[1]["reason"]
+    assert f"number {len(tested - set(slides_in(lab, 'train')))}," in runs[1]["reason"]
 
 
 def test_only_a_comparison_needs_a_large_task(lab):
@@ -109,7 +109,7 @@ def test_a_new_class_is_for_a_person_to_accept(lab):
 
 
 def test_changed_labels_add_up_over_promoted_and_refused_runs(lab):
-    limit, train = "retrain.max_label_changes=0.05", sides(lab, "train")
+    limit, train = "retrain.max_label_changes=0.05", slides_in(lab, "train")
     one, two, three = (lab.run(limit, "retrain.margin=1", swapped=train[:n]) for n in (1, 2, 3))
     assert [run["action"] for run in (one, two, three)] == ["promoted", "refused", "refused"]
     assert "3 of the 24 known labels" in three["reason"]
@@ -148,7 +148,7 @@ def test_a_rollback_holds_until_a_model_has_learnt_something_new(lab, first):
     shutil.rmtree(Path(second["model"]).parents[1])
     assert lab.run(patients=GROWN)["action"] == "unchanged"
     lab.prepare(patients=range(FIRST + 8))
-    tested = sides(lab, "test", patients=range(FIRST + 8))
+    tested = slides_in(lab, "test", patients=range(FIRST + 8))
     assert lab.run(patients=sorted({*GROWN, *tested}))["action"] == "unchanged"
     assert in_use(lab) == first["model"]
     assert lab.run(patients=range(FIRST + 8))["action"] == "promoted"
@@ -196,7 +196,7 @@ def test_a_comparison_that_could_not_be_made_is_tried_again(lab, first):
 
 def test_a_corrected_scale_makes_a_new_candidate(lab, first):
     head, *rows = sheet_rows(range(FIRST))
-    corrected = f"S{sides(lab, 'train')[0]:02}"
+    corrected = f"S{slides_in(lab, 'train')[0]:02}"
     run = lab.run(rows=[(*head, "mpp"), *((*row, 0.45 if row[0] == corrected else "") for row in rows)])
     assert in_use(lab) == run["model"] != first["model"]
 

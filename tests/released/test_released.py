@@ -123,8 +123,8 @@ def test_its_model_gives_the_same_probabilities(old):
 
 def test_its_feature_set_is_evaluated_on_the_same_split(old):
     now = cdnet(f"evaluate --features {old['feature_set']} {LABELS}")
-    sides = [{row["slide_id"]: row["split"] for row in rows(result["predictions"])} for result in (old, now)]
-    assert sides[0] == sides[1] and "No test patient was among" in Path(now["report"]).read_text()
+    splits = [{row["slide_id"]: row["split"] for row in rows(result["predictions"])} for result in (old, now)]
+    assert splits[0] == splits[1] and "No test patient was among" in Path(now["report"]).read_text()
 
 
 @pytest.mark.parametrize("old", ["0.3.0"], indirect=True)
