@@ -34,7 +34,7 @@ lint: .venv/installed-dev
 	touch $@
 
 # Real servers for the tests, which start them on loopback. They are only unpacked, so no service starts.
-servers: $(SERVERS)/kubernetes/installed $(SERVERS)/prometheus/installed
+servers: $(SERVERS)/kubernetes/installed $(SERVERS)/prometheus/installed $(SERVERS)/seaweedfs/installed
 
 $(SERVERS)/kubernetes/installed:
 	rm -rf $(@D)
@@ -46,4 +46,9 @@ $(SERVERS)/prometheus/installed:
 	rm -rf $(@D) && mkdir -p $(@D)
 	cd $(@D) && apt-get download -qq prometheus prometheus-pushgateway
 	cd $(@D) && for package in *.deb; do dpkg --extract $$package . && rm $$package || exit 1; done
+	touch $@
+
+$(SERVERS)/seaweedfs/installed:
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge seaweedfs=4.18
 	touch $@

@@ -7,24 +7,17 @@ as the service documents them. Both listen on loopback, in this process; subproc
 import http.client
 import json
 import logging
-import random
 import re
-import socket
-import threading
-import time
 import uuid
-from collections import Counter
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import pytest
 
+from cdnet.store.backends import failures
 from cdnet.store.backends import gcs as gcs_backend
+from tests.fault_proxy import FaultProxy, Request, flip, send, split
 
-FAULTS = ("429", "503", "cut", "corrupt", "lost")
-"""`corrupt` flips a byte of a download or an upload; `lost` carries a request out and drops the answer."""
 FEDERATED_TOKEN = "made-up-federated"
 """Stands for a token of Workload Identity."""
 _NEEDS_UNIFORM_ACCESS = (
@@ -46,24 +39,13 @@ class Access:
         """Returns the service's answer if it does not allow the request."""
         if request.token == FEDERATED_TOKEN and not self.uniform:
             return _error(412, _NEEDS_UNIFORM_ACCESS)
-        is_public = self.public is not None and _split(request.uri)[1].startswith(self.public)
+        is_public = self.public is not None and split(request.uri)[1].startswith(self.public)
         if request.token in self.members or (is_public and request.kind not in ("upload", "delete")):
             return None
         return _error(403 if request.token else 401)
 
 
-@dataclass
-class Request:
-    kind: str
-    """One of download, stat, list, upload and delete."""
-    uri: str
-    ranged: bool
-    size: int = 0
-    """The number of bytes in the answer."""
-    token: str | None = None
-
-
-class Service:
+class Service(FaultProxy):
     def __init__(self):
         from gcp_storage_emulator.server import create_server
 
@@ -72,27 +54,12 @@ class Service:
         self._emulator._storage._write_config_to_file = lambda: None  # else each write takes longer than the last
         self._emulator._api.daemon = True
         self._emulator.start()
-        self._lock, self._uploads = threading.RLock(), {}
-        self._access = {}
-        self._proxy = _Proxy(("127.0.0.1", 0), _Handler)
-        self._proxy.service = self
-        self.url = f"http://127.0.0.1:{self._proxy.server_port}"
-        threading.Thread(target=self._proxy.serve_forever, args=(0.05,), daemon=True).start()
-        self.reset()
+        self._uploads, self._access = {}, {}
+        super().__init__()
 
     def reset(self):
-        self.requests, self.injected = [], Counter()
-        self.page_size, self.latency = 1000, 0.0
+        super().reset()
         self.lists_checksums = True  # not so for objects that are encrypted with a Cloud KMS key
-        self.faults()
-
-    def faults(self, *kinds, share=1.0, only="", most=None, seed=0):
-        """From now on, a `share` of the requests whose "KIND URI" matches `only` meet one of these, `most` in all.
-
-        A kind is one of FAULTS or any HTTP status. `injected` counts them. With no kinds, faults end.
-        """
-        self._kinds, self._share, self._only, self._left = kinds, share, only, most
-        self._random = random.Random(seed)
 
     def bucket(self, name=None, access=None):
         name = name or f"bucket-{uuid.uuid4().hex[:8]}"
@@ -102,7 +69,7 @@ class Service:
 
     def put(self, uri, data):
         """Creates or replaces an object, bypassing the proxy."""
-        root, name = _split(uri)
+        root, name = split(uri)
         path = f"/upload/storage/v1/b/{root}/o?uploadType=resumable&name={quote(name, safe='')}"
         _, headers, _ = self.forward("POST", path, {}, b"")
         where = urlsplit(headers["Location"])
@@ -110,31 +77,13 @@ class Service:
         assert self.forward("PUT", f"{where.path}?{where.query}", {"Content-Range": extent}, data)[0] == 200
         return uri
 
-    def upload(self, source, uri):
-        """Uploads a file, or all that is under a folder."""
-        for path in [source] if Path(source).is_file() else Path(source).rglob("*"):
-            if Path(path).is_file():
-                self.put(f"{uri}/{Path(path).relative_to(source)}".removesuffix("/."), Path(path).read_bytes())
-        return uri
-
-    def downloaded(self, prefix=""):
-        """Returns how many bytes of content were sent from under this URI."""
-        return sum(r.size for r in self.requests if r.kind == "download" and r.uri.startswith(prefix))
-
     def stop(self):
-        self._proxy.shutdown()
-        self._proxy.server_close()
+        super().stop()
         self._emulator.stop()
 
     def forward(self, method, path, headers, body):
         with self._lock:
-            connection = http.client.HTTPConnection("127.0.0.1", self._emulator._api._httpd.server_port)
-            try:
-                connection.request(method, path, body, headers)
-                answer = connection.getresponse()
-                return answer.status, dict(answer.headers), answer.read()
-            finally:
-                connection.close()
+            return send(self._emulator._api._httpd.server_port, method, path, headers, body)
 
     def answer(self, method, path, headers, body):
         """Returns the status, headers and body to send, and the fault to send them with."""
@@ -143,7 +92,7 @@ class Service:
             request = self._describe(method, path, query, headers, body)
             request.token = {name.lower(): value.split(" ")[-1] for name, value in headers.items()}.get("authorization")
             self.requests.append(request)
-            access = self._access.get(_split(request.uri)[0])
+            access = self._access.get(split(request.uri)[0])
             if access and (refusal := access.refusal(request)):
                 return *refusal, None
             fault = self._pick_fault(request)
@@ -152,10 +101,7 @@ class Service:
             if fault == "corrupt" and request.kind == "upload":
                 body = self._corrupt_upload(query, body)
             status, headers, body = self._serve(request, method, path, query, headers, body)
-            request.size = len(body)
-            if fault == "corrupt" and request.kind == "download" and status < 300 and body:
-                body = _flip(body, self._random.randrange(len(body)))
-            return status, headers, body, fault
+            return status, headers, self._outgoing(request, fault, status, body), fault
 
     def _describe(self, method, path, query, headers, body):
         root, name = re.search(r"/b/([^/?]+)(?:/o/?([^?]*))?", path).groups()
@@ -169,22 +115,12 @@ class Service:
         ranged = "range" in map(str.lower, headers)
         return Request(kind, f"gs://{root}/{name or query.get('prefix', '')}", ranged)
 
-    def _pick_fault(self, request):
-        if not self._kinds or self._left == 0 or not re.search(self._only, f"{request.kind} {request.uri}"):
-            return None
-        fault = self._random.choice(self._kinds)
-        if self._random.random() >= self._share or (fault == "corrupt" and request.kind not in ("download", "upload")):
-            return None
-        self._left = self._left and self._left - 1
-        self.injected[fault] += 1
-        return fault
-
     def _corrupt_upload(self, query, body):
         if "upload_id" in query:
-            return _flip(body, 0) if body else body
+            return flip(body, 0) if body else body
         last = body.rfind(b"\r\n--") - 1
         return (
-            _flip(body, last)
+            flip(body, last)
             if query["uploadType"] == "multipart" and body[last - 3 : last + 1] != b"\r\n\r\n"
             else body
         )
@@ -209,55 +145,13 @@ class Service:
         return status, headers, body
 
     def _generation(self, uri):
-        root, name = _split(uri)
+        root, name = split(uri)
         return self._emulator._storage.objects.get(root, {}).get(name, {}).get("generation")
-
-
-class _Proxy(ThreadingHTTPServer):
-    request_queue_size = 256
-
-    def handle_error(self, *_):
-        """A client that is killed in mid-request is no error."""
-
-
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def relay(self):
-        service, length = self.server.service, int(self.headers.get("Content-Length", 0))
-        body = self.rfile.read(length)
-        if len(body) < length:  # The client was killed, and the emulator would wait for the rest for ever.
-            self.close_connection = True
-            return
-        time.sleep(service.latency)
-        status, headers, body, fault = service.answer(self.command, self.path, dict(self.headers), body)
-        if fault != "lost":
-            self.send_response_only(status)
-            for name, value in (headers | {"Content-Length": len(body)}).items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
-        if fault in ("lost", "cut"):
-            self.close_connection = True
-            self.connection.shutdown(socket.SHUT_RDWR)
-
-    do_GET = do_POST = do_PUT = do_DELETE = relay
-
-
-def _split(uri):
-    """Returns the bucket's name and the object's."""
-    bucket, _, name = uri.removeprefix("gs://").partition("/")
-    return bucket, name
 
 
 def _error(status, message=None):
     body = {"error": {"code": status, "message": message or http.client.responses[status]}}
     return status, {"Content-Type": "application/json"}, json.dumps(body).encode()
-
-
-def _flip(data, at):
-    return data[:at] + bytes([data[at] ^ 0x55]) + data[at + 1 :]
 
 
 def forget_clients():
@@ -272,7 +166,7 @@ def gcs_server():
     service = Service()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STORAGE_EMULATOR_HOST", service.url)
-        patch.setattr(gcs_backend, "_FIRST_WAIT_SECONDS", 1e-4)
+        patch.setattr(failures, "_FIRST_WAIT_SECONDS", 1e-4)
         forget_clients()
         yield service
     service.stop()

@@ -5,11 +5,18 @@ import pytest
 from hypothesis import settings
 
 from tests.buckets import gcs, gcs_server  # noqa: F401
+from tests.seaweed import s3, s3_server  # noqa: F401
 
-# Set before any cloud client loads, so that none looks for a metadata server.
+# Set before any cloud client loads, so that none looks for a metadata server or finds the developer's own account.
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
 os.environ.update(
     NO_GCE_CHECK="true",
     AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    BOTO_CONFIG=os.devnull,
     STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
     GCE_METADATA_HOST="127.0.0.1:9",
     GCE_METADATA_IP="127.0.0.1:9",

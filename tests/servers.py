@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-_FOLDERS = [Path(sys.prefix, "servers", name) for name in ("kubernetes/bin", "prometheus/usr/bin")]
+_FOLDERS = [Path(sys.prefix, "servers", name) for name in ("kubernetes/bin", "prometheus/usr/bin", "seaweedfs/bin")]
 
 
 def program(name):

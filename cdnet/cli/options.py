@@ -10,7 +10,9 @@ SHEETS = "CSV, TSV, .xlsx, a GDC manifest or a clinical export. Repeatable."
 
 Slides = Annotated[
     list[str],
-    Option("--slides", metavar="SRC", help="A slide, a folder or gs:// prefix, or a GDC manifest. Repeatable."),
+    Option(
+        "--slides", metavar="SRC", help="A slide, a folder, a gs:// or s3:// prefix, or a GDC manifest. Repeatable."
+    ),
 ]
 Labels = Annotated[list[str], Option("--labels", metavar="SHEET", help=f"With slide_id and label. {SHEETS}")]
 Sheet = Annotated[list[str] | None, Option("--labels", metavar="SHEET", help=f"With slide_id and any mpp. {SHEETS}")]
@@ -30,7 +32,7 @@ Target = Annotated[
     str | None,
     Option("--target", metavar="COLUMN", help="The label column whose model is meant, if there are several."),
 ]
-Store = Annotated[str, Option("--store", metavar="URI", help="The folder or gs:// prefix that holds the outputs.")]
+Store = Annotated[str, Option("--store", metavar="URI", help="The folder, or gs:// or s3:// prefix, for the outputs.")]
 Project = Annotated[str | None, Option("--project", metavar="NAME", help="The project whose split to keep.")]
 Preset = Annotated[str, Option("--preset", metavar="NAME", help="tcga-lung, camelyon16 or tiny.")]
 Config = Annotated[Path | None, Option("--config", metavar="FILE.yaml", help="Settings that override the preset.")]

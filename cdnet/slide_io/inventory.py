@@ -18,7 +18,7 @@ from cdnet.slides.discover import EXTENSIONS, gather
 from cdnet.slides.unread import unread_files
 from cdnet.store import uris
 from cdnet.store.backends import storage_at
-from cdnet.store.backends.remote import ObjectGone
+from cdnet.store.backends.failures import ObjectGone
 from cdnet.store.fingerprints import Fingerprints
 from cdnet.store.keys import digest, file_digest
 from cdnet.store.storage import ObjectInfo

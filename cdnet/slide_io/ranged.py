@@ -17,7 +17,7 @@ from cdnet.slides.directories import Malformed, Tag, directories
 from cdnet.slides.discover import TIFF_EXTENSIONS
 from cdnet.slides.jobs import IndexJob, TileIndex
 from cdnet.store import uris
-from cdnet.store.backends.remote import ObjectGone
+from cdnet.store.backends.failures import ObjectGone
 from cdnet.store.partial import OverBudget, PartialFile
 from cdnet.store.storage import ObjectInfo
 

@@ -16,7 +16,8 @@ from cdnet.graph.plan import PlannedSlide
 from cdnet.parallel import map_concurrently, thread_pool
 from cdnet.store import uris
 from cdnet.store.backends import bucket_at, storage_at
-from cdnet.store.backends.remote import ObjectGone, place_under
+from cdnet.store.backends.failures import ObjectGone
+from cdnet.store.backends.remote import place_under
 from cdnet.store.keys import digest
 from cdnet.store.scratch import require_scratch_space, scratch_folder
 from cdnet.store.storage import ObjectInfo

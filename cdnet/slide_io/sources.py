@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import IO, TypeVar
 
@@ -62,17 +61,9 @@ def _slides_in_bucket(uri: str, seen: list[str] | None = None) -> list[FoundSlid
     root, key = split(uri)
     disk = _BucketAsDisk(root)
     slides = slides_at(Path("/", key), disk, seen)
-
-    # A listing may leave out checksums that a lookup of the object gives.
-    objects = disk.objects
-    files = chain.from_iterable(slide.files for slide in slides)
-    unstated = [file for file in files if objects[file].crc32c is None]
-    for info in map_concurrently(lambda file: storage_at(file).stat(), unstated):
-        if info:
-            objects[info.uri] = info
     found = []
     for slide in slides:
-        its_objects = tuple(objects[file] for file in slide.files)
+        its_objects = tuple(disk.objects[file] for file in slide.files)
         found.append(FoundSlide(**vars(slide), objects=its_objects))
     return found
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from cdnet.errors import Corrupt, Unwritable
-from cdnet.store.backends import storage_at
+from cdnet.store.backends import is_bucket, storage_at
 from cdnet.store.keys import digest
 from cdnet.store.records import Record
 from cdnet.store.storage import ObjectInfo, Storage
@@ -53,11 +53,14 @@ class Fingerprints:
         # A file that has only just changed could change again within the same tick, and keep its times.
         is_settled = time.time_ns() - info.changed_ns > _CLOCK_TICK_NS
         checksum = storage_at(info.uri).checksum(info)
-        if self._remember and is_settled and info.size >= _WORTH_REMEMBERING_BYTES:
+        is_costly = is_bucket(info.uri) or info.size >= _WORTH_REMEMBERING_BYTES
+        if self._remember and is_settled and is_costly:
             with suppress(Unwritable):
                 Fingerprint(crc32c=checksum).keep(self._store, name)
         return checksum
 
 
 def _record_name(info: ObjectInfo) -> str:
-    return f"fingerprints/{digest(info.version, *info.stamp)}"
+    # A remote object's version need only differ from the other versions of that object.
+    place = [info.uri] if is_bucket(info.uri) else []
+    return f"fingerprints/{digest(info.version, *info.stamp, *place)}"

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,12 @@ def file_digest(path: Path) -> str:
 
 def file_crc32c(path: Path) -> int:
     checksum = 0
+    for chunk in file_chunks(path):
+        checksum = google_crc32c.extend(checksum, chunk)
+    return checksum
+
+
+def file_chunks(path: Path) -> Iterator[bytes]:
     with path.open("rb", buffering=0) as file:
         while chunk := file.read(_CHUNK_BYTES):
-            checksum = google_crc32c.extend(checksum, chunk)
-    return checksum
+            yield chunk

@@ -4,6 +4,20 @@ from cdnet.config.settings import load_settings
 from cdnet.executors import local
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
+from cdnet.store.outputs import Store
+
+
+@pytest.fixture(params=["gcs", "s3"])
+def cloud(request):
+    """Each storage service in turn."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["folder", "gcs", "s3"])
+def store(request, tmp_path):
+    """An empty store on each back end in turn."""
+    root = tmp_path if request.param == "folder" else request.getfixturevalue(request.param).bucket()
+    return Store(f"{root}/store")
 
 
 @pytest.fixture(scope="session")

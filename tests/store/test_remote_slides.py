@@ -13,6 +13,7 @@ import tifffile
 from cdnet.artifacts import tile_index
 from cdnet.config.storage import StorageSettings
 from cdnet.errors import Refusal
+from cdnet.executors.local import execute
 from cdnet.graph.estimates import estimate
 from cdnet.models.folder import save_encoder
 from cdnet.slide_io import inventory, ranged, slide_cache
@@ -20,10 +21,11 @@ from cdnet.slide_io.slide_cache import CHANGED, SlideCache
 from cdnet.slide_io.sources import TCGA_BUCKET, local_slide
 from cdnet.slides.workers import Workers
 from cdnet.store import partial
-from cdnet.store.backends.remote import BucketError, RemoteStorage
+from cdnet.store.backends.failures import BucketError
+from cdnet.store.backends.remote import RemoteStorage
 from cdnet.store.scratch import scratch_folder
 from cdnet.store.uris import local_path
-from tests.buckets import FAULTS
+from tests.fault_proxy import FAULTS
 from tests.models.helpers import untrained
 from tests.slides.drawing import damage, glass, paint, write_leica, write_slide
 from tests.support import by_slide, run_stages
@@ -58,24 +60,30 @@ def outcome(run):
     return {name: (row | {"path": None, "preview": None}, files.get(name)) for name, row in table.items()}
 
 
-def test_ranges_give_the_same_indices_and_keys_whatever_goes_wrong(gcs, plan, slides, tmp_path, monkeypatch):
+def test_ranges_give_the_same_indices_and_keys_whatever_goes_wrong(cloud, plan, slides, tmp_path, monkeypatch):
     monkeypatch.setattr(partial, "BLOCK_BYTES", 4096)
-    root = gcs.upload(slides, gcs.bucket())
+    root = cloud.upload(slides, cloud.bucket())
     expected = outcome(plan("tile", tmp_path / "local", slides))
     assert sum(row["status"] == "ok" for row, _ in expected.values()) == 6
 
-    gcs.faults(*FAULTS, share=0.2)
-    assert outcome(plan("tile", f"{gcs.bucket()}/store", root)) == expected
-    assert set(gcs.injected) == set(FAULTS)
+    cloud.faults(*FAULTS, share=0.2)
+    run = plan("tile", f"{cloud.bucket()}/store", root, execute=False)
+    cloud.requests.clear()  # On S3, planning has read each slide for its checksum.
+    execute(run)
+    assert outcome(run) == expected
+    assert set(cloud.injected) == set(FAULTS)
     for name in ("sound.svs", "no scale.svs", "raw.tif"):
-        assert 0 < gcs.downloaded(f"{root}/{name}") < (slides / name).stat().st_size * 0.9
+        assert 0 < cloud.downloaded(f"{root}/{name}") < (slides / name).stat().st_size * 0.9
 
-    gcs.reset()
-    gcs.lists_checksums = False
+    cloud.reset()
+    cloud.lists_checksums = False
+    plan("tile", tmp_path / "local", root, execute=False)
+    assert cloud.downloaded() == (sum(path.stat().st_size for path in slides.iterdir()) if "s3:" in root else 0)
+    cloud.requests.clear()
     for sources in ([root], [f"{root}/{path.name}" for path in slides.iterdir()]):
         again = plan("tile", tmp_path / "local", *sources, execute=False)
         assert len(tile_index.stored(again, again.plan.slides)) == 6
-    assert not gcs.downloaded()
+    assert not cloud.downloaded()
     assert not [path for path in scratch_folder().rglob("*") if path.suffix in (".svs", ".tif", ".scn")]
 
 
@@ -104,7 +112,7 @@ def test_regions_in_a_bucket_count_and_the_estimate_tells_the_download(gcs, plan
     assert both["disk_gb"] == pytest.approx(17 * estimate(run, [tiled])["disk_gb"])
 
 
-def test_a_prefix_is_searched_as_a_folder_is(gcs, tmp_path):
+def test_a_prefix_is_searched_as_a_folder_is(cloud, tmp_path):
     names = (
         "a.mrxs",
         "a/Data0000.dat",
@@ -119,9 +127,9 @@ def test_a_prefix_is_searched_as_a_folder_is(gcs, tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name)
     (tmp_path / "b.vms").write_text("ImageFile=b.jpg\n")
-    root = gcs.upload(tmp_path, f"{gcs.bucket()}/slides")
-    gcs.put(f"{root}-old/h.svs", b"1")
-    gcs.put(f"{root}/folder.svs/", b"")
+    root = cloud.upload(tmp_path, f"{cloud.bucket()}/slides")
+    cloud.put(f"{root}-old/h.svs", b"1")
+    cloud.put(f"{root}/folder.svs/", b"")
 
     def found(top, name):
         slides = inventory.find([f"{top}/{name}"], StorageSettings())
@@ -140,10 +148,10 @@ def test_a_prefix_is_searched_as_a_folder_is(gcs, tmp_path):
         local_slide(root)
 
 
-def test_a_slide_that_is_replaced_after_planning_fails_and_is_not_stored(gcs, plan, slides, tmp_path):
-    uri = gcs.upload(slides / "sound.svs", f"{gcs.bucket()}/a.svs")
+def test_a_slide_that_is_replaced_after_planning_fails_and_is_not_stored(cloud, plan, slides, tmp_path):
+    uri = cloud.upload(slides / "sound.svs", f"{cloud.bucket()}/a.svs")
     run = plan("tile", tmp_path, uri, execute=False)
-    gcs.upload(slides / "damaged.svs", uri)
+    cloud.upload(slides / "damaged.svs", uri)
     run_stages(run, "tile")
     assert run.failures() == {"a": CHANGED}
     assert not tile_index.stored(run, run.plan.slides)

@@ -21,12 +21,6 @@ from cdnet.store.project import Journal
 from cdnet.store.uris import local_path
 
 
-@pytest.fixture(params=["folder", "bucket"])
-def store(request, tmp_path):
-    root = tmp_path if request.param == "folder" else request.getfixturevalue("gcs").bucket()
-    return Store(f"{root}/store")
-
-
 def replace(store, name, data):
     store.storage.delete([name])
     if data is not None:
@@ -44,7 +38,7 @@ def test_racing_attempts_all_adopt_one_winner(store):
         outputs = list(pool.map(lambda n: put(store, str(n)), range(16)))
     assert len({output.uri() for output in outputs}) == 1
     assert outputs[0].path("file").read_text() == outputs[0].facts["text"]
-    assert len(store.storage.children("stage/key")) == 2  # the winner and its manifest
+    assert len(store.storage.listing("stage/key")) == 2  # the winner's file and its manifest
 
 
 def test_neither_a_failure_nor_a_killed_attempt_is_cached(store):
@@ -108,31 +102,6 @@ def test_a_journal_loses_no_append(store):
 def test_a_project_name_stays_inside_the_store(store, name):
     with pytest.raises(Refusal, match="project's name"):
         Journal(store.storage, name, "split")
-
-
-def test_a_listing_holds_what_is_named_and_not_its_neighbours(store):
-    for name in ("a/b", "a/bc/d", "a/bd/e/f", "a/.hidden", "ab"):
-        store.storage.create(name, name.encode() * 1000)
-    assert sorted(store.storage.listing("a/b", "a/bd", "absent")) == ["a/b", "a/bd/e/f"]
-    assert len(store.storage.listing("")) == 5
-    assert store.storage.children("a") == ["b", "bc", "bd"]
-    assert store.storage.children("absent") == store.storage.children("ab") == []
-    assert store.storage.read_under("a") == {name: name.encode() * 1000 for name in ("a/b", "a/bc/d", "a/bd/e/f")}
-    store.storage.delete(["a/bd/e/f", "absent"])
-    assert store.storage.children("a") == ["b", "bc"]
-
-
-def test_every_back_end_describes_reads_and_identifies_an_object_alike(store):
-    storage = store.storage
-    storage.create("a/b", b"123456789")
-    info = storage.stat("a/b")
-    assert (info.uri, info.size, info.stamp[0]) == (storage.uri("a/b"), 9, 9)
-    assert storage.listing("a")["a/b"].stamp == storage_at(info.uri).stat().stamp == info.stamp
-    assert storage.read_range(info, 2, 5) == b"345"
-    assert storage.checksum(info) == 0xE3069283
-    assert [storage.stat(name) for name in ("a", "absent", "a/b/c")] == [None] * 3
-    replace(store, "a/b", b"other")
-    assert storage.stat("a/b").stamp != info.stamp
 
 
 def test_a_full_disk_is_known_by_its_errno_or_else_by_the_systems_words():

@@ -18,7 +18,7 @@ from cdnet.operations.demo import draw_cohort
 from cdnet.promotion import registry
 from cdnet.store.outputs import Store
 from cdnet.store.uris import is_file, join, local_path
-from tests.buckets import FAULTS
+from tests.fault_proxy import FAULTS
 from tests.support import command, computed, model_in_use, rows, run_stages
 
 PAIRS = ("pretrain.max_steps=2", "pretrain.batch_size=4", "mil.epochs=3", "mil.folds=2", "reading.workers=1")
@@ -46,17 +46,17 @@ def local(cohort, run_here, tmp_path_factory):
     return run_here(cohort, tmp_path_factory.mktemp("store"))
 
 
-def test_two_pipelines_racing_on_a_faulty_bucket_give_the_local_results(gcs, cohort, local, run_here):
-    root, store = gcs.upload(cohort, gcs.bucket()), f"{gcs.bucket()}/store"
-    gcs.faults(*FAULTS, share=0.05)
+def test_two_pipelines_racing_on_a_faulty_bucket_give_the_local_results(cloud, cohort, local, run_here):
+    root, store = cloud.upload(cohort, cloud.bucket()), f"{cloud.bucket()}/store"
+    cloud.faults(*FAULTS, share=0.05)
     given = ["--slides", f"{root}/slides", "--labels", f"{root}/labels.csv", "--store", store, "--preset", "tiny"]
     given += [f"--set={pair}" for pair in PAIRS]
     racers = [subprocess.Popen(command("run", *given, "--json"), stdout=-1, stderr=-1, text=True) for _ in range(2)]
     printed = [racer.communicate(timeout=900) for racer in racers]
     assert [racer.returncode for racer in racers] == [0, 0], printed
-    assert set(gcs.injected) == set(FAULTS)
+    assert set(cloud.injected) == set(FAULTS)
 
-    gcs.reset()
+    cloud.reset()
     one, other, expected = *(json.loads(out) for out, _ in printed), local.result()
     for name in ("tiles", "encoder", "features", "feature_set", "predictions", "model"):
         assert one[name] == other[name]
@@ -70,19 +70,19 @@ def test_two_pipelines_racing_on_a_faulty_bucket_give_the_local_results(gcs, coh
     assert len(registry.Registry(storage, one["project"]).decisions) == 1
     assert garbage.LEFTOVERS not in garbage.find_garbage(storage, days=0).groups
 
-    gcs.reset()
+    cloud.reset()
     assert not any(computed(run_here(root, store).result()).values())
-    assert not any(gcs.downloaded(place) for place in (f"{root}/slides", f"{store}/embed", f"{store}/tile"))
+    assert not any(cloud.downloaded(place) for place in (f"{root}/slides", f"{store}/embed", f"{store}/tile"))
 
 
-@pytest.fixture(params=["folder", "bucket"])
+@pytest.fixture(params=["folder", "gcs", "s3"])
 def store(request, local, tmp_path, monkeypatch):
     """A copy of the local run's store, so also one that has been moved."""
     monkeypatch.setattr(garbage, "_SKEW_SECONDS", 0)
     if request.param == "folder":
         return Store(str(shutil.copytree(local.plan.store, tmp_path / "store")))
-    gcs = request.getfixturevalue("gcs")
-    return Store(gcs.upload(local.plan.store, f"{gcs.bucket()}/store"))
+    cloud = request.getfixturevalue(request.param)
+    return Store(cloud.upload(local.plan.store, f"{cloud.bucket()}/store"))
 
 
 def gc(store, *options):
@@ -106,8 +106,8 @@ def test_gc_frees_what_it_showed_and_a_kept_model_loses_nothing(store, cohort, l
 
     assert gc(store, "--days=0", "--delete") == shown
     assert gc(store, "--days=0") == {}
-    assert not storage.children("pack") and not storage.read(checkpoint)
-    assert "a" * 32 not in storage.children("embed")
+    assert not storage.listing("pack") and not storage.read(checkpoint)
+    assert not storage.listing(f"embed/{'a' * 32}")
     assert all(storage.read(name) for name in foreign)
     assert is_file(join(model_in_use(storage.uri()), "classifier.safetensors"))
     assert not any(computed(run_here(cohort, storage.uri(), steps=STEPS[:6]).result()).values())
@@ -120,7 +120,7 @@ def test_gc_spares_all_that_a_live_run_will_look_for_until_it_is_dead(store, coh
     now = time.time()
     monkeypatch.setattr(history, "start_time", lambda _: now)  # an id tells whole seconds only
     live = run_here(cohort, storage.uri(), steps=())
-    time.sleep(0.02)
+    time.sleep(1)  # An S3 server tells whole seconds only.
     storage.create(f"embed/{'a' * 32}/{'b' * 12}/features.parquet", b"half")
     assert gc(store, "--days=0", "--delete") == {}
 

@@ -9,10 +9,12 @@ from cdnet.errors import Refusal
 from cdnet.store.backends.folder import FolderStorage
 from cdnet.store.backends.gcs import GcsStorage
 from cdnet.store.backends.remote import RemoteStorage
+from cdnet.store.backends.s3 import S3Storage
 from cdnet.store.storage import Storage
 
 REMOTE: dict[str, type[RemoteStorage]] = {
     "gs": GcsStorage,
+    "s3": S3Storage,
 }
 
 PREFIXES = tuple(f"{scheme}://" for scheme in REMOTE)
@@ -28,7 +30,7 @@ def is_bucket(uri: str) -> bool:
         return True
     if _LOOKS_REMOTE.match(uri):
         forms = " or ".join(f"{prefix}BUCKET/PATH" for prefix in PREFIXES)
-        raise Refusal(f"cdnet cannot open {uri}. Give a local path or {forms}. Other services are not supported.")
+        raise Refusal(f"cdnet cannot open {uri}. Give a local path, {forms}. Other services are not supported.")
     return False
 
 

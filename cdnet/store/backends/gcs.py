@@ -1,10 +1,8 @@
 """Storage in Google Cloud Storage. Google's libraries are slow to import, so they are imported at the first request."""
 
 import base64
-import itertools
 import os
 import uuid
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -13,9 +11,17 @@ from typing import Any, TypeVar
 
 import google_crc32c
 
-from cdnet.errors import ReadOnly
 from cdnet.parallel import REQUESTS
-from cdnet.store.backends.remote import BucketError, ObjectGone, RemoteStorage, split
+from cdnet.store.backends.failures import (
+    READING_VERBS,
+    BucketError,
+    ObjectGone,
+    WriteDenied,
+    gone,
+    read_with_any_client,
+    retrying,
+)
+from cdnet.store.backends.remote import WRITER_FIELD, RemoteStorage, bucket_and_key
 from cdnet.store.keys import file_crc32c
 from cdnet.store.storage import ObjectInfo
 
@@ -23,30 +29,17 @@ T = TypeVar("T")
 
 _SCHEME = "gs://"
 _LISTED_FIELDS = "items(name,size,crc32c,md5Hash,generation,updated,contentEncoding,metadata),prefixes,nextPageToken"
-_WRITER_FIELD = "cdnet-writer"
 _COPY_FIELD = "cdnet-copy"
 _MAX_COPIED_BYTES = 3000
 """An object this small is repeated in its own metadata, so that one listing reads a thousand manifests."""
 
-_READING_VERBS = ("read", "list")
-_TRIES = 12
-_TRIES_BEFORE_WARNING = 7
-_FIRST_WAIT_SECONDS = 0.1
-
-_public_buckets: set[str] = set()
-"""The buckets that refused the caller's credentials, and then answered without them."""
-
-
-class _WriteDenied(BucketError, ReadOnly):
-    """The credentials may not write to the bucket."""
-
 
 class GcsStorage(RemoteStorage):
-    """An object's `version` is its generation."""
+    """An object's `version` is its generation. A listing has no checksum for an object with a Cloud KMS key."""
 
     def stat(self, name: str = "") -> ObjectInfo | None:
         uri = self.uri(name)
-        bucket, key = _bucket_and_key(uri)
+        bucket, key = bucket_and_key(uri)
         if not key:
             return None
         blob = _request("read", uri, lambda client: client.bucket(bucket).get_blob(key, retry=None))
@@ -62,14 +55,6 @@ class GcsStorage(RemoteStorage):
         blobs, _ = _list(f"{self.root}/{prefix}", max_results=limit)
         return [_describe(blob) for blob in blobs]
 
-    def children(self, folder: str = "") -> list[str]:
-        prefix = f"{self.uri(folder)}/"
-        blobs, keys = _list(prefix, delimiter="/")
-        keys.update(blob.name for blob in blobs)
-        _, parent = split(prefix)
-        names = {key.removeprefix(parent).rstrip("/") for key in keys}
-        return sorted(name for name in names if name and not name.startswith("."))
-
     def read(self, name: str) -> bytes | None:
         uri = self.uri(name)
 
@@ -81,13 +66,6 @@ class GcsStorage(RemoteStorage):
         except ObjectGone:
             return None
 
-    def checksum(self, info: ObjectInfo) -> int:
-        """Looks the object up if its listing had no checksum, as for one that is encrypted with a Cloud KMS key."""
-        current = GcsStorage(info.uri).stat() if info.crc32c is None else info
-        if current is None or current.crc32c is None or current.stamp != info.stamp:
-            raise _gone(info.uri)
-        return current.crc32c
-
     def create(self, name: str, data: bytes | Path) -> bool:
         """Sends the checksum along, so that the service checks the content before the object appears."""
         from google.api_core.exceptions import BadRequest, PreconditionFailed
@@ -95,7 +73,7 @@ class GcsStorage(RemoteStorage):
         uri = self.uri(name)
         crc32c = file_crc32c(data) if isinstance(data, Path) else google_crc32c.value(data)
         writer = uuid.uuid4().hex
-        metadata = {_WRITER_FIELD: writer}
+        metadata = {WRITER_FIELD: writer}
         if isinstance(data, bytes) and 0 < len(data) <= _MAX_COPIED_BYTES:
             metadata[_COPY_FIELD] = base64.b64encode(data).decode()
         was_refused = False
@@ -113,7 +91,7 @@ class GcsStorage(RemoteStorage):
                 existing = blob.bucket.get_blob(blob.name, retry=None)
                 if existing:
                     # If the answer to an earlier try was lost, the existing object is our own.
-                    return (existing.metadata or {}).get(_WRITER_FIELD) == writer
+                    return (existing.metadata or {}).get(WRITER_FIELD) == writer
                 if was_refused:
                     raise
                 was_refused = True
@@ -148,20 +126,16 @@ class GcsStorage(RemoteStorage):
 
         _request("delete", uri, delete)
 
-    def _retry_read(self, uri: str, read: Callable[[], T]) -> T:
-        return _request("read", uri, lambda _client: read())
+    def _keys_directly_under(self, prefix: str) -> set[str]:
+        blobs, folders = _list(prefix, delimiter="/")
+        return folders | {blob.name for blob in blobs}
 
 
 # Objects
 
 
-def _bucket_and_key(uri: str) -> tuple[str, str]:
-    root, key = split(uri)
-    return root.removeprefix(_SCHEME), key
-
-
 def _blob(client: Any, uri: str, generation: int | str | None = None) -> Any:
-    bucket, key = _bucket_and_key(uri)
+    bucket, key = bucket_and_key(uri)
     return client.bucket(bucket).blob(key, generation=generation)
 
 
@@ -184,7 +158,7 @@ def _describe(blob: Any) -> ObjectInfo:
 
 def _list(prefix: str, **options: Any) -> tuple[list[Any], set[str]]:
     """Returns the blobs under a URI prefix and, given a delimiter, the folders' keys. Each page is retried alone."""
-    bucket, key = _bucket_and_key(prefix)
+    bucket, key = bucket_and_key(prefix)
     blobs: list[Any] = []
     folders: set[str] = set()
     token = None
@@ -201,10 +175,6 @@ def _list(prefix: str, **options: Any) -> tuple[list[Any], set[str]]:
             return blobs, folders
 
 
-def _gone(uri: str) -> ObjectGone:
-    return ObjectGone(f"{uri} was deleted or replaced while it was being read. Run again.")
-
-
 # Requests
 
 
@@ -214,34 +184,33 @@ def _request(verb: str, uri: str, call: Callable[[Any], T]) -> T:
     The client's own retries are not used: they resume a cut download, and then skip its checksum.
     """
     from google.api_core import exceptions
-    from google.auth.exceptions import GoogleAuthError
+    from google.auth.exceptions import GoogleAuthError, RefreshError
     from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
     from google.cloud.storage.retry import DEFAULT_RETRY
 
-    bucket, _ = _bucket_and_key(uri)
-    is_reading = verb in _READING_VERBS
+    bucket, _ = bucket_and_key(uri)
+    is_reading = verb in READING_VERBS
     failed = f"Cannot {verb} {uri}"
-    failure_count = itertools.count(1)
+    # Without uniform access, even a public bucket answers Workload Identity with 412.
+    refusals = (exceptions.Unauthorized, exceptions.Forbidden, exceptions.PreconditionFailed, RefreshError)
 
-    def try_once() -> T:
+    def call_once() -> T:
         try:
-            return _read_with_any_client(bucket, call) if is_reading else call(default_client())
+            if is_reading:
+                return read_with_any_client(uri, call, default_client, anonymous_client, refusals)
+            return call(default_client())
         except DataCorruption as error:
             raise ConnectionError("its bytes do not match their checksum") from error
 
-    def on_failure(error: Exception) -> None:
-        tries = next(failure_count)
-        if tries == _TRIES:
-            raise BucketError(f"{failed}, after {_TRIES} tries: {error}") from error
-        if tries == _TRIES_BEFORE_WARNING:
-            warnings.warn(f"Requests to {_SCHEME}{bucket} are failing. Still trying.", stacklevel=1)
+    def on_passing_failure(error: Exception) -> None:
+        raise ConnectionError(str(error)) from error
 
-    retry = DEFAULT_RETRY.with_delay(initial=_FIRST_WAIT_SECONDS).with_timeout(None)
     try:
-        return retry(try_once, on_failure)()
+        # Google's policy only says which failures pass: `retrying` does the waiting and the counting.
+        return retrying(verb, uri, DEFAULT_RETRY(call_once, on_passing_failure))
     except exceptions.NotFound:
         if verb == "read":
-            raise _gone(uri) from None
+            raise gone(uri) from None
         raise BucketError(f"{failed}: there is no bucket named {bucket}.") from None
     except (exceptions.Unauthorized, GoogleAuthError) as error:
         raise BucketError(
@@ -251,7 +220,7 @@ def _request(verb: str, uri: str, call: Callable[[Any], T]) -> T:
     except exceptions.Forbidden as error:
         if is_reading:
             raise BucketError(f"{failed}: you need roles/storage.objectViewer on the bucket. ({error})") from None
-        raise _WriteDenied(f"{failed}: you need roles/storage.objectUser on the bucket. ({error})") from None
+        raise WriteDenied(f"{failed}: you need roles/storage.objectUser on the bucket. ({error})") from None
     except exceptions.PreconditionFailed as error:
         raise BucketError(
             f"{failed}: a policy of the bucket forbids it. If you use Workload Identity, turn on the "
@@ -285,34 +254,6 @@ def anonymous_client() -> Any:
     client = storage.Client.create_anonymous_client()
     client._http._refresh_status_codes = ()  # Otherwise a 401 is reported as a failure to refresh credentials.
     return _with_large_pool(client)
-
-
-def _read_with_any_client(bucket: str, read: Callable[[Any], T]) -> T:
-    """Calls `read` with the default client and, if the bucket refuses that, with the anonymous one.
-
-    A public bucket can refuse credentials: without uniform access, it answers Workload Identity with 412.
-    If both clients are refused, the default client's error is raised, since that is the one to put right.
-    """
-    from google.api_core import exceptions
-    from google.auth.exceptions import RefreshError
-
-    refusals = (exceptions.Unauthorized, exceptions.Forbidden, exceptions.PreconditionFailed, RefreshError)
-    if bucket in _public_buckets:
-        try:
-            return read(anonymous_client())
-        except refusals:
-            _public_buckets.discard(bucket)  # Only some of its objects are public.
-    try:
-        return read(default_client())
-    except refusals as refusal:
-        if default_client() is anonymous_client():
-            raise
-        try:
-            answer = read(anonymous_client())
-        except refusals:
-            raise refusal from None
-    _public_buckets.add(bucket)
-    return answer
 
 
 def _with_large_pool(client: Any) -> Any:

@@ -9,33 +9,28 @@ import uuid
 import warnings
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
 
 from cdnet.errors import Refusal
-from cdnet.parallel import REQUESTS, map_concurrently
-from cdnet.store.keys import digest, file_crc32c
+from cdnet.parallel import REQUESTS, map_ahead, map_concurrently, thread_pool
+from cdnet.store.backends.content_check import ContentCheck, Stated
+from cdnet.store.backends.failures import BucketError, ObjectGone, gone, retrying
+from cdnet.store.keys import digest, file_chunks
 from cdnet.store.scratch import scratch_folder, write_at
 from cdnet.store.storage import ObjectInfo, Storage
 
-T = TypeVar("T")
+WRITER_FIELD = "cdnet-writer"
+"""The metadata field by which a writer recognises an object as its own."""
 
 _SYNC_SECONDS = 0.5
 _SLICE_BYTES = 8 << 20
+_SLICES_AHEAD = 3
 _slice_requests = threading.Semaphore(REQUESTS)
 """Limits the slices in flight over all the downloads of this process."""
-
-
-class BucketError(Refusal):
-    """The service refused a request, or went on failing."""
-
-
-class ObjectGone(BucketError):
-    """An object was deleted or replaced after it was looked up."""
 
 
 def split(uri: str) -> tuple[str, str]:
@@ -45,6 +40,12 @@ def split(uri: str) -> tuple[str, str]:
     if not re.fullmatch(r"[a-z0-9][a-z0-9._-]*[a-z0-9]", bucket):
         raise Refusal(f"{uri} names no bucket. Write {scheme}://BUCKET/PATH, with the bucket's name in lower case.")
     return f"{scheme}://{bucket}", key
+
+
+def bucket_and_key(uri: str) -> tuple[str, str]:
+    """Does the same as `split`, but gives only the bucket's name."""
+    root, key = split(uri)
+    return root.partition("://")[2], key
 
 
 def place_under(local_folder: Path, remote_folder: str, uri: str) -> Path:
@@ -58,7 +59,7 @@ def place_under(local_folder: Path, remote_folder: str, uri: str) -> Path:
 class RemoteStorage(Storage):
     """The objects under a prefix of a bucket.
 
-    A subclass implements `stat`, `children`, `read` and `checksum` of `Storage`, and the abstract methods below.
+    A subclass implements `stat` and `read` of `Storage`, and the abstract methods below.
     Each of them retries a passing failure, and raises `BucketError` for a lasting one.
     """
 
@@ -84,11 +85,21 @@ class RemoteStorage(Storage):
         """Deletes one object, if it exists."""
 
     @abstractmethod
-    def _retry_read(self, uri: str, read: Callable[[], T]) -> T:
-        """Calls `read` again while it raises `ConnectionError`, as often as a request would be tried."""
+    def _keys_directly_under(self, prefix: str) -> Iterable[str]:
+        """Lists a URI prefix with `/` as the delimiter, and returns the keys of its objects and folders."""
+
+    def _stated(self, info: ObjectInfo) -> Stated:
+        """Returns what a reading of the whole object is checked against."""
+        return Stated(info.crc32c)
 
     def uri(self, name: str = "") -> str:
         return f"{self.root}/{name}".rstrip("/")
+
+    def children(self, folder: str = "") -> list[str]:
+        prefix = f"{self.uri(folder)}/"
+        _, parent = split(prefix)
+        names = {key.removeprefix(parent).rstrip("/") for key in self._keys_directly_under(prefix)}
+        return sorted(name for name in names if name and not name.startswith("."))
 
     def files(self, prefix: str = "") -> list[ObjectInfo]:
         """Returns the objects of `scan`, without the empty ones that a cloud console makes to mark folders."""
@@ -100,7 +111,11 @@ class RemoteStorage(Storage):
         for name in names:
             folder, _, last = name.rpartition("/")
             groups[folder, last[:1]].append(name)
-        prefixes = map(os.path.commonprefix, groups.values())
+        prefixes = set()
+        for group in groups.values():
+            common = os.path.commonprefix(group)  # noqa: RUF071 - a prefix may end within a name
+            # If a page ends in the folder that the prefix names, SeaweedFS omits the longer names beside that folder.
+            prefixes.update(group if common in group else [common])
         wanted = set(names)
         found = {}
         for info in chain.from_iterable(map_concurrently(self.scan, prefixes)):
@@ -122,10 +137,27 @@ class RemoteStorage(Storage):
                 readings.append(data)
             raise ConnectionError("its bytes differ from one reading to the next")
 
-        return self._retry_read(info.uri, read_twice)
+        return retrying("read", info.uri, read_twice)
+
+    def checksum(self, info: ObjectInfo) -> int:
+        """If the service states no checksum, reads the whole object, and keeps none of it."""
+        info = self._looked_up(info)
+        if info.crc32c is not None:
+            return info.crc32c
+        check, stated = ContentCheck(), self._stated(info)
+
+        def read_through() -> int:
+            with thread_pool(_SLICES_AHEAD) as pool:
+                starts = range(0, info.size, _SLICE_BYTES)
+                slices = map_ahead(pool, lambda start: self._get_slice(info, start), starts, _SLICES_AHEAD)
+                return check.confirm(slices, stated)
+
+        return retrying("read", info.uri, read_through)
 
     def download(self, info: ObjectInfo, path: Path, cancelled: threading.Event | None = None) -> None:
         """Fetches an object in concurrent slices. The file appears whole and checked, or not at all."""
+        info = self._looked_up(info)
+        check, stated = ContentCheck(), self._stated(info)
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{uuid.uuid4().hex}")
 
@@ -133,17 +165,15 @@ class RemoteStorage(Storage):
             with _slice_requests:
                 if cancelled and cancelled.is_set():
                     raise CancelledError
-                stop = min(start + _SLICE_BYTES, info.size)
-                write_at(draft, start, self._get_range(info, start, stop))
+                write_at(draft, start, self._get_slice(info, start))
 
         def fetch() -> None:
             draft.touch()
             map_concurrently(fetch_slice, range(0, info.size, _SLICE_BYTES))
-            if file_crc32c(draft) != self.checksum(info):
-                raise ConnectionError("its bytes do not match their checksum")
+            check.confirm(file_chunks(draft), stated)
 
         try:
-            self._retry_read(info.uri, fetch)
+            retrying("read", info.uri, fetch)
             if info.is_gzipped:
                 _unpack_in_place(draft)
             draft.replace(path)
@@ -189,6 +219,16 @@ class RemoteStorage(Storage):
         shutil.rmtree(self._workspace_path(prefix), ignore_errors=True)
         with suppress(BucketError):  # `cdnet gc` finds what stays.
             self.delete(self.listing(prefix))
+
+    def _looked_up(self, info: ObjectInfo) -> ObjectInfo:
+        """Looks the object up if it has no checksum yet, since a lookup may give one that a listing leaves out."""
+        current = type(self)(info.uri).stat() if info.crc32c is None else info
+        if current is None or current.stamp != info.stamp:
+            raise gone(info.uri)
+        return current
+
+    def _get_slice(self, info: ObjectInfo, start: int) -> bytes:
+        return self._get_range(info, start, min(start + _SLICE_BYTES, info.size))
 
     def _workspace_path(self, prefix: str) -> Path:
         return scratch_folder() / digest("workspace", self.uri(prefix))
