@@ -138,6 +138,7 @@ def test_every_kind_of_request_outlasts_a_fault(cloud, fault, tmp_path, monkeypa
     assert not with_faults(storage.create, "small", DATA)
     assert with_faults(storage.create, "large", large)
     assert with_faults(storage.read, "small") == DATA
+    assert with_faults(storage.read, "absent") is with_faults(storage.stat, "absent") is None
     info = with_faults(storage.stat, "small")
     assert with_faults(storage.read_range, info, 10, 1000) == DATA[10:1000]
     with_faults(storage.download, info, tmp_path / "whole")

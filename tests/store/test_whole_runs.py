@@ -53,7 +53,7 @@ def test_two_pipelines_racing_on_a_faulty_bucket_give_the_local_results(cloud, c
     given += [f"--set={pair}" for pair in PAIRS]
     racers = [subprocess.Popen(command("run", *given, "--json"), stdout=-1, stderr=-1, text=True) for _ in range(2)]
     printed = [racer.communicate(timeout=900) for racer in racers]
-    assert [racer.returncode for racer in racers] == [0, 0], printed
+    assert [racer.returncode for racer in racers] == [0, 0], "\n".join(errors for _, errors in printed)
     assert set(cloud.injected) == set(FAULTS)
 
     cloud.reset()

@@ -94,7 +94,9 @@ def _translated(error: Exception, failed: str, uri: str, client: Any) -> Excepti
 
     status, code = status_of(error), code_of(error)
     detail = f"{server} answered {status} {code}: {error.response.get('Error', {}).get('Message')}"
-    if status in _PASSING_STATUSES or code in _PASSING_CODES:
+    # botocore does not notice that a download's error message was cut short, and gives the status in place of its code.
+    was_cut = error.operation_name == "GetObject" and code == str(status)
+    if was_cut or status in _PASSING_STATUSES or code in _PASSING_CODES:
         return ConnectionError(detail)
     if code == "NoSuchBucket":
         bucket, _ = bucket_and_key(uri)
