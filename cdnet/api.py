@@ -81,7 +81,7 @@ class Result:
 
     @property
     def positive_class(self) -> str | None:
-        """The class that sensitivity is about. None if no class is clearly the positive one."""
+        """The positive class, or None if no class is clearly that."""
         return self._get("positive_class")
 
     @property
@@ -204,7 +204,7 @@ def read_features(feature_set: Uri, slide_id: str) -> Bag:
 
     features = open_features(os.fspath(feature_set))
     if slide_id not in features.members:
-        raise Refusal(f"{feature_set} is not a feature set that holds the slide {slide_id}.")
+        raise Refusal(f"{feature_set} is not a feature set, or has no slide {slide_id!r}.")
     return Bag(*placed_bag(features, slide_id))
 
 

@@ -29,13 +29,13 @@ def cohort(
     slides: str,
     labels: str,
     store: str,
-    project: str,
-    preset: str,
-    settings: str,
-    encoder: str,
-    shards: int,
-    gpus: int,
-    plan: str,
+    project: str = "",
+    preset: str = "tcga-lung",
+    settings: str = "",
+    encoder: str = "",
+    shards: int = 1,
+    gpus: int = -1,
+    plan: str = "",
 ) -> str:
     """Matches slides to the sheet, splits the patients and stores the run's plan, unless one is given."""
     if plan:

@@ -40,7 +40,7 @@ class KubeflowExecutor(Executor):
         else:
             self.last = self._after_last(self._add_task(stage, self._plan))
             returned = self.last.outputs["Output"]
-            self._next_items = returned if returned.channel_type == "List" else None
+            self._next_items = returned if returned.channel_type.startswith("List") else None
         self.by_stage[stage.name] = self.last
 
     def _items_for(self, stage: Stage[Any]) -> Any:

@@ -86,5 +86,6 @@ def test_every_setting_is_described():
 
 
 def test_planning_imports_nothing_heavy():
-    code = "import sys, cdnet.cli.session, cdnet.pipelines.local; print({'torch', 'matplotlib'} & set(sys.modules))"
+    modules = "sys, cdnet.cli.summary, cdnet.operations.garbage, cdnet.pipelines.tcga_lung"
+    code = f"import {modules}; print({{'torch', 'matplotlib'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -111,9 +111,9 @@ def about_detail(found: Dependence | None) -> str:
     if not found:
         return "The features' dependence on the 20× input was not measured, because that needs the slide files."
     return (
-        f"Blurring away all detail finer than 5× removes {found.share:.0%} of the variation in its features (measured "
-        f"on {count(found.tiles, 'tile')} from {count(found.slides, 'slide')}). A value of 0% would mean that the "
-        "encoder ignores its 20× input."
+        f"Detail that is visible only above 5× accounts for {found.share:.0%} of the variation in its features. A "
+        "value near 0% would mean that the encoder ignores its 20× input. This was measured on "
+        f"{count(found.tiles, 'tile')} from {count(found.slides, 'slide')}."
     )
 
 

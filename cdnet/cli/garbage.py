@@ -21,7 +21,7 @@ def gc(
     delete: Annotated[bool, Option("--delete", help="Remove it. Without this, nothing is changed.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show what the store holds that no kept model and no live or recent run needs."""
+    """Show what can be deleted from the store."""
     from rich.filesize import decimal
 
     from cdnet.graph.history import LIVE_DAYS
@@ -49,7 +49,7 @@ def gc(
     freed = f"Freed {decimal(total)}." if delete else f"--delete would free {decimal(total)}."
     typer.echo(freed if kinds else "There is nothing to free.")
     recent = f", and the work of the last {days:g} days" if days else ""
-    typer.echo(f"{decimal(garbage.kept_bytes)} is kept: encoders, results, kept models with their features{recent}.")
+    typer.echo(f"Keeping {decimal(garbage.kept_bytes)}: encoders, results, recent models with their features{recent}.")
     if garbage.live:
-        typer.echo(f"So is all that these live runs have written or may need: {examples(garbage.live, 5)}")
+        typer.echo(f"Also keeping all that these unfinished runs may need: {examples(garbage.live, 5)}")
         typer.echo(f"A stopped run counts as live for {LIVE_DAYS} days, or until you remove its folder under runs/.")

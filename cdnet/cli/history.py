@@ -138,7 +138,7 @@ def _runs(listed: Sequence[dict[str, Any]]) -> Iterator[str]:
         )
         for run in listed
     ]
-    return _table(("Run", "Command", "State", "Slides", "Time", "AUC", "Model", "Project", "Target"), rows)
+    return _table(("Run", "Command", "State", "Slides", "Time", "AUC", "Promotion", "Project", "Target"), rows)
 
 
 def _details(run: dict[str, Any]) -> Iterator[str]:
@@ -148,7 +148,7 @@ def _details(run: dict[str, Any]) -> Iterator[str]:
     for step, seconds in run["seconds"].items():
         yield f"{step:<15} {seconds:>9,.1f} s  {describe_work(run['work'].get(step, {}))}".rstrip()
     facts = {name.capitalize(): run.get(name) for name in ("failure", *OUTPUT_URIS)}
-    facts |= {"Gate": run.get("promotion", {}).get("reason"), "Last seen": _when(run["last_sign"])}
+    facts |= {"Promotion": run.get("promotion", {}).get("reason"), "Last activity": _when(run["last_sign"])}
     yield from (f"{title:<15} {fact}" for title, fact in facts.items() if fact)
 
 

@@ -15,7 +15,7 @@ _SCORES = (
     ("metrics", "auc", "AUC", ""),
     ("site_held_out", "auc", "", " with the test slides' sites held out"),
     ("floor", "auc", "", " by mean pooling"),
-    ("site_alone", "auc", "", " by site alone"),
+    ("site_alone", "auc", "", " when predicting from the site alone"),
     ("metrics", "accuracy", "Accuracy", ""),
 )
 """For each line: the result's key, the metric, the line's title, and the words after the figure."""

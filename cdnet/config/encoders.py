@@ -1,6 +1,7 @@
 """How encoders that need no training are named: `MODEL@SCALE`, or a folder."""
 
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any, NamedTuple, Self
 
 from cdnet.config.pretrain import REGIONS, TRAINED
@@ -87,6 +88,8 @@ def parse_frozen(name: str) -> FrozenSpec:
             f"'{name}' has no published weights: it is pre-trained on your slides. Leave out --encoder and use "
             f"--set pretrain.encoder={' or '.join(trained)}, or give --encoder the folder of an earlier run's encoder."
         )
+    if not at and (similar := get_close_matches(model.lower(), TRAINED, n=1, cutoff=0.8)):
+        raise Refusal(f"There is no encoder '{name}'. Did you mean {similar[0]}, which is pre-trained on your slides?")
     if not at:
         raise Refusal(
             f"The encoder '{name}' is not an encoder folder and names no scale. A published model must be told "

@@ -68,8 +68,8 @@ def hold_out_sites(cases: Sequence[Case], folds: Sequence[OuterFold], settings: 
         per_fold = max(_MIN_MEMBERS, math.ceil(members / len(site_folds)))
         note = (
             f"To estimate performance at a new site, the sites were divided into {n_groups} groups. Each test slide "
-            "was scored again by classifiers trained without its group. These extra classifiers learnt from fewer "
-            "sites, and are not part of the saved model."
+            "was scored again by classifiers trained without any slide from its group of sites. These extra "
+            "classifiers learnt from fewer sites, and are not part of the saved model."
         )
         if not known.all():
             note += f" This leaves out {count((~known).sum(), 'slide')} with no site, or with only a TCGA site code."

@@ -65,7 +65,7 @@ def _fetch(spec: FrozenSpec) -> tuple[EncoderPart, EncoderNetwork]:
         revision = ""
         config_file = Path(place, "config.json")
     else:
-        return _from_timm(spec, spec.source, _registered(spec.source), spec.source, {})
+        return _from_timm(spec, spec.source, registered_config(spec.source), spec.source, {})
 
     config = json.loads(config_file.read_bytes())
     if "architecture" not in config:  # Only timm's format has this field.
@@ -75,7 +75,7 @@ def _fetch(spec: FrozenSpec) -> tuple[EncoderPart, EncoderNetwork]:
     return _from_timm(spec, f"{scheme}:{place}", config, architecture, arguments)
 
 
-def _registered(name: str) -> dict[str, Any]:
+def registered_config(name: str) -> dict[str, Any]:
     """Returns timm's configuration of the published weights that have this name."""
     if not timm.is_model(name):
         similar = timm.list_models(f"*{name.partition('.')[0]}*", pretrained=True)[:3]

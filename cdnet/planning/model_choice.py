@@ -43,6 +43,8 @@ def choose_model(run: Run, request: "Request") -> ChosenModel:
         source = f"Using the model of {kind} {in_use.run} in project {registry.project}:"
     run.note(f"{source} {uri}")
     run.note(f"It predicts {target or 'a target that it does not record'} ({examples(card.classes)}).")
+    if card.learnt_from.caveat:
+        run.warn(f"The model's encoder was not fully pre-trained. {card.learnt_from.caveat}")
     return ChosenModel(uri, card, target)
 
 
@@ -57,14 +59,14 @@ def _choose_registry(request: "Request") -> Registry:
     hints = []
     for registry in found:
         if registry.is_demo or registry.succession[-1].is_provisional:
-            kind = "the demo" if registry.is_demo else "a trial"
-            hints.append(f"--project {registry.project} --target {shlex.quote(registry.target)} ({kind})")
+            kind = "the demo's" if registry.is_demo else "a trial's"
+            hints.append(f"for {kind}, add `--project {registry.project} --target {shlex.quote(registry.target)}`")
         else:
             usable.append(registry)
     if not usable:
         raise Refusal(
             "The only models in use come from the demo or from trial runs, whose pre-training was cut short. "
-            f"Train a full model with `cdnet run`, or choose one of these by adding: {examples(hints)}"
+            f"Train a full model with `cdnet run`, or ask for one of these: {examples(hints)}."
         )
     return only_registry(usable)
 

@@ -31,7 +31,7 @@ from cdnet.pretrain.packs import Packs
 from cdnet.pretrain.ranks import Ranks, local_device
 from cdnet.pretrain.sampling import samples
 from cdnet.pretrain.schedule import TrainingSchedule, plan_schedule
-from cdnet.pretrain.signals import catching_sigterm
+from cdnet.pretrain.signals import catching_sigterm, deferring_interrupt
 from cdnet.pretrain.simclr import SimCLR
 
 _REPORT_SECONDS = 1.0
@@ -115,12 +115,12 @@ def train(job: Job, ranks: Ranks, on_progress: Callable[[Progress], None]) -> Tr
         if is_main:
             on_progress(Progress(steps_done, schedule.steps, monitor.loss, monitor.tiles_per_second, first_step))
 
-    with catching_sigterm() as terminated, closing(checkpoints), closing(loader):
+    with deferring_interrupt() as interrupted, catching_sigterm() as terminated, closing(checkpoints), closing(loader):
         report(first_step)
         reported_at = saved_at = time.monotonic()
         for step in range(first_step, schedule.steps):
             monitor.record(step, objective.step(step, loader, len(parts)), loader.waited_seconds)
-            stopping = ranks.any(terminated())
+            stopping = ranks.any(terminated() or interrupted())
             if is_main and (stopping or time.monotonic() - saved_at >= settings.checkpoint_seconds):
                 monitor.flush()
                 checkpoints.save(objective, step + 1, history)

@@ -90,8 +90,6 @@ def plan_schedule(n_tiles: int, settings: PretrainSettings) -> TrainingSchedule:
         )
     warning = f"This is a trial run: pre-training takes {steps:,} steps, and a useful encoder needs {needed:,} or more."
     momentum = max(0.0, min(settings.teacher_momentum, 1 - _FORGETTING / steps))
-    if settings.objective == "dino" and momentum < settings.teacher_momentum:
-        warning += f" The teacher's momentum starts at {momentum:.3f}, so that it keeps up with the student."
     return replace(schedule, first_momentum=momentum, warning=warning)
 
 

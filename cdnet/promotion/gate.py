@@ -85,7 +85,10 @@ def _too_few(slides: Sequence[PlannedSlide], classes: Sequence[str], least: int)
     labels, patients = _labels_and_patients(slides, classes)
     number = len(set(patients))
     if number < least:
-        return f"The test patients that neither model has seen number {number:,}, and retrain.min_patients is {least}."
+        return (
+            f"A comparison needs {least} test patients that are new to both models (retrain.min_patients), "
+            f"and there are {number:,}."
+        )
     for index, name in enumerate(classes):
         if len({patient for patient, label in zip(patients, labels, strict=True) if label == index}) < 2:
             return f"Fewer than two test patients that neither model has seen are of the class {name}."

@@ -29,9 +29,9 @@ class Review:
         """Returns the verdict, or None if the two models must be compared on the test slides."""
         in_use = self._registry.in_use
         if not in_use:
-            return GateVerdict("promoted", "It is the project's first for that target.")
+            return GateVerdict("promoted", "It is the project's first model for this column.")
         if self._replaces_trial:
-            return GateVerdict("promoted", "It replaces a trial's.")
+            return GateVerdict("promoted", "It replaces a model from a trial run.")
         return self._refuse_changed_labels() or self._if_seen_before(in_use) or self._if_not_comparable(in_use)
 
     def by_scoring(self) -> GateVerdict:

@@ -69,8 +69,8 @@ def _tell(candidate: Candidate, verdict: GateVerdict) -> None:
         run.warn(f"This run's model is not promoted. {verdict.reason} To use it all the same: {by_hand}")
     elif candidate.is_trial:
         run.note(
-            f"This trial run's model is in use for the target {candidate.target} only until a full run makes one. "
-            f"{verdict.reason} To make it the default of `cdnet predict`: {by_hand}"
+            f"This model of the column {candidate.target!r} comes from a trial run, so `cdnet predict` will not take "
+            f"it by default, and a full run's model will replace it. To use it all the same: {by_hand}"
         )
     else:
-        run.note(f"This run's model is now in use for the target {candidate.target}. {verdict.reason}")
+        run.note(f"This run's model is now in use for the column {candidate.target!r}. {verdict.reason}")

@@ -98,12 +98,12 @@ def _findings(run: Run, results: Evaluated) -> Findings:
         parts = card.encoder_parts(model)
         encoder = f"{' joined with '.join(part['name'] for part in parts)}."
         settings |= {"tiling": card.tiling.model_dump(), "pretrain": parts[0].get("recipe") or {}}
-        origin["Encoder's digest"] = card.encoder
+        origin["Encoder checksum"] = card.encoder
         dependence = measure_dependence(run, features.encoder)
         if has_detail_input(features.encoder):
             encoder += f" {cautions.about_detail(dependence)}"
     if lineage.slides:
-        origin["Pre-trained on"] = f"{len(lineage.slides):,} slides, {len(lineage.patients):,} named patients"
+        origin["Pre-trained on"] = f"{len(lineage.slides):,} slides, {len(lineage.patients):,} patients"
     sites = {slide.slide_id: slide.case.site for slide in plan.slides if slide.case}
     predictions = [row | {"site": sites[row["slide_id"]]} for row in _rows(results["predictions"])]
     scored = {row["slide_id"] for row in predictions if row["split"] == "test"}

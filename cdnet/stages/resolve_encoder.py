@@ -2,6 +2,8 @@
 
 from cdnet.artifacts import encoders
 from cdnet.artifacts.encoders import EncoderList
+from cdnet.config.encoders import parse_frozen
+from cdnet.graph.costs import Forecast
 from cdnet.graph.results import TaskResult
 from cdnet.graph.run import Run
 from cdnet.graph.stage import Stage
@@ -11,6 +13,16 @@ class ResolveEncoderStage(Stage[EncoderList]):
     def run(self, run: Run) -> TaskResult:
         stored = [encoders.obtain(run, name) for name in run.plan.encoders]
         return TaskResult(results=encoders.register(run, stored))
+
+    def estimate(self, run: Run, forecast: Forecast) -> None:
+        """Refuses a name that timm does not know, so that a dry run finds the mistake without fetching anything."""
+        if run.recorded(self.name):
+            return
+        for part in (part for name in run.plan.encoders for part in encoders.parts(name)):
+            if not encoders.find(run, part) and ":" not in (source := parse_frozen(part).source):
+                from cdnet.models.published import registered_config
+
+                registered_config(source)
 
 
 STAGE = ResolveEncoderStage()

@@ -111,6 +111,7 @@ def test_its_blocks_are_sound(page, monkeypatch):
         "console": lambda text: next(commands("console", text)),
         "python": ast.parse,
         "json": lambda text: (Job.model_validate_json if '"packs"' in text else json.loads)(text),
+        "text": str,
         "yaml": yaml.safe_load,
         "csv": lambda text: list(zip(*csv.reader(text.splitlines()), strict=True)),
     }

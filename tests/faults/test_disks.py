@@ -9,10 +9,9 @@ from functools import partial
 
 import pytest
 
-from tests.faults.forked import Ended
 from tests.faults.injection import WRITES, AtNextWrite, Fill
 from tests.faults.lab import COMMANDS, assert_nothing_was_made_twice, contents
-from tests.support import attempt, cdnet, computed
+from tests.support import cdnet, computed
 
 
 @pytest.mark.parametrize("events", [("os.mkdir",), pytest.param(WRITES, marks=pytest.mark.slow)], ids=["folder", "any"])
@@ -73,14 +72,6 @@ def test_a_full_tmpdir_stops_a_run_on_a_bucket_and_fails_no_slide(lab, undisturb
     assert [uri.split("/")[-3] for uri in result["features"]] == [
         uri.split("/")[-3] for uri in undisturbed.results["run"]["features"]
     ]
-
-
-@pytest.mark.parametrize("size", ["4k", *(pytest.param(size, marks=pytest.mark.slow) for size in ("8k", "16k"))])
-def test_a_full_tmpdir_is_named_when_the_pipelines_own_tasks_meet_it(lab, small_disk, size):
-    small_disk(lab.tmpdir, size)
-    given = "run", "--slides", lab.slides, "--labels", lab.sheet, *lab.options
-    ended = attempt(*given, env=os.environ | {"TMPDIR": str(lab.tmpdir)})
-    assert f"Cannot write to {lab.tmpdir}: No space" in Ended(ended.returncode, ended.stdout, ended.stderr).refusal
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from cdnet.config.settings import Settings, flatten, load_settings
 from cdnet.executors import local
+from cdnet.executors.local import execute
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
 from cdnet.store.outputs import Store
-from tests.faults.forked import run_here
 from tests.faults.injection import AtNextWrite, kill
 from tests.faults.lab import PAIRS
 
@@ -104,7 +104,7 @@ def first_miss(lab, monkeypatch):
         shutil.rmtree(lab.out, ignore_errors=True)
         store, chosen = str(lab.store), load_settings("tiny", pairs=[*PAIRS, *pairs])
         try:
-            run_here(prepare(Request("run", store, chosen, [str(lab.slides)], str(lab.sheet)), lambda _: None))
+            execute(prepare(Request("run", store, chosen, [str(lab.slides)], str(lab.sheet)), lambda _: None))
             request = Request("predict", store, chosen, [str(lab.new)], model=lab.results["run"]["model"])
             local.execute(prepare(request, lambda _: None))
         except Missed as missed:

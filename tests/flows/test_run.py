@@ -220,10 +220,10 @@ def test_the_sheets_mpp_overrides_one_slide(drawn, tmp_path):
     ]
 
 
-def test_a_killed_run_leaves_no_task_behind_and_resumes(drawn, tmp_path):
+def test_a_killed_run_leaves_no_process_behind_and_resumes(drawn, tmp_path):
     given = ("run", *inputs(drawn, tmp_path), *QUICK, "--set", "pretrain.max_steps=40")
     process = subprocess.Popen(command(*given, "--set", "pretrain.checkpoint_seconds=0"), start_new_session=True)
-    while not [file for file in tmp_path.glob("checkpoints/*/*") if not file.name.startswith(".")]:
+    while not list(tmp_path.glob("checkpoints/*/*.safetensors")):
         assert process.poll() is None
         time.sleep(0.05)
     process.send_signal(signal.SIGKILL)
@@ -243,7 +243,7 @@ def test_the_demo_tells_its_classes_apart_and_says_where_the_report_is(tmp_path)
     assert done.returncode == 0, done.stderr
     summary = {line[:13].strip(): line[13:] for line in done.stdout.splitlines()}
     assert float(summary["AUC"].split()[0]) >= 0.9
-    assert "diffuse or glandular" in Path(summary["Report"]).read_text()
+    assert "diffuse vs glandular" in Path(summary["Report"]).read_text()
 
 
 def test_the_demos_classes_have_the_same_colours():

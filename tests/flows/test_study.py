@@ -146,6 +146,8 @@ def test_a_dry_run_of_table_1_counts_shared_work_once_and_stores_nothing(done):
     [
         (["--table", "3"], "no table '3'"),
         (["--encoder", "resnet18"], "names no scale"),
+        (["--encoder", "cdnet-region"], "Did you mean cdnet-regions"),
+        (["--encoder", "resnet81@20x", "--dry-run"], "no model named 'resnet81'"),
         (["--encoder", "cdnet+resnet18@5x+resnet18@20x"], "joins two encoders"),
         (["--encoder", "cdnet+vit@10x"], "pre-trained on your slides"),
     ],

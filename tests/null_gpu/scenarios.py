@@ -196,7 +196,7 @@ def train(folder, device, steps):
     settings, packs = quick(batch_size=4), Packs([write_pack(folder / "a.parquet", textured(16))])
     schedule = plan_schedule(len(packs), settings.model_copy(update={"max_steps": steps}))
     objective, monitor = loop.build_objective(schedule, Ranks(device)), health.Monitor(schedule, health.History())
-    batches = samples(len(packs), schedule, objective.product.depth, 0)
+    batches = samples(len(packs), schedule, objective.trained_network.depth, 0)
     with closing(loader.Loader(packs, batches, settings, device, 1)) as views:
         for step in range(steps):
             monitor.record(step, objective.step(step, views, 1), 0)

@@ -93,7 +93,7 @@ def test_patients_that_either_model_has_seen_are_not_compared_on(lab, first):
     given = {"encoders": [first["encoder"]]}
     runs = [lab.run(*leaky, f"mil.seed={seed}", **given) for seed in (0, 1)]
     tested = {int(name[1:]) for name, row in by_slide(runs[1]["predictions"]).items() if row["split"] == "test"}
-    assert f"number {len(tested - set(slides_in(lab, 'train')))}," in runs[1]["reason"]
+    assert f"there are {len(tested - set(slides_in(lab, 'train')))}." in runs[1]["reason"]
 
 
 def test_only_a_comparison_needs_a_large_task(lab):

@@ -100,7 +100,7 @@ def test_gc_keeps_the_models_of_other_labels_under_the_same_column_name(lab):
 
 
 def test_a_trials_model_is_taken_only_when_asked_for_and_gives_way_to_a_full_run(lab, first):
-    with pytest.raises(Refusal, match=f"--project {first['project']} --target label .a trial"):
+    with pytest.raises(Refusal, match=f"a trial's, add `--project {first['project']} --target label`"):
         predict(lab)
     assert predict(lab, project=first["project"]).model == first["model"]
 
@@ -116,7 +116,7 @@ def test_a_trials_model_is_taken_only_when_asked_for_and_gives_way_to_a_full_run
 def test_the_demos_model_is_taken_only_when_asked_for(lab, first):
     demo = Lab(shutil.copytree(lab.slides, lab.store / "demo/slides"), lab.store)
     shown = demo.run(POOLING, encoders=[first["encoder"]], project="tour")
-    with pytest.raises(Refusal, match=r"--project tour --target label .the demo"):
+    with pytest.raises(Refusal, match=r"the demo's, add .--project tour --target label"):
         predict(lab)
     assert predict(lab, project="tour").model == shown["model"]
     said("models", "promote", first["run"], "--store", lab.store)

@@ -191,7 +191,7 @@ def test_features_that_the_model_cannot_read_are_refused(study, tmp_path):
     narrow = write_bags(tmp_path / "narrow.parquet", {"a": cdnet.read_features(finer, "s00").features[:, :5]})
     with pytest.raises(cdnet.Refusal, match="takes 96 features for each patch, and these have 5"):
         cdnet.predict(study.model, features=narrow, **options)
-    with pytest.raises(cdnet.Refusal, match="either --slides or --features"):
+    with pytest.raises(cdnet.Refusal, match=r"either slides .* or features"):
         command("predict", "--model", study.model)
 
 
