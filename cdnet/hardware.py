@@ -1,13 +1,16 @@
-"""The GPUs of this machine. PyTorch takes seconds to import, so each function imports it only when it must."""
+"""What PyTorch may use of this machine. It takes seconds to import, so each function imports it only when it must."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cdnet import compute
 from cdnet.errors import Refusal
+from cdnet.parallel import usable_cores
 
 if TYPE_CHECKING:
     import torch
@@ -57,6 +60,19 @@ def free_memory(device: torch.device | str) -> int:
 
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
+
+
+@contextmanager
+def threads_within_cores() -> Iterator[None]:
+    """Keeps PyTorch to the usable cores inside the block. By itself it starts a thread for each of the machine's."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(min(before, usable_cores()))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def note_work(device: torch.device, precision: torch.dtype) -> None:

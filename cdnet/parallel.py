@@ -10,20 +10,51 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
+from cdnet.errors import Refusal
+
 T = TypeVar("T")
 R = TypeVar("R")
 
 REQUESTS = 32
 """The most requests to storage that are under way at once."""
 
+CORES_VARIABLE = "CDNET_CORES"
+"""The cores that this process may use. A pod is told its CPU request here, since its cgroup shows only a limit."""
+WORKER_CORES_VARIABLE = "CDNET_WORKER_CORES"
+
+_CGROUP = Path("/sys/fs/cgroup")
+_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+"""The files that hold the CPU quota and its period, in cgroup v2 and in cgroup v1."""
+
 
 def usable_cores() -> int:
-    """A pod sees all of its node's cores, so its CPU quota counts too."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+    """A container sees all of its machine's cores, so its CPU limit and the cores that it asked for count too."""
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores for cores in (visible, _cpu_limit(), _cores_in(CORES_VARIABLE)) if cores)
+
+
+def worker_cores() -> int:
+    """Returns the cores that will read the slides. In a pipeline, those belong to other pods than this one."""
+    return _cores_in(WORKER_CORES_VARIABLE) or usable_cores()
+
+
+def _cpu_limit() -> int | None:
+    """Returns the container's CPU limit, rounded up. With no limit, the quota is `max` in cgroup v2 and -1 in v1."""
+    for names in _QUOTA_FILES:
+        with suppress(OSError, ValueError):
+            quota, period = (int(word) for name in names for word in (_CGROUP / name).read_text().split())
+            if quota > 0:
+                return math.ceil(quota / period)
+    return None
+
+
+def _cores_in(variable: str) -> int | None:
+    text = os.environ.get(variable)
+    if not text:
+        return None
+    if not text.isdecimal() or int(text) < 1:
+        raise Refusal(f"{variable} must be a whole number of cores, 1 or more, not {text!r}.")
+    return int(text)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-# The pods of pre-training. Each TrainJob adds its image, command, nodes and resources.
+# The pods of pre-training. Each TrainJob adds its image, command, nodes, resources and placement.
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainingRuntime
 metadata:
@@ -31,6 +31,8 @@ spec:
                   # Time to write a checkpoint and upload it. A pre-empted Spot machine gives about 15 seconds, whatever
                   # this says. If that is too little, the next job resumes from the last periodic checkpoint.
                   terminationGracePeriodSeconds: 120
+                  # With this, cdnet is not process 1, which would ignore a SIGTERM that comes while Python starts.
+                  shareProcessNamespace: true
                   securityContext:
                     runAsNonRoot: true
                     runAsUser: 1000

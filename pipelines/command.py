@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from kfp import compiler
 
@@ -45,10 +45,14 @@ def main(build: Callable[[Cluster], Any]) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description="Compile the pipeline for Kubeflow, or run it there.")
+    # argparse cannot wrap a usage line whose metavars have brackets.
+    parser = argparse.ArgumentParser(
+        usage="%(prog)s [options]", description="Compile the pipeline for Kubeflow, or run it there."
+    )
     parser.add_argument("--compile", metavar="FILE.yaml", help="Write the compiled pipeline to this file.")
     parser.add_argument("--host", metavar="URL", help="Submit a run to this Kubeflow, with `cdnet submit`'s options.")
     for option in fields(ClusterOptions):
         kind, *_ = get_args(option.type) or [option.type]  # `int | None` is parsed as `int`
-        parser.add_argument(flag(option.name), type=kind, default=argparse.SUPPRESS, **option.metadata)
+        parsing: dict[str, Any] = {"action": "append"} if get_origin(kind) is list else {"type": kind}
+        parser.add_argument(flag(option.name), default=argparse.SUPPRESS, **parsing, **option.metadata)
     return parser

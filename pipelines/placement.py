@@ -1,4 +1,4 @@
-"""Gives each task of a pipeline its image, resources, volumes and retries."""
+"""Gives each task of a pipeline its image, resources, nodes, variables, volumes, time limit and retries."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from typing import Any
 
 from kfp import dsl, kubernetes
 
-from cdnet.cluster import trainjob
+from cdnet.cluster import pods, trainjob
 from cdnet.cluster.options import ClusterOptions, flag
 from cdnet.components import SETTINGS_VARIABLE, steps
 from cdnet.config.settings import load_settings
@@ -19,7 +19,17 @@ from cdnet.errors import Refusal
 
 _RETRY_POLICIES = ("Always", "OnFailure", "OnError")
 _RETRY_HOURS = 30 * 24
-_MINIMUMS = {"gpus": 0, "nodes": 1, "parallelism": 1, "scratch_gb": 1, "max_hours": 0.01}
+_MINIMUMS = {
+    "gpus": 0,
+    "nodes": 1,
+    "parallelism": 1,
+    "cores": 1,
+    "cores_per_gpu": 1,
+    "memory_gib": 1,
+    "scratch_gb": 1,
+    "max_hours": 0.01,
+    "task_hours": 0.01,
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,7 @@ class Cluster(ClusterOptions):
         if self.retry_policy not in (None, *_RETRY_POLICIES):
             raise Refusal(f"--retry-policy is one of {', '.join(_RETRY_POLICIES)}, not {self.retry_policy!r}.")
         load_settings(pairs=self._settings)
+        pods.check(self)
 
     @property
     def _settings(self) -> list[str]:
@@ -73,27 +84,25 @@ class Cluster(ClusterOptions):
         """Places a pipeline's first task. On a cluster, the image's version is checked before it."""
         if self.gpus is not None:
             check = steps.check_image(version=version("cdnet"))
-            task.after(check.set_container_image(self.image).set_caching_options(False))
+            task.after(self._configure(check, pods.small(self), self.task_hours))
         if self._settings:
             task.set_env_variable(SETTINGS_VARIABLE, shlex.join(self._settings))
         return self.place(task)
 
-    def place(self, task: dsl.PipelineTask, gpu: bool = False, heavy: bool = False) -> Any:
+    def place(self, task: dsl.PipelineTask, gpu: bool = False, heavy: bool = False, extra_hours: float = 0) -> Any:
         """Places a task. A `heavy` task reads many slides or features, so it gets more cores, memory and disk."""
-        # Kubeflow's cache cannot tell that the files behind a URI have changed, so the store is the only cache.
-        task.set_container_image(self.image).set_caching_options(False)
+        gpus = 1 if gpu and self.gpus else 0
+        hours = self.task_hours + extra_hours
+        self._configure(task, pods.large(self, gpus) if heavy or gpus else pods.small(self), hours)
         if self.retries:
             # Argo counts this from the first attempt's start. After it, no retry begins, and one under way is killed.
-            window = f"{math.ceil(self.max_hours) + _RETRY_HOURS}h"
+            window = f"{math.ceil(hours) + _RETRY_HOURS}h"
             task.set_retry(self.retries, "30s", backoff_max_duration=window, policy=self.retry_policy)
-        if gpu and self.gpus:
-            task.set_accelerator_type(trainjob.GPU).set_accelerator_limit(1)
+        if gpus:
+            task.set_accelerator_type(trainjob.GPU).set_accelerator_limit(gpus)
         if heavy:
-            task.set_cpu_request(str(trainjob.CORES_PER_GPU)).set_memory_request(f"{trainjob.GIB_PER_GPU}Gi")
             kubernetes.empty_dir_mount(task, "shm", "/dev/shm", medium="Memory", size_limit="8Gi")
             kubernetes.empty_dir_mount(task, "scratch", "/tmp", size_limit=f"{self.scratch_gb}G")
-        else:
-            task.set_cpu_request("1").set_memory_request("4Gi")
         if self.volume:
             kubernetes.mount_pvc(task, self.volume, trainjob.MOUNT)
         kubernetes.add_pod_annotation(task, "cluster-autoscaler.kubernetes.io/safe-to-evict", "false")
@@ -102,11 +111,13 @@ class Cluster(ClusterOptions):
     def place_launcher(self, task: dsl.PipelineTask) -> Any:
         """Places a task that pre-trains. On a cluster it launches a TrainJob, and holds no GPU itself."""
         if self.gpus is not None:
-            layout = trainjob.JobLayout(self.image, self.nodes, self.gpus, self.volume, self.max_hours)
+            node = pods.large(self, self.gpus)
+            layout = trainjob.JobLayout(self.image, self.nodes, self.gpus, self.volume, self.max_hours, node)
             task.set_env_variable(trainjob.LAYOUT_VARIABLE, json.dumps(asdict(layout)))
             for name, field in trainjob.POD_VARIABLES.items():
                 kubernetes.use_field_path_as_env(task, name, field)
-        return self.place(task)
+        # The launcher stops its job after --max-hours, and must outlast that to say so.
+        return self.place(task, extra_hours=self.max_hours)
 
     def fan_out(self, step: Any, listed: dsl.PipelineTask, gpu: bool = False) -> Any:
         """For a pipeline of your own: places a heavy task of `step` for each item that the task `listed` returns.
@@ -116,6 +127,23 @@ class Cluster(ClusterOptions):
         (argument,) = step.component_spec.inputs
         with dsl.ParallelFor(listed.output, parallelism=self.parallelism) as item:
             return self.place(step(**{argument: item}), gpu, heavy=True)
+
+    def _configure(self, task: dsl.PipelineTask, pod: pods.PodSettings, hours: float) -> dsl.PipelineTask:
+        # Kubeflow's cache cannot tell that the files behind a URI have changed, so the store is the only cache.
+        task.set_container_image(self.image).set_caching_options(False)
+        if self.gpus is None:
+            return task
+        task.set_cpu_request(str(pod.cores)).set_memory_request(pod.memory)
+        kubernetes.set_timeout(task, math.ceil(3600 * hours))
+        for key, value in pod.node_selector.items():
+            kubernetes.add_node_selector(task, key, value)
+        for toleration in pod.tolerations:
+            kubernetes.add_toleration(task, **toleration)
+        for name, value in pod.variables().items():
+            task.set_env_variable(name, value)
+        for name, secret in pod.secrets.items():
+            kubernetes.use_secret_as_env(task, secret["name"], {secret["key"]: name})
+        return task
 
 
 LOCAL = Cluster(gpus=None, parallelism=1, retries=0)

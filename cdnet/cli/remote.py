@@ -67,8 +67,15 @@ def with_run_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def cluster_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the `ClusterOptions` that were given."""
-    names = [option.name for option in fields(ClusterOptions)]
-    return {name: options[name] for name in names if options[name] is not None}
+    given = {}
+    for option in fields(ClusterOptions):
+        value = options[option.name]
+        if isinstance(value, list | tuple):
+            # An empty text gives an empty list, with which `schedule change` clears the option.
+            value = [text for text in value if text] if value else None
+        if value is not None:
+            given[option.name] = value
+    return given
 
 
 def connect(host: str, namespace: str | None) -> "Kubeflow":

@@ -18,6 +18,7 @@ from urllib3.exceptions import HTTPError
 
 from cdnet.cluster import failures, limits
 from cdnet.cluster.package import Package
+from cdnet.cluster.pending import PendingWatch
 from cdnet.errors import Refusal
 from cdnet.events import Event, Listener
 from cdnet.wording import examples
@@ -135,6 +136,7 @@ class Kubeflow:
     def follow(self, run_id: str, listener: Listener) -> tuple[str, str]:
         """Waits for the run to end. Returns its final state and, unless it succeeded, the reason."""
         state = None
+        pending = PendingWatch(run_id, self._get)
         while True:
             run = self._poll(run_id)
             if run.state == "SUCCEEDED":
@@ -144,6 +146,8 @@ class Kubeflow:
             if run.state and run.state != state:
                 listener(Event("note", f"The run is {run.state.lower()}."))
             state = run.state
+            for line in pending.news():
+                listener(Event("note", line))
             time.sleep(_POLL_SECONDS)
 
     def create_recurring_run(self, spec: RunSpec, cron: str, description: str, enabled: bool) -> None:

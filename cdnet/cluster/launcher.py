@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from cdnet.cluster.api import KubernetesApi, Object
-from cdnet.cluster.trainjob import Pod
+from cdnet.cluster.trainjob import NEWS, Pod
 from cdnet.errors import Refusal
 from cdnet.wording import duration
 
@@ -96,7 +96,7 @@ class Launcher:
 
             waiting = _why_waiting(job, pods)
             if waiting and now >= next_reminder:
-                self._note(f"The TrainJob {self._name} {waiting}.")
+                self._note(f"{NEWS} {self._name} {waiting}.")
                 next_reminder = now + _REMINDER_SECONDS
 
             n_started = sum(pod["status"]["phase"] != "Pending" for pod in pods)
@@ -122,7 +122,7 @@ class Launcher:
 
         problem = _problem(pod)
         if problem and problem != self._problems.get(node):
-            self._note(f"{node}: {problem}")
+            self._note(f"{NEWS}'s pod {node} is not running: {problem}")
         self._problems[node] = problem
         self._was_preempted |= _is_preempted(pod)
 

@@ -5,7 +5,7 @@ started goes on, and no list shows it. So the lengths are checked before anythin
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cdnet.errors import Refusal
@@ -19,6 +19,10 @@ IMAGE_BYTES = 500
 """Kubeflow Trainer's limit on the name of a TrainJob's image."""
 PARAMETER_BYTES = 100_000
 """A task gets its parameters in one argument, which Linux limits to 128 KiB. Kubeflow needs some of that itself."""
+POD_ENTRIES = 100
+"""The most variables, labels and tolerations that a user may give. Trainer takes 128 variables, and cdnet sets some."""
+POD_BYTES = 3000
+"""The most text in those entries. A schedule sends them in a URL, and the UI's server takes 16 kB of headers."""
 
 _SHOWN_CHARACTERS = 40
 
@@ -30,6 +34,15 @@ def check_length(what: str, text: str | None, limit: int = TEXT_BYTES, remedy: s
     if size > limit:
         start = text[:_SHOWN_CHARACTERS]
         raise Refusal(f"{what} ({start}...) has {size:,} bytes, and Kubeflow takes at most {limit}. {remedy}")
+
+
+def check_pod_entries(entries: Sequence[str]) -> None:
+    size = len(json.dumps(entries))
+    if len(entries) > POD_ENTRIES or size > POD_BYTES:
+        raise Refusal(
+            f"There are {len(entries)} variables, secrets, node selectors and tolerations, with {size:,} bytes. "
+            f"The most is {POD_ENTRIES}, with {POD_BYTES:,} bytes. Give fewer, and put a long value in a --secret."
+        )
 
 
 def check_parameters(parameters: Mapping[str, Any]) -> None:

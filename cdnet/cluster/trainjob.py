@@ -1,13 +1,15 @@
 """The TrainJob that pre-training runs as. What all jobs share is in `manifests/runtime.yaml`."""
 
-import json
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from cdnet.cluster import limits
+from cdnet.cluster.pods import PodSettings
 from cdnet.errors import Refusal
 
 GROUP = "trainer.kubeflow.org"
@@ -22,9 +24,10 @@ _MANAGER = "cdnet.io/launcher"
 
 GPU = "nvidia.com/gpu"
 MOUNT = "/data"
-CORES_PER_GPU = 8
-GIB_PER_GPU = 16
 _SPARE_DISK_GB = 20
+
+NEWS = "The TrainJob"
+"""The start of each line that the launching task logs about its job's state. `--follow` passes those lines on."""
 
 LAYOUT_VARIABLE = "CDNET_TRAINJOB"
 POD_VARIABLES = {
@@ -46,6 +49,8 @@ class JobLayout:
     """The number of GPUs on each node."""
     volume: str | None
     max_hours: float
+    pod: PodSettings = field(default_factory=PodSettings)
+    """The settings of each node, whose cores and memory are for all of its GPUs."""
 
     def __post_init__(self) -> None:
         limits.check_length("--image", self.image, limits.IMAGE_BYTES)
@@ -72,7 +77,7 @@ def from_environment() -> tuple[JobLayout, Pod] | None:
             f"The pretrain task cannot start its TrainJob, because its pod lacks {', '.join(missing)}. "
             "Compile the pipeline again, and submit the whole file to Kubeflow Pipelines 2.17 or later."
         )
-    layout = JobLayout(**json.loads(os.environ[LAYOUT_VARIABLE]))
+    layout = TypeAdapter(JobLayout).validate_json(os.environ[LAYOUT_VARIABLE])
     return layout, Pod(*(os.environ[name] for name in POD_VARIABLES))
 
 
@@ -85,11 +90,11 @@ def manifest(
     processes: int | None = None,
 ) -> dict[str, Any]:
     """Returns a TrainJob that may last `seconds`, and whose nodes each download `disk_bytes`."""
-    slots = max(1, layout.gpus)
+    processes = processes or max(1, layout.gpus)
     resources = {
         "requests": {
-            "cpu": str(CORES_PER_GPU * slots),
-            "memory": f"{GIB_PER_GPU * slots}Gi",
+            "cpu": str(layout.pod.cores),
+            "memory": layout.pod.memory,
             "ephemeral-storage": f"{math.ceil(disk_bytes / 1e9) + _SPARE_DISK_GB}G",
         },
         "limits": {GPU: str(layout.gpus)} if layout.gpus else {},
@@ -101,18 +106,32 @@ def manifest(
             "image": layout.image,
             "command": list(command),
             "numNodes": layout.nodes,
-            "numProcPerNode": processes or slots,
+            "numProcPerNode": processes,
             "resourcesPerNode": resources,
+            "env": _environment(layout.pod, processes),  # Trainer's webhook refuses variables in a patch
         },
-        "runtimePatches": [_volume_patch(layout.volume)] if layout.volume else [],
+        "runtimePatches": _patches(layout),
     }
     return {"apiVersion": f"{GROUP}/{VERSION}", "kind": "TrainJob", "metadata": {"name": name}, "spec": spec}
 
 
-def _volume_patch(claim: str) -> dict[str, Any]:
-    pod = {
-        "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": claim}}],
-        "containers": [{"name": NODE, "volumeMounts": [{"name": "data", "mountPath": MOUNT}]}],
-    }
+def _environment(pod: PodSettings, processes: int) -> list[dict[str, Any]]:
+    plain = [{"name": name, "value": value} for name, value in pod.variables(processes).items()]
+    secret = [{"name": name, "valueFrom": {"secretKeyRef": reference}} for name, reference in pod.secrets.items()]
+    return [*plain, *secret]
+
+
+def _patches(layout: JobLayout) -> list[dict[str, Any]]:
+    """Returns the changes to the runtime's pod. Labels are added to the runtime's, and tolerations replace its own."""
+    pod: dict[str, Any] = {}
+    if layout.volume:
+        pod["volumes"] = [{"name": "data", "persistentVolumeClaim": {"claimName": layout.volume}}]
+        pod["containers"] = [{"name": NODE, "volumeMounts": [{"name": "data", "mountPath": MOUNT}]}]
+    if layout.pod.node_selector:
+        pod["nodeSelector"] = layout.pod.node_selector
+    if layout.pod.tolerations:
+        pod["tolerations"] = layout.pod.tolerations
+    if not pod:
+        return []
     jobs = [{"name": NODE, "template": {"spec": {"template": {"spec": pod}}}}]
-    return {"manager": _MANAGER, "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": jobs}}}}
+    return [{"manager": _MANAGER, "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": jobs}}}}]

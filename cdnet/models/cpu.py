@@ -59,6 +59,7 @@ class WorkerThreads:
         keep_freed_memory()
         self._threads_before = torch.get_num_threads()
         cores = min(self._threads_before, usable_cores())
+        torch.set_num_threads(cores)  # for the part of a batch that the calling thread runs
         cores_per_worker = math.ceil(cores / _MAX_WORKERS)
         self.count = math.ceil(cores / cores_per_worker)
         self._pool = ThreadPoolExecutor(self.count, "cdnet", torch.set_num_threads, (cores_per_worker,))

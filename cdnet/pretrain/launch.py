@@ -1,6 +1,7 @@
 """Pre-training on this machine: in this process if one is enough, otherwise under torchrun."""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from typing import IO
 
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.errors import Refusal
-from cdnet.hardware import count_gpus
+from cdnet.hardware import count_gpus, threads_within_cores
 from cdnet.parallel import usable_cores
 from cdnet.pretrain.job import Job, Preempted, Progress, TrainingEvent, TrainingOutcome
 from cdnet.pretrain.signals import catching_sigterm
@@ -44,7 +45,8 @@ def pretrain(
 
     from cdnet.pretrain.loop import train_in_this_process
 
-    return train_in_this_process(job, on_progress)
+    with threads_within_cores():
+        return train_in_this_process(job, on_progress)
 
 
 def pretrain_as_node(
@@ -54,16 +56,17 @@ def pretrain_as_node(
     checkpoints: Path,
     out: Path,
     on_progress: Callable[[Progress], None],
+    terminated: Callable[[], bool],
 ) -> TrainingOutcome:
     """Trains as one of the nodes that the `PET_*` variables describe. Only the first node uses the two folders.
 
     There is one attempt, since all nodes must start again together. torchrun writes to this process's output.
+    The caller catches SIGTERM, and `terminated` says whether it has come.
     """
     job = Job(packs=list(packs), settings=settings, checkpoints=checkpoints, out=out)
     options = [f"--rdzv-conf=timeout={_RENDEZVOUS_SECONDS}"]
     environment = _threads(int(os.environ["PET_NPROC_PER_NODE"])) | os.environ
-    with catching_sigterm() as terminated:
-        outcome = _torchrun(job, options, environment, None, on_progress, terminated)
+    outcome = _torchrun(job, options, environment, None, on_progress, terminated)
     if outcome is None:
         raise RanksFailed("The training processes ended before their last step. Their output is above.")
     return outcome
@@ -117,7 +120,10 @@ def _torchrun(
                 time.sleep(0.1)
                 running = process.poll() is None
                 if terminated() and not told_to_stop:
-                    process.terminate()
+                    # Each worker writes an event before its first step. Until then there is nothing to save,
+                    # and torchrun may be waiting for another node, during which it ignores SIGTERM.
+                    has_begun = events_file.stat().st_size > 0
+                    process.send_signal(signal.SIGTERM if has_begun else signal.SIGKILL)
                     told_to_stop = True
                 *lines, partial_line = (partial_line + events.read()).split(b"\n")
                 for event in map(TrainingEvent.model_validate_json, lines):

@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -28,7 +29,8 @@ GRACE_SECONDS = 120.0
 
 
 def main(plan: str) -> int:
-    # A container's first process ignores every signal that it has no handler for.
+    # A container's first process ignores a signal that it has no handler for. This one is the first process only if
+    # the runtime lacks `shareProcessNamespace`.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(Preempted.STATUS))
     warnings.showwarning = lambda message, *_, **__: _report(TrainingEvent(warning=str(message)))
     try:
@@ -47,19 +49,20 @@ def main(plan: str) -> int:
 def _train(training: Training) -> None:
     print(f"Opening {count(len(training.packs), 'pack')}.", flush=True)
     _ = training.local_packs  # fetched while a signal still ends this process at once
-    with catching_sigterm():  # so that a signal does not interrupt the last checkpoint's upload
+    with catching_sigterm() as terminated:  # so that a signal does not interrupt the last checkpoint's upload
+        train = partial(launch.pretrain_as_node, terminated=terminated)
         if os.environ["PET_NODE_RANK"] == "0":
-            training.store_encoder(launch.pretrain_as_node, _report_progress)
+            training.store_encoder(train, _report_progress)
         else:
             with tempfile.TemporaryDirectory() as unused:
-                training.train(launch.pretrain_as_node, Path(unused), Path(unused), _report_progress)
+                training.train(train, Path(unused), Path(unused), _report_progress)
 
 
 def _stop_when_abandoned(run: Run) -> None:
     heartbeat.wait_for_silence(run)
     print("No task waits for this job any longer, so it stops.", flush=True)
     os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(GRACE_SECONDS)  # torchrun ignores signals while it waits for another node
+    time.sleep(GRACE_SECONDS)  # a rank that waits for a lost node cannot write one
     os._exit(Preempted.STATUS)
 
 

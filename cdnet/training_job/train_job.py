@@ -60,7 +60,7 @@ def train(training: Training, layout: trainjob.JobLayout, owner: trainjob.Pod) -
                 futile += 1
             if futile == _FUTILE_ATTEMPTS:
                 raise Refusal(f"The TrainJob failed {futile} times without reaching a new checkpoint. {reason}")
-            run.warn(f"The TrainJob failed, and starts again from its checkpoint. {reason}")
+            run.warn(f"{trainjob.NEWS} failed, and starts again from its checkpoint. {reason}")
     raise out_of_time()
 
 

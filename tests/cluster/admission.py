@@ -8,6 +8,7 @@ import re
 _DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _DOMAIN_PREFIXED_PATH = rf"{_DNS_LABEL}(\.{_DNS_LABEL})*/[A-Za-z0-9/\-._~%!$&'()*+,;=:]+"
 _RESERVED = {"PET_NNODES", "PET_NPROC_PER_NODE", "PET_NODE_RANK", "PET_MASTER_ADDR", "PET_MASTER_PORT"}
+_MOST_ITEMS = 128
 _IMMUTABLE = ("runtimeRef", "trainer", "activeDeadlineSeconds", "runtimePatches")
 
 
@@ -25,8 +26,11 @@ def faults(job, old_job, runtime):
         yield "spec.activeDeadlineSeconds must be 1 or more"
     if len(spec["trainer"]["image"]) > 500:
         yield "spec.trainer.image may not be more than 500 bytes"
-    if _RESERVED & {variable["name"] for variable in spec["trainer"].get("env", [])}:
+    variables = [variable["name"] for variable in spec["trainer"].get("env", [])]
+    if _RESERVED & set(variables):
         yield "spec.trainer.env must not have reserved envs"
+    if len(variables) > _MOST_ITEMS or len(set(variables)) < len(variables):
+        yield "spec.trainer.env must have at most 128 items, and no name twice"
     for field in _IMMUTABLE if old_job else ():
         if spec.get(field) != old_job["spec"].get(field):
             yield f"spec.{field} is immutable"
@@ -37,6 +41,9 @@ def faults(job, old_job, runtime):
 def _patch_faults(patch, runtime):
     if not re.fullmatch(_DOMAIN_PREFIXED_PATH, patch["manager"]):
         yield 'spec.runtimePatches.manager must be a domain-prefixed path (such as "acme.io/foo")'
+    for job in patch["trainingRuntimeSpec"]["template"]["spec"]["replicatedJobs"]:
+        if len(job["template"]["spec"]["template"]["spec"].get("tolerations", [])) > _MOST_ITEMS:
+            yield "tolerations must have at most 128 items"
     existing = _containers(runtime["spec"])
     for (job, name), container in _containers(patch["trainingRuntimeSpec"]).items():
         if (job, name) not in existing:

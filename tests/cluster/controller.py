@@ -31,10 +31,15 @@ class FakeTrainJob:
         container |= {"resources": trainer["resourcesPerNode"], "env": trainer.get("env", [])}
         for patch in self.spec.get("runtimePatches", []):
             (patched,) = patch["trainingRuntimeSpec"]["template"]["spec"]["replicatedJobs"]
-            (changed,) = (more := patched["template"]["spec"]["template"]["spec"])["containers"]
-            assert (patched["name"], changed["name"]) == (replicated["name"], container["name"])
-            pod["volumes"] += more["volumes"]
-            container["volumeMounts"] += changed["volumeMounts"]
+            assert patched["name"] == replicated["name"]
+            # A strategic merge: maps and lists with keys are merged, and the list of tolerations is replaced.
+            more = patched["template"]["spec"]["template"]["spec"]
+            pod["volumes"] += more.get("volumes", [])
+            pod["nodeSelector"] = pod.get("nodeSelector", {}) | more.get("nodeSelector", {})
+            pod["tolerations"] = more.get("tolerations", pod.get("tolerations", []))
+            for changed in more.get("containers", []):
+                assert changed["name"] == container["name"]
+                container["volumeMounts"] += changed["volumeMounts"]
         job = {"metadata": {"name": f"{self.name}-node-0"}, "spec": spec}
         self.plane.call("POST", f"/apis/batch/v1/namespaces/{NAMESPACE}/jobs", job, dryRun="All")
         return pod

@@ -24,17 +24,35 @@ from cdnet.errors import Refusal
 from cdnet.operations.demo import draw_cohort
 from cdnet.operations.doctor import access
 from cdnet.pipelines.placement import Cluster
+from cdnet.pipelines.submission import package_of
 from cdnet.pipelines.tcga_lung import build
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
-from cdnet.training_job import heartbeat
+from cdnet.pretrain.job import Preempted
+from cdnet.training_job import heartbeat, node
 from cdnet.training_job.training import Training
 from tests.cluster.control_plane import CORE, MANIFESTS, NAMESPACE, control_plane
 from tests.cluster.controller import controlling
+from tests.ops import driver
 from tests.servers import wait_for
 from tests.support import run_stages
 
 IMAGE = "example.org/cdnet@sha256:" + "0" * 64
+FIRST_OF_TWO = {
+    "PET_NNODES": "2",
+    "PET_NODE_RANK": "0",
+    "PET_NPROC_PER_NODE": "1",
+    "PET_MASTER_ADDR": "127.0.0.1",
+    "PET_MASTER_PORT": "0",
+}
+PLACEMENT = {
+    "node_selector": ["example.org/team=lab"],
+    "gpu_node_selector": ["pool=h100"],
+    "toleration": ["dedicated=lab:NoSchedule", "empty="],
+    "gpu_toleration": ["nvidia.com/gpu"],
+    "env": ["AWS_ENDPOINT_URL=http://s3.example:9000", "EMPTY="],
+    "secret": ["huggingface:HF_TOKEN", "AWS_ACCESS_KEY_ID=s3.keys:access-key"],
+}
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +93,7 @@ def become_pod(plane, monkeypatch):
     monkeypatch.setattr(launcher, "POLL_SECONDS", 0.2)
 
     def become(**options):
-        pipeline = build(Cluster(IMAGE, **options))
+        pipeline = build(Cluster(IMAGE, **{"cores": 1} | options))
         pod = {"metadata": {"generateName": "task-"}, "spec": {"containers": [{"name": "main", "image": IMAGE}]}}
         metadata = plane.call("POST", f"{CORE}/pods", pod)["metadata"]
         for variable in pipeline.pipeline_spec.deployment_spec["executors"]["exec-pretrain"]["container"]["env"]:
@@ -119,8 +137,10 @@ def test_the_role_grants_what_the_launcher_needs_and_no_more(plane, monkeypatch)
         assert len(api.KubernetesApi(NAMESPACE).missing_rights()) == missing
 
 
-def test_the_job_has_the_layout_that_was_compiled(plane, become_pod, packed):
-    owner, (run, _), seen = become_pod(nodes=2, gpus=4, volume="slides", max_hours=2), packed(), {}
+def test_the_job_has_the_layout_that_was_compiled(plane, become_pod, packed, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "made-up-token")  # as the kubelet gives it to the launching task
+    owner = become_pod(nodes=2, gpus=4, volume="slides", max_hours=2, cores_per_gpu=12, memory_gib=20, **PLACEMENT)
+    (run, _), seen = packed(), {}
 
     def play(job):
         seen.update(plane.call("GET", job.path), pod=job.pod_spec())
@@ -137,6 +157,25 @@ def test_the_job_has_the_layout_that_was_compiled(plane, become_pod, packed):
     assert 7000 < seen["spec"]["activeDeadlineSeconds"] <= 7200
     assert [reference["name"] for reference in seen["metadata"]["ownerReferences"]] == [owner]
     assert "$(" not in json.dumps(seen["spec"])  # Kubernetes would expand it
+
+    assert container["resources"]["requests"].items() >= {"cpu": "48", "memory": "80Gi"}.items()
+    assert seen["pod"]["shareProcessNamespace"]
+    assert seen["pod"]["nodeSelector"] == {"example.org/team": "lab", "pool": "h100"}
+    assert [toleration["key"] for toleration in seen["pod"]["tolerations"]] == ["dedicated", "empty", "nvidia.com/gpu"]
+    variables = driver.variables_of(seen["pod"])
+    assert (variables["CDNET_CORES"], variables["OMP_NUM_THREADS"]) == ("48", "12")
+    assert variables["AWS_ENDPOINT_URL"] == "http://s3.example:9000"
+    assert variables["HF_TOKEN"] == {"secretKeyRef": {"name": "huggingface", "key": "HF_TOKEN"}}
+    assert "made-up-token" not in json.dumps(seen)
+
+
+def test_kubernetes_accepts_the_pod_of_every_task(plane):
+    package = package_of(None, {"image": IMAGE, "volume": "slides", **PLACEMENT}, print)
+    pods = driver.pods_of(*yaml.load_all(package.text, yaml.CSafeLoader))
+    for name, pod in pods.items():
+        reply = plane.request("POST", f"{CORE}/pods", {"metadata": {"name": name}, "spec": pod}, dryRun="All")
+        assert reply.ok, reply.text
+    assert len(pods) > 10
 
 
 def test_two_nodes_train_from_a_bucket_and_resume_after_losing_a_pod(plane, become_pod, packed, gcs, tmp_path):
@@ -239,6 +278,7 @@ def test_a_job_waits_for_its_turn_but_not_while_it_holds_gpus(plane, become_pod,
             job.set_status(rank, conditions=[why])
         wait_for(lambda: said(events).count("Unschedulable") == 2 and "waits for nodes" in said(events))
         monkeypatch.setattr(launcher, "START_SECONDS", 0)
+        assert said(events).count(trainjob.NEWS + "'s pod node-0-") == 2  # which `--follow` passes on
         for poll in ("one more look", "and another"):
             job.say(0, poll)
             wait_for(lambda poll=poll: poll in said(events))
@@ -279,19 +319,34 @@ def test_a_retry_adopts_the_job_of_a_killed_task_and_sigterm_deletes_it(plane, b
 
 
 def test_the_nodes_of_a_job_that_no_task_waits_for_stop(packed):
-    """This node waits for a second that never comes."""
-    quick = "heartbeat.BEAT_SECONDS, heartbeat.PATIENCE_SECONDS, node.GRACE_SECONDS = 0.1, 1, 0.1"
+    """This node waits for a second that never comes. It has nothing to save, so it needs none of its grace."""
+    quick = "heartbeat.BEAT_SECONDS, heartbeat.PATIENCE_SECONDS, node.GRACE_SECONDS = 0.1, 1, 600"
     code = f"import sys; from cdnet.training_job import heartbeat, node; {quick}; node.main(sys.argv[1])"
-    given = {"NNODES": 2, "NODE_RANK": 0, "NPROC_PER_NODE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
-    options = {"env": os.environ | {f"PET_{name}": str(value) for name, value in given.items()}}
+    options = {"env": os.environ | FIRST_OF_TWO}
     command = [sys.executable, "-c", code, encode(packed()[0].uri)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True, **options) as node:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True, **options) as first:
         try:
-            assert node.wait(120) == 128 + signal.SIGTERM
+            assert first.wait(120) == 128 + signal.SIGTERM
         finally:
             with suppress(ProcessLookupError):
-                os.killpg(node.pid, signal.SIGKILL)  # as the end of a container would
-        assert "No task waits for this job" in node.stdout.read()
+                os.killpg(first.pid, signal.SIGKILL)  # as the end of a container would
+        assert "No task waits for this job" in first.stdout.read()
+
+
+def test_a_sigterm_while_a_node_fetches_its_checkpoint_is_not_lost(packed, monkeypatch):
+    """torchrun would then wait for a second node, and ignore a SIGTERM of its own."""
+    training = Training(packed()[0])
+    synced = training.run.store.storage.synced
+
+    def signalled(*arguments):
+        signal.raise_signal(signal.SIGTERM)
+        return synced(*arguments)
+
+    monkeypatch.setattr(training.run.store.storage, "synced", signalled)
+    for name, value in FIRST_OF_TWO.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(Preempted):
+        node._train(training)
 
 
 def test_a_waiting_task_keeps_its_nodes_going(packed, monkeypatch):

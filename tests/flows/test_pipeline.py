@@ -40,7 +40,7 @@ json.dump(found, open("outputs.json", "w"))
 def test_the_compiled_pipeline(tmp_path):
     options = ["--compile", tmp_path / "p.yaml", "--image", IMAGE, "--volume", "slides", "--gpus", "4"]
     options += ["--nodes", "2", "--scratch-gb", "70", "--pushgateway", "http://gateway:9091"]
-    options += ["--retry-policy", "Always"]
+    options += ["--retry-policy", "Always", "--env", "A=1", "--env", "B=2"]
     subprocess.run([sys.executable, PIPELINE, *options], check=True)
     spec, platform = yaml.safe_load_all((tmp_path / "p.yaml").read_text())
     containers = {name[5:]: executor["container"] for name, executor in spec["deploymentSpec"]["executors"].items()}
@@ -48,11 +48,13 @@ def test_the_compiled_pipeline(tmp_path):
     assert "pip install" not in json.dumps(containers)
     gpus = {name: c.get("resources", {}).get("accelerator", {}).get("resourceCount") for name, c in containers.items()}
     assert {name: n for name, n in gpus.items() if n} == {"tile": "1", "embed": "1", "evaluate": "1"}
-    assert [containers[name]["resources"]["cpuRequest"] for name in ("shard-list", "promote")] == [1, 8]
-    layout = json.loads(containers["pretrain"]["env"][0]["value"])
+    assert [containers[name]["resources"]["cpuRequest"] for name in ("shard-list", "promote")] == [1, 6]
+    variables = {name: {each["name"]: each["value"] for each in c["env"]} for name, c in containers.items()}
+    layout = json.loads(variables["pretrain"]["CDNET_TRAINJOB"])
     assert (layout["image"], layout["nodes"], layout["gpus"], layout["volume"]) == (IMAGE, 2, 4, "slides")
-    settings = containers["cohort"]["env"][0]["value"].split()
+    settings = variables["cohort"]["CDNET_COMPILED_SETTINGS"].split()
     assert settings == ["monitoring.pushgateway=http://gateway:9091", "storage.slide_cache_gb=35"]
+    assert (variables["embed"]["A"], variables["embed"]["B"]) == ("1", "2")
     assert spec["root"]["dag"]["tasks"]["cohort"]["dependentTasks"] == ["check-image"]
     assert not any(gpus.get(name) for name in spec["root"]["dag"]["tasks"])  # only in loops, which may be empty
     del containers["check-image"]
@@ -60,12 +62,12 @@ def test_the_compiled_pipeline(tmp_path):
     dags = [spec["root"], *(component for component in spec["components"].values() if "dag" in component)]
     tasks = {name: task for dag in dags for name, task in dag["dag"]["tasks"].items()}
     assert sum("parameterIterator" in task for task in tasks.values()) == 5
+    pods = platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
     for name in containers:
         assert not tasks[name].get("cachingOptions", {}).get("enableCache")
         retry = tasks[name]["retryPolicy"]
         assert (retry["maxRetryCount"], retry["policy"]) == (2, "POLICY_ALWAYS")
-        assert int(retry["backoffMaxDuration"].removesuffix("s")) > 3600 * layout["max_hours"]
-    pods = platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
+        assert int(retry["backoffMaxDuration"].removesuffix("s")) > int(pods[f"exec-{name}"]["activeDeadlineSeconds"])
     assert all(pods[f"exec-{name}"]["pvcMount"][0]["mountPath"] == "/data" for name in containers)
     mounts = {mount["mountPath"]: mount for mount in pods["exec-embed"]["emptyDirMounts"]}
     assert (mounts["/dev/shm"]["medium"], mounts["/tmp"]["sizeLimit"]) == ("Memory", "70G")
@@ -79,6 +81,7 @@ def test_the_compiled_pipeline(tmp_path):
         (["--compile", "absent/p.yaml"], "No such file"),
         (["--compile", "p.yaml", "--slides", "s"], "only --host takes --slides s"),
         (["--compile", "p.yaml", "--nodes", "0"], "--nodes must be 1 or more"),
+        (["--compile", "p.yaml", "--cores", "0"], "--cores must be 1 or more"),
         (["--compile", "p.yaml", "--max-hours", "nan"], "--max-hours must be"),
         (["--compile", "p.yaml", "--image", "repository@"], "not an image's name"),
         (["--compile", "p.yaml", "--volume", "/mnt/slides"], "not the name of a PersistentVolumeClaim"),

@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl, urlsplit
 import yaml
 
 from cdnet.components.request import request_from
+from tests.ops import driver
 from tests.ops.workflow import Workflow
 
 IMAGE = f"registry.example/cdnet@sha256:{'a' * 64}"
@@ -34,6 +35,8 @@ _COLUMNS = {
 """The widths in the server's database, from its backend/src/apiserver/model."""
 _ARGUMENT_BYTES = 128 << 10
 """Linux's limit on one argument. The server passes all of a run's parameters to its first pod in one."""
+_HEADER_BYTES = 16 << 10
+"""Node's limit on a request's URL and headers, which the UI's server keeps."""
 
 
 def request_of(run):
@@ -144,6 +147,8 @@ class KubeflowApi(HTTPServer):
     def _checked(self, run):
         self.get("experiments", run["experiment_id"])
         version = self.get("pipeline_versions", run["pipeline_version_reference"]["pipeline_version_id"])
+        if unknown := driver.unknown_fields(version["pipeline_spec"]["platform_spec"]):
+            raise Refused(400, f"Failed to unmarshal the Kubernetes config: unknown field {unknown}")
         declared = version["pipeline_spec"]["pipeline_spec"]["root"]["inputDefinitions"]["parameters"]
         for name, value in run["runtime_config"]["parameters"].items():
             if name not in declared or isinstance(value, str) != (declared[name]["parameterType"] == "STRING"):
@@ -164,6 +169,8 @@ class _Handler(BaseHTTPRequestHandler):
         url, body = urlsplit(self.path), self.rfile.read(int(self.headers["Content-Length"] or 0))
         request = f"{self.command} {url.path.removeprefix('/apis/v2beta1/')}"
         try:
+            if self.server.is_ui and len(self.path) + len(str(self.headers)) > _HEADER_BYTES:
+                raise Refused(431, "Request Header Fields Too Large")
             status, reply = 200, self.server.answer(request, dict(parse_qsl(url.query)), body, self.headers)
         except Refused as refusal:
             status, reply = refusal.args[0], {"message": refusal.args[1]}

@@ -1,9 +1,10 @@
-"""What `cdnet submit --follow` says of a run that failed."""
+"""What `cdnet submit --follow` says of a run that waits or has failed."""
 
 import pytest
 
+from cdnet.cluster import pending
 from cdnet.events import Event
-from tests.ops.commands import refusal
+from tests.ops.commands import refusal, result
 
 LAUNCHER_LINE = "I0101 00:00:00.000000      31 launcher_v2.go:188] publish success.\n"
 
@@ -39,6 +40,7 @@ def test_each_failed_task_is_given_with_its_reason(api, reason, monkeypatch, is_
         "The task embed failed: main: Error (exit code 1)",
         "  KeyError: 3",
         "The task embed failed: pod deleted",
+        "  Its pod was taken away. Submit the run again, and it skips what is done.",
         "1 more task failed.",
     ]
 
@@ -47,10 +49,28 @@ def test_a_large_workflow_is_explained_by_the_end_of_its_log(api, reason):
     api.workflow.is_compressed = True
     log = "".join(f"line {number}\n" for number in range(1000)) + Event("note").as_line()[:20]
     api.workflow.attempt("pretrain", "Failed", "main: OOMKilled (exit code 137)", log)
-    first, *last_lines = reason()
+    first, *last_lines, remedy = reason()
     assert first == "The task pretrain failed: main: OOMKilled (exit code 137)"
     assert len(last_lines) == 12
     assert "  line 999" in last_lines
+    assert "Raise --memory-gib" in remedy
+
+
+@pytest.mark.parametrize(
+    ("message", "logged", "option"),
+    [
+        ("The node was low on resource: memory. Threshold quantity: 100Mi, available: 9Mi.", "", "--memory-gib"),
+        ('Usage of EmptyDir volume "scratch" exceeds the limit "100G". ', "", "Raise --scratch-gb"),
+        ("Pod was active on the node longer than the specified deadline", "", "--task-hours"),
+        ("main: Error (exit code 1)", "node-0-1-abcde: OOMKilled, exit status 137", "--memory-gib"),
+    ],
+    ids=["evicted for memory", "evicted for disk", "out of time", "a TrainJob's pod"],
+)
+def test_a_pod_that_the_cluster_ended_is_given_with_the_option_to_change(api, reason, message, logged, option):
+    api.workflow.attempt("pretrain", "Failed", message, Event("refusal", logged).as_line())
+    first, *_, remedy = reason()
+    assert first == f"The task pretrain failed: {message}"
+    assert option in remedy
 
 
 def test_a_workflow_that_started_no_pod_gives_its_own_message(api, reason):
@@ -63,3 +83,56 @@ def test_a_server_that_does_not_give_the_workflow_still_names_the_task(api, reas
     api.workflow.attempt("cohort", "Failed")
     (line,) = reason()
     assert line == "Failed tasks: cohort."
+
+
+@pytest.fixture
+def while_running(api, compiled):
+    """Follows a run that succeeds after three polls, and gives what was said during them, without line breaks."""
+    api.states = ["RUNNING", "RUNNING", "RUNNING", "SUCCEEDED"]
+
+    def follow():
+        text = " ".join(result("submit", *compiled, "--follow")["stderr"].split())
+        return text.partition("The run is running.")[2].partition("The run succeeded.")[0].strip()
+
+    return follow
+
+
+def test_each_reason_to_wait_is_given_once(api, while_running):
+    no_node = "Unschedulable: 0/3 nodes are available: 3 Insufficient cpu."
+    no_image = 'ImagePullBackOff: Back-off pulling image "cdnet:1"'
+    no_secret = 'CreateContainerConfigError: secret "huggingface" not found'
+    api.workflow.attempt("cohort", "Succeeded")
+    api.workflow.attempt(shard(0), "Pending", no_node)
+    api.workflow.attempt(shard(1), "Pending", no_node)
+    api.workflow.attempt(shard(2), "Pending", "PodInitializing")
+    api.workflow.attempt(shard(3), "Pending", no_image)
+    api.workflow.attempt(shard(4), "Failed", "main: Error (exit code 1)")
+    api.workflow.attempt(shard(4), "Pending", no_secret)
+    assert while_running() == (
+        f"The task embed is pending: {no_node} If no node is that large, lower --cores, --cores-per-gpu or "
+        f"--memory-gib. The task embed is pending: {no_image} Check --image, and that the cluster may pull it. "
+        f"The task embed is pending: {no_secret} Create the Secret and its key in the run's namespace."
+    )
+
+
+def test_a_pod_that_is_slow_to_start_is_named(api, while_running, monkeypatch):
+    monkeypatch.setattr(pending, "_SLOW_START_SECONDS", 0)
+    api.workflow.attempt("cohort", "Pending", "PodInitializing", log="")
+    (pod,) = api.workflow.logs
+    assert f"kubectl-nkubeflowdescribepod{pod}`" in while_running().replace(" ", "")
+
+
+@pytest.mark.parametrize("is_ui", [True, False], ids=["through the UI", "from the API server"])
+def test_a_train_job_that_waits_is_reported_from_its_tasks_log(api, while_running, is_ui):
+    api.is_ui = is_ui
+    waits = "The TrainJob's pod node-0-1-abcde is not running: Unschedulable, 1 Insufficient nvidia.com/gpu."
+    notes = ["The TrainJob's pod node-0-0-abcde is not running: ContainerCreating", waits, "node-0-0-abcde: A line."]
+    log = LAUNCHER_LINE + "".join(f"{Event('note', text).as_line()}\n" for text in notes)
+    api.workflow.attempt("pretrain", "Running", log=log)
+    assert while_running() == f"{waits} If no node has that many GPUs, lower --gpus."
+
+
+def test_a_server_that_does_not_give_the_workflow_is_still_followed(api, while_running):
+    api.has_v1beta1 = False
+    api.workflow.attempt("cohort", "Pending", "Unschedulable")
+    assert while_running() == ""

@@ -7,7 +7,7 @@ import zlib
 
 NAME = "cdnet-tcga-lung-x7k2p"
 _EXECUTOR = "metadata-1-0-retry-system-container-impl"
-_STATES = {"Succeeded": "SUCCEEDED", "Failed": "FAILED", "Error": "FAILED"}
+_STATES = {phase: phase.upper() for phase in ("Pending", "Running", "Succeeded", "Failed")} | {"Error": "FAILED"}
 
 
 class Workflow:
@@ -16,7 +16,11 @@ class Workflow:
         self.message, self.is_compressed = "", False
 
     def attempt(self, task, phase, message="", log=None):
-        """Adds the next pod of a task, such as `cohort`. A pod that was deleted has no log."""
+        """Adds the next pod of a task, such as `cohort`. A pod that was deleted has no log.
+
+        While a pod is pending, Argo's message is `REASON: MESSAGE` of a container that waits, or of the scheduler.
+        For a failed pod it is the pod's own message, as after an eviction, or else `CONTAINER: REASON (exit code N)`.
+        """
         self._add(f"{NAME}.root.{task}", "DAG", phase, "metadata-1-0-retry-system-container-executor")
         retry = self._add(f"{NAME}.root.{task}.executor", "Retry", phase, _EXECUTOR)
         earlier = sum(node["name"].startswith(f"{retry['name']}(") for node in self.nodes.values())
