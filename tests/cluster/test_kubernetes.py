@@ -97,7 +97,7 @@ def become_pod(plane, monkeypatch):
         pod = {"metadata": {"generateName": "task-"}, "spec": {"containers": [{"name": "main", "image": IMAGE}]}}
         metadata = plane.call("POST", f"{CORE}/pods", pod)["metadata"]
         for variable in pipeline.pipeline_spec.deployment_spec["executors"]["exec-pretrain"]["container"]["env"]:
-            monkeypatch.setenv(variable["name"], variable["value"])
+            monkeypatch.setenv(variable["name"], dict(variable).get("value", ""))
         executors = pipeline.platform_spec.platforms["kubernetes"].deployment_spec.executors
         for field in executors["exec-pretrain"]["fieldPathAsEnv"]:
             monkeypatch.setenv(field["name"], metadata[field["fieldPath"].removeprefix("metadata.")])
