@@ -29,7 +29,7 @@ def build(cluster: Cluster) -> Any:
         """Compares encoders on one cohort and one split. For research only.
 
         Args:
-            slides: Slide files, folders, gs:// prefixes or GDC manifests, one a line.
+            slides: Slide files, folders, gs:// or s3:// prefixes or GDC manifests, one a line.
             labels: The label sheets, one a line.
             store: Where all outputs go, which every task must be able to reach.
             project: The project whose split to keep. Empty: one named after the split settings.

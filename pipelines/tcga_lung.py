@@ -37,9 +37,9 @@ def build(cluster: Cluster) -> Any:
         """Tiles slides, pre-trains CD-Net with DINO, embeds, and trains and tests DSMIL. For research only.
 
         Args:
-            slides: Slide files, folders, gs:// prefixes or GDC manifests, one a line.
+            slides: Slide files, folders, gs:// or s3:// prefixes or GDC manifests, one a line.
             labels: The label sheets, one a line.
-            store: Where outputs are kept: a gs:// prefix, or a folder that every pod mounts.
+            store: Where outputs are kept: a gs:// or s3:// prefix, or a folder that every pod mounts.
             project: The project whose split to keep. Empty: one named after the split settings.
             preset: tcga-lung, camelyon16 or tiny.
             settings: Overrides such as `split.by=site mil.epochs=20`.

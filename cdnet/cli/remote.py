@@ -25,7 +25,7 @@ Namespace = Annotated[str | None, Option("--namespace", metavar="NAME", help="Yo
 _RUN_OPTIONS = {
     "slides": Annotated[list[str] | None, Option(metavar="SRC", help="Slides or a GDC manifest. Repeatable.")],
     "labels": Annotated[list[str] | None, Option(metavar="SHEET", help="The label sheet. Repeatable.")],
-    "store": Annotated[str | None, Option(metavar="URI", help="A gs:// prefix, or a folder on the volume.")],
+    "store": Annotated[str | None, Option(metavar="URI", help="A gs:// or s3:// prefix, or a folder on the volume.")],
     "encoder": Annotated[str | None, Option(metavar="NAME|URI", help="An encoder to use instead of pre-training one.")],
     "project": Project,
     "preset": Annotated[str | None, Option(metavar="NAME", help="tcga-lung (default), camelyon16 or tiny.")],

@@ -51,5 +51,5 @@ def check_parameters(parameters: Mapping[str, Any]) -> None:
         longest = max(parameters, key=lambda name: len(str(parameters[name])))
         raise Refusal(
             f"The run's parameters have {size:,} bytes, and Kubeflow takes at most {PARAMETER_BYTES:,}. "
-            f"The longest is `{longest}`. Name a folder, a gs:// prefix or a GDC manifest in place of many files."
+            f"The longest is `{longest}`. Name a folder, a bucket's prefix or a GDC manifest in place of many files."
         )

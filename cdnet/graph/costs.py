@@ -9,7 +9,7 @@ from cdnet.graph.plan import Plan
 from cdnet.graph.results import Work
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.hardware import count_gpus
-from cdnet.parallel import usable_cores
+from cdnet.parallel import worker_cores
 
 START_SECONDS = 4.0
 """The time that a stage takes to load its libraries."""
@@ -33,7 +33,7 @@ class Forecast:
     """The slides that are wanted and have tiles."""
     costs: dict[str, Cost] = field(default_factory=dict)
     """The costs of the earlier stages."""
-    cores: int = field(default_factory=usable_cores)
+    cores: int = field(default_factory=worker_cores)
 
     @cached_property
     def gpus(self) -> int:

@@ -55,7 +55,7 @@ def test_the_code_points_to_pages_that_exist():
 def test_the_files_and_python_names_that_it_gives_exist(page):
     for span in page.spans:
         for path in re.findall(r"(?<![\w./])(?:benchmarks|cdnet|components|manifests|pipelines|tests)/[\w./-]*", span):
-            assert (ROOT / path.removesuffix("NAME.py")).exists(), span  # NAME stands for a file of the reader's
+            assert (ROOT / path).exists(), span
         if found := re.match(r"cdnet(\.(?!version\b)\w+)+", span):
             assert pkgutil.resolve_name(found[0])
 

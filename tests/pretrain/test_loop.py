@@ -78,6 +78,15 @@ def test_the_full_size_model_steps_on_and_embeds_real_tissue(shared, tmp_path):
     assert (features[0] - features[1]).norm() > 0.01
 
 
+def test_ctrl_c_checkpoints_the_step_that_it_interrupts(packs, tmp_path, monkeypatch):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    before_step(monkeypatch, 2, lambda _: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        run(packs, quick(), tmp_path)
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert saved_steps(tmp_path) == [2]
+
+
 @pytest.mark.parametrize("stop_at", [1, 4])  # while the last layer has no Adam state, and in the second epoch
 def test_sigterm_checkpoints_and_the_restart_continues_exactly(stop_at, packs, tmp_path, monkeypatch):
     run(packs, quick(), tmp_path / "uninterrupted")
