@@ -60,7 +60,7 @@ def test_every_slide_is_accounted_for(first):
     assert len(first["features"]) == 11
     page = Path(first["report"]).read_text()
     assert all(
-        text in page for text in ("not diagnosis", "broken", "No test patient was among", "finer than 5× removes")
+        text in page for text in ("not diagnosis", "broken", "No test patient was among", "visible only above 5×")
     )
     assert page.count('alt="Attention over') == sum(row["split"] == "test" for row in rows(first["predictions"]))
 

@@ -77,7 +77,7 @@ def test_a_model_with_another_encoder_is_compared_on_its_own_features(lab, first
 def test_without_a_fair_comparison_the_model_in_use_stays(lab, first):
     few = lab.run("mil.seed=1", "retrain.min_patients=13")
     assert (few["action"], in_use(lab)) == ("refused", first["model"])
-    assert "number 12" in few["reason"]
+    assert "there are 12" in few["reason"]
     assert lab.run("mil.seed=1", "retrain.min_patients=13")["action"] == "refused"
     assert decisions(lab) == ["promoted", "refused"]
     assert lab.run("mil.seed=1")["action"] == "promoted"

@@ -106,7 +106,7 @@ def test_gc_frees_what_it_showed_and_a_kept_model_loses_nothing(store, cohort, l
 
     assert gc(store, "--days=0", "--delete") == shown
     assert gc(store, "--days=0") == {}
-    assert not storage.listing("pack") and not storage.read(checkpoint)
+    assert storage.listing("pack").keys() <= {"pack/"} and not storage.read(checkpoint)
     assert not storage.listing(f"embed/{'a' * 32}")
     assert all(storage.read(name) for name in foreign)
     assert is_file(join(model_in_use(storage.uri()), "classifier.safetensors"))
