@@ -24,3 +24,8 @@ def examples(names: Collection[str], most: int = 5) -> str:
 def printable(text: str) -> str:
     """Escapes control characters. Names come from users' files, and must not be able to steer the terminal."""
     return "".join(mark if mark.isprintable() or mark == "\n" else repr(mark)[1:-1] for mark in text)
+
+
+def flag(name: str) -> str:
+    """Returns the command-line spelling of a parameter, such as `--max-hours` for `max_hours`."""
+    return f"--{name.replace('_', '-')}"

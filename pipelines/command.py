@@ -11,9 +11,10 @@ from typing import Any, get_args, get_origin
 
 from kfp import compiler
 
-from cdnet.cluster.options import ClusterOptions, flag
+from cdnet.cluster.options import ClusterOptions
 from cdnet.errors import Refusal
 from cdnet.pipelines.placement import Cluster
+from cdnet.wording import flag
 
 
 def main(build: Callable[[Cluster], Any]) -> None:

@@ -11,7 +11,7 @@ from kfp import dsl
 from cdnet.components import steps
 from cdnet.executors.base import Executor
 from cdnet.executors.remote import has_workers
-from cdnet.graph.order import COMMANDS, Command, runs_for_each_row, stage_names
+from cdnet.graph.order import COMMANDS, Command, runs_in_children, stage_names
 from cdnet.graph.stage import ShardedStage, Stage
 from cdnet.pipelines.placement import Cluster
 
@@ -34,7 +34,7 @@ class KubeflowExecutor(Executor):
             with dsl.ParallelFor(self._items_for(stage), parallelism=self._cluster.parallelism) as item:
                 self.last = self._add_task(stage, item)
             self._next_items = None
-        elif self._command == "study" and runs_for_each_row(stage.name):
+        elif runs_in_children(self._command, stage.name):
             self._next_items = None
             return  # The next task runs it for every row.
         else:

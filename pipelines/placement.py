@@ -11,11 +11,12 @@ from typing import Any
 from kfp import dsl, kubernetes
 
 from cdnet.cluster import pods, trainjob
-from cdnet.cluster.options import ClusterOptions, flag
+from cdnet.cluster.options import ClusterOptions
 from cdnet.components import SETTINGS_VARIABLE, steps
 from cdnet.config.settings import load_settings
 from cdnet.config.storage import StorageSettings
 from cdnet.errors import Refusal
+from cdnet.wording import flag
 
 _RETRY_POLICIES = ("Always", "OnFailure", "OnError")
 _RETRY_HOURS = 30 * 24

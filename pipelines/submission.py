@@ -10,7 +10,6 @@ from typing import Any
 
 from kfp import compiler
 
-from cdnet.cluster.options import flag
 from cdnet.cluster.package import Package
 from cdnet.config.encoders import parse_frozen
 from cdnet.config.pretrain import TRAINED
@@ -22,6 +21,7 @@ from cdnet.events import Event, Listener
 from cdnet.pipelines.placement import Cluster
 from cdnet.pipelines.tcga_lung import build
 from cdnet.store.backends import PREFIXES
+from cdnet.wording import flag
 
 _PATH_SETTINGS = ("cohort.regions", "storage.gdc_folder", "predict.out")
 _PATH_PREFIXES = (*PREFIXES, "local-dir:", "/", ".", "~")

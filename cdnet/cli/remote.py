@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from cdnet.cli.options import Config, Pairs, Project
-from cdnet.cluster.options import ClusterOptions, flag
+from cdnet.cluster.options import ClusterOptions
+from cdnet.wording import flag
 
 if TYPE_CHECKING:
     from cdnet.cluster.kubeflow import Kubeflow

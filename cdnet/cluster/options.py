@@ -9,11 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
-def flag(name: str) -> str:
-    """Returns the command-line spelling of a field, such as `--max-hours` for `max_hours`."""
-    return f"--{name.replace('_', '-')}"
-
-
 def _option(default: Any, metavar: str, meaning: str) -> Any:
     if default:
         meaning += f" [default: {default}]"

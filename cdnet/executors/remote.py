@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from cdnet.executors import local
 from cdnet.graph.children import runs_of_stage
-from cdnet.graph.order import COMMANDS, Command, position, runs_for_each_row, stage_names
+from cdnet.graph.order import COMMANDS, Command, position, runs_in_children, stage_names
 from cdnet.graph.run import Run
 from cdnet.graph.stage import ShardedStage, Stage, load_stage
 
@@ -17,8 +17,7 @@ class WorkerTask(NamedTuple):
 
 def has_workers(stage: Stage[Any], command: Command) -> bool:
     """Whether the stage's tasks are listed first, and then started side by side."""
-    for_each_row = command == "study" and runs_for_each_row(stage.name)
-    return stage.on_demand or (for_each_row and stage.resources != "small")
+    return stage.on_demand or (runs_in_children(command, stage.name) and stage.resources != "small")
 
 
 def run_stage(run: Run, stage: str, shard: int | None = None) -> None:

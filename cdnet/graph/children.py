@@ -4,13 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from cdnet.events import Event
-from cdnet.graph.order import STAGES, Command, runs_for_each_row
+from cdnet.graph.order import STAGES, Command, runs_in_children
 from cdnet.graph.run import Run
 
 
 def runs_of_stage(run: Run, stage: str) -> list[Run]:
     """Returns the runs that carry out a stage: the run itself, or the children of a study."""
-    if not (run.plan.study and runs_for_each_row(stage)):
+    if not runs_in_children(run.plan.goal, stage):
         return [run]
     return evaluation_runs(run) if STAGES[stage] == "evaluation" else pretraining_runs(run)
 

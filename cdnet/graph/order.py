@@ -49,3 +49,8 @@ def position(stage: str) -> int:
 def runs_for_each_row(stage: str) -> bool:
     """Whether a study runs the stage in a child run for each encoder, and not once for all of them."""
     return stage == "pretrain" or STAGES[stage] == "evaluation"
+
+
+def runs_in_children(command: Command, stage: str) -> bool:
+    """Whether a run of this command leaves the stage to its child runs."""
+    return command == "study" and runs_for_each_row(stage)

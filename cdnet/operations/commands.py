@@ -16,6 +16,7 @@ from cdnet.graph.order import Command
 from cdnet.operations.dry_run import dry_run
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
+from cdnet.wording import flag
 
 _SEVERAL = ("slides", "labels", "encoder")
 """The inputs that take one value or a list."""
@@ -45,7 +46,7 @@ def make_request(
             fields[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
             is_empty = value == "" and name != "project"
         if is_empty:
-            raise Refusal(f"`{name}` (--{name.replace('_', '-')}) is empty.")
+            raise Refusal(f"`{name}` ({flag(name)}) is empty.")
     return Request(command, settings=loaded, encoders=fields.pop("encoder", ()), **fields)
 
 

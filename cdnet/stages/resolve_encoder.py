@@ -18,8 +18,10 @@ class ResolveEncoderStage(Stage[EncoderList]):
         """Refuses a name that timm does not know, so that a dry run finds the mistake without fetching anything."""
         if run.recorded(self.name):
             return
-        for part in (part for name in run.plan.encoders for part in encoders.parts(name)):
-            if not encoders.find(run, part) and ":" not in (source := parse_frozen(part).source):
+        parts = [part for name in run.plan.encoders for part in encoders.parts(name)]
+        sources = [parse_frozen(part).source for part in parts if not encoders.find(run, part)]
+        for source in sources:
+            if ":" not in source:  # A source with a scheme is on Hugging Face or in a folder.
                 from cdnet.models.published import registered_config
 
                 registered_config(source)
