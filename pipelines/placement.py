@@ -20,6 +20,8 @@ from cdnet.wording import flag
 
 _RETRY_POLICIES = ("Always", "OnFailure", "OnError")
 _RETRY_HOURS = 30 * 24
+_USER = 1000
+"""The user of the image and of the TrainJob's nodes."""
 _MINIMUMS = {
     "gpus": 0,
     "nodes": 1,
@@ -135,6 +137,8 @@ class Cluster(ClusterOptions):
         if self.gpus is None:
             return task
         task.set_cpu_request(str(pod.cores)).set_memory_request(pod.memory)
+        # Kubeflow sets all else that the `restricted` security standard asks for.
+        kubernetes.set_security_context(task, run_as_user=_USER, run_as_non_root=True)
         kubernetes.set_timeout(task, math.ceil(3600 * hours))
         for key, value in pod.node_selector.items():
             kubernetes.add_node_selector(task, key, value)

@@ -11,6 +11,7 @@ _KNOWN_FIELDS = {
     "podMetadata",
     "pvcMount",
     "secretAsEnv",
+    "securityContext",
     "tolerations",
 }
 """Those of the server's fields that cdnet uses. The server refuses a field that only a later `kfp` knows."""
