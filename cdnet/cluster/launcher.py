@@ -91,8 +91,7 @@ class Launcher:
             if now > deadline or (failed and failed["reason"] == "DeadlineExceeded"):
                 raise out_of_time()
             if failed:
-                error = JobPreempted if self._was_preempted else JobFailed
-                raise error(self._explain(f"{failed['reason']}: {failed['message']}"))
+                raise self._failure(f"{failed['reason']}: {failed['message']}", pods)
 
             waiting = _why_waiting(job, pods)
             if waiting and now >= next_reminder:
@@ -125,6 +124,15 @@ class Launcher:
             self._note(f"{NEWS}'s pod {node} is not running: {problem}")
         self._problems[node] = problem
         self._was_preempted |= _is_preempted(pod)
+
+    def _failure(self, summary: str, pods: list[Object]) -> JobFailed:
+        """A pod that crashes is kept. One that is drained or pre-empted is deleted, often between two polls."""
+        had_pods = bool(self._problems)
+        if had_pods and all(pod["metadata"].get("deletionTimestamp") for pod in pods):
+            cause = "A pod was deleted, as happens when its node is drained or pre-empted."
+            return JobPreempted(self._explain(f"{summary}\n{cause}"))
+        error = JobPreempted if self._was_preempted else JobFailed
+        return error(self._explain(summary))
 
     def _explain(self, summary: str) -> str:
         """Returns the summary, followed by each pod that has a problem and its last lines."""
