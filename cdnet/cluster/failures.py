@@ -11,7 +11,14 @@ from cdnet.wording import count
 
 _PODS_SHOWN = 3
 _LINES_SHOWN = 12
-_KUBEFLOW_INFO_LINE = re.compile(r'I\d{4} \d\d:|time="[^"]+" level=info ')
+_ROUTINE_LINE = re.compile(
+    r"I\d{4} \d\d:"  # Kubeflow's launcher
+    r"|\[KFP Executor [^]]* INFO\]"
+    r"|time=\S+ level=INFO "  # Argo
+    r"|([EF]\d{4} .*|Error): exit status \d+$"  # Both repeat that the task's command failed.
+)
+_CONTINUATION = re.compile(r"[\s{}]")
+"""How a further line of a routine message starts. Kubeflow logs each task's inputs and outputs as indented JSON."""
 
 
 def explain(run_id: str, get: Get) -> str:
@@ -19,6 +26,8 @@ def explain(run_id: str, get: Get) -> str:
     workflow = Workflow.of(run_id, get)
     if not workflow:
         return ""
+    if workflow.was_terminated:
+        return "Someone terminated it in Kubeflow."
     failed = [attempt for attempt in workflow.last_attempts() if attempt.phase in ("Failed", "Error")]
     lines = []
     for attempt in failed[:_PODS_SHOWN]:
@@ -35,10 +44,14 @@ def _reason_in_log(log: Iterable[Event | str]) -> list[str]:
     """Returns cdnet's own message or, if the task crashed, the log's last lines."""
     message = ""
     last_lines = deque[str](maxlen=_LINES_SHOWN)
+    is_routine = False
     for line in log:
         if isinstance(line, Event):
             if line.kind == "refusal":
                 message = line.text
-        elif line.strip() and not _KUBEFLOW_INFO_LINE.match(line):
+            continue
+        if not _CONTINUATION.match(line):
+            is_routine = bool(_ROUTINE_LINE.match(line))
+        if line.strip() and not is_routine:
             last_lines.append(line.rstrip())
     return message.splitlines() or list(last_lines)

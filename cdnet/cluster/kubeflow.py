@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 import tempfile
 import time
 import warnings
@@ -276,6 +275,8 @@ def _describe(error: ApiException | HTTPError) -> str:
 def _failed_tasks(run: Any) -> str:
     """Names the failed tasks, which is all that a server without the v1beta1 API tells."""
     tasks = (run.run_details and run.run_details.task_details) or []
-    failed = sorted({task.display_name for task in tasks if task.state == "FAILED"})
-    failed = [name for name in failed if not re.fullmatch(r"executor(\(\d+\))?", name)]  # Argo's steps within a task
+    # The list also has every loop, step and attempt, such as `tile(0)`. A task is an entry that has a driver.
+    drivers = {task.display_name for task in tasks if task.display_name.endswith("-driver")}
+    names = drivers | {name.removesuffix("-driver") for name in drivers} - {"root", "iteration-item"}
+    failed = sorted({task.display_name for task in tasks if task.state == "FAILED"} & names)
     return f"Failed tasks: {examples(failed)}." if failed else ""

@@ -35,6 +35,7 @@ class Workflow:
     run_id: str
     get: Get
     metadata: Object
+    spec: Object
     status: Object
 
     @classmethod
@@ -43,9 +44,14 @@ class Workflow:
         try:
             run = json.loads("".join(get(f"/apis/v1beta1/runs/{run_id}")))
             manifest = json.loads(run["pipeline_runtime"]["workflow_manifest"])
-            return cls(run_id, get, manifest["metadata"], manifest["status"])
+            return cls(run_id, get, manifest["metadata"], manifest["spec"], manifest["status"])
         except (ValueError, KeyError):
             return None
+
+    @property
+    def was_terminated(self) -> bool:
+        """Kubeflow terminates a run by setting its deadline to zero, and then lists it as failed."""
+        return self.spec.get("activeDeadlineSeconds") == 0
 
     def last_attempts(self) -> list[Attempt]:
         """Returns the last attempt at each task, in the order in which the tasks started."""
@@ -85,6 +91,6 @@ class Workflow:
 
 
 def _task_name(node: Object) -> str:
-    """Returns the task in a node's name, such as `WORKFLOW.root.tile.executor(2)` or `WORKFLOW.root.tile-driver`."""
+    """Returns the task in a node's name, such as `WORKFLOW(0).root(0).survey(0).executor(2)`."""
     path = re.sub(r"\(.*?\)", "", node["name"])
     return path.removesuffix(".executor").rpartition(".")[2]

@@ -73,6 +73,40 @@ def test_a_pod_that_the_cluster_ended_is_given_with_the_option_to_change(api, re
     assert option in remedy
 
 
+def around(lines):
+    """Returns a failed task's log, with what Kubeflow and Argo write before and after its command's lines."""
+    return (
+        'time=2027-01-01T00:00:00.000Z level=INFO msg="capturing logs" argo=true\n'
+        "[KFP Executor 2027-01-01 00:00:00,000 INFO]: Got executor_input:\n"
+        '{\n    "inputs": {}\n}\n'
+        f"{lines}"
+        "E0101 00:00:00.000000      15 launcher_v2.go:449] Component failed to execute successfully: exit status 1\n"
+        f"{LAUNCHER_LINE}"
+        "F0101 00:00:00.000000      15 main.go:59] failed to execute component: exit status 1\n"
+        'time=2027-01-01T00:00:00.000Z level=INFO msg="sub-process exited" argo=true error="exit status 1"\n'
+        "Error: exit status 1\n"
+    )
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [],
+        ["Traceback (most recent call last):", '  File "x.py", line 1', "KeyError: 3"],
+        ["F0101 00:00:00.000000      15 main.go:59] failed to execute component: failed to upload output artifact"],
+    ],
+    ids=["silence", "a traceback", "a fault of the launcher"],
+)
+def test_a_crash_is_given_without_kubeflows_routine_lines(api, reason, lines):
+    api.workflow.attempt("survey", "Failed", "main: Error (exit code 1)", around("".join(f"{x}\n" for x in lines)))
+    assert reason()[1:] == [f"  {line}" for line in lines]
+
+
+def test_a_terminated_run_is_not_blamed_on_its_task(api, reason):
+    api.workflow.terminate("pretrain")
+    assert reason() == ["Someone terminated it in Kubeflow."]
+
+
 def test_a_workflow_that_started_no_pod_gives_its_own_message(api, reason):
     api.workflow.message = "invalid spec: templates.root sorting failed"
     assert reason() == [api.workflow.message]
