@@ -1,1 +1,1 @@
-"""Tests that run on a real Kubeflow, which the user names. docs/acceptance.md says how to start them."""
+"""Tests that run on a real Kubeflow, which the user names. docs/kubernetes.md says how to start them."""

@@ -26,7 +26,7 @@ def installation(request, tmp_path_factory):
     options = request.config.option
     missing = [f"--{name}" for name in ("host", "prefix", "cluster") if not getattr(options, name)]
     if missing:
-        pytest.exit(f"Give {' and '.join(missing)}, as docs/acceptance.md shows.", pytest.ExitCode.USAGE_ERROR)
+        pytest.exit(f"Give {' and '.join(missing)}, as docs/kubernetes.md shows.", pytest.ExitCode.USAGE_ERROR)
 
     name = f"cdnet-acceptance-{uuid.uuid4().hex[:8]}"
     folder = join(options.prefix, name)

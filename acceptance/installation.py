@@ -38,7 +38,7 @@ class Installation:
         """The options of a run on the small cohort."""
         places = ["--slides", f"{self.folder}/slides", "--labels", f"{self.folder}/labels.csv", "--store", self.store]
         settings = [word for pair in QUICK for word in ("--set", pair)]
-        return [*places, "--preset", "tiny", "--shards", "2", *settings]
+        return [*places, "--preset", "tiny", *settings]
 
     @property
     def address(self):
@@ -49,7 +49,9 @@ class Installation:
         return kfp.Client(self.host, namespace=self.namespace, existing_token=os.environ.get("CDNET_KUBEFLOW_TOKEN"))
 
     def submit_command(self, *options):
-        return command("submit", *self.address, "--experiment", self.name, "--follow", "--json", *options)
+        return command(
+            "submit", *self.address, "--experiment", self.name, "--shards", 2, "--follow", "--json", *options
+        )
 
     def submit(self, *options, state="SUCCEEDED"):
         """Follows a run to its end, and returns what the command printed."""

@@ -88,9 +88,9 @@ def test_a_schedule_is_created_fires_changes_and_is_removed(installation, first_
         return [run for run in installation.runs() if run.recurring_run_id]
 
     soon = datetime.now(UTC) + timedelta(minutes=2)
-    times = ("--cron", f"{soon.minute} * * * *", "--timezone", "UTC")
+    times = ("--cron", f"{soon.minute} * * * *", "--timezone", "UTC", "--experiment", name)
     try:
-        created = schedule("create", *times, "--experiment", name, *installation.cluster, *installation.cohort)
+        created = schedule("create", *times, *installation.cluster, *installation.cohort)
         assert created.returncode == 0, created.stderr
         (run,) = wait_for(fired, 600)
         assert run.scheduled_at.minute == soon.minute
