@@ -34,7 +34,9 @@ lint: .venv/installed-dev
 	touch $@
 
 # Real servers for the tests, which start them on loopback. They are only unpacked, so no service starts.
-servers: $(SERVERS)/kubernetes/installed $(SERVERS)/prometheus/installed $(SERVERS)/seaweedfs/installed
+servers: $(foreach name,kubernetes node prometheus seaweedfs,$(SERVERS)/$(name)/installed)
+
+unpack = cd $(@D) && apt-get download -qq $(1) && for deb in *.deb; do dpkg --extract $$deb . && rm $$deb || exit 1; done
 
 $(SERVERS)/kubernetes/installed:
 	rm -rf $(@D)
@@ -42,10 +44,17 @@ $(SERVERS)/kubernetes/installed:
 		kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16
 	touch $@
 
+# What the kubelet needs to run pods. The kubelet itself comes with kubernetes-server.
+$(SERVERS)/node/installed:
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge \
+		runc=1.4.1 cni-plugins=1.3.0 coredns=1.8.4
+	$(call unpack,containerd catatonit)
+	touch $@
+
 $(SERVERS)/prometheus/installed:
 	rm -rf $(@D) && mkdir -p $(@D)
-	cd $(@D) && apt-get download -qq prometheus prometheus-pushgateway
-	cd $(@D) && for package in *.deb; do dpkg --extract $$package . && rm $$package || exit 1; done
+	$(call unpack,prometheus prometheus-pushgateway)
 	touch $@
 
 $(SERVERS)/seaweedfs/installed:

@@ -11,12 +11,13 @@ from pathlib import Path
 
 import pytest
 
-_FOLDERS = [Path(sys.prefix, "servers", name) for name in ("kubernetes/bin", "prometheus/usr/bin", "seaweedfs/bin")]
+_FOLDERS = ("kubernetes/bin", "node/bin", "node/usr/bin", "node/lib/cni", "prometheus/usr/bin", "seaweedfs/bin")
 
 
 def program(name):
     """The program's path. Without it the test is skipped, except in CI."""
-    if found := shutil.which(name, path=os.pathsep.join([*map(str, _FOLDERS), os.environ["PATH"]])):
+    folders = [str(Path(sys.prefix, "servers", folder)) for folder in _FOLDERS]
+    if found := shutil.which(name, path=os.pathsep.join([*folders, os.environ["PATH"]])):
         return found
     give_up = pytest.fail if os.environ.get("CDNET_REQUIRE_SERVERS") else pytest.skip
     return give_up(f"{name} is not installed: `make servers` fetches it, with micromamba or apt-get")
@@ -42,10 +43,10 @@ def serving(name, *arguments, log):
         process.wait()
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=120, pause=0.05):
     """The first true value of `condition()`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"{condition} did not come true in {seconds} seconds"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value

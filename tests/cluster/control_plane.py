@@ -23,15 +23,18 @@ from tests.servers import free_ports, program, serving, wait_for
 MANIFESTS = Path(__file__).parents[2] / "manifests"
 NAMESPACE = "kubeflow"
 CORE = f"/api/v1/namespaces/{NAMESPACE}"
+BATCH = f"/apis/batch/v1/namespaces/{NAMESPACE}"
 TRAINER = f"/apis/{GROUP}/{VERSION}/namespaces/{NAMESPACE}"
 _ANYTHING = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
 
 
 class ControlPlane:
-    """Calls the API server as an administrator, with strict validation."""
+    """Calls the API server as an administrator, with strict validation. The server is to read `tokens.csv`."""
 
-    def __init__(self, folder, port, token):
-        self.folder, self.url, self.certificate = folder, f"https://127.0.0.1:{port}", str(folder / "apiserver.crt")
+    def __init__(self, folder, url):
+        token = secrets.token_hex()
+        (folder / "tokens.csv").write_text(f"{token},admin,1,system:masters\n")
+        self.folder, self.url, self.certificate = folder, url, str(folder / "apiserver.crt")
         self.logs, self._session = defaultdict(list), requests.Session()
         self._session.headers["Authorization"] = f"Bearer {token}"
         self._session.trust_env, self._session.verify = False, self.certificate
@@ -46,6 +49,12 @@ class ControlPlane:
         reply = self.request(method, path, body, **query)
         assert reply.ok, reply.text
         return reply.json()
+
+    def is_ready(self):
+        try:
+            return self.request("GET", "/readyz").ok
+        except OSError:
+            return False
 
     def kubectl(self, *arguments):
         command = [program("kubectl"), "--kubeconfig", self.admin, "--cache-dir", self.folder / "cache", *arguments]
@@ -79,13 +88,11 @@ class ControlPlane:
 @contextmanager
 def control_plane(folder):
     clients, peers, port = free_ports(3)
-    token = secrets.token_hex()
     key = folder / "accounts.key"
-    (folder / "tokens.csv").write_text(f"{token},admin,1,system:masters\n")
     subprocess.run(["openssl", "genrsa", "-out", key, "2048"], check=True, capture_output=True)
     etcd = f"http://127.0.0.1:{clients}"
     peer = f"http://127.0.0.1:{peers}"
-    plane = ControlPlane(folder, port, token)
+    plane = ControlPlane(folder, f"https://127.0.0.1:{port}")
     etcd_options = {
         "data-dir": folder / "etcd",
         "listen-client-urls": etcd,
@@ -115,22 +122,15 @@ def control_plane(folder):
         for name, given in (("etcd", etcd_options), ("kube-apiserver", options)):
             flags = [f"--{option}={value}" for option, value in given.items()]
             server = stack.enter_context(serving(name, *flags, log=folder / f"{name}.log"))
-        wait_for(lambda: server.poll() is not None or _is_ready(plane))
+        wait_for(lambda: server.poll() is not None or plane.is_ready())
         assert server.poll() is None, (folder / "kube-apiserver.log").read_text()[-3000:]
-        _install(plane)
+        install(plane)
         stack.enter_context(_kubelet(plane))
-        stack.enter_context(_webhook(plane))
+        stack.enter_context(webhook(plane))
         yield plane
 
 
-def _is_ready(plane):
-    try:
-        return plane.request("GET", "/readyz").ok
-    except OSError:
-        return False
-
-
-def _install(plane):
+def install(plane):
     """Installs the resource types of Kubeflow and the Prometheus operator, and then cdnet's manifests."""
     plane.call("POST", "/api/v1/namespaces", {"metadata": {"name": NAMESPACE}})
     for kind in ("TrainJob", "TrainingRuntime"):
@@ -196,7 +196,7 @@ def _kubelet(plane):
 
 
 @contextmanager
-def _webhook(plane):
+def webhook(plane):
     """The API server asks Trainer about each TrainJob that is created or changed, dry runs included."""
 
     class Reviews(BaseHTTPRequestHandler):
@@ -216,14 +216,14 @@ def _webhook(plane):
     with _serving_https(plane, Reviews) as port:
         authority = base64.b64encode(Path(plane.certificate).read_bytes()).decode()
         rule = {"apiGroups": [GROUP], "apiVersions": [VERSION], "resources": ["trainjobs"]}
-        webhook = {
+        validator = {
             "name": f"validator.trainjob.{GROUP}",
             "clientConfig": {"url": f"https://127.0.0.1:{port}", "caBundle": authority},
             "rules": [rule | {"operations": ["CREATE", "UPDATE"]}],
             "sideEffects": "None",
             "admissionReviewVersions": ["v1"],
         }
-        configuration = {"metadata": {"name": "trainer"}, "webhooks": [webhook]}
+        configuration = {"metadata": {"name": "trainer"}, "webhooks": [validator]}
         plane.call("POST", "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations", configuration)
         probe = manifest("probe", JobLayout("image", 1, 1, None, 1), ["true"], seconds=1)
         probe["spec"]["runtimeRef"]["name"] = "absent"

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.cluster.control_plane import CORE, NAMESPACE, TRAINER
+from tests.cluster.control_plane import BATCH, CORE, TRAINER
 from tests.servers import free_ports, wait_for
 
 
@@ -16,19 +16,20 @@ class FakeTrainJob:
     def __init__(self, plane, found):
         self.plane, self.spec, self.name = plane, found["spec"], found["metadata"]["name"]
         self.uid, self.path = found["metadata"]["uid"], f"{TRAINER}/trainjobs/{self.name}"
-        self.pods, self.processes, self._readers = [], [], []
+        self.labels = {"jobset.sigs.k8s.io/jobset-name": self.name}
+        self.pods = []
 
     def exists(self):
         return any(job["metadata"]["uid"] == self.uid for job in self.plane.jobs())
 
-    def pod_spec(self):
-        """Returns the pod spec of the Job that Trainer would create, after the API server has validated that Job."""
+    def job_spec(self):
+        """Returns the spec of the Job that Trainer and JobSet would create."""
         runtime = self.plane.call("GET", f"{TRAINER}/trainingruntimes/{self.spec['runtimeRef']['name']}")
         (replicated,) = runtime["spec"]["template"]["spec"]["replicatedJobs"]
         spec, trainer = replicated["template"]["spec"], self.spec["trainer"]
         (container,) = (pod := spec["template"]["spec"])["containers"]
         container |= {"image": trainer["image"], "command": trainer["command"]}
-        container |= {"resources": trainer["resourcesPerNode"], "env": trainer.get("env", [])}
+        container |= {"resources": trainer["resourcesPerNode"], "env": self._variables()}
         for patch in self.spec.get("runtimePatches", []):
             (patched,) = patch["trainingRuntimeSpec"]["template"]["spec"]["replicatedJobs"]
             assert patched["name"] == replicated["name"]
@@ -40,15 +41,30 @@ class FakeTrainJob:
             for changed in more.get("containers", []):
                 assert changed["name"] == container["name"]
                 container["volumeMounts"] += changed["volumeMounts"]
-        job = {"metadata": {"name": f"{self.name}-node-0"}, "spec": spec}
-        self.plane.call("POST", f"/apis/batch/v1/namespaces/{NAMESPACE}/jobs", job, dryRun="All")
-        return pod
+        pod["subdomain"] = self.name
+        spec["template"]["metadata"]["labels"] = self.labels
+        nodes = trainer["numNodes"]
+        return spec | {"completionMode": "Indexed", "completions": nodes, "parallelism": nodes}
+
+    def pod_spec(self):
+        """Returns the spec of that Job's pods, after the API server has validated the Job."""
+        job = {"metadata": {"name": f"{self.name}-node-0"}, "spec": self.job_spec()}
+        self.plane.call("POST", f"{BATCH}/jobs", job, dryRun="All")
+        return job["spec"]["template"]["spec"]
+
+    def _variables(self):
+        """Returns the job's own variables, and those that Trainer's torch plugin adds."""
+        trainer = self.spec["trainer"]
+        layout = {"NNODES": trainer["numNodes"], "NPROC_PER_NODE": trainer["numProcPerNode"]}
+        layout |= {"MASTER_ADDR": f"{self.name}-node-0-0.{self.name}", "MASTER_PORT": 29500}
+        index = {"fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
+        added = [{"name": f"PET_{name}", "value": str(value)} for name, value in layout.items()]
+        return [*trainer.get("env", []), *added, {"name": "PET_NODE_RANK", "valueFrom": index}]
 
     def make_pods(self, phase="Running"):
         spec = self.pod_spec() | {"nodeName": "only"}
         for rank in range(self.spec["trainer"]["numNodes"]):
-            metadata = {"generateName": f"{self.name}-node-0-{rank}-"}
-            metadata["labels"] = {"jobset.sigs.k8s.io/jobset-name": self.name}
+            metadata = {"generateName": f"{self.name}-node-0-{rank}-", "labels": self.labels}
             made = self.plane.call("POST", f"{CORE}/pods", {"metadata": metadata, "spec": spec})
             self.pods.append(made["metadata"]["name"])
             self.set_status(rank, phase=phase)
@@ -80,51 +96,22 @@ class FakeTrainJob:
         assert reply.status_code in (200, 404), reply.text
 
     def execute(self, scratch):
-        """Runs each pod's own command and environment, with what Trainer adds to it."""
+        """Runs the command of a job with one node, with its pod's variables, and reports how it ended."""
         self.make_pods()
-        trainer, (port,) = self.spec["trainer"], free_ports(1)
         given = {name: value for name, value in os.environ.items() if not name.startswith("CDNET_")}
-        given |= {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-        given |= {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-        given |= {variable["name"]: variable["value"] for variable in trainer.get("env", [])}
-        given |= {"PET_NNODES": str(trainer["numNodes"]), "PET_NPROC_PER_NODE": str(trainer["numProcPerNode"])}
-        given |= {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(port)}
-        for rank, pod in enumerate(self.pods):
-            (disk := scratch / pod).mkdir()
-            environment = given | {"PET_NODE_RANK": str(rank), "TMPDIR": str(disk)}
-            options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": disk}
-            self.processes.append(subprocess.Popen(trainer["command"], env=environment, **options))
-            self._readers.append(threading.Thread(target=self._copy_log, args=(rank,), daemon=True))
-            self._readers[-1].start()
-        return self
-
-    def see_out(self):
-        """Waits for the pods. If one fails, the others get SIGTERM and the job fails, as with a backoff limit of 0."""
-
-        def ended():
-            codes = [process.poll() for process in self.processes]
-            return any(codes) or None not in codes
-
-        wait_for(ended, 600)
-        for rank, process in enumerate(self.processes):
-            process.terminate()
-            code = process.wait(120)
-            self._readers[rank].join(60)
-            self.exit(rank, 128 - code if code < 0 else code)
-        failed = any(process.returncode for process in self.processes)
-        self.end(*(("Failed", "FailedJobs") if failed else ()))
+        given |= {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "TMPDIR": str(scratch)}
+        given |= {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+        given |= {variable["name"]: variable.get("value") for variable in self._variables()}
+        given |= {"PET_NODE_RANK": "0", "PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(*free_ports(1))}
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": scratch}
+        done = subprocess.run(self.spec["trainer"]["command"], env=given, timeout=600, **options)
+        self.say(0, *done.stdout.splitlines())
+        self.exit(0, done.returncode)
+        self.end(*(("Failed", "FailedJobs") if done.returncode else ()))
 
     def collect(self):
-        for process in self.processes:
-            process.kill()
-            process.wait()
         for pod in self.pods:
-            self.plane.call("DELETE", f"{CORE}/pods/{pod}", gracePeriodSeconds=0)
-
-    def _copy_log(self, rank):
-        with self.processes[rank].stdout as output:
-            for line in output:
-                self.say(rank, line.rstrip("\n"))
+            self.plane.request("DELETE", f"{CORE}/pods/{pod}", gracePeriodSeconds=0)
 
 
 @contextmanager

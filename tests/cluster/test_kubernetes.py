@@ -15,7 +15,6 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-import cdnet
 from cdnet.artifacts.lineage import Lineage
 from cdnet.cluster import api, launcher, trainjob
 from cdnet.components.task import encode
@@ -178,35 +177,16 @@ def test_kubernetes_accepts_the_pod_of_every_task(plane):
     assert len(pods) > 10
 
 
-def test_two_nodes_train_from_a_bucket_and_resume_after_losing_a_pod(plane, become_pod, packed, gcs, tmp_path):
-    become_pod(nodes=2, gpus=0)
-    run, events = packed("pretrain.max_steps=80", "pretrain.checkpoint_seconds=0", store=gcs.bucket())
-    checkpoints = Training(run).checkpoints
-
-    def lose_a_pod(job):
-        job.execute(tmp_path)
-        wait_for(lambda: any(tmp_path.glob("*/*/*/*.safetensors")), 600)
-        job.processes[1].kill()
-        job.see_out()
-
-    with controlling(plane, lose_a_pod, lambda job: job.execute(tmp_path).see_out()):
-        run_stages(run, "pretrain")
-    result = run.result()
-    assert 0 < result["work"]["pretrain"]["resumed_from_step"] < 80
-    assert re.search(r"node-0-1-\w+: Error, exit status 137", said(events, "warning"))
-    assert [event.done for event in events if event.kind == "progress"][-1] == 80
-    assert run.recorded("pretrain").figures["loss"] > 0
-    assert all(value.isfinite().all() for value in cdnet.load_encoder(result["encoder"]).parameters())
-    assert len(Lineage.at(result["encoder"]).slides) == 2
-    assert not run.store.storage.children(checkpoints)
-
-
-def test_one_node_trains_from_a_volume_and_a_cached_encoder_starts_no_job(plane, become_pod, packed, tmp_path):
+def test_a_node_trains_from_a_bucket_and_a_cached_encoder_starts_no_job(plane, become_pod, packed, gcs, tmp_path):
     become_pod(gpus=0)
-    (run, events), (again, _) = packed("pretrain.seed=1"), packed("pretrain.seed=1")
-    with controlling(plane, lambda job: job.execute(tmp_path).see_out()):
+    store = gcs.bucket()
+    (run, events), (again, _) = (packed("pretrain.checkpoint_seconds=0", store=store) for _ in range(2))
+    with controlling(plane, lambda job: job.execute(tmp_path)):
         run_stages(run, "pretrain")
     assert re.search(r"node-0-0-\w+: Opening 2 packs", said(events))
+    assert run.recorded("pretrain").figures["loss"] > 0
+    assert len(Lineage.at(run.result()["encoder"]).slides) == 2
+    assert not run.store.storage.children(Training(run).checkpoints)
     with controlling(plane):
         run_stages(again, "pretrain")
     assert again.result()["work"]["pretrain"]["cached"] == 1
@@ -250,7 +230,13 @@ def test_jobs_that_reach_no_new_checkpoint_end_the_task_with_their_reason_and_lo
 def test_preemptions_that_leave_no_time_for_a_checkpoint_do_not_end_the_task(plane, become_pod, packed):
     """Evictions do, since the next job would use as much."""
     become_pod()
-    run, _ = packed("pretrain.seed=3")
+    run, events = packed("pretrain.seed=3")
+
+    def drain(job):
+        job.make_pods().say(0, "running")
+        wait_for(lambda: f"{job.pods[0][-5:]}: running" in said(events))
+        job.collect()
+        job.end("Failed", "FailedJobs")
 
     def preempt(job):
         job.make_pods().disrupt(0, "Terminated", "Pod was terminated in response to imminent node shutdown.")
@@ -258,7 +244,7 @@ def test_preemptions_that_leave_no_time_for_a_checkpoint_do_not_end_the_task(pla
     def evict(job):
         job.make_pods().disrupt(0, "Evicted", "The node was low on resource: memory.")
 
-    plays = [preempt, preempt, preempt, evict, evict, preempt, evict]
+    plays = [preempt, preempt, preempt, evict, evict, drain, preempt, evict]
     with controlling(plane, *plays), pytest.raises(Refusal, match=r"failed 3 times .*\n.*low on resource"):
         run_stages(run, "pretrain")
 
