@@ -24,8 +24,9 @@ def inspect(
     scores = metrics.metadata
     assert 0 <= scores["auc_low"] <= scores["auc"] <= scores["auc_high"] <= 1, scores
     assert scores["tiles"] == 24, scores
-    assert sum(sum(row["row"]) for row in charts.metadata["confusionMatrix"]["rows"]) == 12, charts.metadata
-    assert charts.metadata["confidenceMetrics"], charts.metadata
+    # Kubeflow wraps each value that is not a number or a text, under the name of its type.
+    assert sum(sum(row["row"]) for row in charts.metadata["confusionMatrix"]["struct"]["rows"]) == 12, charts.metadata
+    assert charts.metadata["confidenceMetrics"]["list"], charts.metadata
     assert "</html>" in Path(page.path).read_text()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from cdnet.cluster.api import KubernetesApi, Object
-from cdnet.cluster.trainjob import NEWS, Pod
+from cdnet.cluster.trainjob import NEWS, NODE, Pod
 from cdnet.errors import Refusal
 from cdnet.wording import duration
 
@@ -16,6 +16,13 @@ START_SECONDS = 3600.0
 """How long a job may wait for a pod while its other pods hold GPUs. A job that holds none waits without this limit."""
 
 _STOP_SECONDS = 300.0
+_SETTLING_POLLS = 3
+"""How long a failed job's name stays unused.
+
+Trainer may create a JobSet once more for a job that was just deleted, and Kubernetes then removes it again. A new job
+of the same name that starts in that moment gets no pods.
+"""
+_FIRST_POD_SECONDS = 60.0
 _REMINDER_SECONDS = 3600.0
 """How often a waiting job logs a note. A silent run writes no heartbeat, so `cdnet gc` would take it for dead."""
 _LINES_KEPT = 30
@@ -52,8 +59,16 @@ class Launcher:
             try:
                 self._start()
                 self._follow()
+            except JobFailed:
+                self._discard()
+                raise
             finally:
                 self._api.delete_job(self._name)
+
+    def _discard(self) -> None:
+        """Deletes a job that another is about to replace."""
+        self._api.delete_job(self._name)
+        time.sleep(_SETTLING_POLLS * POLL_SECONDS)
 
     def _start(self) -> None:
         found = self._api.job(self._name)
@@ -62,7 +77,7 @@ class Launcher:
             self._note(f"Adopted the TrainJob {self._name}, which an earlier attempt started.")
             return
         if found:
-            self._api.delete_job(self._name)
+            self._discard()
         # The last job's pods may still be storing a checkpoint, and their names and GPUs are needed.
         deadline = time.monotonic() + _STOP_SECONDS
         while self._api.job(self._name) or self._api.pods(self._name):
@@ -98,14 +113,24 @@ class Launcher:
                 self._note(f"{NEWS} {self._name} {waiting}.")
                 next_reminder = now + _REMINDER_SECONDS
 
+            if not (pods or waiting) and now - incomplete_since > _FIRST_POD_SECONDS and now >= next_reminder:
+                self._note(f"{NEWS} {self._name} has no pods. {self._where_to_look()}")
+                next_reminder = now + _REMINDER_SECONDS
+
             n_started = sum(pod["status"]["phase"] != "Pending" for pod in pods)
             if waiting or n_started >= n_nodes:
                 incomplete_since = now
             elif now - incomplete_since > START_SECONDS:
                 summary = f"Only {n_started} of its {n_nodes} pods started."
+                if len(pods) < n_nodes:
+                    summary += f" {self._where_to_look()}"
                 raise Refusal(self._explain(f"The TrainJob was stopped after {duration(START_SECONDS)}. {summary}"))
             time.sleep(POLL_SECONDS)
         raise Refusal(f"The TrainJob {self._name} was deleted while it ran.")
+
+    def _where_to_look(self) -> str:
+        """A quota or an admission rule that refuses a pod shows only in the events of the Job."""
+        return f"`kubectl -n {self._api.namespace} describe job {self._name}-{NODE}-0` says what refuses them."
 
     def _inspect(self, pod: Object) -> None:
         """Passes on the pod's new log lines, and reports any new problem."""

@@ -9,6 +9,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 
@@ -272,6 +273,40 @@ def test_a_job_waits_for_its_turn_but_not_while_it_holds_gpus(plane, become_pod,
 
     with controlling(plane, play), pytest.raises(Refusal, match=r"Only 1 of its 2 pods.*\n.*Insufficient gpu"):
         run_stages(run, "pretrain")
+
+
+def test_a_job_whose_pods_are_refused_says_where_to_look(plane, become_pod, packed, monkeypatch):
+    become_pod()
+    run, events = packed()
+    monkeypatch.setattr(launcher, "_FIRST_POD_SECONDS", 0)
+
+    def play(job):
+        wait_for(lambda: f"has no pods. `kubectl -n {NAMESPACE} describe job {job.name}-node-0`" in said(events))
+        monkeypatch.setattr(launcher, "START_SECONDS", 0)
+
+    with controlling(plane, play), pytest.raises(Refusal, match=r"Only 0 of its 1 pods started.*describe job"):
+        run_stages(run, "pretrain")
+
+
+def test_a_failed_jobs_name_is_not_used_again_at_once(plane, become_pod, packed, monkeypatch):
+    """Trainer 2.3 was seen to create a deleted job's JobSet again, which left the next job without pods."""
+    become_pod()
+    run, _ = packed()
+    calls = []
+    for name in ("create_job", "delete_job"):
+
+        def timed(*arguments, name=name, call=getattr(launcher.KubernetesApi, name)):  # noqa: B008
+            calls.append((name, time.monotonic()))
+            call(*arguments)
+
+        monkeypatch.setattr(launcher.KubernetesApi, name, timed)
+
+    plays = [lambda job, reason=reason: job.end("Failed", reason) for reason in ("FailedJobs", "DeadlineExceeded")]
+    with controlling(plane, *plays), pytest.raises(Refusal):
+        run_stages(run, "pretrain")
+    deleted = next(when for name, when in calls if name == "delete_job")
+    _, created = (when for name, when in calls if name == "create_job")
+    assert created - deleted > 2 * launcher.POLL_SECONDS
 
 
 def test_the_time_limit_ends_the_job_and_holds_for_a_retry(plane, become_pod, packed, monkeypatch):
