@@ -65,7 +65,7 @@ def test_a_pending_run_says_what_it_waits_for(installation):
 
     with subprocess.Popen(installation.submit_command(*options), stderr=subprocess.PIPE, text=True) as follower:
         try:
-            said = next(line for line in follower.stderr if "is pending" in line)
+            said = next(line for line in follower.stderr if line.startswith("The task"))
         finally:
             installation.terminate_runs()
         ending = follower.communicate(timeout=RUN_SECONDS)[1]
