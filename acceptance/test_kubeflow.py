@@ -4,9 +4,8 @@ import subprocess
 from datetime import UTC, datetime, timedelta
 
 from acceptance.installation import RUN_SECONDS, wait_for
-from cdnet.store.backends import storage_at
 from tests.ops.lab import FIRST
-from tests.support import attempt, cdnet, computed
+from tests.support import attempt, cdnet, computed, rows
 
 LOOPS = {"tile", "pack", "embed", "evaluate", "promote"}
 
@@ -116,11 +115,13 @@ def test_a_schedule_is_created_fires_changes_and_is_removed(installation, first_
 def test_the_prediction_pipeline_classifies_new_slides(installation, first_run, tmp_path):
     pipeline = installation.compile("cdnet.pipelines.predict", tmp_path / "predict.yaml")
     places = ("--slides", f"{installation.folder}/new-slides", "--store", installation.store)
+    model = cdnet("run", *installation.cohort)["model"]
 
-    installation.submit("--pipeline", pipeline, *places, "--set", f"predict.out={installation.folder}/predicted")
+    installation.submit("--pipeline", pipeline, *places, "--parameter", f"model={model}")
 
-    sheet = storage_at(installation.folder).read("predicted/predictions.csv").decode()
-    assert [row.partition(",")[0] for row in sheet.splitlines()[1:]] == [f"S{FIRST}", f"S{FIRST + 1}"]
+    local = cdnet("predict", *places, "--model", model)
+    assert [row["slide_id"] for row in rows(local["predictions"])] == [f"S{FIRST}", f"S{FIRST + 1}"]
+    assert not any(computed(local).values())
 
 
 def test_the_study_pipeline_compares_two_encoders(installation, first_run, tmp_path):
