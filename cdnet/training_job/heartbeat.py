@@ -1,6 +1,6 @@
 """A heartbeat in the store, which tells a TrainJob's nodes that the launching task is still alive.
 
-Kubeflow's launcher passes no SIGTERM on to the task, so a task that is stopped often cannot delete its job.
+A task that is killed with no warning, as for memory, cannot delete its job.
 The task's pod owns the job, but Kubeflow keeps that pod for an hour or a day.
 """
 

@@ -25,7 +25,7 @@ from tests.ops.conftest import api  # noqa: F401
 from tests.ops.kubeflow_api import IMAGE
 
 IMAGES = {"REPOSITORY@sha256:DIGEST": IMAGE, "$IMAGE": IMAGE}
-ONLY_PARSED = re.compile(r"cdnet (demo|doctor .*--gpus)")
+ONLY_PARSED = re.compile(r"cdnet (demo|doctor .*--namespace)")
 """The demo has a test of its own, and this machine may have no GPU and no cluster."""
 ONLY_FORECAST = re.compile(r"cdnet (study|run .*(warm_start|--encoder \S+@))")
 """A study trains many encoders, and published weights must be fetched."""
@@ -144,7 +144,11 @@ def run_pipeline_script(words, monkeypatch):
 @pytest.mark.parametrize("page", [p for p in MANUAL if p.blocks], ids=lambda page: page.name)
 def test_its_commands_and_python_run(page, places, gcs, api, monkeypatch):  # noqa: F811
     bucket = gcs.bucket()
-    values = places | IMAGES | {"gs://BUCKET": bucket, "$BUCKET": bucket, "http://localhost:8080": api.url}
+    values = (
+        places
+        | IMAGES
+        | {"gs://BUCKET": bucket, "s3://BUCKET": bucket, "$BUCKET": bucket, "http://localhost:8080": api.url}
+    )
     if "cdnet run --slides gs://" in page.text:
         for name in ("slides", "labels.csv"):
             gcs.upload(name, f"{bucket}/{name}")

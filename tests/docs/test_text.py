@@ -46,7 +46,7 @@ def test_the_readme_links_every_page():
 
 
 def test_the_code_points_to_pages_that_exist():
-    sources = [*ROOT.glob("[bcmp]*/**/*.py"), *ROOT.glob("manifests/**/*.yaml"), ROOT / "Dockerfile"]
+    sources = [*ROOT.glob("[abcmp]*/**/*.py"), *ROOT.glob("manifests/**/*.yaml"), ROOT / "Dockerfile"]
     named = {name for file in sources for name in re.findall(r"docs/[\w-]+\.md", file.read_text(encoding="utf-8"))}
     assert named and named <= {f"docs/{page.name}" for page in MANUAL}
 
@@ -54,7 +54,9 @@ def test_the_code_points_to_pages_that_exist():
 @each_page
 def test_the_files_and_python_names_that_it_gives_exist(page):
     for span in page.spans:
-        for path in re.findall(r"(?<![\w./])(?:benchmarks|cdnet|components|manifests|pipelines|tests)/[\w./-]*", span):
+        for path in re.findall(
+            r"(?<![\w./])(?:acceptance|benchmarks|cdnet|components|manifests|pipelines|tests)/[\w./-]*", span
+        ):
             assert (ROOT / path).exists(), span
         if found := re.match(r"cdnet(\.(?!version\b)\w+)+", span):
             assert pkgutil.resolve_name(found[0])
@@ -63,7 +65,8 @@ def test_the_files_and_python_names_that_it_gives_exist(page):
 @each_page
 def test_the_commands_and_options_that_it_names_exist(page):
     root = typer.main.get_command(app)
-    scripts = "".join(file.read_text() for file in (ROOT / "pipelines/command.py", *ROOT.glob("benchmarks/**/*.py")))
+    parsers = (ROOT / "pipelines/command.py", ROOT / "acceptance/conftest.py", *ROOT.glob("benchmarks/**/*.py"))
+    scripts = "".join(file.read_text() for file in parsers)
     for span in page.spans:
         command, words = root, span.split()
         if words[0] == "cdnet":
