@@ -268,7 +268,11 @@ def _describe(error: ApiException | HTTPError) -> str:
     with suppress(ValueError, TypeError, AttributeError):  # the body may be absent, or not a JSON object
         body = json.loads(error.body)
         reason = body.get("message") or body.get("error_message") or reason
-    hint = " Check --namespace and CDNET_KUBEFLOW_TOKEN." if error.status in (401, 403) else ""
+    hint = ""
+    if error.status in (401, 403):
+        hint = " Check --namespace and CDNET_KUBEFLOW_TOKEN."
+    elif "unknown template format" in str(reason):  # all that it says of a pipeline with a field that it does not know
+        hint = " The server is too old for this pipeline. cdnet needs 2.17 or later, and --retry-policy needs 2.18."
     return f"{str(reason).rstrip('.')} (HTTP {error.status}).{hint}"
 
 

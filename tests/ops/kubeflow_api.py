@@ -1,4 +1,4 @@
-"""A stand-in for the Kubeflow Pipelines API, with the rules of the real one that a client can trip over."""
+"""A stand-in for the API of Kubeflow Pipelines 2.17, with the rules of the real one that a client can trip over."""
 
 import json
 import re
@@ -84,6 +84,8 @@ class KubeflowApi(HTTPServer):
             case ["POST", "pipelines", "upload_version"]:
                 form = message_from_bytes(f"Content-Type: {headers['Content-Type']}\r\n\r\n".encode() + body)
                 spec, platform = yaml.load_all(form.get_payload(0).get_payload(decode=True), yaml.CSafeLoader)
+                if '"policy":' in json.dumps(spec):
+                    raise Refused(400, "unknown template format")
                 version = {"display_name": query["name"], "pipeline_id": query["pipelineid"]}
                 version |= {"description": query["description"]} if "description" in query else {}
                 self.get("pipelines", query["pipelineid"])

@@ -13,7 +13,7 @@ NIGHTLY = ("--cron", "0 2 * * *", "--timezone", "UTC")
 
 def test_a_schedule_keeps_any_number_of_options(api):
     options = {"image": LONG_IMAGE, "volume": "slides", "gpus": 4, "nodes": 2, "max_hours": 24.0}
-    options |= {"retry_policy": "Always", "pushgateway": "http://cdnet-pushgateway.kubeflow.svc.cluster.local:9091"}
+    options |= {"pushgateway": "http://cdnet-pushgateway.kubeflow.svc.cluster.local:9091"}
     typed = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     zones = ("--timezone", "America/Argentina/Buenos_Aires", "--cluster-timezone", "America/Argentina/Buenos_Aires")
     result("submit", *typed, *PLACES)  # so that Kubeflow has this pipeline already, without its options
