@@ -1,9 +1,12 @@
+import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from cdnet.startup import collect_garbage_seldom
 from tests.buckets import gcs, gcs_server  # noqa: F401
 from tests.seaweed import s3, s3_server  # noqa: F401
 
@@ -26,6 +29,29 @@ os.environ.update(
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
+collect_garbage_seldom()
+
+_SHORT_FILES = ("cohort", "inputs", "mil", "released")
+"""No file in these folders takes long. They come last, so that no process is left to run a long file alone."""
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.parent.name in _SHORT_FILES)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # No later collection searches the millions of objects that the imports made.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_pipeline_builds():
+    """kfp words an error before it knows of one. For that it inspects the stack, which takes seconds under pytest."""
+    with pytest.MonkeyPatch.context() as patch:
+        if module := sys.modules.get("kfp.dsl.pipeline_task"):
+            name = "_ensure_container_spec_exists"
+            check = getattr(module.PipelineTask, name)
+            patch.setattr(module.PipelineTask, name, lambda task: task.container_spec or check(task))
+        yield
 
 
 @pytest.fixture(scope="session")

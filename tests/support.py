@@ -8,6 +8,8 @@ import sys
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tests import forked
+
 QUICK = (
     "--preset",
     "tiny",
@@ -24,8 +26,11 @@ def command(*args):
     return [sys.executable, "-m", "cdnet", *map(str, args)]
 
 
-def attempt(*args, **options):
-    return subprocess.run(command(*args), capture_output=True, text=True, timeout=900, **options)
+def attempt(*args, cwd=None, new_interpreter=False):
+    """A forked process is seconds quicker than a new interpreter, but it cannot show a fault in the imports."""
+    if new_interpreter:
+        return subprocess.run(command(*args), capture_output=True, text=True, timeout=900, cwd=cwd)
+    return forked.run(forked.command, *args, cwd=cwd)
 
 
 def cdnet(*args, **options):
@@ -34,8 +39,8 @@ def cdnet(*args, **options):
     return json.loads(done.stdout) | {"stderr": done.stderr}
 
 
-def refused(*args):
-    done = attempt(*args)
+def refused(*args, **options):
+    done = attempt(*args, **options)
     assert done.returncode == 1, done.stderr
     assert "Traceback" not in done.stderr
     return done.stderr

@@ -10,6 +10,7 @@ from typing import Any
 
 from benchmarks.gpu.results import Row, write_json
 from benchmarks.gpu.workloads import FULL, QUICK
+from cdnet.startup import collect_garbage_seldom
 
 FINDINGS = "findings.json"
 
@@ -41,6 +42,7 @@ def main(function: str, folder: str, size: str, seconds: str) -> None:
     # The log then shows where a crash happened, or where the part stood just before it ran out of time.
     faulthandler.enable()
     faulthandler.dump_traceback_later(max(1.0, float(seconds) - 1))
+    collect_garbage_seldom()
     try:
         pkgutil.resolve_name(function)(Context(Path(folder), quick=size == "quick"))
     except Exception:

@@ -17,6 +17,7 @@ from typing import Any
 from cdnet import compute
 from cdnet.errors import Refusal
 from cdnet.pretrain.job import Job, Progress, TrainingEvent, TrainingOutcome, UnreadablePack
+from cdnet.startup import collect_garbage_seldom
 
 REFUSED = 2
 _STALL_SECONDS = 1800
@@ -25,6 +26,7 @@ _STALL_SECONDS = 1800
 
 def main(arguments: list[str]) -> int:
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+    collect_garbage_seldom()
     try:
         (path,) = arguments
         job = Job.model_validate_json(Path(path).read_bytes())

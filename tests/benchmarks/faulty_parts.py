@@ -36,10 +36,9 @@ def succeeds(context):
     save_a_row(context, "After them all", saved_so_far=read_json(Path(os.environ["RESULTS_FILE"])))
 
 
-PARTS = [
-    Part(part.__name__, f"tests.benchmarks.faulty_parts:{part.__name__}", 1)
-    for part in (raises, crashes, hangs, succeeds)
-]
+SHARES = {raises: 30, crashes: 30, hangs: 6, succeeds: 120}
+"""Out of `--seconds=120`, the part that hangs gets under six seconds, and no other is short of time."""
+PARTS = [Part(part.__name__, f"tests.benchmarks.faulty_parts:{part.__name__}", share) for part, share in SHARES.items()]
 
 if __name__ == "__main__":
     run_as_program(PARTS)

@@ -88,7 +88,7 @@ def quick(tmp_path_factory, without_cloud_libraries):
 
 @pytest.fixture(scope="module")
 def faulty(tmp_path_factory):
-    return run(FAULTY, tmp_path_factory.mktemp("faulty") / "results.json", "--quick", "--seconds=30")
+    return run(FAULTY, tmp_path_factory.mktemp("faulty") / "results.json", "--quick", "--seconds=120")
 
 
 @pytest.mark.parametrize("module", ["kfp", "kubernetes", "google.cloud.storage"])

@@ -2,20 +2,18 @@
 
 import builtins
 import hashlib
-import json
 import re
 import shutil
 from contextlib import chdir, nullcontext
-from itertools import pairwise
 
 import pytest
-from kfp.dsl.executor import Executor
 from kfp.local import subprocess_task_handler
 from kfp.local.config import LocalExecutionConfig
 
 from cdnet.components import task
 from cdnet.config.settings import PRESETS, flatten
 from cdnet.operations.demo import draw_cohort
+from tests.kfp_local import execute_task
 from tests.ops.commands import result
 from tests.support import write_sheet
 
@@ -25,9 +23,7 @@ SHORT = dict(flatten(PRESETS["tiny"])) | {"pretrain.max_steps": 4, "mil.epochs":
 
 def run_task_here(full_command, env_vars=None):
     """In place of the process that `kfp.local` starts for a task, whose imports would be most of the time."""
-    given, names = dict(pairwise(full_command)), {}
-    exec(full_command[full_command.index("--executor_input") - 1], names)
-    Executor(json.loads(given["--executor_input"]), names[given["--function_to_execute"]]).execute()
+    execute_task(full_command)
     return 0
 
 

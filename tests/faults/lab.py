@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.faults import forked
+from tests.faults import process
 from tests.slides.drawing import glass, texture, write_slide
 from tests.support import computed, model_in_use, rows, write_sheet
 
@@ -59,7 +59,7 @@ class Lab:
         write_sheet(self.sheet, SHEET)
 
     def cdnet(self, *arguments, fault=None):
-        return forked.cdnet(*arguments, tmpdir=self.tmpdir, fault=fault)
+        return process.cdnet(*arguments, tmpdir=self.tmpdir, fault=fault)
 
     @property
     def settings(self):

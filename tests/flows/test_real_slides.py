@@ -1,21 +1,33 @@
 """The whole pipeline on real tissue."""
 
+import pkgutil
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.support import by_slide, cdnet, computed, read_sheet, rows, write_sheet
 
 
+def draw_lung_cohort(shared, folder):
+    """Most slides are at 20×, since one at 40× takes many times as long to write and to read."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(shared / "tools")
+        patch.setattr(sys, "argv", ["lung_cohort.py", str(folder)])
+        patch.setattr("lung_cohort.SCANS", [(20, "jpeg")] * 13 + [(40, "jpeg"), (40, 33005)])
+        pkgutil.resolve_name("lung_cohort:main")()
+
+
 def test_the_lung_cohort_is_classified_cached_and_extended(shared, tmp_path):
-    subprocess.run([sys.executable, shared / "tools/lung_cohort.py", tmp_path], check=True)
+    draw_lung_cohort(shared, tmp_path)
     given = ("--slides", tmp_path / "slides", "--store", tmp_path / "store")
     run = ("run", *given, "--labels", tmp_path / "labels.csv", "--preset", "tiny", "--set", "split.outer_folds=3")
     result = cdnet(*run)
     assert [row["n_tiles"] for row in rows(result["slides"])] == [4] * 36
+    assert {row["mpp"] for row in rows(result["slides"])} == {0.25, 0.5}
+    assert sorted(result["compute"]["embed"]["decoders"]) == ["jpeg", "jpeg2000"]
     assert result["metrics"]["auc"]["value"] >= 0.85
     assert "All folds share one encoder" in Path(result["report"]).read_text()
     assert set(computed(cdnet(*run)).values()) == {0}

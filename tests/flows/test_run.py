@@ -45,7 +45,7 @@ def place(drawn, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def first(place):
-    return cdnet("run", *inputs(place, place / "store"), *QUICK)
+    return cdnet("run", *inputs(place, place / "store"), *QUICK, new_interpreter=True)
 
 
 def test_every_slide_is_accounted_for(first):
@@ -108,7 +108,7 @@ def test_the_python_interface_gives_the_stored_features(first, place):
 def test_a_copied_model_predicts_what_was_evaluated(first, place, tmp_path):
     model = shutil.copytree(first["model"], tmp_path / "model")
     assert {file.suffix for file in model.iterdir()} == {".json", ".md", ".safetensors"}
-    result = cdnet("predict", "--model", model, *inputs(place, tmp_path / "store"))
+    result = cdnet("predict", "--model", model, *inputs(place, tmp_path / "store"), new_interpreter=True)
     predicted = by_slide(result["predictions"])
     for row in rows(first["predictions"]):
         assert predicted[row["slide_id"]]["split"] == row["split"]
@@ -239,7 +239,7 @@ def test_a_killed_run_leaves_no_process_behind_and_resumes(drawn, tmp_path):
 
 
 def test_the_demo_tells_its_classes_apart_and_says_where_the_report_is(tmp_path):
-    done = attempt("demo", cwd=tmp_path)
+    done = attempt("demo", cwd=tmp_path, new_interpreter=True)
     assert done.returncode == 0, done.stderr
     summary = {line[:13].strip(): line[13:] for line in done.stdout.splitlines()}
     assert float(summary["AUC"].split()[0]) >= 0.9

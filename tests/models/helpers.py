@@ -33,7 +33,10 @@ def textured(n, px=896, seed=0):
     """uint8 tiles (n, 3, px, px) with structure at several scales and a tint of their own."""
     generator = torch.Generator().manual_seed(seed)
     layers = [torch.rand(n, 3, side, side, generator=generator) for side in (1, 5, px // 16, px // 3)]
-    return (sum(F.interpolate(layer, px, mode="bilinear") for layer in layers) * 63).to(torch.uint8)
+    tiles = torch.empty(n, 3, px, px, dtype=torch.uint8)
+    for at in range(n):  # All at once would take hundreds of megabytes.
+        tiles[at] = sum(F.interpolate(layer[at, None], px, mode="bilinear")[0] for layer in layers) * 63
+    return tiles
 
 
 def publish(folder, architecture, mean=(0.4, 0.5, 0.6), std=(0.2, 0.3, 0.4), *, stored=None, **arguments):

@@ -5,6 +5,8 @@ import json
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import cdnet
 from cdnet import compute
@@ -33,6 +35,21 @@ def on_gpu(request):
             return encoder.embed(tiles).cpu(), used
 
     return embed
+
+
+class ProductsAsOnAGpu(TorchDispatchMode):
+    """Sums products of float16 in float32 and rounds the result, as a GPU does. Most CPUs are very slow at float16."""
+
+    PRODUCTS = ("addmm", "mm", "linear", "conv2d", "convolution")
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        if (
+            operation.overloadpacket.__name__ in self.PRODUCTS
+            and arguments[0].is_cpu
+            and arguments[0].dtype == torch.float16
+        ):
+            return operation(*tree_map_only(torch.Tensor, torch.Tensor.float, arguments), **options or {}).half()
+        return operation(*arguments, **options or {})
 
 
 def small_vit(folder, scale="20x"):
@@ -72,7 +89,8 @@ def test_real_encoders_stay_within_a_hundredth_on_real_tissue(name, precision, o
     found = index(path)
     tiles = next(cdnet.read_tiles(path, [found.xy[np.argmax(found.tissue)]]))
     exact = encoder.embed(tiles)
-    features, used = on_gpu(encoder, tiles)
+    with ProductsAsOnAGpu():
+        features, used = on_gpu(encoder, tiles)
     assert share_of_spread(features, exact) < 0.01
     assert used.precisions == [precision]
     assert len(used.fallbacks) == (precision == "float32")

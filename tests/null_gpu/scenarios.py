@@ -1,4 +1,4 @@
-"""What runs on the null GPU, each in a process of its own: `python -m tests.null_gpu.scenarios NAME FOLDER`.
+"""What runs on the null GPU, each in a process of its own. `python -m tests.null_gpu.scenarios` forks them on request.
 
 The null GPU stands in for CUDA's libraries. PyTorch's own allocator, streams, graphs and compiler run on it, but
 kernels do nothing. So a scenario can count memory, graphs and compilations, and must switch off every check of a value.
@@ -8,6 +8,7 @@ import copy
 import ctypes
 import gc
 import json
+import multiprocessing
 import os
 import sys
 import time
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch._inductor.compile_fx
 import torch._inductor.config
 from torch._dynamo.utils import counters
 
@@ -36,6 +38,7 @@ from cdnet.slides.gpu import decoding
 from cdnet.slides.gpu.libraries import Libraries
 from cdnet.slides.jobs import ReadJob, SlideEnd
 from cdnet.slides.stream import stream_tiles
+from tests import forked
 from tests.models.helpers import publish, textured, untrained
 from tests.pretrain.helpers import quick, write_pack
 from tests.slides.drawing import texture, write_slide
@@ -231,11 +234,23 @@ def second_gpu(folder):
     return opened
 
 
-if __name__ == "__main__":
+def play(name, folder):
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_cudnn_sdp(False)
     torch._inductor.config.triton.autotune_pointwise = False
     detail_fused.check_kernels = lambda device: None
     inference.Inference._try_float16 = lambda *arguments: True
     torch.Tensor.isfinite = lambda tensor: torch.tensor(True)
-    print(json.dumps(globals()[sys.argv[1]](Path(sys.argv[2]))))
+    print(json.dumps(globals()[name](Path(folder))))
+
+
+def serve():
+    """Answers each request on standard input with how its scenario ended. Only the forked processes start CUDA."""
+    gc.freeze()
+    for name, folder, variables in map(json.loads, sys.stdin):
+        done = forked.run(play, name, folder, variables=variables, context=multiprocessing.get_context("fork"))
+        print(json.dumps(vars(done)), flush=True)
+
+
+if __name__ == "__main__":
+    serve()

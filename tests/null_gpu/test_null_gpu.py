@@ -28,22 +28,37 @@ pytestmark = [
 each_card = pytest.mark.parametrize("card", CARDS)
 
 
-def attempt_on(card, *arguments, gpus=1):
-    environment = os.environ | CARDS[card] | {"NULL_GPUS": str(gpus), "OMP_NUM_THREADS": "1"}
-    command = [LAUNCHER, ".venv/bin/python", *map(str, arguments)]
-    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
+def machine(card, gpus=1):
+    return CARDS[card] | {"NULL_GPUS": str(gpus)}
 
 
-def python_on(card, *arguments, gpus=1):
-    """The JSON that the program prints."""
-    done = attempt_on(card, *arguments, gpus=gpus)
+def python(*arguments, variables):
+    """The options with which `subprocess` starts Python on the null GPU."""
+    environment = os.environ | variables | {"OMP_NUM_THREADS": "1"}
+    return {"args": [LAUNCHER, ".venv/bin/python", *arguments], "cwd": ROOT, "env": environment, "text": True}
+
+
+def printed(done):
     assert done.returncode == 0, done.stderr[-4000:]
     return json.loads(done.stdout)
 
 
+@pytest.fixture(scope="module")
+def attempt():
+    """Runs a scenario. They all share one process's imports."""
+
+    def attempt(name, folder, variables):
+        print(json.dumps([name, str(folder), variables]), file=server.stdin, flush=True)
+        return subprocess.CompletedProcess(**json.loads(server.stdout.readline()))
+
+    options = python("-m", "tests.null_gpu.scenarios", variables={})
+    with subprocess.Popen(**options, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        yield attempt
+
+
 @pytest.fixture
-def scenario(tmp_path):
-    return lambda name, card, gpus=1: python_on(card, "-m", "tests.null_gpu.scenarios", name, tmp_path, gpus=gpus)
+def scenario(attempt, tmp_path):
+    return lambda name, card, gpus=1: printed(attempt(name, tmp_path, machine(card, gpus)))
 
 
 def growth(records, figure):
@@ -93,8 +108,8 @@ def test_training_compiles_once_and_takes_no_more_memory(card, scenario):
     assert growth(steps[4:], "gib") < 0.1
 
 
-def test_a_training_process_whose_step_hangs_ends_and_says_where(tmp_path):
-    done = attempt_on("T4", "-m", "tests.null_gpu.scenarios", "hung_training", tmp_path)
+def test_a_training_process_whose_step_hangs_ends_and_says_where(attempt, tmp_path):
+    done = attempt("hung_training", tmp_path, machine("T4"))
     assert done.returncode == 1
     assert "Timeout" in done.stderr and "in hang" in done.stderr
 
@@ -109,7 +124,8 @@ def test_the_command_shares_slides_between_two_gpus_and_says_what_did_the_work(t
     for number in range(6):
         write_slide(tmp_path / f"slides/{number}.svs", paint(glass(1792), number, 0, 1500, 896))
     options = [f"--{name}={tmp_path / name}" for name in ("slides", "encoder", "store")]
-    result = python_on("T4", "-m", "cdnet", "embed", *options, "--json", gpus=2)
+    command = python("-m", "cdnet", "embed", *options, "--json", variables=machine("T4", gpus=2))
+    result = printed(subprocess.run(**command, capture_output=True, timeout=900))
     assert result["work"]["embed"] == {"computed": 6, "cached": 0, "failed": 0}
     used = result["compute"]["embed"]
     assert used["devices"] == ["Null (cuda:0)", "Null (cuda:1)"]

@@ -15,7 +15,8 @@ from tests.models.helpers import tiny
 
 def write_pack(path, tiles):
     with PackWriter(path, path.stem, 90) as writer:
-        writer.add(np.array([(896 * index, 0) for index in range(len(tiles))]), tiles)
+        for index, tile in enumerate(tiles):
+            writer.add(np.array([(896 * index, 0)]), tile[None])
     return path
 
 

@@ -37,8 +37,8 @@ def lung(shared, tmp_path_factory):
     rows = [rows[index] for index in np.random.default_rng(0).permutation(len(rows))]
     folder, packs = tmp_path_factory.mktemp("lung"), []
     for name, part in {"train": rows[HELD_OUT:], "held-out": rows[:HELD_OUT]}.items():
-        tiles = np.stack([np.pad(jpeg.decode(row["jpeg"]), ((0, 672), (0, 672), (0, 0)), "symmetric") for row in part])
-        packs.append(write_pack(folder / name, torch.from_numpy(tiles).permute(0, 3, 1, 2)))
+        tiles = (np.pad(jpeg.decode(row["jpeg"]), ((0, 672), (0, 672), (0, 0)), "symmetric") for row in part)
+        packs.append(write_pack(folder / name, (torch.from_numpy(tile).permute(2, 0, 1) for tile in tiles)))
     everything = recipe(batch_size=HELD_OUT, epochs=4, seed=99)
     draws = list(samples(HELD_OUT, plan_schedule(HELD_OUT, everything), 0, 0))
     for draw in draws:  # the two views show different places, so shared pixels do not help

@@ -50,7 +50,7 @@ def assert_readable(root):
 def test_the_command_tiles_a_public_buckets_slides_without_credentials(service, tmp_path):
     draw_cohort(tmp_path, patients=1)
     slides = service.upload(tmp_path / "slides", service.bucket(access=Access(public="")))
-    result = cdnet("tile", "--slides", slides, "--store", tmp_path / "store", "--preset", "tiny")
+    result = cdnet("tile", "--slides", slides, "--store", tmp_path / "store", "--preset", "tiny", new_interpreter=True)
     assert [row["n_tiles"] for row in by_slide(result["slides"]).values()] == [4, 4]
     assert {request.token for request in service.requests} == {None}
 

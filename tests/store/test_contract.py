@@ -31,17 +31,19 @@ def test_a_write_never_replaces_an_object(store, data):
 
 
 def test_of_simultaneous_writers_exactly_one_creates_the_object(store):
-    together = threading.Barrier(8)
+    """Three objects are raced for at once, since a server may keep each object's losers waiting for seconds."""
+    together = threading.Barrier(24)
 
     def write(name, writer):
         together.wait(60)
         return store.storage.create(name, bytes([writer]) * 10_000)
 
-    with ThreadPoolExecutor(8) as pool:
-        for name in "abc":
-            created = list(pool.map(write, [name] * 8, range(8)))
-            assert sum(created) == 1
-            assert store.storage.read(name) == bytes([created.index(True)]) * 10_000
+    with ThreadPoolExecutor(24) as pool:
+        races = {name: pool.map(write, [name] * 8, range(8)) for name in "abc"}
+    for name, outcomes in races.items():
+        created = list(outcomes)
+        assert sum(created) == 1
+        assert store.storage.read(name) == bytes([created.index(True)]) * 10_000
 
 
 def test_a_listing_holds_what_is_named_and_not_its_neighbours(store):
