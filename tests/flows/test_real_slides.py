@@ -24,6 +24,7 @@ def test_the_lung_cohort_is_classified_cached_and_extended(shared, tmp_path):
     draw_lung_cohort(shared, tmp_path)
     given = ("--slides", tmp_path / "slides", "--store", tmp_path / "store")
     run = ("run", *given, "--labels", tmp_path / "labels.csv", "--preset", "tiny", "--set", "split.outer_folds=3")
+    run += ("--set", "pretrain.max_steps=60", "--set", "mil.site_folds=0")  # The demo's test runs the whole preset.
     result = cdnet(*run)
     assert [row["n_tiles"] for row in rows(result["slides"])] == [4] * 36
     assert {row["mpp"] for row in rows(result["slides"])} == {0.25, 0.5}

@@ -221,7 +221,15 @@ def test_the_sheets_mpp_overrides_one_slide(drawn, tmp_path):
 
 
 def test_a_killed_run_leaves_no_process_behind_and_resumes(drawn, tmp_path):
-    given = ("run", *inputs(drawn, tmp_path), *QUICK, "--set", "pretrain.max_steps=40")
+    given = (
+        "run",
+        *inputs(drawn, tmp_path),
+        *QUICK,
+        "--set",
+        "pretrain.max_steps=40",
+        "--set",
+        "pretrain.batch_size=4",
+    )
     process = subprocess.Popen(command(*given, "--set", "pretrain.checkpoint_seconds=0"), start_new_session=True)
     while not list(tmp_path.glob("checkpoints/*/*.safetensors")):
         assert process.poll() is None

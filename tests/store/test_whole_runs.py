@@ -2,8 +2,8 @@
 
 import json
 import shutil
-import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -19,7 +19,7 @@ from cdnet.promotion import registry
 from cdnet.store.outputs import Store
 from cdnet.store.uris import is_file, join, local_path
 from tests.fault_proxy import FAULTS
-from tests.support import command, computed, model_in_use, rows, run_stages
+from tests.support import cdnet, computed, model_in_use, rows, run_stages
 
 PAIRS = ("pretrain.max_steps=2", "pretrain.batch_size=4", "mil.epochs=3", "mil.folds=2", "reading.workers=1")
 STEPS = ("tile", "survey", "pack", "pretrain", "embed", "collect", "evaluate", "report", "promote")
@@ -51,13 +51,12 @@ def test_two_pipelines_racing_on_a_faulty_bucket_give_the_local_results(cloud, c
     cloud.faults(*FAULTS, share=0.05)
     given = ["--slides", f"{root}/slides", "--labels", f"{root}/labels.csv", "--store", store, "--preset", "tiny"]
     given += [f"--set={pair}" for pair in PAIRS]
-    racers = [subprocess.Popen(command("run", *given, "--json"), stdout=-1, stderr=-1, text=True) for _ in range(2)]
-    printed = [racer.communicate(timeout=900) for racer in racers]
-    assert [racer.returncode for racer in racers] == [0, 0], "\n".join(errors for _, errors in printed)
+    with ThreadPoolExecutor(2) as pool:
+        one, other = pool.map(lambda _: cdnet("run", *given), range(2))
     assert set(cloud.injected) == set(FAULTS)
 
     cloud.reset()
-    one, other, expected = *(json.loads(out) for out, _ in printed), local.result()
+    expected = local.result()
     for name in ("tiles", "encoder", "features", "feature_set", "predictions", "model"):
         assert one[name] == other[name]
     assert one["metrics"] == expected["metrics"]
