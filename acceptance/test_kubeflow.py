@@ -56,7 +56,8 @@ def test_a_failed_run_gives_its_task_and_its_reason(installation):
 
     assert run["status"] == 1
     assert "The task cohort failed" in run["stderr"]
-    assert "grade" in run["stderr"]
+    assert "There is no 'grade' column" in run["stderr"]
+    assert "cdnet-event" not in run["stderr"], "The raw log must not be printed."
 
 
 def test_a_pending_run_says_what_it_waits_for(installation):

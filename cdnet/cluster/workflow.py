@@ -65,7 +65,7 @@ class Workflow:
             without_attempt = re.sub(r"\(\d+\)", "", node["name"])
             last[without_attempt] = node
         return [
-            Attempt(_task_name(node), self._pod_name(node), node.get("phase", ""), node.get("message", ""))
+            Attempt(_task_name(node), self._pod_name(node), node.get("phase", ""), _message(node))
             for node in last.values()
         ]
 
@@ -88,6 +88,11 @@ class Workflow:
         if self.metadata.get("annotations", {}).get("workflows.argoproj.io/pod-name-format") == "v1":
             return node["id"]
         return f"{self.metadata['name']}-{node['templateName']}-{node['id'].rpartition('-')[2]}"
+
+
+def _message(node: Object) -> str:
+    """Returns how a pod ended or why it waits. From 2.18, Kubeflow appends the log's last lines, which are left out."""
+    return re.sub(r"(?s)^(main: \w+ \(exit code \d+\)): .*\n.*", r"\1", node.get("message", ""))
 
 
 def _task_name(node: Object) -> str:

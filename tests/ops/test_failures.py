@@ -102,6 +102,12 @@ def test_a_crash_is_given_without_kubeflows_routine_lines(api, reason, lines):
     assert reason()[1:] == [f"  {line}" for line in lines]
 
 
+def test_the_logs_end_that_kubeflow_2_18_adds_to_a_pods_message_is_not_repeated(api, reason):
+    log = around(Event("refusal", "There is no 'grade' column.").as_line() + "\n")
+    api.workflow.attempt("cohort", "Failed", f"main: Error (exit code 1): {log[30:]}", log)
+    assert reason() == ["The task cohort failed: main: Error (exit code 1)", "  There is no 'grade' column."]
+
+
 def test_a_terminated_run_is_not_blamed_on_its_task(api, reason):
     api.workflow.terminate("pretrain")
     assert reason() == ["Someone terminated it in Kubeflow."]
