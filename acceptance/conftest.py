@@ -14,8 +14,8 @@ from tests.support import write_sheet
 def pytest_addoption(parser):
     add = parser.getgroup("Kubeflow").addoption
     add("--host", metavar="URL", default=os.environ.get("KF_PIPELINES_ENDPOINT"), help="The Kubeflow Pipelines API.")
-    add("--namespace", metavar="NAME", default="kubeflow", help="Where the runs' pods start.")
-    add("--account", metavar="NAME", default="pipeline-runner", help="The service account of the runs' tasks.")
+    add("--namespace", metavar="NAME", default="kubeflow", help="Where the runs' pods start. [default: kubeflow]")
+    add("--account", metavar="NAME", default="pipeline-runner", help="The tasks' account. [default: pipeline-runner]")
     add("--prefix", metavar="URI", help="A gs:// or s3:// prefix that this machine and the pods can write.")
     add("--cluster", metavar="OPTIONS", help="The cluster options of `cdnet submit`, with at least --image.")
 

@@ -31,7 +31,8 @@ class KubeflowExecutor(Executor):
 
     def execute_stage(self, stage: Stage[Any]) -> None:
         if has_workers(stage, self._command):
-            with dsl.ParallelFor(self._items_for(stage), parallelism=self._cluster.parallelism) as item:
+            items = self._items_for(stage)
+            with dsl.ParallelFor(items, name=f"{stage.name} loop", parallelism=self._cluster.parallelism) as item:
                 self.last = self._add_task(stage, item)
             self._next_items = None
         elif runs_in_children(self._command, stage.name):

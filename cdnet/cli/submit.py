@@ -1,6 +1,7 @@
 """`cdnet submit`."""
 
 import json
+import shlex
 import time
 from typing import Annotated, Any
 
@@ -63,3 +64,7 @@ def submit(
     if result["state"] != "SUCCEEDED":
         raise Refusal("\n".join([f"The run ended {result['state']}.", *reason.splitlines(), f"See {url}"]))
     terminal.say("The run succeeded.", "green")
+    store = parameters.get("store", package.default("store"))
+    if store:
+        option = f"--store {shlex.quote(store)}"
+        terminal.say(f"`cdnet runs {option}` lists it, and `cdnet runs show RUN {option}` gives its results.")

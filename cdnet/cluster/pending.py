@@ -1,4 +1,4 @@
-"""Says what a run on Kubeflow is waiting for. Kubeflow itself calls such a run RUNNING."""
+"""Says how far a run on Kubeflow has come, and what it is waiting for. Kubeflow itself only calls it RUNNING."""
 
 import time
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ class PendingWatch:
         self._next_log_time = time.monotonic()
 
     def news(self) -> Iterator[str]:
-        """Yields each reason that has not been given yet. So shards that wait for the same reason get one line."""
+        """Yields each line that has not been given yet. So shards that start, or wait for one reason, share a line."""
         for reason in self._reasons():
             if reason not in self._said:
                 self._said.add(reason)
@@ -38,6 +38,8 @@ class PendingWatch:
             return
         reads_logs = time.monotonic() >= self._next_log_time
         for attempt in workflow.last_attempts():
+            if attempt.phase in ("Running", "Succeeded") and not attempt.task.endswith("-driver"):
+                yield f"The task {attempt.task} has started."
             if attempt.phase == "Pending":
                 yield from self._why_pending(attempt, workflow.metadata["namespace"])
             elif attempt.phase == "Running" and attempt.task == _LAUNCHING_TASK and reads_logs:

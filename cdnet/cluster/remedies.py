@@ -13,7 +13,8 @@ _REMEDIES = {
     r"untolerated taint": "To use the tainted nodes, give --toleration or --gpu-toleration.",
     r"didn't match Pod's node affinity/selector": "Check --node-selector and --gpu-node-selector.",
     r"ErrImagePull|ImagePullBackOff": "Check --image, and that the cluster may pull it.",
-    r'secret "[^"]+" not found|find key \S+ in Secret': "Create the Secret and its key in the run's namespace.",
+    r'secret "[^"]+" not found|find key \S+ in Secret': "Check --secret, or create it in the run's namespace.",
+    r"s3://.* without credentials": "The pods do not have your shell's variables. Give them with --secret and --env.",
     r'persistentvolumeclaim "[^"]+" not found': "Create the claim that --volume names in the run's namespace.",
 }
 

@@ -63,10 +63,11 @@ def test_a_large_workflow_is_explained_by_the_end_of_its_log(api, reason):
         ('Usage of EmptyDir volume "scratch" exceeds the limit "100G". ', "", "Raise --scratch-gb"),
         ("Pod was active on the node longer than the specified deadline", "", "--task-hours"),
         ("main: Error (exit code 1)", "node-0-1-abcde: OOMKilled, exit status 137", "--memory-gib"),
+        ("main: Error (exit code 1)", "Cannot read s3://b/labels.csv without credentials.", "--secret"),
     ],
-    ids=["evicted for memory", "evicted for disk", "out of time", "a TrainJob's pod"],
+    ids=["evicted for memory", "evicted for disk", "out of time", "a TrainJob's pod", "no credentials"],
 )
-def test_a_pod_that_the_cluster_ended_is_given_with_the_option_to_change(api, reason, message, logged, option):
+def test_a_failed_pod_is_given_with_the_option_to_change(api, reason, message, logged, option):
     api.workflow.attempt("pretrain", "Failed", message, Event("refusal", logged).as_line())
     first, *_, remedy = reason()
     assert first == f"The task pretrain failed: {message}"
@@ -149,10 +150,16 @@ def test_each_reason_to_wait_is_given_once(api, while_running):
     api.workflow.attempt(shard(4), "Failed", "main: Error (exit code 1)")
     api.workflow.attempt(shard(4), "Pending", no_secret)
     assert while_running() == (
+        "The task cohort has started. "
         f"The task embed is pending: {no_node} If no node is that large, lower --cores, --cores-per-gpu or "
         f"--memory-gib. The task embed is pending: {no_image} Check --image, and that the cluster may pull it. "
-        f"The task embed is pending: {no_secret} Create the Secret and its key in the run's namespace."
+        f"The task embed is pending: {no_secret} Check --secret, or create it in the run's namespace."
     )
+
+
+def test_a_run_that_succeeds_says_where_its_results_are(api, compiled):
+    said = " ".join(result("submit", *compiled, "--follow")["stderr"].split())
+    assert "`cdnet runs show RUN --store gs://b/store` gives its results" in said
 
 
 def test_a_pod_that_is_slow_to_start_is_named(api, while_running, monkeypatch):
@@ -169,7 +176,7 @@ def test_a_train_job_that_waits_is_reported_from_its_tasks_log(api, while_runnin
     notes = ["The TrainJob's pod node-0-0-abcde is not running: ContainerCreating", waits, "node-0-0-abcde: A line."]
     log = LAUNCHER_LINE + "".join(f"{Event('note', text).as_line()}\n" for text in notes)
     api.workflow.attempt("pretrain", "Running", log=log)
-    assert while_running() == f"{waits} If no node has that many GPUs, lower --gpus."
+    assert while_running() == f"The task pretrain has started. {waits} If no node has that many GPUs, lower --gpus."
 
 
 def test_a_server_that_does_not_give_the_workflow_is_still_followed(api, while_running):

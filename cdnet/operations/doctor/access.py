@@ -56,7 +56,10 @@ def cluster(namespace: str, account: str | None) -> str:
     who = f"In {namespace}, {account or 'this account'}"
     missing = api.missing_rights()
     if missing:
-        raise Refusal(f"{who} may not {', '.join(missing)}. Apply cdnet's manifests/ folder to that namespace.")
+        raise Refusal(
+            f"{who} may not {', '.join(missing)}. Check that the namespace and the account exist, "
+            "and that cdnet's manifests/ folder was applied to them."
+        )
     layout = trainjob.JobLayout(image="cdnet", nodes=1, gpus=1, volume="data", max_hours=1)
     api.create_job(trainjob.manifest("cdnet-doctor", layout, ["true"], seconds=60), dry=True)
     return f"{who} may run TrainJobs, and the cluster accepts cdnet's."
