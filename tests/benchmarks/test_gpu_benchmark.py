@@ -98,6 +98,7 @@ def test_the_cloud_libraries_are_really_absent(without_cloud_libraries, module):
     assert "ModuleNotFoundError" in done.stderr
 
 
+@pytest.mark.slow
 def test_every_part_runs_without_the_cloud_libraries(quick):
     assert quick.status == 0, quick.log
     statuses = {name: part["status"] for name, part in quick.document["parts"].items()}
@@ -107,6 +108,7 @@ def test_every_part_runs_without_the_cloud_libraries(quick):
     assert f"GPU tests: {tests['passed']} passed, 0 failed" in quick.report
 
 
+@pytest.mark.slow
 def test_the_json_names_its_format_and_the_machine(quick):
     document = quick.document
     assert (document["format"], document["version"], document["quick"]) == ("cdnet-gpu-benchmark", 1, True)
@@ -114,6 +116,7 @@ def test_the_json_names_its_format_and_the_machine(quick):
     assert {"python", "torch", "cdnet", "openslide-bin", "imagecodecs"} <= document["libraries"].keys()
 
 
+@pytest.mark.slow
 def test_each_row_has_its_baseline_and_says_what_did_the_work(quick):
     expected = {
         "Reading JPEG, 240 px": (["jpeg"], []),
@@ -135,6 +138,7 @@ def test_each_row_has_its_baseline_and_says_what_did_the_work(quick):
         assert (row["must"], row["verdict"]) == (None, None)
 
 
+@pytest.mark.slow
 def test_stored_tiles_have_about_the_bytes_of_real_ones(quick):
     for row in quick.document["parts"]["reading"]["rows"]:
         least, most = (10_000, 15_000) if "JPEG 2000" in row["name"] else (16_000, 24_000)

@@ -35,6 +35,7 @@ def encoder(tmp_path_factory):
     return load_encoder(folder / "out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DIFFERENCES)
 def test_training_does_not_erase_it(name, encoder):
     tissue = textured(10, seed=1).repeat_interleave(2, 0)

@@ -61,7 +61,8 @@ def scores(network, views, labels):
     return (votes == labels.repeat(2)).float().mean().item(), matching
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1, 2])
 def test_dino_beats_the_untrained_network(seed, lung, tmp_path):
     packs, held_out = lung
     settings = recipe(seed=seed)
