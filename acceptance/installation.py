@@ -4,18 +4,19 @@ import json
 import os
 import subprocess
 import sys
-import time
 from dataclasses import dataclass
 from functools import cached_property
 
 import kfp
 
+from cdnet.cluster.kubeflow import FINAL_STATES
 from tests.ops.lab import QUICK
+from tests.servers import wait_for
 from tests.support import command
 
 RUN_SECONDS = 3600
 """How long one run may take, which allows for starting a node and pulling the image."""
-_FINAL_STATES = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
+POLL_SECONDS = 5
 
 
 @dataclass
@@ -78,22 +79,13 @@ class Installation:
 
     def terminate_runs(self):
         for run in self.runs():
-            if run.state not in _FINAL_STATES:
+            if run.state not in FINAL_STATES:
                 self.client.terminate_run(run.run_id)
 
     def final_state(self, run_id):
-        wait_for(lambda: self.client.get_run(run_id).state in _FINAL_STATES, RUN_SECONDS)
+        wait_for(lambda: self.client.get_run(run_id).state in FINAL_STATES, RUN_SECONDS, POLL_SECONDS)
         return self.client.get_run(run_id).state
 
     @property
     def _profile(self):
         return self.namespace if self.client.get_kfp_healthz().multi_user else None
-
-
-def wait_for(condition, seconds):
-    """Returns the first true value of `condition()`."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"It did not happen in {seconds} seconds."
-        time.sleep(5)
-    return value

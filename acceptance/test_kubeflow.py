@@ -3,8 +3,9 @@
 import subprocess
 from datetime import UTC, datetime, timedelta
 
-from acceptance.installation import RUN_SECONDS, wait_for
+from acceptance.installation import POLL_SECONDS, RUN_SECONDS
 from tests.ops.lab import FIRST
+from tests.servers import wait_for
 from tests.support import attempt, cdnet, computed, rows
 
 LOOPS = {"tile", "pack", "embed", "evaluate", "promote"}
@@ -92,7 +93,7 @@ def test_a_schedule_is_created_fires_changes_and_is_removed(installation, first_
     try:
         created = schedule("create", *times, *installation.cluster, *installation.cohort)
         assert created.returncode == 0, created.stderr
-        (run,) = wait_for(fired, 600)
+        (run,) = wait_for(fired, 600, POLL_SECONDS)
         assert run.scheduled_at.minute == soon.minute
 
         (before,) = listed()

@@ -28,7 +28,7 @@ _TIMEOUT_SECONDS = 30
 _POLL_SECONDS = 10
 _SILENCE_SECONDS = 900
 """How long `follow` waits for a server that does not answer, as when a port-forward has dropped."""
-_FINAL_STATES = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
+FINAL_STATES = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 
 
 class RunUnreachable(Refusal):
@@ -140,7 +140,7 @@ class Kubeflow:
             run = self._poll(run_id)
             if run.state == "SUCCEEDED":
                 return run.state, ""
-            if run.state in _FINAL_STATES:
+            if run.state in FINAL_STATES:
                 return run.state, failures.explain(run_id, self._get) or _failed_tasks(run)
             if run.state and run.state != state:
                 listener(Event("note", f"The run is {run.state.lower()}."))
@@ -281,6 +281,6 @@ def _failed_tasks(run: Any) -> str:
     tasks = (run.run_details and run.run_details.task_details) or []
     # The list also has every loop, step and attempt, such as `tile(0)`. A task is an entry that has a driver.
     drivers = {task.display_name for task in tasks if task.display_name.endswith("-driver")}
-    names = drivers | {name.removesuffix("-driver") for name in drivers} - {"root", "iteration-item"}
-    failed = sorted({task.display_name for task in tasks if task.state == "FAILED"} & names)
+    task_names = {name.removesuffix("-driver") for name in drivers} - {"root", "iteration-item"}
+    failed = sorted({task.display_name for task in tasks if task.state == "FAILED"} & (task_names | drivers))
     return f"Failed tasks: {examples(failed)}." if failed else ""
