@@ -14,7 +14,7 @@ _LINES_SHOWN = 12
 _ROUTINE_LINE = re.compile(
     r"I\d{4} \d\d:"  # Kubeflow's launcher
     r"|\[KFP Executor [^]]* INFO\]"
-    r"|time=\S+ level=INFO "  # Argo
+    r"|time=\S+ level=(INFO|info) "  # Argo 4, and Argo 3
     r"|([EF]\d{4} .*|Error): exit status \d+$"  # Both repeat that the task's command failed.
 )
 _CONTINUATION = re.compile(r"[\s{}]")

@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+import cdnet
 from cdnet.artifacts.lineage import Lineage
 from cdnet.cluster import api, launcher, trainjob
 from cdnet.components.task import encode
@@ -186,6 +187,7 @@ def test_a_node_trains_from_a_bucket_and_a_cached_encoder_starts_no_job(plane, b
         run_stages(run, "pretrain")
     assert re.search(r"node-0-0-\w+: Opening 2 packs", said(events))
     assert run.recorded("pretrain").figures["loss"] > 0
+    assert all(value.isfinite().all() for value in cdnet.load_encoder(run.result()["encoder"]).parameters())
     assert len(Lineage.at(run.result()["encoder"]).slides) == 2
     assert not run.store.storage.children(Training(run).checkpoints)
     with controlling(plane):

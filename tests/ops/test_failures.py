@@ -78,6 +78,7 @@ def around(lines):
     """Returns a failed task's log, with what Kubeflow and Argo write before and after its command's lines."""
     return (
         'time=2027-01-01T00:00:00.000Z level=INFO msg="capturing logs" argo=true\n'
+        'time="2027-01-01T00:00:00.000Z" level=info msg="capturing logs" argo=true\n'
         "[KFP Executor 2027-01-01 00:00:00,000 INFO]: Got executor_input:\n"
         '{\n    "inputs": {}\n}\n'
         f"{lines}"
