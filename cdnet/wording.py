@@ -29,3 +29,12 @@ def printable(text: str) -> str:
 def flag(name: str) -> str:
     """Returns the command-line spelling of a parameter, such as `--max-hours` for `max_hours`."""
     return f"--{name.replace('_', '-')}"
+
+
+def format_probability(probability: float) -> str:
+    """Formats a probability without rounding it to 0 or 1."""
+    if probability > 0.99:
+        return "p > 0.99"
+    if probability < 0.01:
+        return "p < 0.01"
+    return f"p = {probability:.2f}"

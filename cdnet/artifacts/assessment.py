@@ -15,7 +15,7 @@ from cdnet.config.evaluation import Classifier, MilSettings
 from cdnet.mil.bags import evenly_spaced
 from cdnet.mil.calibration import reported_class
 from cdnet.mil.projection import project
-from cdnet.mil.statistics import Bin, Estimate, ScoredSample
+from cdnet.statistics.classification import Bin, Estimate, ScoredSample
 from cdnet.store.records import Record
 from cdnet.store.uris import local_path
 

@@ -20,9 +20,9 @@ from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.run import Run
 from cdnet.mil.bags import Bags, Subset
 from cdnet.mil.reference import Attend, Reference
-from cdnet.mil.statistics import Estimate
 from cdnet.mil.trust import Checks
 from cdnet.report.markdown import render_model_card
+from cdnet.statistics.classification import Estimate
 
 VERSION = 7
 FILE = "MODEL_CARD.md"

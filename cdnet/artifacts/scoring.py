@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from cdnet.cohort.text import normalize_name
 from cdnet.graph.plan import PlannedSlide
-from cdnet.mil.statistics import Estimate, ScoredSample
+from cdnet.statistics.classification import Estimate, ScoredSample
 from cdnet.store import tables
 
 PREDICTIONS = "predictions.parquet"

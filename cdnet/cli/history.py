@@ -97,8 +97,8 @@ def _promote(storage: "Storage", name: str, project: str | None, target: str | N
     run = find_run(storage, name)
     if project not in (None, run.plan.project):
         raise Refusal(f"Run {run.plan.run_id} is not of project {project}.")
-    if target and normalize_column(target) != normalize_column(run.settings.cohort.label_column):
-        raise Refusal(f"The target of run {run.plan.run_id} is {run.settings.cohort.label_column}, not {target}.")
+    if target and normalize_column(target) != normalize_column(run.settings.cohort.target):
+        raise Refusal(f"The target of run {run.plan.run_id} is {run.settings.cohort.target}, not {target}.")
     run.listener = Terminal()
     return promote_by_hand(run)
 
@@ -153,7 +153,7 @@ def _details(run: dict[str, Any]) -> Iterator[str]:
 
 
 def _differences(compared: dict[str, Any]) -> Iterator[str]:
-    from cdnet.mil.statistics import Estimate
+    from cdnet.statistics.classification import Estimate
 
     yield from (f"{key}: {first} -> {second}" for key, (first, second) in compared["settings"].items())
     for noun, change in (("slide", "added"), ("slide", "removed"), ("label", "changed")):

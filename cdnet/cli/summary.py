@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from cdnet.mil.statistics import Estimate
 from cdnet.report.study import as_text
-from cdnet.report.tile_map import SUMMARY, format_probability
+from cdnet.report.tile_map import SUMMARY
+from cdnet.statistics.classification import Estimate
 from cdnet.store import tables
 from cdnet.store.uris import join, local_path
-from cdnet.wording import count
+from cdnet.wording import count, format_probability
 
 _SCORES = (
     ("metrics", "auc", "AUC", ""),

@@ -1,16 +1,25 @@
 """Settings for the cohort and its split."""
 
 import re
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from cdnet.config.section import Section
+from cdnet.config.section import Names, Section
+from cdnet.config.written import read_list
 
 
 class CohortSettings(Section):
-    label_column: str = "label"
-    """The sheet's column that holds the class."""
+    label_column: str | tuple[str, ...] = "label"
+    """The sheet's column that holds the label, or a list of columns for several targets, as in [TP53, KRAS]."""
+    time_column: str | None = None
+    """For survival: the column with the time to the event, or to the last follow-up."""
+    event_column: str | None = None
+    """For survival: the column that says whether the event happened (1) or the patient was censored (0)."""
+    covariates: Names = ()
+    """Columns that the model uses beside the slides, as in [age, stage]. They are also scored alone."""
+    subgroups: Names = ()
+    """Columns by whose values the test results are broken down, as in [sex, stage]."""
     missing_labels: str | None = None
     """The labels that mean missing, separated by commas. Default: NA, unknown, [Not Available] and similar."""
     patient_column: str | None = None
@@ -27,6 +36,28 @@ class CohortSettings(Section):
     """A folder of QuPath files named SLIDE_ID.geojson; a slide that has one is tiled inside its regions only."""
     max_failed_fraction: float = Field(0.1, ge=0, le=1)
     """The run fails if more than this fraction of the slides fail. One failure is always allowed, unless this is 0."""
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """The columns to predict. A survival target is named after its time column."""
+        if self.time_column:
+            return (self.time_column,)
+        return (self.label_column,) if isinstance(self.label_column, str) else self.label_column
+
+    @property
+    def target(self) -> str:
+        """The column to predict, where there is only one."""
+        [target] = self.targets
+        return target
+
+    @field_validator("label_column", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+            value = read_list(value)
+        if isinstance(value, list | tuple) and len(value) < 2:
+            return next(iter(value), None)
+        return value
 
     @field_validator("patient_pattern")
     @classmethod

@@ -36,6 +36,8 @@ class MilSettings(Section):
     """How many groups of sites (at least 2) to hold out in turn for the site-held-out score. 0 skips that score."""
     outputs: Literal["per_class", "one"] = "per_class"
     """per_class has an output for each class, for subtypes. one has a single output, for detecting a finding."""
+    balance_classes: bool = True
+    """If one class is over twice as common as another, give all classes equal weight in training and in decisions."""
     positive_class: str | None = None
     """Which of two classes is positive. Default: the other class, if one is called normal, negative, WT or similar."""
 

@@ -1,8 +1,13 @@
 """The base class of every section of the settings."""
 
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, field_validator
+
+from cdnet.config.written import read_list
+
+Names = Annotated[tuple[str, ...], BeforeValidator(read_list)]
+"""A setting that is a list of texts."""
 
 
 class Section(BaseModel):

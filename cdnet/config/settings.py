@@ -5,9 +5,9 @@ import json
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import ValidationError
+from pydantic import ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from cdnet.config import DEFAULT_PRESET
@@ -20,6 +20,7 @@ from cdnet.config.pretrain import PretrainSettings
 from cdnet.config.retraining import RetrainingSettings
 from cdnet.config.section import Section
 from cdnet.config.storage import StorageSettings
+from cdnet.config.task import TaskSettings
 from cdnet.config.tiling import ReadingSettings, TilingSettings
 from cdnet.config.written import read_file, read_pair
 from cdnet.errors import Refusal
@@ -32,6 +33,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 class Settings(Section):
+    task: TaskSettings = TaskSettings()
     cohort: CohortSettings = CohortSettings()
     split: SplitSettings = SplitSettings()
     tiling: TilingSettings = TilingSettings()
@@ -43,18 +45,28 @@ class Settings(Section):
     storage: StorageSettings = StorageSettings()
     monitoring: MonitoringSettings = MonitoringSettings()
 
+    @model_validator(mode="after")
+    def _columns_fit_the_task(self) -> Self:
+        named = [bool(self.cohort.time_column), bool(self.cohort.event_column)]
+        if self.task.kind == "survival" and not all(named):
+            raise ValueError("task.kind=survival needs both cohort.time_column and cohort.event_column")
+        if self.task.kind != "survival" and any(named):
+            raise ValueError("cohort.time_column and cohort.event_column are for survival, so set task.kind=survival")
+        return self
+
 
 def load_settings(preset: str = DEFAULT_PRESET, config: Path | None = None, pairs: Sequence[str] = ()) -> Settings:
     """Returns the preset's settings, overridden by the YAML file and then by the pairs."""
     if preset.lower() not in PRESETS:
         raise Refusal(f"There is no preset {preset!r}. Choose one of: {', '.join(PRESETS)}.")
     values = dict(flatten(PRESETS[preset.lower()]))
-    if config:
-        values |= read_file(config)
-    for pair in pairs:
-        values |= read_pair(pair, Settings.model_fields)
-
     known = dict(flatten(Settings().model_dump()))
+    lists = {"cohort.label_column", *(key for key, default in known.items() if default == ())}
+    if config:
+        values |= read_file(config, lists)
+    for pair in pairs:
+        values |= read_pair(pair, Settings.model_fields, lists)
+
     nested: dict[str, Any] = {}
     for key, value in values.items():
         if value is None and key in Settings.model_fields:  # a section with nothing under it
@@ -96,5 +108,5 @@ def _explain(error: ErrorDetails) -> str:
     key = ".".join(map(str, error["loc"]))
     reason = error["msg"].removeprefix("Value error, ").rstrip(".")
     if isinstance(error["input"], dict):
-        return f"The {key} settings conflict: {reason}."
+        return f"The {key} settings conflict: {reason}." if key else f"The settings conflict: {reason}."
     return f"The setting {key} cannot be {error['input']!r}: {reason}."

@@ -136,7 +136,7 @@ def _gateway(settings: Settings, store: str, project: str | None, command: Comma
         return None
     # A Pushgateway's groups never expire, so there is one for each kind of run, and not for each run.
     group = {"store": absolute(store), "project": project or "", "command": command}
-    target = normalize_column(settings.cohort.label_column)
+    target = normalize_column(settings.cohort.target)
     if "evaluation" in COMMANDS[command] and target != DEFAULT_TARGET:
         group["target"] = target  # Otherwise one target's success would end another's alert.
     return Pushgateway(settings.monitoring.pushgateway, group)

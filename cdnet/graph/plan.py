@@ -10,7 +10,7 @@ from cdnet.exchange.origin import Origin
 from cdnet.graph.order import COMMANDS, Command, Phase, runs_for_each_row, stage_names
 from cdnet.store.records import Record
 
-DEFAULT_TARGET = CohortSettings().label_column
+DEFAULT_TARGET = CohortSettings().target
 
 
 class RunRecord(Record):
@@ -39,6 +39,8 @@ class PlannedSlide(BaseModel):
     """What the sheet says the sample is, such as normal or frozen."""
     case: Case | None = None
     """Its label and split, if it has a label."""
+    clinical: dict[str, str | None] = {}
+    """Its value in each column of `cohort.covariates` and `cohort.subgroups`, or None where that is missing."""
     wanted: bool = True
     """False for a slide that the sheet leaves out. Such a slide is only tiled and listed."""
     pretrains: bool = False

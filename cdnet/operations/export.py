@@ -50,7 +50,7 @@ def export(request: Request, format_: str, out: str, overwrite: bool, listener: 
     source.refuse_other_scale(scales)
     cases = [case for name, row in rows.items() if (case := split.case_of(name, row))]
     if sheets and not cases:
-        column = run.settings.cohort.label_column
+        column = run.settings.cohort.target
         run.warn(f"No label table is written, since no slide has a label in a column {column!r} (cohort.label_column).")
     tables = layout.tables(sorted(cases, key=lambda case: case.patient)) if cases else {}
 

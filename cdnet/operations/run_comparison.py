@@ -11,7 +11,7 @@ from cdnet.config.settings import flatten
 from cdnet.errors import Refusal
 from cdnet.graph.history import summary
 from cdnet.graph.run import Run
-from cdnet.mil.statistics import paired_difference
+from cdnet.statistics.classification import paired_difference
 from cdnet.store import tables
 from cdnet.store.uris import local_path
 

@@ -60,7 +60,7 @@ def _latest(run: Run) -> tuple[str, set[_Tissue]] | None:
         if any(map(Lineage.at(encoder).named_by(run.plan).knows, tested)):
             continue
         found = encoder, _training(past.plan)
-        if normalize_column(past.settings.cohort.label_column) == normalize_column(run.settings.cohort.label_column):
+        if normalize_column(past.settings.cohort.target) == normalize_column(run.settings.cohort.target):
             return found
         of_another_target = of_another_target or found
     return of_another_target

@@ -73,7 +73,7 @@ def _choose_registry(request: "Request") -> Registry:
 
 def _target_in_settings(request: "Request", storage: Storage) -> str | None:
     """Returns the target that `cohort.label_column` names, so that the settings that trained a model also choose it."""
-    column = request.settings.cohort.label_column
+    column = request.settings.cohort.target
     if column == DEFAULT_TARGET:
         return None
     # Another hospital's sheet may have its own name for the target's column.

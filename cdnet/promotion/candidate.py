@@ -8,8 +8,8 @@ from cdnet.cohort.text import normalize_name
 from cdnet.errors import Refusal
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.run import Run
-from cdnet.mil.statistics import Estimate
 from cdnet.promotion.registry import Decision, Registry
+from cdnet.statistics.classification import Estimate
 from cdnet.store import tables
 from cdnet.store.keys import digest
 from cdnet.store.uris import join, local_path, relative
@@ -46,7 +46,7 @@ class Candidate:
 
     @property
     def target(self) -> str:
-        return self.run.settings.cohort.label_column
+        return self.run.settings.cohort.target
 
     @property
     def is_trial(self) -> bool:

@@ -16,9 +16,9 @@ from cdnet.events import Event
 from cdnet.executors.local import LocalExecutor
 from cdnet.graph.plan import Plan, PlannedSlide
 from cdnet.graph.run import Run
-from cdnet.mil.statistics import Estimate, ScoredSample, paired_difference
 from cdnet.promotion.candidate import Candidate
 from cdnet.promotion.known_labels import KnownLabels
+from cdnet.statistics.classification import Estimate, ScoredSample, paired_difference
 from cdnet.store import tables
 from cdnet.store.uris import local_path
 from cdnet.wording import count, examples

@@ -7,11 +7,10 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from cdnet.mil.statistics import roc_curve
 from cdnet.report import plots
 from cdnet.report.findings import Extras, Findings, Rows
-from cdnet.report.tile_map import format_probability
-from cdnet.wording import count
+from cdnet.statistics.classification import roc_curve
+from cdnet.wording import count, format_probability
 
 _MAX_ROWS = 500
 _PRETRAINING_CURVES = {

@@ -7,7 +7,8 @@ import numpy as np
 
 from cdnet.report.canvas import ALARM, GAP, Canvas
 from cdnet.report.heatmap import ColourScale, boxes, fit, jpeg, overlay
-from cdnet.report.tile_map import SUMMARY, Bounds, PatchMap, format_probability
+from cdnet.report.tile_map import SUMMARY, Bounds, PatchMap
+from cdnet.wording import format_probability
 
 _PANEL_PX = 640
 _LINE_PX = 30

@@ -42,12 +42,3 @@ class PatchMap:
     def columns(self) -> dict[str, np.ndarray]:
         attention = {f"attention_{name}": values for name, values in self.attention.items()}
         return attention | {f"p_{name}": values for name, values in self.probability.items()}
-
-
-def format_probability(probability: float) -> str:
-    """Formats a probability without rounding it to 0 or 1."""
-    if probability > 0.99:
-        return "p > 0.99"
-    if probability < 0.01:
-        return "p < 0.01"
-    return f"p = {probability:.2f}"

@@ -16,10 +16,10 @@ from cdnet.graph.plan import Plan, StudyDesign
 from cdnet.graph.results import TaskResult
 from cdnet.graph.run import Run
 from cdnet.graph.stage import Folder, Stage
-from cdnet.mil.statistics import Estimate, ScoredSample
 from cdnet.report import study as page
 from cdnet.report.sheets import write_csv
 from cdnet.stages import fuse
+from cdnet.statistics.classification import Estimate, ScoredSample
 from cdnet.store import tables
 from cdnet.store.keys import digest
 from cdnet.store.uris import local_path

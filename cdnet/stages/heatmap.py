@@ -19,7 +19,7 @@ from cdnet.graph.results import TaskResult, tally
 from cdnet.graph.run import Run
 from cdnet.graph.stage import Folder, Stage
 from cdnet.parallel import map_ahead, map_concurrently, thread_pool, usable_cores
-from cdnet.report.tile_map import PatchMap, format_probability
+from cdnet.report.tile_map import PatchMap
 from cdnet.slide_io import inventory
 from cdnet.slide_io.slide_cache import CHANGED, SlideCache, is_unchanged
 from cdnet.slides.workers import TaskFailed, Workers
@@ -27,7 +27,7 @@ from cdnet.stages import predict
 from cdnet.store import tables
 from cdnet.store.keys import digest, file_digest
 from cdnet.store.uris import is_file, local_path
-from cdnet.wording import examples
+from cdnet.wording import examples, format_probability
 
 VERSION = 4
 TABLE, GEOJSON = "tiles.parquet", "qupath.geojson"

@@ -10,7 +10,7 @@ from sklearn.metrics import auc, balanced_accuracy_score, recall_score, roc_auc_
 from cdnet.config.evaluation import MilSettings
 from cdnet.errors import Refusal
 from cdnet.mil.calibration import Calibration, positive_class, reported_class
-from cdnet.mil.statistics import Estimate, ScoredSample, paired_difference, roc_curve
+from cdnet.statistics.classification import Estimate, ScoredSample, paired_difference, roc_curve
 
 
 def two(scores):
