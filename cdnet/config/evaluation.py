@@ -6,24 +6,50 @@ from pydantic import Field, model_validator
 
 from cdnet.config.section import Section
 
-Classifier = Literal["dsmil", "gated_attention", "mean_pooling"]
+Classifier = Literal["auto", "dsmil", "gated_attention", "light_attention", "transformer", "mean_pooling"]
 
 TITLES: dict[Classifier, str] = {
+    "auto": "Blend of light attention and mean pooling",
     "dsmil": "DSMIL",
     "gated_attention": "Gated attention",
-    "mean_pooling": "Mean pooling with logistic regression",
+    "light_attention": "Light attention",
+    "transformer": "Transformer",
+    "mean_pooling": "Mean pooling with a linear model",
 }
+ONE_BAG_PER_STEP = ("dsmil", "gated_attention")
+"""The networks that their papers train on one whole slide at a time."""
+
+_SHORT_TRAINING = {"epochs": 15, "lr": 1e-3, "weight_decay": 0, "keep_best_epoch": False}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "auto": _SHORT_TRAINING,
+    "gated_attention": {"lr": 1e-4, "weight_decay": 1e-5},
+    "light_attention": _SHORT_TRAINING,
+    "transformer": _SHORT_TRAINING | {"keep_best_epoch": True},
+}
+"""Where a classifier's defaults differ from DSMIL's."""
 
 
 class MilSettings(Section):
     classifier: Classifier = "dsmil"
-    """The model to train: dsmil, gated_attention or mean_pooling. Mean pooling is always scored too, as a baseline."""
+    """The model: auto (recommended), dsmil, gated_attention, light_attention, transformer or mean_pooling."""
+    bag: Literal["slide", "patient"] = "slide"
+    """With patient, all of a patient's slides form one bag, and get one prediction."""
     epochs: int = Field(40, ge=1)
-    """Passes over the training slides. The best epoch is kept, and gated attention stops five epochs after it."""
+    """Passes over the training slides. This default and the next three are DSMIL's: each classifier has its own."""
     lr: float = Field(2e-4, gt=0)
-    """Adam's initial learning rate, with cosine decay to a fortieth of it. The default for gated attention is 1e-4."""
+    """Adam's initial learning rate, with cosine decay to a fortieth of it."""
     weight_decay: float = Field(0.05, ge=0)
-    """The L2 penalty, added to the gradient. The default for gated attention is 1e-5."""
+    """The L2 penalty, added to the gradient."""
+    keep_best_epoch: bool = True
+    """Keep the weights of the epoch with the lowest validation loss, in place of the last ones."""
+    batch_size: int | None = Field(None, ge=1, le=4096)
+    """Bags per step. Default: up to 48, but 1 for dsmil and gated_attention unless the task is survival."""
+    sub_bag: int | None = Field(None, ge=0)
+    """The most patches of a bag in one step; 0 is all. Default: all at one bag per step, else half the median bag."""
+    whiten: bool = False
+    """Damp the 32 directions in which the features vary most."""
+    train_fraction: float = Field(1, gt=0, le=1)
+    """Learn from only this fraction of the training patients, to see how the score grows with the cohort."""
     decay_attention: bool = False
     """Apply weight decay to the attention layers too, as the paper does. At its rate, attention becomes uniform."""
     folds: int = Field(5, ge=2, le=100)
@@ -43,7 +69,7 @@ class MilSettings(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _gated_attention_defaults(cls, values: Any) -> Any:
-        if isinstance(values, dict) and str(values.get("classifier")).lower() == "gated_attention":
-            return {"lr": 1e-4, "weight_decay": 1e-5} | values
+    def _defaults_of_the_classifier(cls, values: Any) -> Any:
+        if isinstance(values, dict):
+            return _DEFAULTS.get(str(values.get("classifier")).lower(), {}) | values
         return values

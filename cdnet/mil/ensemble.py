@@ -1,109 +1,77 @@
-"""An ensemble of trained classifiers: scoring bags with it, saving it and loading it."""
+"""A trained model: an ensemble of K members, each of which adds up the logits of G parts."""
 
-import json
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
 
-from cdnet.errors import Refusal, check_version
-from cdnet.mil.networks import NETWORKS
-from cdnet.mil.networks.base import Layers, MilNetwork, StandardisedBag
-from cdnet.mil.networks.dsmil import QUERY
+from cdnet.mil.linear import Linear
+from cdnet.mil.stack import Stack
 
-VERSION = 2
+MODEL = "model"
+"""The method that is the model itself. The others are its baselines, under their names in a result."""
+MEAN_POOLING, COVARIATES = "mean_pooling", "covariates"
 
-Members = np.ndarray | slice
-"""Selects some of an ensemble's classifiers."""
+Chosen = np.ndarray | slice
+"""Selects some of an ensemble's members."""
 _ALL = slice(None)
 
 
 class BagScore(NamedTuple):
     """An ensemble's output for one bag. The logits are not calibrated."""
 
-    logits: np.ndarray
-    """(C,): the mean over the classifiers."""
-    attention_spread: float
-    """The fraction of the patches that the attention effectively covers."""
-    by_member: np.ndarray
-    """(K, C): each classifier's logits."""
+    by_part: np.ndarray
+    """(G, k, C): the logits of each part of each chosen member."""
+    by_member: dict[str, np.ndarray]
+    """(k, C) for each method."""
     attention: np.ndarray
-    """(C, N): the mean over the classifiers. It sums to 1 over the patches."""
+    """(C, N): the mean over the members' networks. It sums to 1 over the patches."""
+
+    @property
+    def logits(self) -> np.ndarray:
+        """(C,): the model's logits."""
+        return self.by_member[MODEL].mean(0)
+
+    @property
+    def attention_spread(self) -> float:
+        """The fraction of the patches that the attention effectively covers."""
+        entropy = -(self.attention * np.log(self.attention.clip(1e-30))).sum(1).max()
+        return min(1.0, math.exp(entropy) / self.attention.shape[1])
 
 
 @dataclass(frozen=True)
 class Ensemble:
-    """Classifier k has the parameters `weights[k]`, and reads a bag as (bag − `mean[k]`) × `gain[k]`."""
+    networks: list[Stack]
+    linear: dict[str, Linear]
+    """The parts that follow the networks: `MEAN_POOLING`, and `COVARIATES` if there are any."""
+    shares: dict[str, np.ndarray]
+    """For each method, (G, K): the factor by which each member multiplies each part's logits."""
 
-    network: MilNetwork
-    weights: Tensor
-    mean: Tensor
-    gain: Tensor
+    @property
+    def width(self) -> int:
+        return self.networks[0].network.width if self.networks else self.linear[MEAN_POOLING].mean.shape[1]
 
-    def score(self, bag: np.ndarray, members: Members = _ALL) -> BagScore:
-        logits = []
-        attention = torch.zeros(())
-        for layers, standardised in self._batches(bag, members):
-            scores = self.network(layers, standardised)
-            logits.append(scores.bag)
-            attention = attention + scores.attention.sum(0)
-        by_member = torch.cat(logits).double().cpu().numpy()
-        attention = (attention / len(by_member)).cpu()
-        entropy = torch.special.entr(attention).sum(1).min()
-        spread = min(1.0, math.exp(entropy) / len(bag))
-        return BagScore(by_member.mean(0), spread, by_member, attention.numpy())
+    def score(self, bag: np.ndarray, members: Chosen = _ALL, covariates: np.ndarray | None = None) -> BagScore:
+        """Scores a bag, (N, F). Without `covariates`, (D,), the patient has average ones."""
+        chosen = self._indices(members)
+        scores = [stack.score(bag, chosen) for stack in self.networks]
+        linear = self._linear_logits(bag.mean(0, np.float64, keepdims=True), chosen, covariates)
+        by_part = np.array([logits for logits, _ in scores] + [logits[:, 0] for logits in linear], float)
+        by_member = {name: np.einsum("gkc,gk->kc", by_part, shares[:, chosen]) for name, shares in self.shares.items()}
+        uniform = np.full((by_part.shape[2], len(bag)), 1 / len(bag), np.float32)
+        return BagScore(by_part, by_member, np.mean([attention for _, attention in scores] or [uniform], 0))
 
-    def patch_logits(self, bag: np.ndarray, members: Members = _ALL) -> np.ndarray:
-        """Returns (N, C): the mean logits that each patch would get if it were the whole bag."""
-        total = torch.zeros(())
-        for layers, standardised in self._batches(bag, members):
-            total = total + self.network.patch_logits(layers, standardised).sum(0)
-        return (total / len(self.mean[members])).cpu().numpy()
+    def patch_logits(self, bag: np.ndarray, members: Chosen = _ALL) -> np.ndarray:
+        """Returns (N, C): the logits that each patch would get if it were the whole bag of an average patient."""
+        chosen = self._indices(members)
+        parts = [stack.patch_logits(bag, chosen) for stack in self.networks] + self._linear_logits(bag, chosen, None)
+        shares = self.shares[MODEL][:, chosen] / len(chosen)
+        return np.einsum("gknc,gk->nc", np.broadcast_arrays(*parts), shares)
 
-    def _batches(self, bag: np.ndarray, members: Members) -> Iterator[tuple[Layers, StandardisedBag]]:
-        """Yields the selected classifiers in batches that fit in memory, each with its view of the bag."""
-        features = torch.from_numpy(bag).to(self.weights.device)
-        indices = torch.from_numpy(np.arange(len(self.weights))[members]).to(features.device)
-        for batch in indices.split(self.network.max_batch(features)):
-            weights, mean, gain = (part.index_select(0, batch) for part in (self.weights, self.mean, self.gain))
-            yield self.network.layers(weights), StandardisedBag(features, mean, gain)
+    def _indices(self, members: Chosen) -> np.ndarray:
+        return np.arange(self.shares[MODEL].shape[1])[members]
 
-    def save(self, path: Path) -> None:
-        tensors = {**self.network.layers(self.weights), "mean": self.mean, "gain": self.gain}
-        # The metadata is a single entry, because safetensors would write several in no fixed order.
-        about = {"cdnet": json.dumps({"version": VERSION, "classifier": self.network.NAME})}
-        save_file({name: tensor.cpu().clone().contiguous() for name, tensor in tensors.items()}, path, about)
-
-    @classmethod
-    def load(cls, path: Path) -> Self:
-        try:
-            with safe_open(path, "pt") as file:
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-                metadata = file.metadata()
-            about = json.loads(metadata["cdnet"] if metadata else '{"version": 1, "classifier": "dsmil"}')
-            check_version(path, about["version"], VERSION)
-            if about["version"] == 1:
-                tensors |= _from_version_1(tensors)
-            network = NETWORKS[about["classifier"]](tensors["mean"].shape[1], tensors["bag"].shape[2])
-            return cls(network, network.flatten(tensors), tensors["mean"], tensors["gain"])
-        except (OSError, SafetensorError, KeyError, ValueError) as error:
-            raise Refusal(f"The classifier {path} is missing or damaged: {error}") from None
-
-
-def _from_version_1(tensors: Layers) -> Layers:
-    """Converts a version 1 file. Its layers are transposed, and `first` joins the instance and hidden layers."""
-    layers: Layers = {}
-    for suffix in ("", "_bias"):
-        first = tensors["first" + suffix].mT
-        layers["instance" + suffix] = first[..., :-QUERY]
-        layers["hidden" + suffix] = first[..., -QUERY:]
-        layers["query" + suffix] = tensors["query" + suffix].mT
-        layers["bag" + suffix] = tensors["bag" + suffix].mT
-    return layers
+    def _linear_logits(self, rows: np.ndarray, chosen: np.ndarray, covariates: np.ndarray | None) -> list[np.ndarray]:
+        inputs = {MEAN_POOLING: rows, COVARIATES: np.array([[np.nan]]) if covariates is None else covariates[None]}
+        return [part.logits(inputs[name], chosen) for name, part in self.linear.items()]

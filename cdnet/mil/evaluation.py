@@ -1,159 +1,201 @@
-"""The evaluation protocol: train and calibrate without the test slides, then score the test slides once."""
+"""The evaluation protocol: train, blend and calibrate without the test slides, then score the test slides once."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import count
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from cdnet import compute
-from cdnet.cohort.splits import Case, Scheme, classes_of
-from cdnet.config.evaluation import MilSettings
-from cdnet.mil.bags import BagList, Subset
-from cdnet.mil.calibration import Calibration, positive_class
-from cdnet.mil.fitting import Fit, MemberSpec, fit, pooled
+from cdnet.checkpoints import Checkpoints
+from cdnet.cohort.splits import Case, Scheme
+from cdnet.mil.bags import Bags
+from cdnet.mil.batches import Batches
+from cdnet.mil.blending import blend
+from cdnet.mil.ensemble import COVARIATES, MEAN_POOLING, MODEL, Ensemble
+from cdnet.mil.fitting import fit
 from cdnet.mil.folds import OuterFold, in_any_development, in_any_test, outer_folds
+from cdnet.mil.linear import Linear, fit_linear
+from cdnet.mil.members import Members
+from cdnet.mil.recipes import recipes_for
 from cdnet.mil.sites import SitePlan, hold_out_sites, site_alone
+from cdnet.tasks.base import Task
+from cdnet.tasks.predictions import Calibration, Predictions
+
+
+@dataclass(frozen=True)
+class Method:
+    """The predictions of the model, or of one of its baselines."""
+
+    calibration: Calibration
+    """The calibration of the whole ensemble, for use on new slides."""
+    validation: Predictions
+    """Each bag is scored by the members that validated on it, if any did."""
+    test: Predictions
+    """Each test bag is scored by members, shares and a calibration that never saw its patient."""
+    everything: Predictions
+    """A bag's test prediction, or else its validation prediction, or else that of the whole ensemble."""
 
 
 @dataclass(frozen=True)
 class ScoredEnsemble:
-    """The trained classifiers of all outer folds, and their predictions for the cohort."""
+    """The trained members of all outer folds, and their predictions for the cohort."""
 
-    fit: Fit
+    ensemble: Ensemble
     fold_of: np.ndarray
-    """(K,): the outer fold that each classifier was trained for."""
-    calibration: Calibration
-    """The calibration of the whole ensemble, for use on new slides."""
-    probabilities: np.ndarray
-    """(B, C). A test slide is scored by classifiers and a calibration that never saw its patient.
-
-    A training slide is scored by the classifiers that validated on it, or by all of them if none did.
-    """
+    """(K,): the outer fold that each member was trained for."""
+    validation_loss: np.ndarray
+    """(epochs, K) of the first network, or (penalties, K) if the model is mean pooling."""
+    methods: dict[str, Method]
+    """`MODEL` and `floor`, and with covariates also `clinical_alone` and `features_alone`."""
     attention_spread: np.ndarray
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The model, and each method's probabilities, (B, C). They are NaN for slides that the method does not test."""
-
-    classes: list[str]
-    labels: np.ndarray
     model: ScoredEnsemble
-    in_distribution: np.ndarray
-    """The main result: the model on the project's own test slides."""
-    baseline: np.ndarray
-    """Mean pooling on the same slides."""
-    site_alone: np.ndarray
     site_plan: SitePlan
-    site_held_out: np.ndarray
-    site_held_out_baseline: np.ndarray
-    means: np.ndarray
-    """(B, F): each slide's mean features."""
+    by_site: dict[str, Predictions]
+    """The test predictions of `site_alone` and, if they exist, of `site_held_out` and `site_held_out_floor`."""
 
 
 def evaluate(
-    bags: BagList, cases: Sequence[Case], scheme: Scheme, settings: MilSettings, progress: Callable[[int, int], None]
+    bags: Bags,
+    cases: Sequence[Case],
+    scheme: Scheme,
+    task: Task,
+    covariates: np.ndarray | None = None,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+    checkpoints: Path | None = None,
 ) -> Evaluation:
     """Trains and scores the model and its baselines. `progress` is called with the epochs done and their total."""
-    classes = classes_of(cases)
-    labels = np.array([classes.index(case.label) for case in cases])
-    positive = positive_class(classes, settings)
-    folds = outer_folds(cases, scheme, settings)
-    site_plan = hold_out_sites(cases, folds, settings)
-    means = pooled(bags)
-    mean_pooling = settings.model_copy(update={"classifier": "mean_pooling"})
-    epochs = count(1)
-    total = settings.epochs * (2 if site_plan.folds else 1)
-
-    def with_baseline(folds: Sequence[OuterFold]) -> tuple[ScoredEnsemble, np.ndarray, np.ndarray]:
-        """Returns the trained model, its test probabilities, and those of mean pooling."""
-        model = baseline = train_and_score(
-            bags, labels, positive, folds, settings, lambda: progress(next(epochs), total)
-        )
-        if settings != mean_pooling:
-            baseline = train_and_score(means, labels, positive, folds, mean_pooling)
-        tested = in_any_test(folds)[:, None]
-        return model, np.where(tested, model.probabilities, np.nan), np.where(tested, baseline.probabilities, np.nan)
-
-    if settings == mean_pooling:  # The networks record their own device. As a mere baseline, this records none.
-        compute.note("devices", "cpu")
+    folds = outer_folds(cases, scheme, task)
+    site_plan = hold_out_sites(cases, folds, task)
+    trainer = _Trainer(bags, cases, task, covariates, folds, checkpoints)
+    total = task.mil.epochs * max(1, len(trainer.recipes)) * (2 if site_plan.folds else 1)
     progress(0, total)
-    model, in_distribution, baseline = with_baseline(folds)
-    if site_plan.folds:
-        _, held_out, held_out_baseline = with_baseline(site_plan.folds)
-    elif site_plan.already_held_out:
-        held_out, held_out_baseline = in_distribution, baseline
-    else:
-        held_out = held_out_baseline = np.full_like(baseline, np.nan)
+    model = trainer.train_and_score(folds, lambda done: progress(done, total))
+    by_site = {"site_alone": site_alone(cases, folds, task)}
+    if site_plan.folds or site_plan.already_held_out:
+        held_out = model
+        if site_plan.folds:
+            held_out = trainer.train_and_score(site_plan.folds, lambda done: progress(done, total))
+        by_site["site_held_out"] = held_out.methods[MODEL].test
+        by_site["site_held_out_floor"] = held_out.methods["floor"].test
     progress(total, total)
-    return Evaluation(
-        classes=classes,
-        labels=labels,
-        model=model,
-        in_distribution=in_distribution,
-        baseline=baseline,
-        site_alone=site_alone(cases, labels, folds, settings.seed),
-        site_plan=site_plan,
-        site_held_out=held_out,
-        site_held_out_baseline=held_out_baseline,
-        means=means[:, 0],
-    )
+    return Evaluation(model, site_plan, by_site)
 
 
-def train_and_score(
-    bags: BagList,
-    labels: np.ndarray,
-    positive: int | None,
-    folds: Sequence[OuterFold],
-    settings: MilSettings,
-    on_epoch: Callable[[], None] = lambda: None,
-) -> ScoredEnsemble:
-    """Trains the classifiers of all outer folds together, calibrates them, and scores every slide."""
-    fold_of, trains, validates = _member_splits(folds, settings)
-    seeds = np.random.SeedSequence(settings.seed).generate_state(len(fold_of)).tolist()
-    # Slides that no classifier learns from are left out altogether, so that they cannot change the shuffling.
-    used = np.flatnonzero(in_any_development(folds))
-    members = list(map(MemberSpec, trains[:, used], validates[:, used], seeds))
-    outputs = np.arange(labels.max() + 1) if positive is None else positive
-    fitted = fit(Subset(bags, used), labels[used, None] == outputs, members, settings, on_epoch)
+class _Trainer:
+    """Trains the model on any outer folds of one cohort."""
 
-    validated = validates.any(0)
-    validation_logits = np.zeros((*validates.shape, fitted.ensemble.network.outputs))  # (K, B, C)
-    spreads = np.zeros(len(bags))
-    for slide in np.flatnonzero(validated).tolist():
-        score = fitted.ensemble.score(bags[slide], validates[:, slide])
-        validation_logits[validates[:, slide], slide] = score.by_member
-        spreads[slide] = score.attention_spread
+    def __init__(
+        self,
+        bags: Bags,
+        cases: Sequence[Case],
+        task: Task,
+        covariates: np.ndarray | None,
+        folds: Sequence[OuterFold],
+        checkpoints: Path | None,
+    ) -> None:
+        self.recipes = recipes_for(task, bags.sizes[in_any_development(folds)])
+        self._bags = bags
+        self._batches = Batches(bags)
+        self._task = task
+        self._truth = task.truth([case.label for case in cases])
+        self._covariates = covariates
+        self._checkpoints = checkpoints
+        self._networks_done = 0
+        if not self.recipes:  # A network records its own device.
+            compute.note("devices", "cpu")
 
-    def mean_validation_logits(chosen: np.ndarray) -> np.ndarray:
-        """Returns (B, C): each slide's mean logits from the chosen classifiers that validated on it."""
-        return validation_logits[chosen].sum(0) / np.maximum(1, validates[chosen].sum(0))[:, None]
+    def train_and_score(self, folds: Sequence[OuterFold], on_epoch: Callable[[int], None]) -> ScoredEnsemble:
+        task = self._task
+        repeats = task.mil.seeds if self.recipes else 1
+        members = Members.of(folds, repeats, task.mil.seed)
+        fits = []
+        for recipe in self.recipes:
+            before = self._networks_done * recipe.epochs
+            folder = self._checkpoints
+            with closing(Checkpoints(folder, f"{self._networks_done:016x}")) if folder else nullcontext() as kept:
+                fits.append(
+                    fit(self._batches, task, self._truth, members, recipe, lambda n, b=before: on_epoch(b + n), kept)
+                )
+            self._networks_done += 1
+        linear = {}
+        linear[MEAN_POOLING], by_penalty = self._fit_linear(self._bags.moments[0], members, repeats)
+        if self._covariates is not None:
+            linear[COVARIATES], _ = self._fit_linear(self._covariates, members, repeats)
 
-    def calibrate(chosen: np.ndarray) -> Calibration:
-        slides = validates[chosen].any(0)
-        return Calibration.fit(mean_validation_logits(chosen)[slides], labels[slides], positive)
+        ones = np.ones((len(fits) + len(linear), len(members)))
+        ensemble = Ensemble([each.stack for each in fits], linear, {MODEL: ones})
+        logits, spreads = self._score(ensemble, members, folds)
+        shares = self._shares(logits, members, len(fits))
+        methods = {
+            name: _method(task, self._truth, folds, members, np.einsum("gkbc,gk->kbc", logits, own))
+            for name, own in shares.items()
+        }
+        history = fits[0].validation_loss if fits else by_penalty
+        return ScoredEnsemble(replace(ensemble, shares=shares), members.fold_of, history, methods, spreads)
 
-    def predict(slides: np.ndarray, chosen: np.ndarray, calibration: Calibration) -> None:
-        for slide in np.flatnonzero(slides).tolist():
-            logits[slide], spreads[slide], *_ = fitted.ensemble.score(bags[slide], chosen)
-        probabilities[slides] = calibration.probabilities(logits[slides])
+    def _fit_linear(self, rows: np.ndarray, members: Members, repeats: int) -> tuple[Linear, np.ndarray]:
+        """A linear model has no seed, so the members of one validation fold get copies of one."""
+        linear, losses = fit_linear(rows, self._task, self._truth, members[::repeats])
+        return Linear(*(part.repeat(repeats, 0) for part in vars(linear).values())), losses
 
-    everyone = np.ones(len(members), bool)
-    overall = calibrate(everyone)
-    logits = mean_validation_logits(everyone)
-    probabilities = overall.probabilities(logits)
-    predict(~validated & ~in_any_test(folds), everyone, overall)
+    def _score(self, ensemble: Ensemble, members: Members, folds: Sequence[OuterFold]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the logits, (G, K, B, C), of the members that test or validate on each bag, and its attention spread."""
+        tests = np.array([folds[number].test for number in members.fold_of])
+        logits = np.zeros((*ensemble.shares[MODEL].shape, len(self._bags), self._task.outputs))
+        spreads = np.zeros(len(self._bags))
+        for index in range(len(self._bags)):
+            bag = self._bags[index]
+            covariates = None if self._covariates is None else self._covariates[index]
+            groups = [own for own in (members.validates[:, index], tests[:, index]) if own.any()]
+            for chosen in groups or [np.ones(len(members), bool)]:
+                score = ensemble.score(bag, chosen, covariates)
+                logits[:, chosen, index] = score.by_part
+                spreads[index] = score.attention_spread
+        return logits, spreads
+
+    def _shares(self, logits: np.ndarray, members: Members, networks: int) -> dict[str, np.ndarray]:
+        """Returns each method's shares, (G, K). Each outer fold sets its own, on its own validation bags."""
+        only = np.eye(len(logits))
+        # Mean pooling follows the networks. It is part of the recommended recipe, and otherwise only the baseline.
+        of_features = only[: networks + (self._task.mil.classifier in ("auto", MEAN_POOLING))]
+        by_member = []
+        for number in np.unique(members.fold_of):
+            own = members.fold_of == number
+            validated = members[own].validates.any(0)
+            parts = members[own].out_of_fold(logits[:, own])[:, validated]
+
+            def blended(candidates: np.ndarray, parts: np.ndarray = parts, rows: np.ndarray = validated) -> np.ndarray:
+                return blend(self._task, np.tensordot(candidates, parts, 1), self._truth[rows]) @ candidates
+
+            shares = {MODEL: blended(of_features), "floor": only[networks]}
+            if self._covariates is not None:
+                shares |= {"features_alone": shares[MODEL], "clinical_alone": only[-1]}
+                shares[MODEL] = blended(np.array([shares[MODEL], only[-1]]))
+            by_member += [shares] * own.sum()
+        return {name: np.stack([shares[name] for shares in by_member], 1) for name in by_member[0]}
+
+
+def _method(task: Task, truth: np.ndarray, folds: Sequence[OuterFold], members: Members, logits: np.ndarray) -> Method:
+    """Calibrates one method's `logits`, (K, B, C), and turns them into predictions."""
+
+    def calibrate(chosen: np.ndarray | slice) -> Calibration:
+        own = members[chosen]
+        validated = own.validates.any(0)
+        return task.calibrate(own.out_of_fold(logits[chosen])[validated], truth[validated], truth[own.known])
+
+    overall = calibrate(slice(None))
+    everything = task.predict(overall, logits.mean(0))
+    validation, test = everything.blank(len(truth)), everything.blank(len(truth))
+    validated = members.validates.any(0)
+    everything[validated] = validation[validated] = task.predict(overall, members.out_of_fold(logits)[validated])
     for number, fold in enumerate(folds):
-        predict(fold.test, fold_of == number, calibrate(fold_of == number))
-    return ScoredEnsemble(fitted, fold_of, overall, probabilities, spreads)
-
-
-def _member_splits(folds: Sequence[OuterFold], settings: MilSettings) -> tuple[np.ndarray, ...]:
-    """Returns each classifier's outer fold, (K,), its training slides, (K, B), and its validation slides, (K, B)."""
-    seeds = 1 if settings.classifier == "mean_pooling" else settings.seeds
-    splits = []
-    for number, fold in enumerate(folds):
-        for validation in fold.validations:
-            splits += [(number, fold.development & ~validation, validation)] * seeds
-    return tuple(map(np.array, zip(*splits, strict=True)))
+        own = members.fold_of == number
+        test[fold.test] = task.predict(calibrate(own), logits[own][:, fold.test].mean(0))
+    everything[in_any_test(folds)] = test[in_any_test(folds)]
+    return Method(overall, validation, test, everything)

@@ -1,182 +1,195 @@
-"""Trains the classifiers of every fold and seed together, on one bag at each step."""
+"""Trains one network for every member of an ensemble. The members take their steps together, on the same batches."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
-from itertools import compress, count
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
-from cdnet import compute, hardware
-from cdnet.config.evaluation import MilSettings
+from cdnet import hardware
+from cdnet.checkpoints import Checkpoints
 from cdnet.errors import Refusal
-from cdnet.mil.bags import BagList, evenly_spaced
-from cdnet.mil.ensemble import Ensemble
+from cdnet.mil.batches import Batches
+from cdnet.mil.members import Members
 from cdnet.mil.networks import NETWORKS
-from cdnet.mil.networks.base import MilNetwork
-from cdnet.mil.networks.mean_pooling import MeanPooling
-from cdnet.mil.stepping import MemberIndices, RecordedStepper, Stepper
+from cdnet.mil.networks.base import Scores
+from cdnet.mil.recipes import Recipe
+from cdnet.mil.stack import Stack
+from cdnet.mil.standardisation import Standardisation, means_and_gains, whitened, without_whitening
+from cdnet.mil.stepping import RecordedStepper, Step, Stepper, mean_loss
+from cdnet.tasks.base import Task
 
 _FINAL_LR_RATIO = 1 / 40
 _ADAM_COST_IN_PATCHES = 10
 _MIN_PRODUCTS_FOR_THREADS = 10**7
-
-
-class MemberSpec(NamedTuple):
-    """One classifier to train: its training and validation bags, as (B,) masks, and the seed of its weights."""
-
-    trains: np.ndarray
-    validates: np.ndarray
-    seed: int
+_WHITENING_PATCHES = 8192
+_VALIDATION_PATCHES_AT_ONCE = 2048
+_SECONDS_BETWEEN_CHECKPOINTS = 60
 
 
 @dataclass(frozen=True)
 class Fit:
-    ensemble: Ensemble
+    stack: Stack
     validation_loss: np.ndarray
-    """(epochs, K), or (penalties, K) for mean pooling. Each classifier keeps the weights of its lowest loss.
-
-    A classifier that stopped early repeats its last value.
-    """
+    """(epochs, K). A member that stopped early repeats its last value."""
 
 
 def fit(
-    bags: BagList,
-    targets: np.ndarray,
-    members: Sequence[MemberSpec],
-    settings: MilSettings,
-    on_epoch: Callable[[], None] = lambda: None,
+    batches: Batches,
+    task: Task,
+    truth: np.ndarray,
+    members: Members,
+    recipe: Recipe,
+    on_epoch: Callable[[int], None] = lambda done: None,
+    checkpoints: Checkpoints | None = None,
 ) -> Fit:
-    """Trains the members on `targets`, (B, C). Each gets the weights that it would get if trained alone."""
-    network = NETWORKS[settings.classifier](bags[0].shape[1], targets.shape[1])
-    if isinstance(network, MeanPooling):
-        return _fit_baseline(network, pooled(bags), targets, members)
-    with _threads_for(network, bags, len(members)):
-        return _fit_by_adam(network, bags, targets, members, settings, on_epoch)
+    """Trains the members, or resumes their training from a checkpoint. The result is the same either way."""
+    # Only the bags that some member learns from are shuffled, so test bags cannot change the result.
+    used = np.flatnonzero(members.known)
+    with torch.random.fork_rng([batches.device] if batches.device.type == "cuda" else []):
+        training = _Training(batches, task, truth, members, recipe, used)
+        if checkpoints and (data := checkpoints.newest()):
+            training.restore(safetensors.torch.load(data))
+        started = saved = time.monotonic()
+        with _threads_for(training.stack, batches.bags.sizes[used], recipe):
+            while not training.is_finished:
+                training.run_epoch()
+                now = time.monotonic()
+                if checkpoints and now - (started if training.is_finished else saved) > _SECONDS_BETWEEN_CHECKPOINTS:
+                    checkpoints.save(training.snapshot(), training.epoch)
+                    saved = now
+                on_epoch(training.epoch)
+    return Fit(replace(training.stack, weights=training.kept_weights), training.history[: training.epoch].numpy())
 
 
-def pooled(bags: BagList) -> np.ndarray:
-    """Returns (B, 1, F): each bag's mean, as a bag of one patch."""
-    return np.stack([bags[index].mean(0, np.float64, keepdims=True).astype(np.float32) for index in range(len(bags))])
+class _Training:
+    """The state of a training, and its epochs."""
+
+    def __init__(
+        self, batches: Batches, task: Task, truth: np.ndarray, members: Members, recipe: Recipe, used: np.ndarray
+    ) -> None:
+        self._batches = batches
+        self._members = members
+        self._recipe = recipe
+        self._used = used
+        self.stack = _untrained(batches, task.outputs, members, recipe, used)
+        hardware.note_work(batches.device, self.stack.weights.dtype)
+        self._stepper = (RecordedStepper if self.stack.weights.is_cuda else Stepper)(self.stack, task, recipe)
+        self._loss = partial(mean_loss, task, self.stack.network.SIGMOID)
+        self._targets, self._weights = (self._on_device(part) for part in members.targets(task, truth))
+        self._training_weights = self._weights * self._on_device(members.trains)
+        self.epoch = 0
+        self.kept_weights = self.stack.weights.clone()
+        self.history = torch.zeros(recipe.epochs, len(members))
+
+    @property
+    def is_finished(self) -> bool:
+        return self.epoch == self._recipe.epochs or not self._active.any()
+
+    @property
+    def _active(self) -> np.ndarray:
+        """(K,): the members that have not stopped early."""
+        if not (self.epoch and self._recipe.keep_best_epoch):
+            return np.ones(len(self._members), bool)
+        return self.epoch - self.history[: self.epoch].numpy().argmin(0) <= self.stack.network.PATIENCE
+
+    def run_epoch(self) -> None:
+        active = self._active
+        self._train(active)
+        losses = self.history[self.epoch]
+        losses.copy_(self.history[self.epoch - 1])
+        self.stack.network.eval()
+        losses[active] = torch.stack([self._validate(member) for member in np.flatnonzero(active).tolist()]).cpu()
+        self.epoch += 1
+        if not losses.isfinite().all():
+            raise Refusal(
+                f"The slide classifier's loss is not finite in epoch {self.epoch}. "
+                f"Lower mil.lr from {self._recipe.lr:g}."
+            )
+        is_best = self.history[: self.epoch].numpy().argmin(0) == self.epoch - 1
+        kept = np.flatnonzero(is_best | (not self._recipe.keep_best_epoch)).tolist()
+        self.kept_weights[kept] = self.stack.weights[kept]
+
+    def _train(self, active: np.ndarray) -> None:
+        recipe = self._recipe
+        rng = np.random.default_rng([recipe.seed, self.epoch])
+        order = rng.permutation(self._used)
+        torch.manual_seed(rng.integers(2**63))  # for dropout
+        cosine = (1 + math.cos(math.pi * self.epoch / recipe.epochs)) / 2
+        self._stepper.lr.fill_(recipe.lr * (_FINAL_LR_RATIO + (1 - _FINAL_LR_RATIO) * cosine))
+        self.stack.network.train()
+        for indices in np.array_split(order, math.ceil(len(order) / recipe.batch_size)):
+            batch = self._batches.take(indices, recipe.sub_bag, rng)
+            if learning := np.flatnonzero(self._members.trains[:, indices].any(1) & active).tolist():
+                columns = self._on_device(indices)
+                labels = (part.index_select(1, columns) for part in (self._targets, self._training_weights))
+                self._stepper.train(tuple(learning), Step(*batch, *labels))
+
+    def _validate(self, member: int) -> Tensor:
+        """Returns the member's loss on all its validation bags together, as Cox's loss needs."""
+        most = self._recipe.sub_bag
+        sizes = self._batches.bags.sizes.clip(max=most)
+        own = np.flatnonzero(self._members.validates[member])
+        own = own[np.argsort(-sizes[own], kind="stable")]  # Bags of similar sizes need little padding.
+        rows = self._on_device(np.array([member]))
+        layers = self.stack.layers(self.stack.weights[member, None])
+        heads = []
+        first = 0
+        while first < len(own):
+            last = first + max(1, _VALIDATION_PATCHES_AT_ONCE // sizes[own[first]])
+            scores = self.stack.run(layers, rows, *self._batches.take(own[first:last], most))
+            heads.append(torch.cat([scores.logits, *scores.auxiliary]))
+            first = last
+        logits, *auxiliary = torch.cat(heads, 1)
+        columns = self._on_device(own)
+        scores = Scores(logits, torch.empty(0), tuple(auxiliary))
+        return self._loss(scores, self._targets[member, columns], self._weights[member, columns])
+
+    def snapshot(self) -> dict[str, Tensor]:
+        return {name: part.clone() for name, part in self._state().items()} | {"epoch": torch.tensor(self.epoch)}
+
+    def restore(self, snapshot: dict[str, Tensor]) -> None:
+        for name, part in self._state().items():
+            part.copy_(snapshot[name])
+        self.epoch = int(snapshot["epoch"])
+
+    def _state(self) -> dict[str, Tensor]:
+        adam = dict(zip(("weights", "first_moments", "second_moments", "steps"), self._stepper.state, strict=True))
+        return adam | {"kept_weights": self.kept_weights, "history": self.history}
+
+    def _on_device(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._batches.device)
+
+
+def _untrained(batches: Batches, outputs: int, members: Members, recipe: Recipe, used: np.ndarray) -> Stack:
+    rows = []
+    for seed in members.seeds.tolist():
+        torch.manual_seed(seed + recipe.seed)
+        network = NETWORKS[recipe.network](batches.bags.width, outputs)
+        network.initialise()
+        rows.append(torch.nn.utils.parameters_to_vector(network.parameters()).detach())
+    standardisation = without_whitening(*map(torch.from_numpy, means_and_gains(*batches.bags.moments, members.trains)))
+    if recipe.whiten:
+        sample = batches.take(used, math.ceil(_WHITENING_PATCHES / len(used))).features.cpu()
+        standardisation = whitened(standardisation, sample, members.trains[:, used])
+    on_device = Standardisation(*(part.to(batches.device) for part in standardisation))
+    return Stack(network, torch.stack(rows).to(batches.device), on_device)
 
 
 @contextmanager
-def _threads_for(network: MilNetwork, bags: BagList, members: int) -> Iterator[None]:
+def _threads_for(stack: Stack, sizes: np.ndarray, recipe: Recipe) -> Iterator[None]:
     """Uses one thread for small steps, where coordinating threads costs more than it saves."""
-    patches = np.mean([len(bags[index]) for index in evenly_spaced(len(bags), 16)])
+    patches = recipe.batch_size * sizes.clip(max=recipe.sub_bag).mean()
     threads = torch.get_num_threads()
-    if (patches + _ADAM_COST_IN_PATCHES) * network.size * members < _MIN_PRODUCTS_FOR_THREADS:
+    if (patches + _ADAM_COST_IN_PATCHES) * stack.weights.numel() < _MIN_PRODUCTS_FOR_THREADS:
         torch.set_num_threads(1)
     try:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-def _fit_baseline(network: MeanPooling, means: np.ndarray, targets: np.ndarray, members: Sequence[MemberSpec]) -> Fit:
-    mean, gain = _standardisation(means, members)
-    weights, losses = [], []
-    for k, member in enumerate(members):
-        standardised = (means[:, 0].astype(float) - mean[k]) * gain[k]
-        row, loss = network.regress(standardised, targets, member.trains, member.validates)
-        weights.append(row)
-        losses.append(loss)
-    ensemble = Ensemble(network, torch.stack(weights), torch.from_numpy(mean), torch.from_numpy(gain))
-    return Fit(ensemble, np.stack(losses, 1))
-
-
-def _fit_by_adam(
-    network: MilNetwork,
-    bags: BagList,
-    targets: np.ndarray,
-    members: Sequence[MemberSpec],
-    settings: MilSettings,
-    on_epoch: Callable[[], None],
-) -> Fit:
-    weights = torch.stack([network.initial_weights(member.seed) for member in members])
-    weights = weights.to("cuda" if hardware.count_gpus() else "cpu")
-    device = weights.device
-    hardware.note_work(device, weights.dtype)
-    mean, gain = (torch.from_numpy(part).to(device) for part in _standardisation(bags, members))
-    ensemble = Ensemble(network, weights, mean, gain)
-    stepper = (RecordedStepper if weights.is_cuda else Stepper)(ensemble, settings)
-    load_bag = _loader(bags, device)
-    target = list(torch.from_numpy(targets).to(device, torch.float32))
-    trains = np.stack([member.trains for member in members], 1)  # (B, K)
-    validates = np.stack([member.validates for member in members], 1)
-
-    rng = np.random.default_rng(settings.seed)
-    best_weights = weights.clone()
-    best_loss = np.full(len(members), np.inf)
-    best_epoch = np.zeros(len(members))
-    losses = np.zeros(len(members))
-    history = []
-    for epoch in range(settings.epochs):
-        active = epoch - best_epoch <= network.PATIENCE
-        if not active.any():
-            break
-        cosine = (1 + math.cos(math.pi * epoch / settings.epochs)) / 2
-        stepper.lr.fill_(settings.lr * (_FINAL_LR_RATIO + (1 - _FINAL_LR_RATIO) * cosine))
-        training = _members_by_bag(trains & active)
-        for index in rng.permutation(len(bags)).tolist():
-            if training[index]:
-                stepper.train(training[index], load_bag(index), target[index])
-
-        total = stepper.validation_loss.zero_()
-        for index, validating in enumerate(_members_by_bag(validates & active)):
-            if validating:
-                stepper.validate(validating, load_bag(index), target[index])
-        if not total.isfinite().all():
-            raise Refusal(
-                f"The slide classifier's loss is not finite in epoch {epoch + 1}. Lower mil.lr from {settings.lr:g}."
-            )
-        losses = np.where(active, total.cpu().numpy() / validates.sum(0), losses)
-        improved = np.flatnonzero(losses < best_loss).tolist()
-        best_weights[improved] = weights[improved]
-        best_loss[improved] = losses[improved]
-        best_epoch[improved] = epoch
-        history.append(losses)
-        on_epoch()
-    return Fit(replace(ensemble, weights=best_weights), np.array(history))
-
-
-def _members_by_bag(mask: np.ndarray) -> list[MemberIndices]:
-    """Converts a (B, K) mask into the indices of each bag's classifiers."""
-    return [tuple(compress(count(), row)) for row in mask.tolist()]
-
-
-def _loader(bags: BagList, device: torch.device) -> Callable[[int], Tensor]:
-    """Returns a function that puts a bag on the device. Bags stay on a GPU if it has room for them all."""
-
-    def load(index: int) -> Tensor:
-        return torch.from_numpy(bags[index]).to(device)
-
-    if device.type == "cpu":
-        return load
-    if sum(bags[index].nbytes for index in range(len(bags))) < hardware.free_memory(device) / 3:
-        return cache(load)
-    compute.fall_back("The features exceed a third of the GPU's memory, so each step copies its bag there.")
-    return load
-
-
-def _standardisation(bags: BagList, members: Sequence[MemberSpec]) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each classifier's feature means and 1 / standard deviations, both (K, F).
-
-    They come from its own training bags only, and every bag has the same weight whatever its size.
-    """
-    trains = np.stack([member.trains for member in members])
-    sums, squares = np.zeros((2, len(trains), bags[0].shape[1]))
-    for index in np.flatnonzero(trains.any(0)).tolist():
-        bag = bags[index]
-        sums[trains[:, index]] += bag.mean(0, dtype=np.float64)
-        squares[trains[:, index]] += np.einsum("nf,nf->f", bag, bag, dtype=np.float64) / len(bag)
-    mean, square = (total / trains.sum(1, keepdims=True) for total in (sums, squares))
-    deviation = np.sqrt(np.maximum(square - mean**2, 0))
-    varies = deviation > 1e-6 * np.abs(mean)  # A feature that is constant in training gets a gain of 0.
-    gain = np.divide(1, deviation, out=np.zeros_like(mean), where=varies)
-    return mean.astype(np.float32), gain.astype(np.float32)

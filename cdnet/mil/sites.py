@@ -13,9 +13,10 @@ from cdnet.cohort.hospitals import ADD_THE_TABLE
 from cdnet.cohort.splits import Case
 from cdnet.cohort.stratify import stratify
 from cdnet.cohort.text import normalize_name
-from cdnet.config.evaluation import MilSettings
 from cdnet.errors import Refusal
 from cdnet.mil.folds import OuterFold, in_any_development, in_any_test, outer_fold
+from cdnet.tasks.base import Task
+from cdnet.tasks.predictions import Predictions
 from cdnet.wording import count, examples
 
 _MIN_MEMBERS = 2
@@ -33,7 +34,7 @@ class SitePlan(NamedTuple):
     """Whether the project's own split already holds out every test site."""
 
 
-def hold_out_sites(cases: Sequence[Case], folds: Sequence[OuterFold], settings: MilSettings) -> SitePlan:
+def hold_out_sites(cases: Sequence[Case], folds: Sequence[OuterFold], task: Task) -> SitePlan:
     """Plans outer folds that score the test slides of `folds` again, with classifiers that never saw their site.
 
     These classifiers learn only from slides that those of `folds` learn from, and there are about as many of them.
@@ -54,15 +55,15 @@ def hold_out_sites(cases: Sequence[Case], folds: Sequence[OuterFold], settings: 
         return SitePlan([], "No test slide has a site, so performance at a new site could not be estimated.")
     if known.all() and not _shares_sites(sites, folds):
         return SitePlan([], "Every test slide comes from a site that its classifiers were not trained on.", True)
-    if not settings.site_folds:
+    if not task.mil.site_folds:
         return SitePlan([], "Performance at a new site was not estimated, because mil.site_folds=0.")
 
     development = known & in_any_development(folds)
     members = sum(len(fold.validations) for fold in folds)
-    most_groups = min(max(settings.site_folds, 2), n_sites)
+    most_groups = min(max(task.mil.site_folds, 2), n_sites)
     for n_groups in range(most_groups, 1, -1):
-        groups = _grouped_folds(cases, sites, n_groups, settings.seed)
-        site_folds = _site_folds(cases, groups, tested, development, settings)
+        groups = _grouped_folds(task.stratified(cases), sites, n_groups, task.mil.seed)
+        site_folds = _site_folds(cases, groups, tested, development, task)
         if not site_folds:
             continue
         per_fold = max(_MIN_MEMBERS, math.ceil(members / len(site_folds)))
@@ -77,44 +78,46 @@ def hold_out_sites(cases: Sequence[Case], folds: Sequence[OuterFold], settings: 
 
     labels = np.array([case.label for case in cases])
     confined = [label for label in np.unique(labels) if len(set(sites[development & (labels == label)])) < 2]
-    if confined:
+    if confined and task.classes:
         cause = (
             f"the training slides of class {examples(confined)} come from one site, "
             "so the effects of site and class cannot be separated"
         )
     else:
-        cause = "the remaining sites would have too few patients of some class for training and validation"
+        cause = f"the remaining sites would have too few patients of some {'class' if task.classes else 'outcome'} for training and validation"
     return SitePlan([], f"Sites cannot be held out: {cause}.")
 
 
-def site_alone(cases: Sequence[Case], labels: np.ndarray, folds: Sequence[OuterFold], seed: int) -> np.ndarray:
-    """Predicts each test slide's class, (B, C), as the class frequencies among the training patients of its site.
+def site_alone(cases: Sequence[Case], folds: Sequence[OuterFold], task: Task) -> Predictions:
+    """Predicts each test slide from the outcomes of its site's training patients, such as their class frequencies.
 
-    A row is NaN if the slide is not tested or has no site. Every row is NaN if there are fewer than two sites.
+    A slide with no site gets no prediction, and neither does any slide if there are fewer than two sites.
     """
     sites = _sites(cases)
     known = sites != ""
     patients = _patients(cases)
-    probabilities = np.full((len(cases), labels.max() + 1), np.nan)
+    truth = task.truth([case.label for case in cases])
+    predictions = Predictions.of(task.ideal_values(truth, np.ones(len(cases), bool))).blank(len(cases))
     if len(set(sites[known])) < 2:
-        return probabilities
+        return predictions
     if _shares_sites(sites, folds):
         splits = [(fold.test, fold.development) for fold in folds]
     else:
         # A split that keeps sites apart would hide what they reveal, so folds of patients are used instead.
-        tested = in_any_test(folds)
-        splits = [(group & tested, ~group) for group in _grouped_folds(cases, patients, _SITE_ALONE_FOLDS, seed)]
+        groups = _grouped_folds(task.stratified(cases), patients, _SITE_ALONE_FOLDS, task.mil.seed)
+        splits = [(group & in_any_test(folds), ~group) for group in groups]
     _, site_index = np.unique(sites, return_inverse=True)
     for test, training in splits:
-        counts = np.zeros((site_index.max() + 1, probabilities.shape[1]))
-        for _, site, label in set(zip(patients[training], site_index[training], labels[training], strict=True)):
-            counts[site, label] += 1
-        # Each site gets one pseudo-patient with the cohort's class mix, in case it has no training patients.
-        prior = counts.sum(0) + 1
-        counts += prior / prior.sum()
-        frequencies = counts / counts.sum(1, keepdims=True)
-        probabilities[test & known] = frequencies[site_index[test & known]]
-    return probabilities
+        # A patient's slides with the same site and label count once.
+        distinct = {(patients[row], sites[row], cases[row].label): row for row in np.flatnonzero(training)}
+        rows = list(distinct.values())
+        values = task.ideal_values(truth, training)[rows]
+        # Each site gets one pseudo-patient with the cohort's mean, in case it has no training patients.
+        totals = np.tile(values.mean(0), (site_index.max() + 1, 1))
+        np.add.at(totals, site_index[rows], values)
+        means = totals / (np.bincount(site_index[rows], minlength=len(totals)) + 1)[:, None]
+        predictions[test & known] = Predictions.of(means[site_index[test & known]])
+    return predictions
 
 
 def _sites(cases: Sequence[Case]) -> np.ndarray:
@@ -148,22 +151,21 @@ def _site_folds(
     groups: Sequence[np.ndarray],
     tested: np.ndarray,
     development: np.ndarray,
-    settings: MilSettings,
+    task: Task,
 ) -> list[OuterFold]:
     """Returns an outer fold for each group of sites that has test slides, or none if any of them cannot be trained."""
     # The sheet's own validation slides are not used as such, since all of them may be from the held-out sites.
     cases = [replace(case, validates=False) for case in cases]
-    classes = {case.label for case in cases}
     patients = _patients(cases)
     folds = []
     for group in groups:
         if not (group & tested).any():
             continue
         others = development & ~np.isin(patients, patients[group])  # A patient may have slides from two sites.
-        if {case.label for case in compress(cases, others)} != classes:
+        if not {case.label for case in compress(cases, others)}.issuperset(task.classes) or not others.any():
             return []
         try:
-            folds.append(outer_fold(cases, group & tested, others, "site", settings))
+            folds.append(outer_fold(cases, group & tested, others, "site", task))
         except Refusal:  # There are too few patients to validate on.
             return []
     return folds

@@ -1,96 +1,102 @@
-"""Training and validation steps, each for one bag and the classifiers that use it."""
+"""Training steps, each for one batch of bags and all the members that learn from any of them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.func import vmap
 from torch.optim.adam import adam
 
 from cdnet.allocator import keep_freed_memory
-from cdnet.config.evaluation import MilSettings
 from cdnet.cuda_graphs import GraphRecorder
-from cdnet.mil.ensemble import Ensemble
-from cdnet.mil.networks.base import Layers, StandardisedBag
+from cdnet.mil.networks.base import Scores
+from cdnet.mil.recipes import Recipe
+from cdnet.mil.stack import Stack
+from cdnet.tasks.base import Task
 
 MemberIndices = tuple[int, ...]
 
 _MAX_RECORDED_PATCHES = 4096
 
 
+class Step(NamedTuple):
+    """The inputs of one step."""
+
+    features: Tensor
+    """(B, N, F)."""
+    mask: Tensor
+    """(B, N)."""
+    targets: Tensor
+    """(K, B, T)."""
+    weights: Tensor
+    """(K, B). It is 0 for a bag that the member does not train on."""
+
+
 class _ModelBatch(NamedTuple):
-    """Classifiers that take a step together."""
+    """Members that take a step together."""
 
     rows: Tensor
-    """Their indices in the ensemble."""
+    """Their indices in the stack."""
     state: list[list[Tensor]]
-    """Views of each classifier's weights, Adam's two moments and its step count."""
+    """Views of each one's weights, Adam's two moments and its step count."""
+
+
+def mean_loss(task: Task, sigmoid: bool, scores: Scores, targets: Tensor, weights: Tensor) -> Tensor:
+    """Returns one member's loss per bag, averaged over the network's heads."""
+    heads = (scores.logits, *scores.auxiliary)
+    total = torch.stack([task.loss(logits, targets, weights, sigmoid) for logits in heads]).mean()
+    return total / (weights > 0).sum().clamp(min=1)
 
 
 class Stepper:
-    """Changes the ensemble's weights in place. Each classifier has its own Adam state, so none affects another."""
+    """Changes the stack's weights in place. Each member has its own Adam state, so none affects another."""
 
-    def __init__(self, ensemble: Ensemble, settings: MilSettings) -> None:
-        weights = ensemble.weights
-        self.lr = weights.new_tensor(settings.lr)
-        self.validation_loss = weights.new_zeros(len(weights))
-        """(K,): `validate` adds each bag's loss to it."""
-        self._ensemble = ensemble
-        self._network = ensemble.network
-        self._decay = settings.weight_decay
-        self._penalised = self._network.size if settings.decay_attention else self._network.size_without_attention
-        self._state = [weights, torch.zeros_like(weights), torch.zeros_like(weights), weights.new_zeros(len(weights))]
+    def __init__(self, stack: Stack, task: Task, recipe: Recipe) -> None:
+        weights = stack.weights
+        self.lr = weights.new_tensor(recipe.lr)
+        self.state = [weights, torch.zeros_like(weights), torch.zeros_like(weights), weights.new_zeros(len(weights))]
+        self._stack = stack
+        self._losses = vmap(partial(mean_loss, task, stack.network.SIGMOID))
+        self._decay = weights.new_full(weights.shape[1:], recipe.weight_decay)
+        for name, decay in stack.layers(self._decay[None]).items():
+            if name.split(".")[0] in stack.network.ATTENTION and not recipe.decay_attention:
+                decay.zero_()
         # Returning memory to the system after each step would cost more in page faults than the step itself.
         keep_freed_memory()
         self._gathered = torch.empty_like(weights)
         self._gradients = torch.empty_like(weights)
         self._known: dict[MemberIndices, _ModelBatch] = {}
 
-    def train(self, members: MemberIndices, bag: Tensor, target: Tensor) -> None:
-        for batch in self._batches(members, bag):
-            self._adam(batch.state, self._gradient(batch.rows, bag, target, None))
-
-    def validate(self, members: MemberIndices, bag: Tensor, target: Tensor) -> None:
-        for batch in self._batches(members, bag):
-            self._validate(batch.rows, bag, target, None)
-
-    def _batches(self, members: MemberIndices, bag: Tensor) -> Iterator[_ModelBatch]:
-        """Splits the classifiers into batches that fit in memory."""
-        batches = math.ceil(len(members) / self._network.max_batch(bag))
-        return (self._batch(members[first::batches]) for first in range(batches))
+    def train(self, members: MemberIndices, step: Step) -> None:
+        turns = math.ceil(len(members) / self._stack.most_members(step.features))
+        for first in range(turns):
+            batch = self._batch(members[first::turns])
+            self._adam(batch.state, self._gradient(batch.rows, step))
 
     def _batch(self, members: MemberIndices) -> _ModelBatch:
         if members not in self._known:
             rows = torch.tensor(members, device=self.lr.device)
-            state = [[part[member] for member in members] for part in self._state]
+            state = [[part[member] for member in members] for part in self.state]
             self._known[members] = _ModelBatch(rows, state)
         return self._known[members]
 
-    def _weights(self, rows: Tensor) -> Tensor:
-        return torch.index_select(self._ensemble.weights, 0, rows, out=self._gathered[: len(rows)])
-
-    def _losses(self, layers: Layers, rows: Tensor, bag: Tensor, target: Tensor, padding: Tensor | None) -> Tensor:
-        mean = self._ensemble.mean.index_select(0, rows)
-        gain = self._ensemble.gain.index_select(0, rows)
-        return self._network.loss(self._network(layers, StandardisedBag(bag, mean, gain), padding), target)
-
-    def _validate(self, rows: Tensor, bag: Tensor, target: Tensor, padding: Tensor | None) -> None:
-        losses = self._losses(self._network.layers(self._weights(rows)), rows, bag, target, padding)
-        self.validation_loss.index_add_(0, rows, losses)
-
-    def _gradient(self, rows: Tensor, bag: Tensor, target: Tensor, padding: Tensor | None) -> Tensor:
-        weights = self._weights(rows)
-        layers = {name: layer.requires_grad_() for name, layer in self._network.layers(weights).items()}
-        loss = self._losses(layers, rows, bag, target, padding).sum()
+    def _gradient(self, rows: Tensor, step: Step) -> Tensor:
+        weights = torch.index_select(self._stack.weights, 0, rows, out=self._gathered[: len(rows)])
+        layers = {name: layer.requires_grad_() for name, layer in self._stack.layers(weights).items()}
+        scores = self._stack.run(layers, rows, step.features, step.mask)
+        loss = self._losses(scores, step.targets.index_select(0, rows), step.weights.index_select(0, rows)).sum()
         parts = torch.autograd.grad(loss, [*layers.values()])
-        gradients = torch.cat([part.flatten(1) for part in parts], 1, out=self._gradients[: len(rows)])
-        gradients[:, : self._penalised].add_(weights[:, : self._penalised], alpha=self._decay)
-        return gradients
+        gradients = self._gradients[: len(rows)]
+        for gradient, part in zip(self._stack.layers(gradients).values(), parts, strict=True):
+            gradient.copy_(part)
+        return gradients.addcmul_(weights, self._decay)
 
     def _adam(self, state: Sequence[list[Tensor]], gradients: Tensor) -> None:
         weights, first_moments, second_moments, steps = state
-        beta1, beta2 = self._network.BETAS
+        beta1, beta2 = self._stack.network.BETAS
         adam(
             weights,
             list(gradients),
@@ -114,9 +120,6 @@ class _Recording(NamedTuple):
     """A CUDA graph, and the tensors from which it reads its inputs."""
 
     rows: Tensor
-    bag: Tensor
-    target: Tensor
-    patches: Tensor
     replay: Callable[[], object]
 
 
@@ -126,58 +129,48 @@ class RecordedStepper(Stepper):
     Bags are padded to a few sizes, so that few graphs are needed.
     """
 
-    def __init__(self, ensemble: Ensemble, settings: MilSettings) -> None:
-        super().__init__(ensemble, settings)
+    def __init__(self, stack: Stack, task: Task, recipe: Recipe) -> None:
+        super().__init__(stack, task, recipe)
         self._recorder = GraphRecorder(self.lr.device)
-        self._recordings: dict[tuple[str, int, int], _Recording] = {}
-        self._padded = self.lr.new_zeros(_MAX_RECORDED_PATCHES, ensemble.mean.shape[1])
+        self._inputs: dict[tuple[int, int], Step] = {}
+        self._recordings: dict[tuple[int, int, int], _Recording] = {}
 
-    def train(self, members: MemberIndices, bag: Tensor, target: Tensor) -> None:
-        if not self._replay(self._train, members, bag, target):
-            super().train(members, bag, target)
+    def train(self, members: MemberIndices, step: Step) -> None:
+        bags, patches = step.mask.shape
+        # A large batch keeps the GPU busy, and its graph would be too big.
+        if bags * patches > _MAX_RECORDED_PATCHES or len(members) > self._stack.most_members(step.features):
+            super().train(members, step)
+            return
+        multiple = max(64 // bags, 2 ** patches.bit_length() // 4, 1)
+        shape = bags, math.ceil(patches / multiple) * multiple
+        if shape not in self._inputs:
+            features = step.features.new_zeros(*shape, step.features.shape[2])
+            self._inputs[shape] = Step(features, step.mask.new_zeros(shape), step.targets.clone(), step.weights.clone())
+        inputs = self._inputs[shape]
+        inputs.features[:, :patches] = step.features
+        inputs.mask.zero_()[:, :patches] = step.mask
+        inputs.targets.copy_(step.targets)
+        inputs.weights.copy_(step.weights)
 
-    def validate(self, members: MemberIndices, bag: Tensor, target: Tensor) -> None:
-        if not self._replay(self._validate, members, bag, target):
-            super().validate(members, bag, target)
-
-    def _train(self, rows: Tensor, bag: Tensor, target: Tensor, padding: Tensor) -> None:
-        """Takes a step that reads `rows` on the device, so one graph serves any batch of that many classifiers."""
-        state = [part.index_select(0, rows) for part in self._state]
-        self._adam([list(part) for part in state], self._gradient(rows, bag, target, padding))
-        for part, changed in zip(self._state, state, strict=True):
-            part.index_copy_(0, rows, changed)
-
-    def _replay(self, step: Callable[..., None], members: MemberIndices, bag: Tensor, target: Tensor) -> bool:
-        """Returns False, and does nothing, for a large bag: it keeps the GPU busy, and its graph would be too big."""
-        if len(bag) > _MAX_RECORDED_PATCHES or len(members) > self._network.max_batch(bag):
-            return False
         rows = self._batch(members).rows
-        multiple = max(64, 2 ** len(bag).bit_length() // 4)
-        padded_size = math.ceil(len(bag) / multiple) * multiple
-        # A bound method in the key would make a reference cycle that keeps the graphs alive after the fit.
-        key = (step.__name__, len(members), padded_size)
+        key = len(members), *shape
         if key not in self._recordings:
-            self._recordings[key] = self._record(step, rows.clone(), self._padded[:padded_size], target)
-        recording = self._recordings[key]
-        recording.rows.copy_(rows)
-        recording.bag[: len(bag)] = bag
-        recording.target.copy_(target)
-        recording.patches.fill_(len(bag))
-        recording.replay()
-        return True
+            self._recordings[key] = self._record(rows.clone(), inputs)
+        self._recordings[key].rows.copy_(rows)
+        self._recordings[key].replay()
 
-    def _record(self, step: Callable[..., None], rows: Tensor, bag: Tensor, target: Tensor) -> _Recording:
-        target = target.clone()
-        patches = rows.new_ones(())
-
+    def _record(self, rows: Tensor, step: Step) -> _Recording:
         def run() -> Tensor:
-            step(rows, bag, target, torch.arange(len(bag), device=bag.device) >= patches)
-            return self.validation_loss
+            """Reads `rows` on the device, so that one graph serves any batch of that many members."""
+            state = [part.index_select(0, rows) for part in self.state]
+            self._adam([list(part) for part in state], self._gradient(rows, step))
+            for part, changed in zip(self.state, state, strict=True):
+                part.index_copy_(0, rows, changed)
+            return rows
 
-        # Recording runs the step once as a warm-up, so its effects are undone afterwards.
-        changing = [*self._state, self.validation_loss]
-        before = [part.clone() for part in changing]
+        # Recording runs the step as a warm-up, so its effects are undone afterwards.
+        before = [part.clone() for part in self.state]
         replay = self._recorder.record(run)
-        for part, saved in zip(changing, before, strict=True):
+        for part, saved in zip(self.state, before, strict=True):
             part.copy_(saved)
-        return _Recording(rows, bag, target, patches, replay)
+        return _Recording(rows, replay)

@@ -30,6 +30,8 @@ class Task(ABC):
     """The metrics on which methods are compared. The first is the main one, which also decides promotion."""
     CHANCE: ClassVar[float]
     """The main metric of a model that knows nothing."""
+    COMPARES_BAGS: ClassVar[bool] = False
+    """Whether the loss compares bags with each other, so that a step needs several."""
 
     classes: Sequence[str] = ()
     """The classes, or the grades from the lowest. Regression and survival have none."""
@@ -48,6 +50,11 @@ class Task(ABC):
     @property
     def positive_class(self) -> str | None:
         return None
+
+    @property
+    def is_detection(self) -> bool:
+        """Whether a few patches, on any one of a patient's slides, may decide the label."""
+        return False
 
     # Labels and splits.
 
@@ -101,12 +108,15 @@ class Task(ABC):
         """
 
     @abstractmethod
-    def calibrate(self, logits: np.ndarray, truth: np.ndarray, known: np.ndarray) -> Calibration:
-        """Fits the calibration to validation `logits` and their `truth`. `known` is the truth of all training bags."""
+    def calibrate(self, logits: np.ndarray, truth: np.ndarray, training: np.ndarray) -> Calibration:
+        """Fits the calibration to validation `logits` and their `truth`. `training` is that of all training bags."""
 
     @abstractmethod
     def ideal_values(self, truth: np.ndarray, known: np.ndarray) -> np.ndarray:
-        """Returns the `Predictions.values` that each bag's own outcome suggests. A group's mean predicts the group."""
+        """Returns the `Predictions.values` that each bag's own outcome suggests. A group's mean predicts the group.
+
+        Only the `known` rows may set their scale.
+        """
 
     # Predictions.
 

@@ -76,6 +76,10 @@ class Classification(TaskWithClasses):
         return lesion_free(self.classes)
 
     @property
+    def is_detection(self) -> bool:
+        return self.clear is not None
+
+    @property
     def outputs(self) -> int:
         return 1 if self.mil.outputs == "one" else len(self.classes)
 
@@ -93,13 +97,13 @@ class Classification(TaskWithClasses):
             return (softplus(logits) - logits * targets).mean(1) @ weights
         return -(logits.log_softmax(1) * targets).sum(1) @ weights
 
-    def calibrate(self, logits: np.ndarray, truth: np.ndarray, known: np.ndarray) -> Calibration:
+    def calibrate(self, logits: np.ndarray, truth: np.ndarray, training: np.ndarray) -> Calibration:
         if self.outputs == 1:
             start = Calibration(positive=self.positive, threshold=youden(logits[:, 0], truth == self.positive))
         else:
             # Balanced training gives logits for equally common classes. The offsets restore the real prevalence,
             # and the cutoffs take it out again for the decision.
-            prevalence = self.prevalence(known)
+            prevalence = self.prevalence(training)
             start = Calibration(offsets=tuple(np.log(prevalence).tolist()), cutoffs=prevalence)
         targets = smoothed_targets(truth, len(self.classes))
 

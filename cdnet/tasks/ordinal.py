@@ -43,7 +43,7 @@ class Ordinal(TaskWithClasses):
     def loss(self, logits: Tensor, targets: Tensor, weights: Tensor, sigmoid: bool = False) -> Tensor:
         return squared_error(logits, targets, weights)
 
-    def calibrate(self, logits: np.ndarray, truth: np.ndarray, known: np.ndarray) -> Calibration:
+    def calibrate(self, logits: np.ndarray, truth: np.ndarray, training: np.ndarray) -> Calibration:
         from scipy.optimize import minimize
 
         grades = len(self.classes)
@@ -52,7 +52,7 @@ class Ordinal(TaskWithClasses):
         def calibration(parameters: np.ndarray) -> Calibration:
             """The parameters are the scale, the first border, and the gaps between the borders."""
             borders = tuple(parameters[1:].cumsum().tolist())
-            return Calibration(float(parameters[0]), offsets=borders, cutoffs=self.prevalence(known))
+            return Calibration(float(parameters[0]), offsets=borders, cutoffs=self.prevalence(training))
 
         def cross_entropy(parameters: np.ndarray) -> float:
             return -(targets * np.log(self.probabilities(calibration(parameters), logits) + 1e-12)).mean()

@@ -49,10 +49,10 @@ class Regression(Task):
     def loss(self, logits: Tensor, targets: Tensor, weights: Tensor, sigmoid: bool = False) -> Tensor:
         return squared_error(logits, targets, weights)
 
-    def calibrate(self, logits: np.ndarray, truth: np.ndarray, known: np.ndarray) -> Calibration:
+    def calibrate(self, logits: np.ndarray, truth: np.ndarray, training: np.ndarray) -> Calibration:
         """Fits a line from the logits to the labels' own unit, by least squares."""
         scores = logits[:, 0] - logits.mean()
-        unit = known.std()
+        unit = training.std()
         slope = scores @ (truth - truth.mean()) / max(scores @ scores, 1e-12)
         scale = float(np.clip(slope, SCALES[0] * unit, SCALES[-1] * unit))
         error = float((truth - scale * scores).std() or unit)

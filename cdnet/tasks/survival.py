@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pyarrow as pa
 
 from cdnet.cohort.outcomes import time_and_event
+from cdnet.cohort.splits import Case
+from cdnet.config.evaluation import MilSettings
+from cdnet.config.task import TaskSettings
 from cdnet.errors import Refusal
 from cdnet.statistics.survival import SurvivalSample
 from cdnet.tasks.base import Row, Task
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 
 HIGH_RISK, LOW_RISK = "high risk", "low risk"
 _MIN_IN_STRATUM = 10
+_MIN_BATCH = 4
 _OUT_OF_RISK_SET = -1e4
 """Stands for the logarithm of 0, which would make gradients undefined."""
 
@@ -29,6 +33,16 @@ class Survival(Task):
 
     HEADLINE = ("c_index",)
     CHANCE = 0.5
+    COMPARES_BAGS = True
+
+    @classmethod
+    def of(cls, cases: Sequence[Case], settings: TaskSettings, mil: MilSettings) -> Self:
+        if mil.batch_size and mil.batch_size < _MIN_BATCH:
+            raise Refusal(
+                f"Survival is learnt by comparing the patients of a batch, so mil.batch_size={mil.batch_size} is too "
+                f"small. Set it to at least {_MIN_BATCH}, or leave it out."
+            )
+        return super().of(cases, settings, mil)
 
     @classmethod
     def strata(cls, labels: Sequence[str]) -> list[str]:
@@ -70,7 +84,7 @@ class Survival(Task):
         at_risk = risks.gather(0, order).logcumsumexp(0).gather(0, last_at_risk)
         return ((at_risk - risks) * events) @ weights
 
-    def calibrate(self, logits: np.ndarray, truth: np.ndarray, known: np.ndarray) -> Calibration:
+    def calibrate(self, logits: np.ndarray, truth: np.ndarray, training: np.ndarray) -> Calibration:
         """Fits the scale by Cox's likelihood, so that the exponential of a risk is a hazard ratio."""
         import torch
         from scipy.optimize import minimize_scalar

@@ -8,7 +8,10 @@ Training, storage, prediction and heat maps need no change.
 from cdnet.mil.networks.base import MilNetwork
 from cdnet.mil.networks.dsmil import Dsmil
 from cdnet.mil.networks.gated_attention import GatedAttention
-from cdnet.mil.networks.mean_pooling import MeanPooling
+from cdnet.mil.networks.light_attention import LightAttention
+from cdnet.mil.networks.transformer import Transformer
 
-NETWORKS: dict[str, type[MilNetwork]] = {kind.NAME: kind for kind in (Dsmil, GatedAttention, MeanPooling)}
+NETWORKS: dict[str, type[MilNetwork]] = {
+    kind.NAME: kind for kind in (Dsmil, GatedAttention, LightAttention, Transformer)
+}
 """The models by their name in `mil.classifier`."""

@@ -1,11 +1,10 @@
 """DSMIL (Li, Li and Eliceiri, 2021): attention is each patch's similarity to the highest-scoring patch."""
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
+from math import inf
 
-from cdnet.mil.networks.base import Layers, MilNetwork, StackedScores, StandardisedBag, linear, mask_padding
-from cdnet.mil.networks.products import tanh_
+from torch import Tensor, nn
+
+from cdnet.mil.networks.base import MilNetwork, Scores, over_patches, tanh
 
 QUERY = 128
 
@@ -14,29 +13,18 @@ class Dsmil(MilNetwork):
     NAME = "dsmil"
     BETAS = (0.5, 0.9)
     ATTENTION = ("hidden", "query")
+    SIGMOID = True
 
-    @property
-    def linears(self) -> dict[str, tuple[int, int]]:
-        return {
-            "instance": (self.width, self.outputs),
-            "bag": (self.outputs * self.width, self.outputs),
-            "hidden": (self.width, QUERY),
-            "query": (QUERY, QUERY),
-        }
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__(width, outputs)
+        self.instance = nn.Linear(width, outputs)
+        self.bag = nn.Linear(outputs * width, outputs)
+        self.hidden = nn.Linear(width, QUERY)
+        self.query = nn.Linear(QUERY, QUERY)
 
-    def __call__(self, layers: Layers, bag: StandardisedBag, padding: Tensor | None = None) -> StackedScores:
-        critical, critical_index = mask_padding(padding, linear(layers, "instance", bag).mT).max(2)  # (K, C)
-        queries = tanh_(linear(layers, "query", linear(layers, "hidden", bag).relu_()))  # (K, N, 128)
-        keys = queries.gather(1, critical_index[..., None].expand(-1, -1, QUERY)) * QUERY**-0.5  # (K, C, 128)
-        attention = mask_padding(padding, keys.bmm(queries.mT)).softmax(2)
-        logits = linear(layers, "bag", bag.pool(attention).flatten(1)[:, None])
-        return StackedScores(logits.squeeze(1), attention, critical)
-
-    def patch_logits(self, layers: Layers, bag: StandardisedBag) -> Tensor:
-        return bag.linear(layers["bag"].unflatten(1, (self.outputs, -1)).sum(1), layers["bag_bias"])
-
-    def loss(self, scores: StackedScores, target: Tensor) -> Tensor:
-        """Averages the cross-entropies of the bag and of its critical patches, with a sigmoid for each output."""
-        assert scores.critical is not None
-        logits = torch.stack([scores.bag, scores.critical], 1)
-        return F.binary_cross_entropy_with_logits(logits, target.expand_as(logits), reduction="none").mean((1, 2))
+    def forward(self, features: Tensor, mask: Tensor) -> Scores:
+        critical, critical_index = self.instance(features).masked_fill(~mask[..., None], -inf).max(1)  # (B, C)
+        queries = tanh(self.query(self.hidden(features).relu()))  # (B, N, 128)
+        keys = queries.gather(1, critical_index[..., None].expand(-1, -1, QUERY)) * QUERY**-0.5  # (B, C, 128)
+        attention = over_patches(keys @ queries.mT, mask)
+        return Scores(self.bag((attention @ features).flatten(1)), attention, (critical,))

@@ -1,9 +1,8 @@
 """Gated attention (Ilse, Tomczak and Welling, 2018) with CLAM's layer sizes, but without CLAM's instance loss."""
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from cdnet.mil.networks.base import Layers, MilNetwork, StackedScores, StandardisedBag, linear, mask_padding
-from cdnet.mil.networks.products import tanh_
+from cdnet.mil.networks.base import MilNetwork, Scores, over_patches, tanh
 
 HIDDEN = 512
 GATE = 256
@@ -13,23 +12,18 @@ class GatedAttention(MilNetwork):
     NAME = "gated_attention"
     ATTENTION = ("content", "gate", "attention")
     PATIENCE = 5
+    ACTIVATIONS = HIDDEN
 
-    @property
-    def linears(self) -> dict[str, tuple[int, int]]:
-        return {
-            "hidden": (self.width, HIDDEN),
-            "bag": (HIDDEN, self.outputs),
-            "content": (HIDDEN, GATE),
-            "gate": (HIDDEN, GATE),
-            "attention": (GATE, 1),
-        }
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__(width, outputs)
+        self.hidden = nn.Linear(width, HIDDEN)
+        self.bag = nn.Linear(HIDDEN, outputs)
+        self.content = nn.Linear(HIDDEN, GATE)
+        self.gate = nn.Linear(HIDDEN, GATE)
+        self.attention = nn.Linear(GATE, 1)
 
-    def __call__(self, layers: Layers, bag: StandardisedBag, padding: Tensor | None = None) -> StackedScores:
-        hidden = linear(layers, "hidden", bag).relu_()  # (K, N, 512)
-        gated = tanh_(linear(layers, "content", hidden)) * linear(layers, "gate", hidden).sigmoid_()
-        attention = mask_padding(padding, linear(layers, "attention", gated).mT).softmax(2)  # (K, 1, N)
-        logits = linear(layers, "bag", attention.bmm(hidden))
-        return StackedScores(logits.squeeze(1), attention.expand(-1, self.outputs, -1))
-
-    def patch_logits(self, layers: Layers, bag: StandardisedBag) -> Tensor:
-        return linear(layers, "bag", linear(layers, "hidden", bag).relu_())
+    def forward(self, features: Tensor, mask: Tensor) -> Scores:
+        hidden = self.hidden(features).relu()  # (B, N, 512)
+        gated = tanh(self.content(hidden)) * self.gate(hidden).sigmoid()
+        attention = over_patches(self.attention(gated).mT, mask)  # (B, 1, N)
+        return Scores(self.bag((attention @ hidden)[:, 0]), attention)

@@ -1,0 +1,60 @@
+"""Mini-batches of bags, padded to one size. A large bag can be cut down to a sub-bag."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cdnet import compute, hardware
+from cdnet.mil.bags import Bags
+
+_MAX_BYTES_IN_MEMORY = 2**28
+
+
+class Batch(NamedTuple):
+    features: Tensor
+    """float32 (B, N, F)."""
+    mask: Tensor
+    """(B, N): false for the rows that only pad a bag."""
+
+
+class Batches:
+    """Makes batches on the device that trains. The bags stay there if it has room, and are otherwise read from disk."""
+
+    def __init__(self, bags: Bags) -> None:
+        self.bags = bags
+        self.device = torch.device("cuda" if hardware.count_gpus() else "cpu")
+
+    def take(self, indices: np.ndarray, most: int | None, rng: np.random.Generator | None = None) -> Batch:
+        """Returns these bags, with at most `most` patches of each.
+
+        A larger bag is divided into that many stretches. Each gives a random patch or, without `rng`, its middle one.
+        """
+        sizes = self.bags.sizes[indices, None]
+        n = min(sizes.max(), most or sizes.max())
+        steps = np.arange(n)
+        mask = steps < sizes
+        spread = (steps + (rng.random(mask.shape) if rng else 0.5)) * sizes / n
+        rows = self.bags.starts[indices, None] + np.where(sizes > n, spread.astype(int), steps).clip(max=sizes - 1)
+        if self._resident is None:
+            features = torch.from_numpy(self.bags.rows(rows.ravel())).to(self.device)
+        else:
+            features = self._resident.index_select(0, torch.from_numpy(rows.ravel()).to(self.device))
+        return Batch(features.float().unflatten(0, rows.shape), torch.from_numpy(mask).to(self.device))
+
+    @cached_property
+    def _resident(self) -> Tensor | None:
+        """Every row of every bag, or None if they do not fit."""
+        on_gpu = self.device.type == "cuda"
+        if self.bags.n_bytes > (0.7 * hardware.free_memory(self.device) if on_gpu else _MAX_BYTES_IN_MEMORY):
+            if on_gpu:
+                compute.fall_back("The features do not fit in the GPU's memory, so each step copies its bags there.")
+            return None
+        starts = self.bags.starts.tolist()
+        dtype = torch.float16 if self.bags.dtype == np.float16 else torch.float32
+        resident = torch.empty(starts[-1], self.bags.width, dtype=dtype, device=self.device)
+        for start, end in zip(starts, starts[1:], strict=False):
+            resident[start:end] = torch.from_numpy(self.bags.rows(np.arange(start, end)))
+        return resident

@@ -1,0 +1,69 @@
+"""Turning covariates, such as age and stage, into numbers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cdnet.cohort.text import normalize_label
+from cdnet.errors import Refusal
+from cdnet.wording import examples
+
+_MAX_CATEGORIES = 100
+
+Clinical = Mapping[str, str | None]
+"""A slide's values, by column. None is a missing value."""
+
+
+@dataclass(frozen=True)
+class Covariate:
+    """A number is used as it is. Text gets an indicator for each category. A missing value is NaN in either case."""
+
+    name: str
+    categories: tuple[str, ...] = ()
+    """Empty for a number."""
+
+    def encode(self, value: str | None, slide_id: str) -> list[float]:
+        if value is None:
+            return [np.nan] * max(1, len(self.categories))
+        if not self.categories and _is_number(value):
+            return [float(value)]
+        indicators = [float(normalize_label(value) == normalize_label(name)) for name in self.categories]
+        if not any(indicators):
+            known = examples(self.categories, 20) if self.categories else "numbers"
+            raise Refusal(
+                f"Slide {slide_id} has the {self.name} {value!r}, but the model learnt from {known}. "
+                "Correct the value, or leave it empty."
+            )
+        return indicators
+
+
+def covariates_of(names: Sequence[str], slides: Sequence[Clinical]) -> list[Covariate]:
+    covariates = []
+    for name in names:
+        values = sorted({value for slide in slides if (value := slide.get(name)) is not None})
+        if len(values) < 2:
+            raise Refusal(
+                f"The covariate {name} does not vary among the labelled slides: it is {examples(values) or 'empty'}. "
+                "Take it out of cohort.covariates."
+            )
+        categories = () if all(map(_is_number, values)) else tuple(values)
+        if len(categories) > _MAX_CATEGORIES:
+            raise Refusal(
+                f"The covariate {name} has {len(categories):,} different texts ({examples(categories)}); "
+                f"the limit is {_MAX_CATEGORIES}. Give it numbers, or fewer categories."
+            )
+        covariates.append(Covariate(name, categories))
+    return covariates
+
+
+def encode(covariates: Sequence[Covariate], values: Clinical, slide_id: str) -> np.ndarray:
+    """Returns one slide's covariates as a vector, (D,)."""
+    return np.array([number for each in covariates for number in each.encode(values.get(each.name), slide_id)])
+
+
+def _is_number(text: str) -> bool:
+    try:
+        return bool(np.isfinite(float(text)))
+    except ValueError:
+        return False

@@ -1,0 +1,88 @@
+"""Linear models with an L2 penalty, on one vector for each bag: its mean features, or its covariates."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from threadpoolctl import threadpool_limits
+
+from cdnet.mil.members import Members
+from cdnet.mil.standardisation import means_and_gains
+from cdnet.tasks.base import Task
+
+PENALTIES = np.geomspace(1e4, 1e-1, 11)
+_CURVATURE = 0.25
+"""Roughly the second derivative of a loss. It only affects how fast the solver converges."""
+
+
+@dataclass(frozen=True)
+class Linear:
+    """K members. Member k's logits are ((x − `mean[k]`) × `gain[k]`) @ `weight[k]` + `bias[k]`."""
+
+    mean: np.ndarray
+    gain: np.ndarray
+    weight: np.ndarray
+    """(K, F, C)."""
+    bias: np.ndarray
+
+    def logits(self, rows: np.ndarray, members: np.ndarray) -> np.ndarray:
+        """Returns (k, n, C) for `rows`, (n, F). A missing value counts as the member's mean."""
+        logits = [_standardised(rows, self.mean[k], self.gain[k]) @ self.weight[k] + self.bias[k] for k in members]
+        return np.stack(logits)
+
+
+def fit_linear(rows: np.ndarray, task: Task, truth: np.ndarray, members: Members) -> tuple[Linear, np.ndarray]:
+    """Returns the models, and their validation losses, (penalties, K).
+
+    The members of an outer fold share the penalty that gives them the lowest loss together.
+    """
+    mean, gain = means_and_gains(rows.astype(float), np.zeros(rows.shape), members.trains)
+    targets, weights = (torch.from_numpy(part).double() for part in members.targets(task, truth))
+    solutions = np.zeros((len(members), rows.shape[1] + 1, task.outputs), np.float32)
+    losses = np.zeros((len(PENALTIES), len(members)))
+    # NumPy and SciPy each bring a BLAS, and the idle one's threads spin while the other works.
+    with threadpool_limits(1):
+        for fold in np.unique(members.fold_of):
+            own = np.flatnonzero(members.fold_of == fold)
+            paths = []
+            for k in own:
+                trains, validates = members.trains[k], members.validates[k]
+                x = np.column_stack([_standardised(rows, mean[k], gain[k]), np.ones(len(rows))])
+                paths.append(np.stack(list(_path(x[trains], task, targets[k, trains], weights[k, trains]))))
+                for step, logits in enumerate(torch.from_numpy(x[validates] @ paths[-1])):
+                    losses[step, k] = task.loss(logits, targets[k, validates], weights[k, validates])
+            solutions[own] = np.stack(paths)[:, losses[:, own].sum(1).argmin()]
+    return Linear(mean, gain, solutions[:, :-1], solutions[:, -1]), losses / members.validates.sum(1)
+
+
+def _standardised(rows: np.ndarray, mean: np.ndarray, gain: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(rows), 0, (rows - mean) * gain)
+
+
+def _path(x: np.ndarray, task: Task, targets: torch.Tensor, weights: torch.Tensor) -> Iterator[np.ndarray]:
+    """Yields the best weights, (F + 1, C), at each penalty. The last column of `x` is for the bias, which has none.
+
+    It solves in the basis of the principal components, scaled so that the problem is nearly round.
+    """
+    from scipy.optimize import minimize
+
+    left, singular, right = np.linalg.svd(x[:, :-1], full_matrices=False)
+    components = np.column_stack([left * singular, x[:, -1]])
+    sizes = np.square(components).sum(0)[:, None]
+    is_penalised = (np.arange(len(sizes)) < len(singular))[:, None]
+
+    def objective(flat: np.ndarray, scale: np.ndarray, penalty: np.ndarray) -> tuple[float, np.ndarray]:
+        coefficients = flat.reshape(-1, task.outputs) * scale
+        logits = torch.from_numpy(components @ coefficients).requires_grad_()
+        loss = task.loss(logits, targets, weights)
+        gradient = components.T @ torch.autograd.grad(loss, logits)[0].numpy() + penalty * coefficients
+        return loss.item() + (penalty * coefficients**2).sum() / 2, (gradient * scale).ravel()
+
+    best = np.zeros((len(sizes), task.outputs))
+    for strength in PENALTIES:
+        penalty = strength * is_penalised
+        scale = (_CURVATURE * sizes + penalty) ** -0.5
+        found = minimize(objective, (best / scale).ravel(), (scale, penalty), "L-BFGS-B", True, options={"gtol": 1e-3})
+        best = found.x.reshape(best.shape) * scale
+        yield np.vstack([right.T @ best[:-1], best[-1]])

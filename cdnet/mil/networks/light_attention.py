@@ -1,0 +1,36 @@
+"""A small gated attention that pools the features themselves, as nnMIL does (arXiv:2511.14907).
+
+It starts out as mean pooling, so it needs few steps and few slides. A narrow hidden layer is pooled beside the features.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from cdnet.mil.networks.base import MilNetwork, Scores, over_patches
+
+HIDDEN = 64
+GATE = 32
+
+
+class LightAttention(MilNetwork):
+    NAME = "light_attention"
+    ATTENTION = ("gates", "attention")
+
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__(width, outputs)
+        self.hidden = nn.Linear(width, HIDDEN)
+        self.gates = nn.Linear(width, 2 * GATE)
+        self.attention = nn.Linear(GATE, 1)
+        self.dropout = nn.Dropout(0.25)
+        self.bag = nn.Linear(width + HIDDEN, outputs)
+
+    def initialise(self) -> None:
+        """Keeps torch's small initial weights, and lets the first prediction be no prediction."""
+        nn.init.zeros_(self.bag.weight)
+        nn.init.zeros_(self.bag.bias)
+
+    def forward(self, features: Tensor, mask: Tensor) -> Scores:
+        content, gate = self.gates(features).sigmoid().chunk(2, 2)
+        attention = over_patches(self.attention((2 * content - 1) * gate).mT, mask)  # (B, 1, N)
+        pooled = torch.cat([attention @ features, attention @ self.hidden(features).relu()], 2)
+        return Scores(self.bag(self.dropout(pooled[:, 0])), attention)

@@ -1,0 +1,78 @@
+"""K copies of one network that run together, each with its own weights and its own standardisation."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.func import functional_call, vmap
+
+from cdnet.mil.networks.base import MilNetwork, Scores
+from cdnet.mil.standardisation import Standardisation
+
+Layers = dict[str, Tensor]
+"""Parameters by their name in the network, each with a first axis for the members."""
+
+_MAX_CPU_ACTIVATIONS = 2**20
+_MAX_GPU_ACTIVATIONS = 2**28
+_PATCHES_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Stack:
+    network: MilNetwork
+    """Gives the architecture. Its own parameters are not used."""
+    weights: Tensor
+    """(K, P). With a row for each member, selecting some takes one gather, and updating them one Adam call."""
+    standardisation: Standardisation
+
+    @cached_property
+    def shapes(self) -> dict[str, torch.Size]:
+        return {name: parameter.shape for name, parameter in self.network.named_parameters()}
+
+    def layers(self, weights: Tensor) -> Layers:
+        """Splits some members' `weights` into a view for each parameter."""
+        parts = weights.split([shape.numel() for shape in self.shapes.values()], 1)
+        return {name: part.unflatten(1, shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
+
+    def run(self, layers: Layers, members: Tensor, features: Tensor, mask: Tensor) -> Scores:
+        """Scores a batch of bags with the members whose `layers` are given. Each result gains an axis for them."""
+
+        def one(own_layers: Layers, standardisation: Standardisation) -> Scores:
+            return functional_call(self.network, own_layers, (standardisation.apply(features), mask), tie_weights=False)
+
+        return vmap(one, randomness="different")(layers, self.standardisation.select(members))
+
+    def most_members(self, features: Tensor) -> int:
+        """Returns how many members may read a batch at once. The limit keeps memory from growing with K."""
+        activations = features.shape[:2].numel() * max(self.network.width, self.network.ACTIVATIONS)
+        return max(1, (_MAX_CPU_ACTIVATIONS if features.is_cpu else _MAX_GPU_ACTIVATIONS) // activations)
+
+    def score(self, bag: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each member's logits, (k, C), and the members' mean attention, (C, N)."""
+        logits = []
+        attention = torch.zeros(())
+        for scores in self._in_turn(bag[None], members):
+            logits.append(scores.logits[:, 0])
+            attention = attention + scores.attention[:, 0].sum(0) / len(members)
+        return torch.cat(logits).cpu().numpy(), attention.expand(self.network.outputs, -1).cpu().numpy()
+
+    def patch_logits(self, bag: np.ndarray, members: np.ndarray) -> np.ndarray:
+        """Returns (k, N, C): the logits that each patch would get if it were the whole bag."""
+        pieces = np.array_split(bag[:, None], math.ceil(len(bag) / _PATCHES_AT_ONCE))
+        logits = [torch.cat([scores.logits for scores in self._in_turn(piece, members)]) for piece in pieces]
+        return torch.cat(logits, 1).cpu().numpy()
+
+    def _in_turn(self, bags: np.ndarray, members: np.ndarray) -> Iterator[Scores]:
+        features = torch.from_numpy(bags).to(self.weights.device)
+        mask = features.new_ones(bags.shape[:2], dtype=torch.bool)
+        for some in torch.from_numpy(members).to(features.device).split(self.most_members(features)):
+            yield self.run(self.layers(self.weights.index_select(0, some)), some, features, mask)
+
+
+def as_rows(network: MilNetwork, layers: Mapping[str, Tensor]) -> Tensor:
+    """Joins the members' parameters into (K, P). This is the inverse of `Stack.layers`."""
+    return torch.cat([layers[name].flatten(1) for name, _ in network.named_parameters()], 1)
