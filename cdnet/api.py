@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from cdnet.graph.order import Command
-    from cdnet.statistics.classification import Estimate
+    from cdnet.statistics.estimate import Estimate
 
 Uri = str | os.PathLike[str]
 Sources = Uri | Iterable[Uri]
@@ -70,7 +70,7 @@ class Result:
 
     @property
     def metrics(self) -> dict[str, Estimate]:
-        from cdnet.statistics.classification import Estimate
+        from cdnet.statistics.estimate import Estimate
 
         return {name: Estimate(**estimate) for name, estimate in self._get("metrics").items()}
 

@@ -15,7 +15,8 @@ from cdnet.config.evaluation import Classifier, MilSettings
 from cdnet.mil.bags import evenly_spaced
 from cdnet.mil.calibration import reported_class
 from cdnet.mil.projection import project
-from cdnet.statistics.classification import Bin, Estimate, ScoredSample
+from cdnet.statistics.classification import Bin, ScoredSample
+from cdnet.statistics.estimate import Estimate
 from cdnet.store.records import Record
 from cdnet.store.uris import local_path
 

@@ -22,7 +22,7 @@ from cdnet.mil.bags import Bags, Subset
 from cdnet.mil.reference import Attend, Reference
 from cdnet.mil.trust import Checks
 from cdnet.report.markdown import render_model_card
-from cdnet.statistics.classification import Estimate
+from cdnet.statistics.estimate import Estimate
 
 VERSION = 7
 FILE = "MODEL_CARD.md"

@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from cdnet.cohort.text import normalize_name
 from cdnet.graph.plan import PlannedSlide
-from cdnet.statistics.classification import Estimate, ScoredSample
+from cdnet.statistics.classification import ScoredSample
+from cdnet.statistics.estimate import Estimate
 from cdnet.store import tables
 
 PREDICTIONS = "predictions.parquet"

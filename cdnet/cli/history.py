@@ -153,7 +153,7 @@ def _details(run: dict[str, Any]) -> Iterator[str]:
 
 
 def _differences(compared: dict[str, Any]) -> Iterator[str]:
-    from cdnet.statistics.classification import Estimate
+    from cdnet.statistics.estimate import Estimate
 
     yield from (f"{key}: {first} -> {second}" for key, (first, second) in compared["settings"].items())
     for noun, change in (("slide", "added"), ("slide", "removed"), ("label", "changed")):

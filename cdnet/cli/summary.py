@@ -6,7 +6,7 @@ from typing import Any
 
 from cdnet.report.study import as_text
 from cdnet.report.tile_map import SUMMARY
-from cdnet.statistics.classification import Estimate
+from cdnet.statistics.estimate import Estimate
 from cdnet.store import tables
 from cdnet.store.uris import join, local_path
 from cdnet.wording import count, format_probability

@@ -9,7 +9,7 @@ from cdnet.errors import Refusal
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.run import Run
 from cdnet.promotion.registry import Decision, Registry
-from cdnet.statistics.classification import Estimate
+from cdnet.statistics.estimate import Estimate
 from cdnet.store import tables
 from cdnet.store.keys import digest
 from cdnet.store.uris import join, local_path, relative

@@ -18,7 +18,8 @@ from cdnet.graph.plan import Plan, PlannedSlide
 from cdnet.graph.run import Run
 from cdnet.promotion.candidate import Candidate
 from cdnet.promotion.known_labels import KnownLabels
-from cdnet.statistics.classification import Estimate, ScoredSample, paired_difference
+from cdnet.statistics.classification import ScoredSample, paired_difference
+from cdnet.statistics.estimate import Estimate
 from cdnet.store import tables
 from cdnet.store.uris import local_path
 from cdnet.wording import count, examples

@@ -11,7 +11,7 @@ from pydantic import Field
 from cdnet.cohort.text import normalize_column
 from cdnet.errors import Refusal
 from cdnet.graph.plan import DEFAULT_TARGET, Plan
-from cdnet.statistics.classification import Estimate
+from cdnet.statistics.estimate import Estimate
 from cdnet.store.outputs import open_storage
 from cdnet.store.project import Journal
 from cdnet.store.records import Record

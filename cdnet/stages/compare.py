@@ -19,7 +19,8 @@ from cdnet.graph.stage import Folder, Stage
 from cdnet.report import study as page
 from cdnet.report.sheets import write_csv
 from cdnet.stages import fuse
-from cdnet.statistics.classification import Estimate, ScoredSample
+from cdnet.statistics.classification import ScoredSample
+from cdnet.statistics.estimate import Estimate
 from cdnet.store import tables
 from cdnet.store.keys import digest
 from cdnet.store.uris import local_path
