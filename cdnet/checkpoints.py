@@ -4,14 +4,12 @@ A file's name holds a digest of the run's settings and data, so runs can share a
 the files of a different run. Identical runs may resume from each other's files, and prune them.
 """
 
-import json
 import os
 import uuid
 import warnings
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 
 import safetensors.torch

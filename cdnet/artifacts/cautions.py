@@ -9,6 +9,7 @@ from cdnet.cohort.confounding import confounded
 from cdnet.cohort.hospitals import ADD_THE_TABLE
 from cdnet.graph.plan import Plan, PlannedSlide
 from cdnet.report.findings import Rows
+from cdnet.tasks import TASKS
 from cdnet.wording import count
 
 FEW_PATIENTS = 30
@@ -61,7 +62,8 @@ def cautions(
             f"The test set has only {count(found.test_patients, 'patient')}. "
             "Rely on the confidence intervals, not on the point estimates."
         )
-    yield from _about_baseline(found.floor)
+    if found.floor:
+        yield from _about_baseline(found.floor)
     if lost:
         yield f"The results leave out {count(lost, 'slide')} that had no tissue or could not be processed."
 
@@ -100,9 +102,10 @@ def _possible_overlap(lineage: Lineage, tested: Sequence[PlannedSlide]) -> str |
 
 def about_scanners(plan: Plan, slides: Rows) -> list[str]:
     """Warns if scan resolution predicts the label. Tiles are resized to one scale, but their sharpness reveals it."""
-    label_of = {slide.slide_id: slide.case.label for slide in plan.slides if slide.case}
-    scanned = [row for row in slides if row["mpp"] and row["slide_id"] in label_of]
-    labels = [label_of[row["slide_id"]] for row in scanned]
+    cases = TASKS[plan.settings.task.kind].stratified([slide.case for slide in plan.slides if slide.case])
+    stratum_of = {case.slide_id: case.label for case in cases}
+    scanned = [row for row in slides if row["mpp"] and row["slide_id"] in stratum_of]
+    labels = [stratum_of[row["slide_id"]] for row in scanned]
     text = confounded(labels, [f"a resolution of {row['mpp']:.2f} µm per pixel" for row in scanned])
     return [text] if text else []
 

@@ -52,15 +52,15 @@ class Maps:
 
     @cached_property
     def _ensemble(self) -> "Ensemble":
-        from cdnet.mil.ensemble import Ensemble
+        from cdnet.mil import classifier_file
 
-        return Ensemble.load(self.classifier)
+        return classifier_file.load(self.classifier)
 
     def patch_map(self, slide_id: str, members: np.ndarray | slice = slice(None)) -> PatchMap:
         xy, size, bag = placed_bag(self._features, slide_id)
         score = self._ensemble.score(bag, members)
         calibration = self.card.calibration
-        by_patch = calibration.probabilities(self._ensemble.patch_logits(bag, members))
+        by_patch = self.card.task.probabilities(calibration, self._ensemble.patch_logits(bag, members))
         classes = self.card.classes
         outputs = classes if calibration.positive is None else [classes[calibration.positive]]
         return PatchMap(
@@ -68,7 +68,9 @@ class Maps:
             size=size,
             attention=dict(zip(outputs, score.attention * len(bag), strict=True)),
             probability=dict(zip(classes, by_patch.T, strict=True)),
-            predicted=classes[calibration.probabilities(score.logits[None]).argmax()],
+            predicted=self.card.task.columns([None], self.card.task.predict(calibration, score.logits[None]))[
+                "predicted"
+            ][0].as_py(),
         )
 
     def preview(self, slide_id: str) -> tuple[bytes, Bounds] | None:

@@ -2,26 +2,27 @@
 
 import shutil
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 from cdnet.artifacts import encoders
 from cdnet.artifacts.compatibility import check_origin
 from cdnet.artifacts.lineage import Lineage
-from cdnet.cohort.splits import Case
-from cdnet.cohort.text import normalize_name
+from cdnet.config.cohort import CohortSettings
 from cdnet.config.encoders import PatchLayout
 from cdnet.config.evaluation import MilSettings
 from cdnet.config.settings import Settings
+from cdnet.config.task import TaskSettings
 from cdnet.config.tiling import TilingSettings
 from cdnet.errors import Refusal
 from cdnet.exchange.origin import Origin
-from cdnet.mil.calibration import Calibration, negative_class, reported_class
+from cdnet.mil.covariates import Covariate
 from cdnet.store.keys import file_digest
 from cdnet.store.records import Record
 from cdnet.store.uris import is_file, join, local_path, local_paths
-from cdnet.wording import examples
+from cdnet.tasks import TASKS
+from cdnet.tasks.base import Task
+from cdnet.tasks.predictions import Calibration
 
 CARD = "model.json"
 CLASSIFIER = "classifier.safetensors"
@@ -37,8 +38,15 @@ class ModelCard(Record):
     """The label column that the model predicts. Version 1 does not record it."""
     origin: Origin = Origin()
     """The encoder and scale of the training features."""
+    task_settings: TaskSettings = TaskSettings()
     classes: list[str]
+    """Empty for regression and survival."""
+    sheet_settings: dict[str, Any] = {}
+    """The `cohort` settings that say how its labels were read, and that also apply to the sheet of new slides."""
+    covariates: list[Covariate] = []
     calibration: Calibration
+    baselines: dict[str, Calibration] = {}
+    """The calibration of each other method that the classifier's file can score."""
     mil: MilSettings
     encoder: str | None
     """The digest of the encoder in the same folder; None if the features were made elsewhere."""
@@ -61,24 +69,19 @@ class ModelCard(Record):
         return len(self.validation_loss[0])
 
     @property
-    def positive(self) -> int | None:
-        if self.calibration.positive is not None:
-            return self.calibration.positive
-        return reported_class(self.classes, self.mil)
+    def task(self) -> Task:
+        mil = self.mil
+        if self.calibration.positive is not None:  # Its output stands for that class, whatever the names suggest today.
+            mil = mil.model_copy(update={"positive_class": self.classes[self.calibration.positive]})
+        return TASKS[self.task_settings.kind](self.classes, self.task_settings, mil)
 
     @property
-    def positive_class(self) -> str | None:
-        return None if self.positive is None else self.classes[self.positive]
-
-    @property
-    def clear(self) -> int | None:
-        """The class of a slide with no lesion in a detection task, and None in any other task."""
-        return negative_class(self.classes, self.mil)
-
-    @property
-    def patient_rule(self) -> str:
-        """The end of the sentence "A patient is scored by ..."."""
-        return "averaging the probabilities of their slides" if self.clear is None else "their most suspicious slide"
+    def threshold(self) -> float | None:
+        """The probability of the positive class from which that class is predicted."""
+        positive = self.task.positive_class
+        if positive is None:
+            return None
+        return (self.calibration.cutoffs or (0.5, 0.5))[self.classes.index(positive)]
 
     def check_folder(self, uri: str) -> None:
         """Refuses a model that cannot read slides, or whose parts do not belong together."""
@@ -116,21 +119,21 @@ class ModelCard(Record):
     def rows_per_tile(self, uri: str) -> int:
         return max((PatchLayout.of(part).rows for part in self.encoder_parts(uri)), default=1)
 
-    def spell(self, case: Case) -> Case:
-        """Returns the case with its label spelt as the model spells it."""
-        for name in self.classes:
-            if normalize_name(name) == normalize_name(case.label):
-                return replace(case, label=name)
-        raise Refusal(
-            f"Slide {case.slide_id} has the label {case.label}; the model knows {examples(self.classes, 20)}. "
-            "Correct the label, or leave it empty."
-        )
-
     def save(self, folder: Path, encoder: encoders.StoredEncoder | None) -> None:
         (folder / CARD).write_bytes(self.dump())
         if encoder:
             for name in encoders.FILES:
                 shutil.copyfile(local_path(join(encoder.uri, name)), folder / name)
+
+    def settings_for_sheets(self, settings: Settings) -> Settings:
+        """Returns the settings with the model's task and covariates. The user may rename its other columns."""
+        cohort = settings.cohort
+        inherited = {name: value for name, value in self.sheet_settings.items() if not getattr(cohort, name)}
+        own = cohort.model_dump(exclude_unset=True) | inherited
+        cohort = CohortSettings(**own | {"covariates": [covariate.name for covariate in self.covariates]})
+        # The kind is set explicitly, since the model has already settled what its labels are.
+        task = TaskSettings(**self.task_settings.model_dump())
+        return settings.model_copy(update={"task": task, "cohort": cohort})
 
     def settings_for_new_slides(self, settings: Settings) -> Settings:
         """Returns the settings with the model's tiling. `tiling.mpp` is kept, since it describes the new slides."""

@@ -24,14 +24,20 @@ from cdnet.mil.trust import Checks
 from cdnet.report.markdown import render_model_card
 from cdnet.statistics.estimate import Estimate
 
-VERSION = 7
+VERSION = 8
 FILE = "MODEL_CARD.md"
 
 
 def complete(
-    folder: Path, run: Run, slides: Sequence[PlannedSlide], bags: Bags, results: Mapping[str, Any], attend: Attend
+    folder: Path,
+    run: Run,
+    slides: Sequence[PlannedSlide],
+    bags: Bags,
+    bag_cases: Sequence[Case],
+    results: Mapping[str, Any],
+    attend: Attend,
 ) -> None:
-    """Writes both files into a folder that has the rest of the model. `bags[i]` belongs to the labelled `slides[i]`."""
+    """Writes both files into a folder that has the rest of the model. `bag_cases` has a case for each of the `bags`."""
     scheme = run.plan.scheme
     assert scheme
     card = ModelCard.at(str(folder))
@@ -43,8 +49,10 @@ def complete(
 
     rows_per_tile = card.rows_per_tile(str(folder))
     unjudged = has_unjudged_patches(features_of(run), rows_per_tile)
-    patients = [case.patient for case in training]
-    reference = Reference.fit(Subset(bags, np.flatnonzero(is_training)), patients, attend, unjudged)
+    learnt = np.flatnonzero([case.side != "test" for case in bag_cases])
+    reference = Reference.fit(
+        Subset(bags, learnt), [bag_cases[index].patient for index in learnt.tolist()], attend, unjudged
+    )
     reference.save(folder / REFERENCE)
     if card.encoder:
         from cdnet.models.folder import write_timm_config

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cdnet.artifacts import scoring
-from cdnet.artifacts.model import ModelCard
 from cdnet.mil.trust import FLAGS, Trust
 from cdnet.report.sheets import write_csv
 
@@ -52,7 +51,12 @@ def unscored_row(slide_id: str, patient: str | None, status: str, reason: str) -
 
 
 def write(
-    folder: Path, table: pa.Table, unscored: Sequence[Row], set_aside: Mapping[str, str], card: ModelCard
+    folder: Path,
+    table: pa.Table,
+    patients: pa.Table,
+    unscored: Sequence[Row],
+    set_aside: Mapping[str, str],
+    positive: str | None,
 ) -> None:
     """Writes Parquet files of what was scored, and CSV files that also list what was not.
 
@@ -64,11 +68,10 @@ def write(
     everything = _with_rows(table, lost).sort_by("slide_id")
 
     counted = table.filter(table["set_aside"].is_null())
-    patients = scoring.patient_table(counted, card.classes, card.clear)
     names = patients["patient_id"].to_pylist()
     reasons = _reasons_by_patient(everything)
-    for patient, slide_id in _outvoted(counted, patients, card.positive_class):
-        reasons[patient].append(f"{slide_id}: predicted {card.positive_class}, although the patient as a whole is not")
+    for patient, slide_id in _outvoted(counted, patients, positive):
+        reasons[patient].append(f"{slide_id}: predicted {positive}, although the patient as a whole is not")
     patients = _with_columns(patients, [_flag(reasons[name]) for name in names], _FLAG_COLUMNS)
     others = [
         {"patient_id": name, "n_slides": 0, **_flag(reasons[name] or ["not scored: no usable tumour slide"])}
@@ -96,7 +99,7 @@ def _outvoted(slides: pa.Table, patients: pa.Table, positive: str | None) -> Ite
     predicted = {(row["patient_id"], row["split"]): row["predicted"] for row in patients.to_pylist()}
     for row in slides.select(["slide_id", "patient_id", "split", "predicted"]).to_pylist():
         patient = row["patient_id"] or row["slide_id"]
-        if row["predicted"] == positive and predicted[patient, row["split"]] != positive:
+        if positive and row["predicted"] == positive and predicted[patient, row["split"]] != positive:
             yield patient, row["slide_id"]
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from cdnet.artifacts.feature_set import Features, open_features
+from cdnet.artifacts.slide_bags import Group
 from cdnet.exchange.origin import Origin
-from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.run import Run
 from cdnet.mil.bags import Bags
 
@@ -25,20 +25,23 @@ def origin_of(run: Run) -> Origin:
     return run.plan.origin or Origin(maker=features_of(run).maker)
 
 
-def open_bags(run: Run, slides: Sequence[PlannedSlide]) -> Bags:
+def open_bags(run: Run, groups: Sequence[Group], may_round: bool = False) -> Bags:
     listed = features_of(run).bags
-    return Bags({slide.slide_id: listed[slide.slide_id] for slide in slides}, run.store.storage.workspace("scratch"))
+    wanted = {slide.slide_id: listed[slide.slide_id] for group in groups for slide in group}
+    bags = Bags(wanted, run.store.storage.workspace("scratch"), may_round)
+    bags.merge([len(group) for group in groups])
+    return bags
 
 
-def each_bag(run: Run, slides: Sequence[PlannedSlide]) -> Iterator[tuple[int, np.ndarray]]:
-    """Yields each slide's index in the list and its bag. They come file by file, so only a few files are open."""
+def each_bag(run: Run, groups: Sequence[Group]) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields each group's index in the list and its bag. They come file by file, so only a few files are open."""
     listed = features_of(run).bags
     by_file = defaultdict(list)
-    for index, slide in enumerate(slides):
-        by_file[listed[slide.slide_id].file].append(index)
-    groups = list(by_file.values())
-    for first in range(0, len(groups), _FILES_AT_ONCE):
-        indices = [index for group in groups[first : first + _FILES_AT_ONCE] for index in group]
-        bags = open_bags(run, [slides[index] for index in indices])
+    for index, group in enumerate(groups):
+        by_file[listed[group[0].slide_id].file].append(index)
+    files = list(by_file.values())
+    for first in range(0, len(files), _FILES_AT_ONCE):
+        indices = [index for file in files[first : first + _FILES_AT_ONCE] for index in file]
+        bags = open_bags(run, [groups[index] for index in indices])
         for number, index in enumerate(indices):
             yield index, bags[number]

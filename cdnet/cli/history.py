@@ -119,7 +119,10 @@ def _project(registry: "Registry") -> dict[str, Any]:
 def _decisions(project: dict[str, Any]) -> Iterator[str]:
     yield f"For the target {project['target']}, project {project['project']} uses the model of run {project['run']}:"
     yield project["in_use"]
-    rows = [(_when(d["time"]), d["action"], d["run"], _value(d["auc"]), d["reason"]) for d in project["decisions"]]
+    rows = [
+        (_when(d["time"]), d["action"], d["run"], _value(d["score"] or d["auc"]), d["reason"])
+        for d in project["decisions"]
+    ]
     yield from _table(("Date", "Decision", "Run", "AUC", "Reason"), rows[::-1])
 
 

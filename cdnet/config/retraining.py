@@ -15,7 +15,7 @@ class RetrainingSettings(Section):
     promote: bool = True
     """Let the run's model replace the one in use if it passes the promotion checks."""
     margin: float = Field(0.05, ge=0, le=1)
-    """The non-inferiority margin: the paired 95% interval must rule out this loss of AUC against the model in use."""
+    """The non-inferiority margin: the paired 95% interval must rule out this loss in the main metric, such as AUC."""
     min_patients: int = Field(20, ge=2)
     """Comparing two models needs at least this many test patients that neither was trained on."""
     max_label_changes: float = Field(0.05, ge=0, le=1)

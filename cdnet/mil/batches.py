@@ -1,6 +1,7 @@
 """Mini-batches of bags, padded to one size. A large bag can be cut down to a sub-bag."""
 
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +56,6 @@ class Batches:
         starts = self.bags.starts.tolist()
         dtype = torch.float16 if self.bags.dtype == np.float16 else torch.float32
         resident = torch.empty(starts[-1], self.bags.width, dtype=dtype, device=self.device)
-        for start, end in zip(starts, starts[1:], strict=False):
+        for start, end in pairwise(starts):
             resident[start:end] = torch.from_numpy(self.bags.rows(np.arange(start, end)))
         return resident

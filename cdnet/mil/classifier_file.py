@@ -36,7 +36,9 @@ def save(ensemble: Ensemble, path: Path) -> None:
     }
     networks = [[stack.network.NAME, stack.network.outputs] for stack in ensemble.networks]
     # The metadata is a single entry, because safetensors would write several in no fixed order.
-    save_file(tensors, path, {"cdnet": json.dumps({"version": VERSION, "networks": networks, "linear": [*ensemble.linear]})})
+    save_file(
+        tensors, path, {"cdnet": json.dumps({"version": VERSION, "networks": networks, "linear": [*ensemble.linear]})}
+    )
 
 
 def load(path: Path) -> Ensemble:
@@ -55,7 +57,9 @@ def load(path: Path) -> Ensemble:
             return {name.partition("/")[2]: value for name, value in tensors.items() if name.startswith(f"{title}/")}
 
         networks = [_stack(name, outputs, group(number)) for number, (name, outputs) in enumerate(about["networks"])]
-        return Ensemble(networks, {name: Linear(**_arrays(group(name))) for name in about["linear"]}, _arrays(group("shares")))
+        return Ensemble(
+            networks, {name: Linear(**_arrays(group(name))) for name in about["linear"]}, _arrays(group("shares"))
+        )
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise Refusal(f"The classifier {path} is missing or damaged: {error}") from None
 
@@ -63,7 +67,9 @@ def load(path: Path) -> Ensemble:
 def _stack(name: str, outputs: int, tensors: Tensors) -> Stack:
     with torch.random.fork_rng([]):  # Loading a model must not change the caller's random numbers.
         network = NETWORKS[name](tensors["mean"].shape[1], outputs).eval()
-    return Stack(network, as_rows(network, tensors), Standardisation(*(tensors[key] for key in Standardisation._fields)))
+    return Stack(
+        network, as_rows(network, tensors), Standardisation(*(tensors[key] for key in Standardisation._fields))
+    )
 
 
 def _arrays(tensors: Tensors) -> dict[str, np.ndarray]:

@@ -26,7 +26,7 @@ class Covariate:
     def encode(self, value: str | None, slide_id: str) -> list[float]:
         if value is None:
             return [np.nan] * max(1, len(self.categories))
-        if not self.categories and _is_number(value):
+        if not self.categories and is_number(value):
             return [float(value)]
         indicators = [float(normalize_label(value) == normalize_label(name)) for name in self.categories]
         if not any(indicators):
@@ -47,7 +47,7 @@ def covariates_of(names: Sequence[str], slides: Sequence[Clinical]) -> list[Cova
                 f"The covariate {name} does not vary among the labelled slides: it is {examples(values) or 'empty'}. "
                 "Take it out of cohort.covariates."
             )
-        categories = () if all(map(_is_number, values)) else tuple(values)
+        categories = () if all(map(is_number, values)) else tuple(values)
         if len(categories) > _MAX_CATEGORIES:
             raise Refusal(
                 f"The covariate {name} has {len(categories):,} different texts ({examples(categories)}); "
@@ -62,7 +62,7 @@ def encode(covariates: Sequence[Covariate], values: Clinical, slide_id: str) -> 
     return np.array([number for each in covariates for number in each.encode(values.get(each.name), slide_id)])
 
 
-def _is_number(text: str) -> bool:
+def is_number(text: str) -> bool:
     try:
         return bool(np.isfinite(float(text)))
     except ValueError:

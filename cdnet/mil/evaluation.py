@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +15,11 @@ from cdnet.mil.bags import Bags
 from cdnet.mil.batches import Batches
 from cdnet.mil.blending import blend
 from cdnet.mil.ensemble import COVARIATES, MEAN_POOLING, MODEL, Ensemble
-from cdnet.mil.fitting import fit
+from cdnet.mil.fitting import Fit, fit
 from cdnet.mil.folds import OuterFold, in_any_development, in_any_test, outer_folds
 from cdnet.mil.linear import Linear, fit_linear
 from cdnet.mil.members import Members
-from cdnet.mil.recipes import recipes_for
+from cdnet.mil.recipes import Recipe, recipes_for
 from cdnet.mil.sites import SitePlan, hold_out_sites, site_alone
 from cdnet.tasks.base import Task
 from cdnet.tasks.predictions import Calibration, Predictions
@@ -114,15 +115,7 @@ class _Trainer:
         task = self._task
         repeats = task.mil.seeds if self.recipes else 1
         members = Members.of(folds, repeats, task.mil.seed)
-        fits = []
-        for recipe in self.recipes:
-            before = self._networks_done * recipe.epochs
-            folder = self._checkpoints
-            with closing(Checkpoints(folder, f"{self._networks_done:016x}")) if folder else nullcontext() as kept:
-                fits.append(
-                    fit(self._batches, task, self._truth, members, recipe, lambda n, b=before: on_epoch(b + n), kept)
-                )
-            self._networks_done += 1
+        fits = [self._fit_network(recipe, members, on_epoch) for recipe in self.recipes]
         linear = {}
         linear[MEAN_POOLING], by_penalty = self._fit_linear(self._bags.moments[0], members, repeats)
         if self._covariates is not None:
@@ -139,13 +132,23 @@ class _Trainer:
         history = fits[0].validation_loss if fits else by_penalty
         return ScoredEnsemble(replace(ensemble, shares=shares), members.fold_of, history, methods, spreads)
 
+    def _fit_network(self, recipe: Recipe, members: Members, on_epoch: Callable[[int], None]) -> Fit:
+        number = self._networks_done
+        self._networks_done += 1
+
+        def report(done: int) -> None:
+            on_epoch(number * recipe.epochs + done)
+
+        with closing(Checkpoints(self._checkpoints, f"{number:016x}")) if self._checkpoints else nullcontext() as kept:
+            return fit(self._batches, self._task, self._truth, members, recipe, report, kept)
+
     def _fit_linear(self, rows: np.ndarray, members: Members, repeats: int) -> tuple[Linear, np.ndarray]:
         """A linear model has no seed, so the members of one validation fold get copies of one."""
         linear, losses = fit_linear(rows, self._task, self._truth, members[::repeats])
         return Linear(*(part.repeat(repeats, 0) for part in vars(linear).values())), losses
 
     def _score(self, ensemble: Ensemble, members: Members, folds: Sequence[OuterFold]) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the logits, (G, K, B, C), of the members that test or validate on each bag, and its attention spread."""
+        """Returns logits, (G, K, B, C), of the members that test or validate on each bag, and `attention_spread`."""
         tests = np.array([folds[number].test for number in members.fold_of])
         logits = np.zeros((*ensemble.shares[MODEL].shape, len(self._bags), self._task.outputs))
         spreads = np.zeros(len(self._bags))
@@ -170,15 +173,18 @@ class _Trainer:
             validated = members[own].validates.any(0)
             parts = members[own].out_of_fold(logits[:, own])[:, validated]
 
-            def blended(candidates: np.ndarray, parts: np.ndarray = parts, rows: np.ndarray = validated) -> np.ndarray:
-                return blend(self._task, np.tensordot(candidates, parts, 1), self._truth[rows]) @ candidates
-
+            blended = partial(_blended, self._task, parts, self._truth[validated])
             shares = {MODEL: blended(of_features), "floor": only[networks]}
             if self._covariates is not None:
                 shares |= {"features_alone": shares[MODEL], "clinical_alone": only[-1]}
                 shares[MODEL] = blended(np.array([shares[MODEL], only[-1]]))
             by_member += [shares] * own.sum()
         return {name: np.stack([shares[name] for shares in by_member], 1) for name in by_member[0]}
+
+
+def _blended(task: Task, parts: np.ndarray, truth: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+    """Returns the best positive mix of the `candidates`. Each is a set of shares, (G,), of `parts`, (G, B, C)."""
+    return blend(task, np.tensordot(candidates, parts, 1), truth) @ candidates
 
 
 def _method(task: Task, truth: np.ndarray, folds: Sequence[OuterFold], members: Members, logits: np.ndarray) -> Method:

@@ -15,6 +15,7 @@ from torch import Tensor
 from cdnet import hardware
 from cdnet.checkpoints import Checkpoints
 from cdnet.errors import Refusal
+from cdnet.mil.bags import MAX_INSTANCES
 from cdnet.mil.batches import Batches
 from cdnet.mil.members import Members
 from cdnet.mil.networks import NETWORKS
@@ -134,7 +135,7 @@ class _Training:
     def _validate(self, member: int) -> Tensor:
         """Returns the member's loss on all its validation bags together, as Cox's loss needs."""
         most = self._recipe.sub_bag
-        sizes = self._batches.bags.sizes.clip(max=most)
+        sizes = self._batches.bags.sizes.clip(max=most or MAX_INSTANCES)
         own = np.flatnonzero(self._members.validates[member])
         own = own[np.argsort(-sizes[own], kind="stable")]  # Bags of similar sizes need little padding.
         rows = self._on_device(np.array([member]))
@@ -185,7 +186,7 @@ def _untrained(batches: Batches, outputs: int, members: Members, recipe: Recipe,
 @contextmanager
 def _threads_for(stack: Stack, sizes: np.ndarray, recipe: Recipe) -> Iterator[None]:
     """Uses one thread for small steps, where coordinating threads costs more than it saves."""
-    patches = recipe.batch_size * sizes.clip(max=recipe.sub_bag).mean()
+    patches = recipe.batch_size * sizes.clip(max=recipe.sub_bag or MAX_INSTANCES).mean()
     threads = torch.get_num_threads()
     if (patches + _ADAM_COST_IN_PATCHES) * stack.weights.numel() < _MIN_PRODUCTS_FOR_THREADS:
         torch.set_num_threads(1)

@@ -84,7 +84,8 @@ def hold_out_sites(cases: Sequence[Case], folds: Sequence[OuterFold], task: Task
             "so the effects of site and class cannot be separated"
         )
     else:
-        cause = f"the remaining sites would have too few patients of some {'class' if task.classes else 'outcome'} for training and validation"
+        kind = "class" if task.classes else "outcome"
+        cause = f"the remaining sites would have too few patients of some {kind} for training and validation"
     return SitePlan([], f"Sites cannot be held out: {cause}.")
 
 
@@ -109,7 +110,7 @@ def site_alone(cases: Sequence[Case], folds: Sequence[OuterFold], task: Task) ->
     _, site_index = np.unique(sites, return_inverse=True)
     for test, training in splits:
         # A patient's slides with the same site and label count once.
-        distinct = {(patients[row], sites[row], cases[row].label): row for row in np.flatnonzero(training)}
+        distinct = {(patients[row], sites[row], cases[row].label): row for row in np.flatnonzero(training).tolist()}
         rows = list(distinct.values())
         values = task.ideal_values(truth, training)[rows]
         # Each site gets one pseudo-patient with the cohort's mean, in case it has no training patients.

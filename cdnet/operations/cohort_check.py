@@ -7,18 +7,18 @@ from contextlib import contextmanager
 from typing import Any
 
 from cdnet.cohort.matching import slides_named
-from cdnet.cohort.splits import Case, classes_of
+from cdnet.cohort.splits import Case
 from cdnet.errors import Refusal
 from cdnet.events import Listener
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.run import Run
-from cdnet.mil.calibration import reported_class
 from cdnet.planning import split
 from cdnet.planning.prepare import describe
 from cdnet.planning.request import Request, new_plan
 from cdnet.planning.sheets import read_sheets, rows_of
 from cdnet.slide_io import inventory
 from cdnet.slides.discover import MAX_SLIDES
+from cdnet.tasks import task_for
 
 
 @contextmanager
@@ -55,13 +55,14 @@ def check_cohort(request: Request, listener: Listener) -> dict[str, Any]:
     cases = [slide.case for slide in plan.slides if slide.case]
     cohort = list(map(_cohort_row, cases))
     counts: dict[str, Counter[str]] = {}
-    for name, label in sorted((row["split"], row["label"]) for row in cohort):
+    task = task_for(cases, plan.settings)
+    strata = task.strata([case.label for case in cases])
+    for name, label in sorted(zip((row["split"] for row in cohort), strata, strict=True)):
         counts.setdefault(name, Counter())[label] += 1
-    classes = classes_of(cases)
-    positive = reported_class(classes, plan.settings.mil)
     return {
         "target": plan.target,
-        "positive_class": None if positive is None else classes[positive],
+        "task": plan.settings.task.kind,
+        "positive_class": task.positive_class,
         "project": plan.project,
         "split": str(plan.scheme),
         "counts": counts,

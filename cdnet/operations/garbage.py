@@ -100,7 +100,7 @@ class _Retention:
         recent = {name for name in garbage.runs if name.startswith(tuple(garbage.live))}
         recent |= {name for name in garbage.runs if history.start_time(name) >= self._recent_since}
         unfinished = [run for run in history.runs(storage, recent) if history.status(run).state != "finished"]
-        self._may_resume_pretraining = any(run.plan.pretrainings for run in unfinished)
+        self._may_resume_training = any(run.plan.trains for run in unfinished)
 
         models = [uri for uri, _ in garbage.models]
         self._named = needed_outputs.named(storage, recent | {run_id for _, run_id in garbage.models}, models)
@@ -122,7 +122,7 @@ class _Retention:
         if folder.keep == "recent" and modified >= self._recent_since:
             return True
         if kind == "checkpoints":
-            return self._may_resume_pretraining
+            return self._may_resume_training
         return self._has_live_runs and not folder.has_keys_ahead
 
     def _keeps_leftover(self, place: str, modified: float) -> bool:

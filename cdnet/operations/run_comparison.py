@@ -3,36 +3,35 @@
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from cdnet.artifacts.scoring import probabilities_of
+from cdnet.artifacts.scoring import rows_for
 from cdnet.cohort.text import normalize_name
 from cdnet.config.settings import flatten
 from cdnet.errors import Refusal
 from cdnet.graph.history import summary
 from cdnet.graph.run import Run
-from cdnet.statistics.classification import paired_difference
 from cdnet.store import tables
 from cdnet.store.uris import local_path
+from cdnet.tasks import TASKS
+from cdnet.tasks.base import Task
 
 
 def compare(first: Run, second: Run) -> dict[str, Any]:
     """Each difference is the second run's score minus the first's, on the slides that both tested with one label."""
-    first_rows = _test_rows(first)
-    second_rows = _test_rows(second)
+    earlier, later = _test_rows(first), _test_rows(second)
     before = _labels(first)
     after = _labels(second)
-    shared = [name for name in first_rows if name in second_rows and before[name] == after[name]]
-    patients = [second_rows[name]["patient_id"] for name in shared]
+    tested_before = set(earlier["slide_id"].to_pylist())
+    shared = [name for name in later["slide_id"].to_pylist() if name in tested_before and before[name] == after[name]]
+    earlier, later = (rows_for(table, shared) for table in (earlier, later))
 
     differences = {}
-    if shared and _classes(first_rows[shared[0]]) == _classes(second_rows[shared[0]]):
-        classes = _classes(first_rows[shared[0]])
-        labels = np.array([classes.index(after[name]) for name in shared])
-        earlier = np.array([probabilities_of(first_rows[name]) for name in shared])
-        later = np.array([probabilities_of(second_rows[name]) for name in shared])
-        for metric in ("auc", "accuracy"):
-            differences[metric] = asdict(paired_difference(labels, later, earlier, patients, metric))
+    old_task, task = _task(first), _task(second)
+    if shared and task.asks_the_same(old_task):
+        for metric in task.HEADLINE:
+            differences[metric] = asdict(task.sample(later).minus(old_task.sample(earlier), metric))
     changed = _settings(second)
     return {
         "runs": [summary(first), summary(second)],
@@ -40,7 +39,7 @@ def compare(first: Run, second: Run) -> dict[str, Any]:
         "slides_added": sorted(after.keys() - before.keys()),
         "slides_removed": sorted(before.keys() - after.keys()),
         "labels_changed": sorted(name for name in before.keys() & after.keys() if before[name] != after[name]),
-        "shared_test_patients": len(set(patients)),
+        "shared_test_patients": len(later["patient_id"].unique()),
         "differences": differences,
     }
 
@@ -55,13 +54,15 @@ def _labels(run: Run) -> dict[str, str]:
     return {slide.slide_id: normalize_name(slide.case.label) for slide in run.plan.slides if slide.case}
 
 
-def _test_rows(run: Run) -> dict[str, dict[str, Any]]:
+def _test_rows(run: Run) -> pa.Table:
     uri = run.result().get("predictions")
     if not uri:
         raise Refusal(f"Run {run.plan.run_id} made no predictions to compare.")
-    rows = tables.read_table(local_path(run.require_file(uri))).to_pylist()
-    return {row["slide_id"]: row for row in rows if row["split"] == "test"}
+    return tables.read_table(local_path(run.require_file(uri))).filter(pc.field("split") == "test")
 
 
-def _classes(row: dict[str, Any]) -> list[str]:
-    return sorted(normalize_name(column.removeprefix("p_")) for column in row if column.startswith("p_"))
+def _task(run: Run) -> Task:
+    """Returns as much of the run's task as its headline metrics need. Its model may be gone."""
+    settings = run.settings.task
+    columns = _test_rows(run).column_names
+    return TASKS[settings.kind]([name.removeprefix("p_") for name in columns if name.startswith("p_")], settings)

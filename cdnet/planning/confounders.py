@@ -7,6 +7,7 @@ from cdnet.cohort.joining import is_frozen
 from cdnet.errors import Refusal
 from cdnet.graph.run import Run
 from cdnet.planning.sheets import caution
+from cdnet.tasks import TASKS
 
 _MAX_REGION_GAP = 0.25
 
@@ -14,7 +15,7 @@ _MAX_REGION_GAP = 0.25
 def check_confounders(run: Run) -> None:
     """Refuses uneven regions, which the user can remove, and warns of differences in how the slides were made."""
     slides = [slide for slide in run.plan.slides if slide.case]
-    labels = [slide.case.label for slide in slides if slide.case]
+    labels = TASKS[run.settings.task.kind].strata([slide.case.label for slide in slides if slide.case])
 
     if run.features:
         outlined = [bool(run.features.in_regions(slide.slide_id)) for slide in slides]

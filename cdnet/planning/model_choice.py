@@ -42,7 +42,8 @@ def choose_model(run: Run, request: "Request") -> ChosenModel:
         kind = "trial run" if in_use.cut_short else "run"
         source = f"Using the model of {kind} {in_use.run} in project {registry.project}:"
     run.note(f"{source} {uri}")
-    run.note(f"It predicts {target or 'a target that it does not record'} ({examples(card.classes)}).")
+    about = examples(card.classes) or card.task_settings.kind
+    run.note(f"It predicts {target or 'a target that it does not record'} ({about}).")
     if card.learnt_from.caveat:
         run.warn(f"The model's encoder was not fully pre-trained. {card.learnt_from.caveat}")
     return ChosenModel(uri, card, target)

@@ -8,7 +8,6 @@ from cdnet.artifacts.lineage import Lineage, refuse_overlap
 from cdnet.artifacts.model import ModelCard
 from cdnet.artifacts.run_features import features_of
 from cdnet.cohort.sheet import Row
-from cdnet.cohort.splits import classes_of
 from cdnet.cohort.tcga import barcode
 from cdnet.errors import Refusal
 from cdnet.events import Listener
@@ -16,16 +15,16 @@ from cdnet.exchange.origin import Origin
 from cdnet.graph import monitor
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.run import Run
-from cdnet.mil.calibration import positive_class
 from cdnet.planning import split
 from cdnet.planning.confounders import check_confounders
 from cdnet.planning.encoder_policy import apply_encoder_policy
 from cdnet.planning.model_choice import choose_model
 from cdnet.planning.request import Request, new_plan
 from cdnet.planning.sheets import caution, label_column_for, read_sheets, rows_of
+from cdnet.planning.task_checks import check_covariates_given, check_task
 from cdnet.slide_io import inventory
 from cdnet.store.uris import absolute
-from cdnet.wording import count
+from cdnet.wording import count, examples
 
 
 def prepare(request: Request, listener: Listener, dry: bool = False) -> Run:
@@ -72,6 +71,7 @@ def _make_plan(request: Request, listener: Listener, dry: bool) -> Run:
     describe(run, rows, splits, card)
 
     if card and sheets:
+        check_covariates_given(run, card)
         _tell_of_labels(run)
     if splits:
         split.split_cohort(run, given_split, request.project, lambda: refuse_overlap(plan, lineage), record=not dry)
@@ -105,7 +105,7 @@ def describe(run: Run, rows: Mapping[str, Row], splits: bool, card: ModelCard | 
         elif code := barcode(slide.slide_id):
             slide.patient = code.patient
         if card and slide.case:
-            slide.case = card.spell(slide.case)
+            slide.case = card.task.spell(slide.case)
         slide.wanted = bool(slide.case) or not splits
     labelled = [slide for slide in plan.slides if slide.case]
     if splits or card:
@@ -118,7 +118,7 @@ def describe(run: Run, rows: Mapping[str, Row], splits: bool, card: ModelCard | 
             )
             caution(run, text, first=True)
     if splits and "evaluation" in plan.phases:
-        positive_class(classes_of(slide.case for slide in labelled if slide.case), plan.settings.mil)
+        check_task(run, labelled)
         check_confounders(run)
 
 
@@ -126,6 +126,12 @@ def _take_model(run: Run, request: Request) -> ModelCard:
     """Gives the plan the model to predict with, and the settings that follow from it."""
     plan = run.plan
     plan.model, card, plan.target = choose_model(run, request)
+    plan.settings = card.settings_for_sheets(plan.settings)
+    if card.covariates and not request.sheets:
+        raise Refusal(
+            f"The model also uses {examples(plan.settings.cohort.covariates)}. "
+            "Give a sheet that has those columns with --labels. It needs no labels."
+        )
     if not request.features:
         card.check_folder(plan.model)
         plan.settings = card.settings_for_new_slides(plan.settings)

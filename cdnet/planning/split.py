@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cdnet.cohort.given import GivenSplit, given_split
 from cdnet.cohort.sheet import Row
-from cdnet.cohort.splits import Case, Scheme, assign, check_split, group_of
+from cdnet.cohort.splits import Case, Scheme, assign, group_of
 from cdnet.cohort.text import normalize_name
 from cdnet.config.cohort import SplitSettings
 from cdnet.errors import Refusal
@@ -17,6 +17,7 @@ from cdnet.graph.run import Run
 from cdnet.planning.projects import Project, choose_project, default_projects
 from cdnet.planning.sheets import caution
 from cdnet.planning.site_checks import refuse_split_by_project_codes, warn_about_sites
+from cdnet.tasks import TASKS
 from cdnet.wording import count, examples
 
 _RECOGNISED_BY = {"patient": "patient", "site": "site", "slide": "content"}
@@ -59,15 +60,16 @@ def split_cohort(
     crossing = given.crossing if given else {}
     plan.scheme = scheme = replace(_scheme(plan.settings.split, bool(given)), patients_cross=bool(crossing))
     labelled = [_labelled(slide, slide.case, scheme, crossing) for slide in plan.slides if slide.case]
+    task = TASKS[plan.settings.task.kind]
 
     while True:  # This repeats if another run adds to the project in the meantime.
         own, others = _find_projects(run, project, scheme, labelled)
         plan.project = own.name
         if scheme.by == "site" and not own.scheme:
-            refuse_split_by_project_codes([entry.case for entry in labelled])
+            refuse_split_by_project_codes(task.stratified([entry.case for entry in labelled]))
         # A patient keeps one split in all the default projects, in case the same people return with other slides.
         fixed = _fixed_groups(labelled, scheme, [own] if given else [own, *others], from_sheet)
-        splits = assign([entry.assigned_as for entry in labelled], scheme, fixed)
+        splits = assign(task.stratified([entry.assigned_as for entry in labelled]), scheme, fixed)
 
         cases = []
         new: dict[str, str] = {}
@@ -80,12 +82,12 @@ def split_cohort(
             if record:
                 new |= {key: split for key in keys if key not in own.splits}
         if "evaluation" in plan.phases:
-            check_split(cases, scheme, every_class_tested=not given, inherited=bool(fixed) and not given)
+            task.check_split(cases, scheme, is_drawn=not given, inherited=bool(fixed) and not given)
         check()
         if not new or own.add(scheme, new):
             break
 
-    run.note(f"{_summary(cases, scheme)}; project {own.name}.")
+    run.note(f"{_summary(task.stratified(cases), scheme)}; project {own.name}.")
     warn_about_sites(run, cases, scheme)
     if others and not own.scheme:
         _note_new_project(run, others, [] if given else labelled)

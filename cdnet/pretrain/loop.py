@@ -13,6 +13,7 @@ from itertools import pairwise
 
 import torch
 
+from cdnet.checkpoints import Checkpoints
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.errors import Refusal
 from cdnet.hardware import note_work
@@ -21,7 +22,7 @@ from cdnet.models.description import describe_trained
 from cdnet.models.encoder import Encoder
 from cdnet.models.folder import save_encoder
 from cdnet.parallel import usable_cores
-from cdnet.pretrain.checkpoints import Checkpoints, restore
+from cdnet.pretrain.checkpoints import restore, snapshot
 from cdnet.pretrain.dino import Dino
 from cdnet.pretrain.health import History, Monitor, write_health
 from cdnet.pretrain.job import HEALTH_FILE, Job, Preempted, Progress, TrainingOutcome
@@ -123,7 +124,7 @@ def train(job: Job, ranks: Ranks, on_progress: Callable[[Progress], None]) -> Tr
             stopping = ranks.any(terminated() or interrupted())
             if is_main and (stopping or time.monotonic() - saved_at >= settings.checkpoint_seconds):
                 monitor.flush()
-                checkpoints.save(objective, step + 1, history)
+                checkpoints.save(snapshot(objective, step + 1, history), step + 1)
                 saved_at = time.monotonic()
             if stopping:
                 checkpoints.wait()

@@ -14,6 +14,11 @@ from cdnet.store import tables
 from cdnet.store.keys import digest
 from cdnet.store.uris import join, local_path, relative
 
+_ALWAYS_IN_FINGERPRINTS = {
+    *("classifier", "epochs", "lr", "weight_decay", "decay_attention", "folds", "seeds", "seed"),
+    *("site_folds", "outputs", "positive_class"),
+}
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -23,7 +28,7 @@ class Candidate:
     card: ModelCard
     slides: list[PlannedSlide]
     """The slides that it learnt from or was tested on."""
-    auc: Estimate
+    metrics: dict[str, Estimate]
 
     @classmethod
     def of(cls, run: Run) -> Self:
@@ -32,12 +37,17 @@ class Candidate:
         predictions = run.require_file(evaluated["predictions"])
         scored = set(tables.read_table(local_path(predictions))["slide_id"].to_pylist())
         slides = [slide for slide in run.plan.slides if slide.slide_id in scored]
-        return cls(run, model, predictions, ModelCard.at(model), slides, Estimate(**evaluated["metrics"]["auc"]))
+        metrics = {name: Estimate(**estimate) for name, estimate in evaluated["metrics"].items()}
+        return cls(run, model, predictions, ModelCard.at(model), slides, metrics)
 
     @property
     def training_fingerprint(self) -> str:
         """A digest of what it was made from. With more test slides, it is still the model that was rolled back."""
-        return digest(self.card.encoder, self.card.tiling, self.card.mil, self._cases(tested=False))
+        card = self.card
+        # A setting that is at its default is left out, unless fingerprints have always had it.
+        settings = card.mil.model_dump(include=_ALWAYS_IN_FINGERPRINTS) | card.mil.model_dump(exclude_defaults=True)
+        settings |= card.model_dump(include={"task_settings", "covariates"}, exclude_defaults=True)
+        return digest(card.encoder, card.tiling, settings, self._cases(tested=False))
 
     @property
     def test_fingerprint(self) -> str:
@@ -66,7 +76,9 @@ class Candidate:
             run=plan.run_id,
             model=relative(self.model, plan.store),
             basis=self.training_fingerprint,
-            auc=self.auc,
+            metric=self.card.task.metric,
+            score=self.metrics[self.card.task.metric],
+            auc=self.metrics.get("auc", Estimate()),
             cut_short=self.is_trial,
             demo=all(slide.path.startswith(f"{demo_folder}/") for slide in self.slides),
             **fields,
@@ -77,7 +89,9 @@ class Candidate:
         for slide in self.slides:
             if slide.case and (slide.case.side == "test") == tested:
                 label = normalize_name(slide.case.label)
-                digests.append(digest(slide.content, slide.mpp, slide.regions_content, label, slide.case.validates))
+                covariates = [slide.clinical.get(covariate.name) for covariate in self.card.covariates]
+                about = label, slide.case.validates, *covariates
+                digests.append(digest(slide.content, slide.mpp, slide.regions_content, *about))
         return sorted(digests)
 
 

@@ -13,6 +13,7 @@ from cdnet.graph.plan import PlannedSlide
 from cdnet.promotion.registry import Registry
 from cdnet.store.keys import digest
 from cdnet.store.records import Record
+from cdnet.tasks.base import Task
 
 
 class KnownLabels(Record):
@@ -38,15 +39,15 @@ class KnownLabels(Record):
     def label(self, slide: PlannedSlide) -> str | None:
         return self._by_content.get(slide.content) or self._by_id.get(normalize_name(slide.slide_id))
 
-    def changes(self, slides: Sequence[PlannedSlide]) -> tuple[list[str], int]:
-        """Returns the ids of the slides whose label differs from the known one, and how many have a known one."""
+    def changes(self, slides: Sequence[PlannedSlide], task: Task) -> tuple[list[str], int]:
+        """Returns the ids of the slides whose label contradicts the known one, and how many have a known one."""
         changed = []
         n_known = 0
         for slide in slides:
             known = self.label(slide)
             if slide.case and known:
                 n_known += 1
-                if normalize_name(slide.case.label) != normalize_name(known):
+                if task.contradicts(known, slide.case.label):
                     changed.append(slide.slide_id)
         return changed, n_known
 

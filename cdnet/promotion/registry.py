@@ -46,8 +46,13 @@ class Decision(Record):
     final: bool = True
     """False for a refusal that a later run may overturn with the same test fingerprint."""
     auc: Estimate
+    """Undefined for a task without classes."""
+    metric: str = "auc"
+    """The main metric of the model's task."""
+    score: Estimate | None = None
+    """That metric on the test slides. Version 1 has only `auc`."""
     difference: Estimate | None = None
-    """The difference in AUC from the model that was in use."""
+    """The difference in that metric from the model that was in use."""
     cut_short: bool = False
     """Whether the run was a trial, whose pre-training was too short to give a useful encoder."""
     demo: bool = False
@@ -129,7 +134,7 @@ def _read_new(storage: Storage, journal: Journal) -> list[Decision]:
 
 def target_of_run(storage: Storage, run_id: str) -> str:
     plan = Plan.recall(storage, f"runs/{run_id}/plan.json")
-    return plan.settings.cohort.label_column if plan else DEFAULT_TARGET
+    return plan.settings.cohort.target if plan else DEFAULT_TARGET
 
 
 def registries(storage: Storage, project: str | None = None, target: str | None = None) -> list[Registry]:

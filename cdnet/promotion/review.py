@@ -15,8 +15,10 @@ class Review:
         self._registry = registry
         in_use = registry.in_use
         self._replaces_trial = bool(in_use and in_use.is_provisional and not candidate.is_trial)
-        self._known = KnownLabels() if self._replaces_trial else KnownLabels.of(registry)
-        self._changed, self._n_known = self._known.changes(candidate.slides)
+        task = candidate.card.task
+        is_same_kind = in_use and in_use.metric == task.metric  # The gate refuses another kind of task.
+        self._known = KnownLabels.of(registry) if is_same_kind and not self._replaces_trial else KnownLabels()
+        self._changed, self._n_known = self._known.changes(candidate.slides, task)
         self.changed_share = len(self._changed) / max(1, self._n_known)
         self._training = candidate.training_fingerprint
         self._test = candidate.test_fingerprint

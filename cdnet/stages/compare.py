@@ -19,8 +19,8 @@ from cdnet.graph.stage import Folder, Stage
 from cdnet.report import study as page
 from cdnet.report.sheets import write_csv
 from cdnet.stages import fuse
-from cdnet.statistics.classification import ScoredSample
 from cdnet.statistics.estimate import Estimate
+from cdnet.statistics.sample import Sample
 from cdnet.store import tables
 from cdnet.store.keys import digest
 from cdnet.store.uris import local_path
@@ -81,12 +81,12 @@ class CompareStage(Stage[Compared]):
 STAGE = CompareStage()
 
 
-def _difference(sample: ScoredSample, reference: ScoredSample) -> dict[str, Any]:
+def _difference(sample: Sample, reference: Sample) -> dict[str, Any]:
     return {metric: asdict(sample.minus(reference, metric)) for metric in ("auc", "accuracy")}
 
 
-def _sample(result: dict[str, Any]) -> ScoredSample:
-    sample = scoring.tested(tables.read_table(local_path(result["predictions"])), ModelCard.at(result["model"]).classes)
+def _sample(result: dict[str, Any]) -> Sample:
+    sample = scoring.tested(tables.read_table(local_path(result["predictions"])), ModelCard.at(result["model"]).task)
     assert sample
     return sample
 

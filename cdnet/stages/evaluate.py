@@ -5,26 +5,30 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
 
+import numpy as np
 import pyarrow.parquet as pq
 
 from cdnet import compute
 from cdnet.artifacts import assessment, model, model_card, scoring
+from cdnet.artifacts.assessing import Assessor, feature_map
 from cdnet.artifacts.encoders import StoredEncoder
 from cdnet.artifacts.feature_set import Features
 from cdnet.artifacts.lineage import Lineage
 from cdnet.artifacts.run_features import features_of, open_bags, origin_of
-from cdnet.cohort.splits import Case, Scheme, check_split
+from cdnet.artifacts.slide_bags import bag_of_each, case_of_bag, covariates_of_bag, group_slides
+from cdnet.cohort.splits import Case, Scheme
 from cdnet.errors import Refusal
 from cdnet.graph.costs import START_SECONDS, Cost, Forecast
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.results import TaskResult, tally_one
 from cdnet.graph.run import Run
 from cdnet.graph.stage import Folder, Stage
-from cdnet.mil.calibration import negative_class
+from cdnet.mil.covariates import covariates_of
 from cdnet.stages import embed
 from cdnet.store.keys import digest, file_digest
+from cdnet.tasks import TASKS, task_for
 
-VERSION = 6
+VERSION = 7
 MODEL = "model"
 _FILES = {
     "predictions": scoring.PREDICTIONS,
@@ -32,6 +36,7 @@ _FILES = {
     "assessment": assessment.FILE,
     "model": MODEL,
 }
+_KEPT_WITH_THE_MODEL = {"time_column", "event_column", "merge_labels", "drop_labels"}
 _STEP_SECONDS = 1.5e-3
 _PATCH_CORE_SECONDS = 5e-6
 
@@ -53,8 +58,11 @@ class EvaluateStage(Stage[Evaluated]):
 
     def run(self, run: Run) -> TaskResult:
         slides, lineage, key = _inputs(run)
+        checkpoints = f"checkpoints/{key}"
         with compute.recording() as used:
-            output, computed = run.store.ensure("evaluate", key, partial(_evaluate, run, slides, lineage))
+            output, computed = run.store.ensure("evaluate", key, partial(_evaluate, run, slides, lineage, checkpoints))
+        if computed:
+            run.store.storage.remove(checkpoints)
         uris = {name: output.uri(file) for name, file in _FILES.items()}
         return TaskResult(work=tally_one(computed), results=uris | output.facts, compute=used)
 
@@ -65,7 +73,8 @@ class EvaluateStage(Stage[Evaluated]):
     def estimate(self, run: Run, forecast: Forecast) -> Cost | None:
         """Counts a training for each encoder that has new features. It refuses a split that has lost too much."""
         assert run.plan.scheme
-        check_split([tiled.slide.case for tiled in forecast.slides if tiled.slide.case], run.plan.scheme, False)
+        cases = [tiled.slide.case for tiled in forecast.slides if tiled.slide.case]
+        TASKS[run.settings.task.kind].check_split(cases, run.plan.scheme)
         if not forecast.costs["embed"].seconds:
             return None
         mil = run.settings.mil
@@ -89,13 +98,28 @@ def _inputs(run: Run) -> tuple[list[PlannedSlide], Lineage, str]:
     scheme = run.plan.scheme
     assert scheme
     slides = [slide for slide in run.plan.slides if slide.case and slide.slide_id in features.bags]
-    check_split([slide.case for slide in slides if slide.case], scheme, False)
-    inputs = [(features.bags[slide.slide_id].content, slide.content, slide.patient, slide.case) for slide in slides]
+    settings = run.settings
+    TASKS[settings.task.kind].check_split([slide.case for slide in slides if slide.case], scheme)
+    inputs = [
+        (features.bags[slide.slide_id].content, slide.content, slide.patient, slide.case, slide.clinical)
+        for slide in slides
+    ]
     lineage = features.lineage(run).named_by(run.plan)
     versions = VERSION, model_card.VERSION
     tiling = features.tiling, _within_regions(features, slides)
-    key = digest(versions, inputs, scheme, run.plan.target, run.settings.mil, origin_of(run), tiling, lineage)
+    question = (
+        run.plan.target,
+        settings.task,
+        _sheet_settings(run),
+        settings.cohort.covariates,
+        settings.cohort.subgroups,
+    )
+    key = digest(versions, inputs, scheme, question, settings.mil, origin_of(run), tiling, lineage)
     return slides, lineage, key
+
+
+def _sheet_settings(run: Run) -> dict[str, Any]:
+    return run.settings.cohort.model_dump(mode="json", include=_KEPT_WITH_THE_MODEL, exclude_defaults=True)
 
 
 def _training_slides(slides: Sequence[PlannedSlide]) -> list[PlannedSlide]:
@@ -114,45 +138,71 @@ def _split_name(case: Case, scheme: Scheme) -> str:
     return "val" if case.validates else "train"
 
 
-def _evaluate(run: Run, slides: Sequence[PlannedSlide], lineage: Lineage, folder: Path) -> dict[str, Any]:
-    from cdnet.mil import evaluation
+def _evaluate(
+    run: Run, slides: Sequence[PlannedSlide], lineage: Lineage, checkpoints: str, folder: Path
+) -> dict[str, Any]:
+    from cdnet.mil import classifier_file, ensemble, evaluation
 
     features = features_of(run)
     encoder = features.encoder
     scheme = run.plan.scheme
-    mil = run.settings.mil
     assert scheme
     if encoder and StoredEncoder.at(encoder.uri) != encoder:
         raise Refusal(f"The encoder {encoder.uri} has changed since it made these features. Embed the slides again.")
     cases = [slide.case for slide in slides if slide.case]
-    bags = open_bags(run, slides)
-    done = evaluation.evaluate(bags, cases, scheme, mil, partial(run.progress, "evaluate"))
-
-    splits = [_split_name(case, scheme) for case in cases]
-    by_slide = scoring.slide_table(slides, splits, done.classes, done.model.probabilities, done.model.attention_spread)
-    by_patient = scoring.patient_table(by_slide, done.classes, negative_class(done.classes, mil))
-    pq.write_table(by_slide, folder / scoring.PREDICTIONS)
-    pq.write_table(by_patient, folder / scoring.PATIENTS)
-    found = assessment.assess(done, cases, by_patient, mil)
-    (folder / assessment.FILE).write_bytes(found.dump())
+    task = task_for(cases, run.settings)
+    groups = group_slides(slides, task)
+    covariates = covariates_of(run.settings.cohort.covariates, [slide.clinical for slide in slides])
+    encoded = np.array([covariates_of_bag(group, covariates) for group in groups]) if covariates else None
+    bags = open_bags(run, groups, may_round=True)
+    bag_cases = [case_of_bag(group, task) for group in groups]
+    with run.store.storage.synced(checkpoints) as kept:
+        done = evaluation.evaluate(bags, bag_cases, scheme, task, encoded, partial(run.progress, "evaluate"), kept)
+    baselines = dict(done.model.methods)
+    own = baselines.pop(ensemble.MODEL)
 
     (folder / MODEL).mkdir()
-    done.model.fit.ensemble.save(folder / MODEL / model.CLASSIFIER)
-    model.ModelCard(
+    classifier_file.save(done.model.ensemble, folder / MODEL / model.CLASSIFIER)
+    card = model.ModelCard(
         target=run.plan.target,
         origin=origin_of(run),
-        classes=done.classes,
-        calibration=done.model.calibration,
-        mil=mil,
+        task_settings=task.settings,
+        classes=list(task.classes),
+        sheet_settings=_sheet_settings(run),
+        covariates=covariates,
+        calibration=own.calibration,
+        baselines={name: method.calibration for name, method in baselines.items()},
+        mil=task.mil,
         encoder=encoder.content if encoder else None,
         tiling=features.tiling,
         within_regions=_within_regions(features, slides),
         learnt_from=Lineage.union([Lineage.of(_training_slides(slides)), lineage]),
-        validation_loss=done.model.fit.validation_loss.round(5).tolist(),
+        validation_loss=done.model.validation_loss.astype(float).round(5).tolist(),
         classifier=file_digest(folder / MODEL / model.CLASSIFIER),
-    ).save(folder / MODEL, encoder)
+    )
+    card.save(folder / MODEL, encoder)
     lineage.save(folder / MODEL)
+
+    bag_of = bag_of_each(slides, groups)
+    splits = [_split_name(case, scheme) for case in cases]
+    spreads = done.model.attention_spread[bag_of]
+    by_patient = scoring.patient_table(task, slides, splits, own.everything[bag_of])
+    pq.write_table(by_patient, folder / scoring.PATIENTS)
+    pq.write_table(
+        scoring.slide_table(task, slides, splits, own.everything[bag_of], spreads), folder / scoring.PREDICTIONS
+    )
+
+    assessor = Assessor(task, slides, own.test[bag_of])
+    others = {name: method.test for name, method in baselines.items()} | done.by_site
+    others = {name: predictions[bag_of] for name, predictions in others.items()}
+    found = assessor.assess(card, others, by_patient, spreads, run.settings.cohort.subgroups)
+    found.validation = assessor.sample(own.validation[bag_of]).metrics()
+    found.member_folds = done.model.fold_of.tolist()
+    found.site_note = done.site_plan.note
+    found.feature_map = feature_map(bags.moments[0][bag_of], slides)
+    (folder / assessment.FILE).write_bytes(found.dump())
+
     results = found.results()
-    score = done.model.fit.ensemble.score
-    model_card.complete(folder / MODEL, run, slides, bags, results, lambda bag: score(bag).attention)
+    score = done.model.ensemble.score
+    model_card.complete(folder / MODEL, run, slides, bags, bag_cases, results, lambda bag: score(bag).attention)
     return results

@@ -1,17 +1,20 @@
-"""Classifies slides with a stored model, and flags those on which it should not be trusted."""
+"""Scores slides with a stored model, and flags those on which it should not be trusted."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import compress
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import pyarrow as pa
 
-from cdnet.artifacts import model, prediction_tables, scoring
+from cdnet.artifacts import assessment, model, prediction_tables, scoring
+from cdnet.artifacts.assessing import Assessor
 from cdnet.artifacts.feature_set import Features
 from cdnet.artifacts.maps import slide_rows
 from cdnet.artifacts.prediction_tables import FILES, Row, unscored_row
 from cdnet.artifacts.run_features import each_bag, features_of, origin_of
+from cdnet.artifacts.slide_bags import bag_of_each, covariates_of_bag, group_slides
 from cdnet.artifacts.unjudged import UNJUDGED, has_unjudged_patches
 from cdnet.cohort.joining import unfit_for_patient
 from cdnet.cohort.matching import short_name
@@ -28,13 +31,14 @@ from cdnet.mil.trust import Checks, Trust
 from cdnet.store import tables
 from cdnet.store.keys import digest, file_digest
 from cdnet.store.uris import join, local_paths
+from cdnet.tasks.predictions import Predictions
 from cdnet.wording import count, examples
 
-VERSION = 5
+VERSION = 6
 
 
 class Predicted(TypedDict):
-    """The output also has the other `prediction_tables.FILES`, and the metrics if slides have labels."""
+    """The output also has the other `prediction_tables.FILES` and, with labels, `assessment` and the metrics."""
 
     predictions: str
     model: str
@@ -42,7 +46,17 @@ class Predicted(TypedDict):
     """Why not to trust each flagged slide."""
     unchecked: list[str]
     """The checks that could not be made."""
+    task: str
     positive_class: str | None
+
+
+class _Scored(NamedTuple):
+    """What the model and its baselines say of each slide."""
+
+    model: Predictions
+    baselines: dict[str, Predictions]
+    attention_spread: np.ndarray
+    trusts: list[Trust]
 
 
 class PredictStage(Stage[Predicted]):
@@ -55,6 +69,7 @@ class PredictStage(Stage[Predicted]):
         uri = run.plan.model
         features = features_of(run)
         card = model.ModelCard.at(uri)
+        task = card.task
         if run.plan.features:
             card.check_features(origin_of(run), features.tiling, run.warn)
             card.check_classifier(uri)
@@ -71,21 +86,29 @@ class PredictStage(Stage[Predicted]):
                 raise Refusal(
                     f"The model learnt from tissue only, but these features {UNJUDGED}. Give the slides instead."
                 )
-            table = _score(run, slides, splits, card, classifier, checks)
-            prediction_tables.write(folder, table, unscored, set_aside, card)
+            scored = _score(run, slides, set_aside, card, classifier, checks)
+            table = scoring.slide_table(task, slides, splits, scored.model, scored.attention_spread)
+            table = prediction_tables.with_trust(table, scored.trusts)
+            counts = [slide.slide_id not in set_aside for slide in slides]
+            counted = list(compress(slides, counts)), list(compress(splits, counts))
+            patients = scoring.patient_table(task, *counted, scored.model[np.array(counts, bool)])
+            prediction_tables.write(folder, table, patients, unscored, set_aside, task.positive_class)
             regions_known = all(features.in_regions(slide.slide_id) is not None for slide in slides)
             return {
-                "scores": scoring.scores(table, card.classes, card.positive),
+                "scores": _assess(run, slides, splits, card, scored, patients, folder),
                 "omissions": checks.omissions(card.members, regions_known=regions_known),
             }
 
         inputs = []
         for slide in slides:
             name = slide.slide_id
-            inputs.append((name, features.bags[name].content, features.in_regions(name), slide.patient, slide.case))
+            about = slide.patient, slide.case, slide.clinical
+            inputs.append((name, features.bags[name].content, features.in_regions(name), *about))
         model_files = [file_digest(file) for file in (classifier, reference_file) if file.is_file()]
         limits = run.settings.predict.model_dump(include={"min_tiles", "false_alarms", "max_disagreement"})
-        key = digest(VERSION, inputs, splits, unscored, set_aside, card, model_files, limits)
+        key = digest(
+            VERSION, inputs, splits, unscored, set_aside, card, model_files, limits, run.settings.cohort.subgroups
+        )
         output, computed = run.store.ensure("predict", key, write)
 
         verdicts = tables.read_table(output.path(scoring.PREDICTIONS)).select(["slide_id", "flagged", "reason"])
@@ -97,7 +120,9 @@ class PredictStage(Stage[Predicted]):
         results["model"] = uri
         results["flagged"] = flagged | {row["slide_id"]: row["reason"] for row in unscored}
         results["unchecked"] = output.facts["omissions"]
-        results["positive_class"] = card.positive_class
+        results |= {"task": task.settings.kind, "positive_class": task.positive_class}
+        if output.facts["scores"]:
+            results["assessment"] = output.uri(assessment.FILE)
         return TaskResult(work=tally_one(computed), results=results | output.facts["scores"])
 
 
@@ -172,27 +197,59 @@ def _set_aside(run: Run, scored: Sequence[PlannedSlide], unscored: Sequence[Row]
 def _score(
     run: Run,
     slides: Sequence[PlannedSlide],
-    splits: Sequence[str],
+    set_aside: Collection[str],
     card: model.ModelCard,
     classifier: Path,
     checks: Checks,
-) -> pa.Table:
-    probabilities = np.zeros((len(slides), len(card.classes)))
-    spreads = np.zeros(len(slides))
-    trusts: dict[int, Trust] = {}
-    if slides:
-        from cdnet.mil.ensemble import Ensemble
+) -> _Scored:
+    from cdnet.mil import classifier_file
+    from cdnet.mil.ensemble import MODEL
 
-        ensemble = Ensemble.load(classifier)
-        width = ensemble.network.width
-        for index, bag in each_bag(run, slides):
-            if bag.shape[1] != width:
-                raise Refusal(f"The model takes {width} features for each patch, and these have {bag.shape[1]}.")
-            logits, spreads[index], member_logits, attention = ensemble.score(bag)
-            probabilities[index] = card.calibration.probabilities(logits[None])
-            by_member = card.calibration.probabilities(member_logits)
-            in_regions = features_of(run).in_regions(slides[index].slide_id)
-            trusts[index] = checks.apply(bag, attention, by_member, probabilities[index].argmax(), in_regions)
-            run.progress("predict", len(trusts), len(slides))
-    table = scoring.slide_table(slides, splits, card.classes, probabilities, spreads)
-    return prediction_tables.with_trust(table, [trusts[index] for index in range(len(slides))])
+    task = card.task
+    ensemble = classifier_file.load(classifier)
+    groups = group_slides(slides, task, set_aside)
+    calibrations = card.baselines | {MODEL: card.calibration}
+    logits = {name: np.zeros((len(groups), task.outputs)) for name in calibrations}
+    spreads = np.zeros(len(groups))
+    trusts: dict[int, Trust] = {}
+    for index, bag in each_bag(run, groups):
+        if bag.shape[1] != ensemble.width:
+            raise Refusal(f"The model takes {ensemble.width} features for each patch, and these have {bag.shape[1]}.")
+        group = groups[index]
+        score = ensemble.score(bag, covariates=covariates_of_bag(group, card.covariates))
+        for name in calibrations:
+            logits[name][index] = score.by_member[name].mean(0)
+        spreads[index] = score.attention_spread
+        # With these weights, the most probable class is also the one that the decision threshold gives.
+        votes = task.probabilities(card.calibration, np.vstack([score.logits, score.by_member[MODEL]]))
+        votes /= card.calibration.cutoffs or 1
+        votes /= votes.sum(1, keepdims=True)
+        in_regions = features_of(run).in_regions(group[0].slide_id)
+        trusts[index] = checks.apply(bag, score.attention, votes[1:], votes[0].argmax(), in_regions)
+        missing = [each.name for each in card.covariates if not any(slide.clinical.get(each.name) for slide in group)]
+        if missing:
+            trusts[index].reasons.append(f"no value for {' or '.join(missing)}, so the training average was used")
+        run.progress("predict", len(trusts), len(groups))
+    bag_of = bag_of_each(slides, groups)
+    methods = {name: task.predict(calibration, logits[name][bag_of]) for name, calibration in calibrations.items()}
+    return _Scored(methods.pop(MODEL), methods, spreads[bag_of], [trusts[index] for index in bag_of])
+
+
+def _assess(
+    run: Run,
+    slides: Sequence[PlannedSlide],
+    splits: Sequence[str],
+    card: model.ModelCard,
+    scored: _Scored,
+    patients: pa.Table,
+    folder: Path,
+) -> dict[str, Any]:
+    """Writes the assessment of the test slides, and returns its metrics. Without test slides there are none."""
+    rows = [row for row, split in enumerate(splits) if split == "test"]
+    if not rows:
+        return {}
+    assessor = Assessor(card.task, [slides[row] for row in rows], scored.model[rows])
+    others = {name: predictions[rows] for name, predictions in scored.baselines.items()}
+    found = assessor.assess(card, others, patients, scored.attention_spread[rows], run.settings.cohort.subgroups)
+    (folder / assessment.FILE).write_bytes(found.dump())
+    return found.results()

@@ -123,7 +123,7 @@ def _findings(run: Run, results: Evaluated) -> Findings:
             *cautions.about_scanners(plan, slides),
             *cautions.cautions(plan, lineage, tested, found, dependence, lost),
         ],
-        patient_rule=f"A patient is scored by {card.patient_rule}.",
+        patient_rule=f"A patient is scored by {card.task.patient_rule}.",
         slides=slides,
         health=health,
         settings=dict(flatten(settings)),

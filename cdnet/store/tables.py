@@ -51,16 +51,9 @@ def features(width: int, encoder: str) -> pa.Schema:
     return _schema("features", {**_LOCATION, "features": pa.list_(pa.float32(), width)}, encoder=encoder)
 
 
-def predictions(classes: Sequence[str]) -> pa.Schema:
-    text = dict.fromkeys(("slide_id", "patient_id", "split", "label", "predicted"), pa.string())
-    scores = {f"p_{name}": pa.float64() for name in classes}
-    return _schema("predictions", {**text, **scores, "fold": pa.int32(), "attention_spread": pa.float64()})
-
-
-def patients(classes: Sequence[str]) -> pa.Schema:
-    text = dict.fromkeys(("patient_id", "split", "label", "predicted"), pa.string())
-    scores = {f"p_{name}": pa.float64() for name in classes}
-    return _schema("patients", {**text, **scores, "n_slides": pa.int32()})
+def versioned(table: str, columns: dict[str, pa.Array]) -> pa.Table:
+    """Returns a table of predictions or patients, whose columns depend on the task."""
+    return pa.table(columns, schema=_schema(table, {name: column.type for name, column in columns.items()}))
 
 
 def tile_scores(names: Sequence[str]) -> pa.Schema:

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from cdnet.cohort.splits import Case, Scheme, check_split
+from cdnet.cohort.text import normalize_name
 from cdnet.config.evaluation import MilSettings
 from cdnet.config.task import TaskSettings
 from cdnet.tasks.predictions import Calibration, Predictions
@@ -75,6 +76,12 @@ class Task(ABC):
     ) -> None:
         """Refuses a split with too few patients. `is_drawn` says that cdnet has just assigned them."""
         check_split(cls.stratified(cases), scheme, False, inherited, noun="group")
+
+    def asks_the_same(self, other: Task) -> bool:
+        """Whether the two tasks' predictions can be compared. Their classes may differ in spelling."""
+        names = [[normalize_name(name) for name in task.classes] for task in (self, other)]
+        ours, theirs = names if self.settings.kind == "ordinal" else map(sorted, names)
+        return type(self) is type(other) and ours == theirs
 
     def spell(self, case: Case) -> Case:
         """Returns the case with its label as this task writes it, and refuses a label that it does not know."""

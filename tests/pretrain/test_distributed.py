@@ -99,7 +99,7 @@ def test_two_processes_equal_one(changes, packs, tmp_path):
 
 def test_two_nodes_under_kubeflows_variables_continue_a_run_of_one_process(packs, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("cdnet.pretrain.checkpoints._KEPT", 6)
+        patch.setattr("cdnet.checkpoints._KEPT", 6)
         run(packs, quick(checkpoint_seconds=0), tmp_path / "one")
     (tmp_path / "checkpoints").mkdir()
     (second,) = tmp_path.glob("one/checkpoints/*02.safetensors")

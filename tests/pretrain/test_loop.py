@@ -132,7 +132,7 @@ def test_other_settings_or_tiles_never_adopt_a_checkpoint(packs, tmp_path):
 
 def test_a_newer_checkpoint_is_refused(packs, tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr("cdnet.pretrain.checkpoints.VERSION", 2)
+        later.setattr("cdnet.checkpoints.VERSION", 2)
         run(packs, quick(checkpoint_seconds=0, max_steps=1), tmp_path)
     with pytest.raises(Refusal, match="format version 2"):
         run(packs, quick(max_steps=1), tmp_path)

@@ -10,11 +10,12 @@ import pyarrow.parquet as pq
 from safetensors import safe_open
 
 import cdnet
+from cdnet import checkpoints
 from cdnet.cluster import schedules
 from cdnet.exchange import hdf5
 from cdnet.mil import ensemble, reference
 from cdnet.models import folder
-from cdnet.pretrain import checkpoints, health, packs
+from cdnet.pretrain import health, packs
 from cdnet.store import records, tables
 
 OWN_VERSIONS = {

@@ -18,11 +18,11 @@ import tifffile
 import torch
 from typer.testing import CliRunner
 
+from cdnet.checkpoints import Checkpoints
 from cdnet.cli.main import app
 from cdnet.cluster.schedules import Choices
 from cdnet.mil.ensemble import NETWORKS, Ensemble
 from cdnet.models.description import TRANSFORMER_SIZES
-from cdnet.pretrain.checkpoints import Checkpoints
 
 SIZE = {"width": 6, "heads": 1, "depth": 1}
 """In place of the tiny network's, so that the sample is small."""

@@ -9,12 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 
 import cdnet as library
+from cdnet.checkpoints import Checkpoints
 from cdnet.cluster.schedules import Choices
 from cdnet.exchange.layouts import origin
 from cdnet.mil.ensemble import Ensemble
 from cdnet.mil.reference import Reference
 from cdnet.models.description import TRANSFORMER_SIZES
-from cdnet.pretrain.checkpoints import Checkpoints
 from cdnet.pretrain.packs import Packs
 from cdnet.store.tables import read_table
 from tests.released import formats

@@ -1,6 +1,7 @@
 """A small gated attention that pools the features themselves, as nnMIL does (arXiv:2511.14907).
 
-It starts out as mean pooling, so it needs few steps and few slides. A narrow hidden layer is pooled beside the features.
+It starts out as mean pooling, so it needs few steps and few slides.
+A narrow hidden layer is pooled beside the features.
 """
 
 import torch

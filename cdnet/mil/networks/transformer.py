@@ -53,7 +53,9 @@ class Block(nn.Module):
         super().__init__()
         self.to_heads = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
         self.from_heads = nn.Linear(WIDTH, WIDTH)
-        self.mlp = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 2 * WIDTH), nn.ReLU(), nn.Linear(2 * WIDTH, WIDTH))
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 2 * WIDTH), nn.ReLU(), nn.Linear(2 * WIDTH, WIDTH)
+        )
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
         queries, keys, values = self.to_heads(tokens).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)

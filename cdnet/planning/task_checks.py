@@ -1,0 +1,34 @@
+"""Checking that the labels and covariates fit the task, before any slide is read."""
+
+from collections.abc import Sequence
+
+from cdnet.artifacts.model import ModelCard
+from cdnet.artifacts.slide_bags import case_of_bag, covariates_of_bag, group_slides
+from cdnet.graph.plan import PlannedSlide
+from cdnet.graph.run import Run
+from cdnet.mil.covariates import covariates_of
+from cdnet.planning.sheets import caution
+from cdnet.tasks import task_for
+from cdnet.wording import count, examples
+
+
+def check_task(run: Run, labelled: Sequence[PlannedSlide]) -> None:
+    """Refuses what the evaluation would refuse, and says how the labels and covariates are understood."""
+    task = task_for((slide.case for slide in labelled if slide.case), run.settings)
+    if task.settings.kind == "ordinal":
+        run.note(f"The grades, from the lowest, are {examples(task.classes, 20)}.")
+    if task.mil.bag == "patient":
+        for group in group_slides(labelled, task):
+            case_of_bag(group, task)
+    for covariate in covariates_of(run.settings.cohort.covariates, [slide.clinical for slide in labelled]):
+        kind = f"the categories {examples(covariate.categories, 10)}" if covariate.categories else "a number"
+        run.note(f"The covariate {covariate.name} is read as {kind}.")
+        if missing := sum(slide.clinical.get(covariate.name) is None for slide in labelled):
+            text = f"{covariate.name} is missing for {count(missing, 'slide')}, where the training average is used."
+            caution(run, f"The covariate {text}")
+
+
+def check_covariates_given(run: Run, card: ModelCard) -> None:
+    """Refuses a value that the model cannot read."""
+    for slide in run.plan.slides:
+        covariates_of_bag([slide], card.covariates)
