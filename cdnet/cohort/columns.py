@@ -1,7 +1,7 @@
 """Finding the slide, patient, label and other columns in a sheet's header."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from itertools import product
 from pathlib import Path
 
@@ -38,6 +38,7 @@ _STANDARD_NAMES = {
     "slide": ("slideid", "slide", "slidename", "slidesubmitterid", "filename", "file", "imageid", "image", "wsi"),
     "patient": (*map("".join, product(_PERSONS, _IDS)), *_ABBREVIATIONS, *_RECORD_NUMBERS),
     "label": (),
+    "event": (),
     # Beside a `hospital` column, `site` is a part of that hospital, a TCGA code or a place in the body.
     "site": ("hospital", "institution", "site", "siteid", "center", "centre"),
     "split": ("split", "set", "subset", "partition", "dataset"),
@@ -48,7 +49,8 @@ _STANDARD_NAMES = {
 
 def configured_columns(settings: CohortSettings) -> dict[str, str]:
     """Returns the column names that the settings give, by role."""
-    names = {role: getattr(settings, f"{role}_column") for role in ("label", "patient", "site", "split")}
+    names = {"label": settings.target}  # For survival, this is the column of times.
+    names |= {role: getattr(settings, f"{role}_column") for role in ("event", "patient", "site", "split")}
     return {role: name for role, name in names.items() if name}
 
 
@@ -66,15 +68,7 @@ class ColumnFinder:
 
     def columns(self, header: list[str], path: Path) -> dict[str, int]:
         """Returns the index of each role's column."""
-        titles = list(map(normalize_column, header))
-        columns = {}
-        for role, names in self._names.items():
-            name = next((name for name in names if name in titles), None)
-            if name:
-                columns[role] = titles.index(name)
-                if titles.count(name) > 1:
-                    raise Refusal(f"The sheet {path} has two columns called {header[columns[role]]!r}. Rename one.")
-
+        columns = find_columns(header, self._names, path)
         if "label" in columns and "patient" not in columns:
             for title in header:
                 if _POSSIBLE_PERSON_ID.search(normalize_column(title)):
@@ -99,6 +93,19 @@ class ColumnFinder:
             if is_id and not name.endswith("name") and index not in columns.values():
                 others[title] = index
         return others
+
+
+def find_columns(header: list[str], names: Mapping[str, Sequence[str]], path: Path) -> dict[str, int]:
+    """Returns, for each key, the index of the first of its normalised names that the header has."""
+    titles = list(map(normalize_column, header))
+    columns = {}
+    for key, candidates in names.items():
+        name = next((name for name in candidates if name in titles), None)
+        if name:
+            columns[key] = titles.index(name)
+            if titles.count(name) > 1:
+                raise Refusal(f"The sheet {path} has two columns called {header[columns[key]]!r}. Rename one.")
+    return columns
 
 
 def unknown_ids(header: list[str], known: Collection[int]) -> dict[str, int]:

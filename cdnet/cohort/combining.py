@@ -1,21 +1,22 @@
 """Combining several sheets into one list of rows, with the labels and splits that their file names give."""
 
 import shlex
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from operator import attrgetter
 from typing import Any
 
+from cdnet.cohort import clinical
 from cdnet.cohort.columns import COLUMNS_SHOWN, configured_columns
 from cdnet.cohort.doubtful_ids import refuse_doubtful_ids
 from cdnet.cohort.gdc import is_manifest
-from cdnet.cohort.missing import missing_labels
+from cdnet.cohort.labels import with_classes, with_numbers
 from cdnet.cohort.people import People, find_people
 from cdnet.cohort.sheet import Row, Sheet
+from cdnet.cohort.survival import with_outcomes
 from cdnet.cohort.tcga import study_in_name
-from cdnet.cohort.text import normalize_column, normalize_label, split_in_file_name
+from cdnet.cohort.text import commonest_spellings, normalize_column, split_in_file_name
 from cdnet.config.cohort import CohortSettings
+from cdnet.config.settings import Settings
 from cdnet.errors import Refusal
 from cdnet.wording import count, examples
 
@@ -34,7 +35,8 @@ class CombinedSheets:
     people: People = field(default_factory=lambda: People([], {}))
 
 
-def combine(sheets: Sequence[Sheet], settings: CohortSettings, need_labels: bool = True) -> CombinedSheets:
+def combine(sheets: Sequence[Sheet], settings: Settings, need_labels: bool = True) -> CombinedSheets:
+    cohort = settings.cohort
     hospitals: dict[str, str] = {}
     notes = []
     for sheet in sheets:
@@ -45,10 +47,11 @@ def combine(sheets: Sequence[Sheet], settings: CohortSettings, need_labels: bool
         raise Refusal("A table of site codes names no slides. Add a sheet that does, with another --labels.")
 
     roles = {role for sheet in sheets for role in sheet.columns}
-    manifests_may_label = "label" not in roles and settings.label_column == CohortSettings().label_column
-    required = configured_columns(settings)
+    manifests_may_label = "label" not in roles and cohort.target == CohortSettings().target
+    required = configured_columns(cohort)
     if not need_labels or (manifests_may_label and any(is_manifest(sheet.header) for sheet in sheets)):
         required.pop("label", None)
+        required.pop("event", None)
 
     rows: list[Row] = []
     listed_splits = set()
@@ -61,17 +64,21 @@ def combine(sheets: Sequence[Sheet], settings: CohortSettings, need_labels: bool
             listed_splits.add(split)
         rows += sheet.rows
     _refuse_missing_columns(sheets, required)
+    clinical.check_columns(sheets, cohort)
     _refuse_unused_sheets(sheets)
 
-    missing = missing_labels({row.label for row in rows if row.label}, settings.missing_labels)
-    if missing:
-        notes.append(f"These labels are read as missing (see cohort.missing_labels): {examples(sorted(missing))}")
-        rows = [replace(row, label=None) if row.label in missing else row for row in rows]
-    for column in ("label", "patient", "site"):
+    if settings.task.kind == "survival":
+        rows = with_outcomes(rows, _events(sheets, cohort, need_labels), cohort, notes)
+    elif settings.task.kind == "regression":
+        rows = with_numbers(rows, cohort, notes)
+    else:
+        rows = with_classes(rows, cohort, notes)
+    rows = clinical.with_clean_values(rows, cohort)
+    for column in ("patient", "site"):
         rows = _unify_spellings(rows, column)
 
     people = find_people(sheets)
-    if need_labels and not (settings.patient_column or settings.patient_pattern):
+    if need_labels and not (cohort.patient_column or cohort.patient_pattern):
         refuse_doubtful_ids(sheets, people)
 
     others_train = "test" in listed_splits and "train" not in listed_splits and "split" not in roles
@@ -79,6 +86,20 @@ def combine(sheets: Sequence[Sheet], settings: CohortSettings, need_labels: bool
     if not any(row.split for row in rows):
         unused_splits = [_unused_split_warning(sheet) for sheet in sheets if sheet.split_like]
     return CombinedSheets(rows, notes, others_train, unused_splits, hospitals, people)
+
+
+def _events(sheets: Sequence[Sheet], settings: CohortSettings, need_labels: bool) -> list[str | None]:
+    """Returns the event of each row of the sheets. Only a sheet that has times gives events."""
+    complete = [bool(sheet.events) and "label" in sheet.columns for sheet in sheets]
+    if need_labels and not any(complete):
+        raise Refusal(
+            f"The columns {settings.time_column!r} and {settings.event_column!r} are in different sheets. "
+            "Put the times and the events in one sheet."
+        )
+    events: list[str | None] = []
+    for sheet, has_both in zip(sheets, complete, strict=True):
+        events += sheet.events if has_both else [None] * len(sheet.rows)
+    return events
 
 
 def _labelled_by_name(manifest: Sheet, need_labels: bool, notes: list[str]) -> Sheet:
@@ -103,9 +124,10 @@ def _refuse_missing_columns(sheets: Sequence[Sheet], required: Mapping[str, str]
         found = {normalize_column(sheet.columns.get(role, "")) for sheet in sheets}
         if normalize_column(name) not in found:
             titles = dict.fromkeys(title for sheet in sheets for title in sheet.header)
+            setting = "time" if role == "label" and "event" in required else role
             raise Refusal(
                 f"There is no {name!r} column in {examples([sheet.name for sheet in sheets])}. The columns are: "
-                f"{examples(titles, COLUMNS_SHOWN)}. Choose one with --set cohort.{role}_column=NAME."
+                f"{examples(titles, COLUMNS_SHOWN)}. Choose one with --set cohort.{setting}_column=NAME."
             )
 
 
@@ -113,6 +135,8 @@ def _refuse_unused_sheets(sheets: Sequence[Sheet]) -> None:
     """Refuses a sheet that adds nothing. It may list held-out slides, which would otherwise be trained on."""
     for sheet in sheets:
         if len(sheet.columns) > 1 or split_in_file_name(sheet.name) or is_manifest(sheet.header):
+            continue
+        if sheet.rows[0].clinical:
             continue
         others = [other for other in sheets if other is not sheet]
         if others and ("patient" in sheet.columns or any("slide" in other.columns for other in others)):
@@ -133,20 +157,10 @@ def _unused_split_warning(sheet: Sheet) -> str:
 
 
 def _unify_spellings(rows: list[Row], column: str) -> list[Row]:
-    """Gives equal values, such as `LUAD` and `luad` or `1` and `1.0`, the spelling that most rows have."""
-    texts = list(map(attrgetter(column), rows))
-    counts = Counter(filter(None, texts))
-    commonest: dict[str, str] = {}
-    corrections: dict[str, Any] = {}
-    for text in sorted(sorted(counts), key=counts.__getitem__, reverse=True):
-        spelling = commonest.setdefault(_canonical(text), text)
-        if spelling != text:
-            corrections[text] = {column: spelling}
+    """Gives equal values, such as `Leeds` and `LEEDS` or `1` and `1.0`, the spelling that most rows have."""
+    texts = [getattr(row, column) for row in rows]
+    spellings = commonest_spellings(texts)
+    corrections: dict[str, Any] = {text: {column: spelling} for text, spelling in spellings.items() if spelling != text}
     return [
         replace(row, **corrections[text]) if text in corrections else row for row, text in zip(rows, texts, strict=True)
     ]
-
-
-def _canonical(text: str) -> str:
-    text = normalize_label(text).removesuffix(".")
-    return text[:-2] if text.endswith((".0", ",0")) and text[:-2].isdecimal() else text

@@ -170,14 +170,21 @@ def _merge(slide_id: str, rows: Sequence[Row], keep_frozen: bool) -> tuple[Row, 
     if unfit:
         rows = [replace(row, label=None) if row.of_patient else row for row in rows]
 
-    values = {column: _agreed_value(slide_id, rows, column) for column in ("label", "patient", "site", "split", "mpp")}
-    merged = replace(rows[0], tissue=tissue, **values)
+    values = {
+        column: _agreed_value(slide_id, column, [(getattr(row, column), row) for row in rows])
+        for column in ("label", "patient", "site", "split", "mpp")
+    }
+    clinical = {
+        column: _agreed_value(slide_id, column, [(row.clinical.get(column), row) for row in rows])
+        for column in dict.fromkeys(column for row in rows for column in row.clinical)
+    }
+    merged = replace(rows[0], tissue=tissue, clinical=clinical, **values)
     return merged, None if merged.label else unfit
 
 
-def _agreed_value(slide_id: str, rows: Sequence[Row], column: str) -> Any:
+def _agreed_value(slide_id: str, column: str, cells: Sequence[tuple[Any, Row]]) -> Any:
     """Returns the value that the rows have in a column. Rows that disagree are refused."""
-    given = [(getattr(row, column), row) for row in rows if getattr(row, column) is not None]
+    given = [(value, row) for value, row in cells if value is not None]
     if not given:
         return None
     value, first_row = given[0]

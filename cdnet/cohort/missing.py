@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from cdnet.cohort.text import normalize_label, normalize_name
+from cdnet.cohort.text import normalize_label, normalize_name, normalize_value
 from cdnet.errors import Refusal
 from cdnet.wording import examples
 
@@ -26,20 +26,31 @@ def is_missing(text: str) -> bool:
     return not letters or bool(_PHRASES.fullmatch(letters) or _TCGA_REMARK.fullmatch(text))
 
 
+def missing_numbers(texts: Collection[str], setting: str | None) -> set[str]:
+    """Returns the texts that mean "missing" among numbers: the usual ones, and those in `cohort.missing_labels`."""
+    listed = set(map(normalize_value, (setting or "").split(",")))
+    return {text for text in texts if is_missing(text) or normalize_value(text) in listed}
+
+
+def missing_categories(texts: Collection[str]) -> set[str]:
+    """Returns the texts that mean "missing". Beside `+` and `++`, a minus is the negative score."""
+    missing = set(filter(is_missing, texts))
+    if any(_PLUS_SCORE.fullmatch(normalize_name(text)) for text in texts):
+        return {text for text in missing if not _MINUS_SCORE.fullmatch(normalize_label(text))}
+    return missing
+
+
 def missing_labels(labels: Collection[str], setting: str | None) -> set[str]:
     """Returns the labels that mean "missing". `setting` is the value of `cohort.missing_labels`."""
     if setting:
         listed = {normalize_name(text) for text in setting.split(",")}
         return {label for label in labels if normalize_name(label) in listed}
 
-    missing = {label for label in labels if is_missing(label)}
-    classes = {normalize_name(label) for label in labels if label not in missing}
-    minuses = {label for label in missing if _MINUS_SCORE.fullmatch(normalize_label(label))}
-    if minuses and any(map(_PLUS_SCORE.fullmatch, classes)):
-        # Beside `+` and `++`, a minus is the negative score, unless the column has another.
-        if classes & {"0", "neg", "negative"}:
-            raise _ambiguous(min(minuses), labels)
-        missing -= minuses
+    missing = missing_categories(labels)
+    minuses = {label for label in labels if is_missing(label)} - missing
+    classes = {normalize_name(label) for label in labels if not is_missing(label)}
+    if minuses and classes & {"0", "neg", "negative"}:  # The column has another negative score.
+        raise _ambiguous(min(minuses), labels)
     # `None` may be the lowest grade or Python's empty value, and `ND` "not detected" or "not done".
     if len(classes) > 2 and classes.isdisjoint(_GRADES):
         for label in sorted(labels):

@@ -2,14 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
 from cdnet.cohort.cells import Line, cell_at, read_cells
-from cdnet.cohort.columns import COLUMNS_SHOWN, ColumnFinder, unknown_ids
+from cdnet.cohort.columns import COLUMNS_SHOWN, ColumnFinder, find_columns, unknown_ids
 from cdnet.cohort.gdc import is_manifest
 from cdnet.cohort.hospitals import is_site_table, read_site_table
 from cdnet.cohort.missing import is_missing
@@ -38,6 +38,8 @@ class Row:
     """Whether the label describes the patient, so that it may be untrue of one of their slides."""
     line: int = field(default=0, compare=False)
     sheet: str = field(default="", compare=False)
+    clinical: Mapping[str, str | None] = field(default_factory=dict, hash=False)
+    """Its value in each clinical column that the settings name, or None where that is missing."""
 
     @property
     def location(self) -> str:
@@ -60,6 +62,17 @@ class Sheet:
     """The other columns that may identify the person, by title, with a value for each row."""
     unknown_ids: dict[str, list[Any]] = field(default_factory=dict)
     """The id columns whose titles do not say what they identify, likewise."""
+    events: list[str | None] = field(default_factory=list)
+    """Each row's text in `cohort.event_column`. Empty if the sheet has no such column."""
+
+
+def first_rows(rows: Iterable[Row], texts: Iterable[str | None]) -> dict[str, Row]:
+    """Returns the first row that has each text, given a text for each row."""
+    first: dict[str, Row] = {}
+    for row, text in zip(rows, texts, strict=True):
+        if text:
+            first.setdefault(text, row)
+    return first
 
 
 def read_sheet(path: Path, settings: CohortSettings, source: str = "") -> Sheet:
@@ -81,7 +94,10 @@ def read_sheet(path: Path, settings: CohortSettings, source: str = "") -> Sheet:
     person_columns = finder.person_ids(header, columns)
     known = {*columns.values(), *person_columns.values()}
     unknown_columns = unknown_ids(header, known)
-    body = _SheetBody(path, header, lines, known.union(unknown_columns.values()))
+    clinical_columns = find_columns(
+        header, {name: [normalize_column(name)] for name in settings.clinical_columns}, path
+    )
+    body = _SheetBody(path, header, lines, known.union(unknown_columns.values(), clinical_columns.values()))
 
     titles = {role: header[index] for role, index in columns.items()}
     values = {role: body.values(index, role) for role, index in columns.items()}
@@ -98,12 +114,28 @@ def read_sheet(path: Path, settings: CohortSettings, source: str = "") -> Sheet:
     slides = values.get("slide", repeat(""))
     fields = [values.get(role, repeat(None)) for role in ("label", "patient", "site", "split", "mpp", "tissue")]
     rows = list(map(Row, slides, *fields, repeat(of_patient), body.line_numbers, repeat(source)))
+    if clinical_columns:
+        cells = zip(*(body.values(index, "clinical") for index in clinical_columns.values()), strict=True)
+        clinical = (dict(zip(clinical_columns, texts, strict=True)) for texts in cells)
+        rows = [replace(row, clinical=texts) for row, texts in zip(rows, clinical, strict=True)]
+    events = values.get("event", [])
     if is_manifest(header):
+        events = []
         rows = [row for row in rows if row.slide.lower().endswith(EXTENSIONS)]
         person_ids = unknown = {}
     if not rows:
         raise Refusal(f"The sheet {path} has a header, but no rows of slides or patients.")
-    return Sheet(path.name, header, titles, rows, notes, body.split_like, person_ids=person_ids, unknown_ids=unknown)
+    return Sheet(
+        path.name,
+        header,
+        titles,
+        rows,
+        notes,
+        body.split_like,
+        person_ids=person_ids,
+        unknown_ids=unknown,
+        events=events,
+    )
 
 
 class _SheetBody:
@@ -150,7 +182,7 @@ def _parse_cell(text: str, role: str) -> str | float | None:
         raise Refusal("has a value that runs over several lines. Is a quotation mark left open?")
     if text in _FORMULA_ERRORS:
         raise Refusal(f"holds {text}, from a formula that failed. Correct or empty the cell.")
-    if role in ("slide", "label"):  # Which labels mean "missing" depends on the other sheets too.
+    if role in ("slide", "label", "event", "clinical"):  # Which values mean "missing" depends on the other sheets too.
         return text or None
     if is_missing(text):
         return None

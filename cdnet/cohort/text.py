@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Iterable
 
 SPLIT_NAMES = {
     "train": "train",
@@ -27,6 +29,20 @@ def normalize_column(name: str) -> str:
 def normalize_label(text: str) -> str:
     """Returns the normalised name with hyphens for dashes, which word processors substitute."""
     return re.sub("[\u2010-\u2015\u2212]", "-", normalize_name(text))
+
+
+def normalize_value(text: str) -> str:
+    """Returns what the spellings of one value share: `LUAD` and `luad.`, or `1` and `1.0`."""
+    text = normalize_label(text).removesuffix(".")
+    return text[:-2] if text.endswith((".0", ",0")) and text[:-2].removeprefix("-").isdecimal() else text
+
+
+def commonest_spellings(texts: Iterable[str | None]) -> dict[str, str]:
+    """Returns, for each text, the commonest spelling of its value."""
+    counts = Counter(filter(None, texts))
+    commonest: dict[str, str] = {}
+    by_count = sorted(sorted(counts), key=counts.__getitem__, reverse=True)
+    return {text: commonest.setdefault(normalize_value(text), text) for text in by_count}
 
 
 def words_in(text: str) -> list[str]:

@@ -16,6 +16,8 @@ class CohortSettings(Section):
     """For survival: the column with the time to the event, or to the last follow-up."""
     event_column: str | None = None
     """For survival: the column that says whether the event happened (1) or the patient was censored (0)."""
+    event_values: Names = ()
+    """The values of event_column that mean the event, as in [2]. Default: 1, yes, TRUE, dead and similar."""
     covariates: Names = ()
     """Columns that the model uses beside the slides, as in [age, stage]. They are also scored alone."""
     subgroups: Names = ()
@@ -49,6 +51,11 @@ class CohortSettings(Section):
         """The column to predict, where there is only one."""
         [target] = self.targets
         return target
+
+    @property
+    def clinical_columns(self) -> dict[str, str]:
+        """The other columns to read, each with the name of a setting that lists it."""
+        return dict.fromkeys(self.subgroups, "subgroups") | dict.fromkeys(self.covariates, "covariates")
 
     @field_validator("label_column", mode="before")
     @classmethod

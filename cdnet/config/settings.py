@@ -52,6 +52,8 @@ class Settings(Section):
             raise ValueError("task.kind=survival needs both cohort.time_column and cohort.event_column")
         if self.task.kind != "survival" and any(named):
             raise ValueError("cohort.time_column and cohort.event_column are for survival, so set task.kind=survival")
+        if all(named) and str(self.cohort.time_column).casefold() == str(self.cohort.event_column).casefold():
+            raise ValueError("cohort.time_column and cohort.event_column must be two different columns")
         return self
 
 

@@ -36,7 +36,7 @@ def check_cohort(request: Request, listener: Listener) -> dict[str, Any]:
     """Returns the result of `cdnet cohort`. No slide is read or fetched, and nothing is stored."""
     plan = new_plan(request)
     run = Run(plan, listener)
-    sheets = read_sheets(request.sheets, plan.settings.cohort, need_labels=True)
+    sheets = read_sheets(request.sheets, plan.settings, need_labels=True)
     if request.slides:
         files = inventory.find(request.slides, request.settings.storage, run.warn)
         slide_ids = [file.slide_id for file in files]

@@ -44,7 +44,7 @@ def export(request: Request, format_: str, out: str, overwrite: bool, listener: 
     source = open_features(str(request.features))
     _refuse_unsafe_ids(source.bags)
     source.warn_of_empty(run.warn)
-    sheets = read_sheets(request.sheets, run.settings.cohort, need_labels=False) if request.sheets else None
+    sheets = read_sheets(request.sheets, run.settings, need_labels=False) if request.sheets else None
     rows = rows_of(run, source.bags, sheets, splits=False)
     scales = {name: row.mpp for name, row in rows.items()}
     source.refuse_other_scale(scales)

@@ -22,7 +22,7 @@ from cdnet.planning.confounders import check_confounders
 from cdnet.planning.encoder_policy import apply_encoder_policy
 from cdnet.planning.model_choice import choose_model
 from cdnet.planning.request import Request, new_plan
-from cdnet.planning.sheets import caution, label_column_for, read_sheets, rows_of
+from cdnet.planning.sheets import caution, clinical_values, label_column_for, read_sheets, rows_of
 from cdnet.slide_io import inventory
 from cdnet.store.uris import absolute
 from cdnet.wording import count
@@ -47,7 +47,7 @@ def _make_plan(request: Request, listener: Listener, dry: bool) -> Run:
     run = Run(plan, listener)
     card = _take_model(run, request) if "prediction" in plan.phases else None
     splits = bool(request.sheets) and plan.trains
-    sheets = read_sheets(request.sheets, plan.settings.cohort, splits) if request.sheets else None
+    sheets = read_sheets(request.sheets, plan.settings, splits) if request.sheets else None
     if request.features:
         plan.features = absolute(request.features)
         features = features_of(run)
@@ -106,6 +106,7 @@ def describe(run: Run, rows: Mapping[str, Row], splits: bool, card: ModelCard | 
             slide.patient = code.patient
         if card and slide.case:
             slide.case = card.spell(slide.case)
+        slide.clinical = clinical_values(rows.get(slide.slide_id), plan.settings.cohort)
         slide.wanted = bool(slide.case) or not splits
     labelled = [slide for slide in plan.slides if slide.case]
     if splits or card:

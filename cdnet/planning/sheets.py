@@ -1,13 +1,17 @@
 """Reading the sheets that a request names, and joining them to the slides."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from cdnet.cohort import slide_names
+from cdnet.cohort.columns import COLUMNS_SHOWN
 from cdnet.cohort.combining import CombinedSheets, combine
 from cdnet.cohort.joining import join
 from cdnet.cohort.sheet import Row, Sheet, read_sheet
+from cdnet.cohort.survival import refuse_two_outcomes
 from cdnet.cohort.text import normalize_column
 from cdnet.config.cohort import CohortSettings
+from cdnet.config.settings import Settings
 from cdnet.errors import Refusal
 from cdnet.graph.plan import DEFAULT_TARGET
 from cdnet.graph.run import Run
@@ -15,15 +19,23 @@ from cdnet.store.uris import absolute, local_file
 from cdnet.wording import count, examples
 
 
-def read_sheets(uris: Sequence[str], settings: CohortSettings, need_labels: bool) -> CombinedSheets:
-    return combine([_read(uri, settings) for uri in dict.fromkeys(map(absolute, uris))], settings, need_labels)
+def read_sheets(uris: Sequence[str], settings: Settings, need_labels: bool) -> CombinedSheets:
+    """Reads the sheets for one target."""
+    sheets = [_read(uri, settings.cohort) for uri in dict.fromkeys(map(absolute, uris))]
+    return combine(sheets, settings, need_labels)
 
 
 def label_column_for(target: str, uris: Sequence[str], settings: CohortSettings) -> str:
-    """Returns the column to score a model against: that of its `target` if a sheet has it, else the label column."""
-    configured = settings.label_column
-    if normalize_column(configured) == normalize_column(target):
-        return configured
+    """Returns the column to score a model against: that of its `target` if a sheet has it, else the label column.
+
+    For survival, it is the time column.
+    """
+    for name in settings.targets:
+        if settings.time_column or normalize_column(name) == normalize_column(target):
+            return name
+    if len(settings.targets) > 1:
+        return target
+    configured = settings.target
     by_target = settings.model_copy(update={"label_column": target})
     if all("label" not in _read(absolute(uri), by_target).columns for uri in uris):
         return configured
@@ -39,6 +51,9 @@ def rows_of(run: Run, slide_ids: Collection[str], sheets: CombinedSheets | None,
     """Returns each slide's row, and warns of the rows and slides that did not match."""
     settings = run.settings
     if sheets is None:
+        if settings.cohort.covariates and "prediction" in run.plan.phases:
+            columns = examples(settings.cohort.covariates, COLUMNS_SHOWN)
+            raise Refusal(f"The model needs each slide's {columns}. Give a sheet that has them with --labels.")
         pattern = settings.cohort.patient_pattern
         return slide_names.with_named_patients({name: Row(name) for name in slide_ids}, pattern) if pattern else {}
     for note in sheets.notes:
@@ -54,7 +69,17 @@ def rows_of(run: Run, slide_ids: Collection[str], sheets: CombinedSheets | None,
         caution(run, problem)
     absent = joined.rows_without_slide
     run.plan.absent_patients = {row.slide: sheets.people.person(row.patient) for row in absent if row.patient}
-    return _with_final_patients(run, joined.rows, sheets.people.columns, splits)
+    rows = _with_final_patients(run, joined.rows, sheets.people.columns, splits)
+    if settings.task.kind == "survival":
+        refuse_two_outcomes(rows)
+    if settings.cohort.clinical_columns:
+        rows = {name: replace(row, clinical=clinical_values(row, settings.cohort)) for name, row in rows.items()}
+    return rows
+
+
+def clinical_values(row: Row | None, settings: CohortSettings) -> dict[str, str | None]:
+    """Returns a slide's value for each covariate and subgroup. All are missing for a slide that has no row."""
+    return {name: row.clinical.get(name) if row else None for name in (*settings.covariates, *settings.subgroups)}
 
 
 def caution(run: Run, text: str, first: bool = False) -> None:

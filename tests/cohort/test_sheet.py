@@ -5,6 +5,7 @@ from cdnet.cohort.combining import CombinedSheets, combine
 from cdnet.cohort.joining import join, with_patients
 from cdnet.cohort.sheet import Row, read_sheet
 from cdnet.config.cohort import CohortSettings
+from cdnet.config.settings import Settings
 from cdnet.errors import Refusal
 
 CLEAN = "slide_id,patient_id,label\n007,p1,LUAD\n7,p1,LUAD\n1e3,p2,LUSC\n"
@@ -14,7 +15,7 @@ TCGA = "TCGA-49-4488-01Z-00-DX1"
 
 def rows_in(path, **settings):
     settings = CohortSettings(**settings)
-    return combine([read_sheet(path, settings)], settings).rows
+    return combine([read_sheet(path, settings)], Settings(cohort=settings)).rows
 
 
 def match(slides, rows):
