@@ -28,7 +28,9 @@ def mean_of(estimates: Sequence[Estimate]) -> Estimate:
 
 
 def labelled(data: Path, names: Sequence[str], pairs: list[str]) -> None:
-    print("\n| Task | Slides | Metric | Model | Mean pooling | Difference | CPU seconds |\n|---|--:|---|---|---|---|--:|")
+    print(
+        "\n| Task | Slides | Metric | Model | Mean pooling | Difference | CPU seconds |\n|---|--:|---|---|---|---|--:|"
+    )
     leads = []
     for name in names:
         cohort = tcga.labelled_cohort(data, name, pairs)
@@ -54,7 +56,9 @@ def survival(data: Path, names: Sequence[str], pairs: list[str], shuffle: bool) 
         methods = cohort.evaluate(with_covariates=True)
         by_fold = []
         for fold in tcga.FIVE_FOLDS.tested:
-            samples = [cohort.sample(methods[key], fold) for key in ("features_alone", "floor", "clinical_alone", "model")]
+            samples = [
+                cohort.sample(methods[key], fold) for key in ("features_alone", "floor", "clinical_alone", "model")
+            ]
             by_fold.append([*(each.metrics()["c_index"] for each in samples), samples[3].minus(samples[2], "c_index")])
         table.append([mean_of(column) for column in zip(*by_fold, strict=True)])
         _row(name, len(cohort.cases), *(f"{each.value:.3f}" for each in table[-1][:-1]), table[-1][-1])
