@@ -20,8 +20,7 @@ import torch
 from benchmarks.rates import DEVICE, ON_GPU, print_hardware, seconds
 from cdnet.config.evaluation import MilSettings
 from cdnet.mil.bags import BagInfo, Bags
-from cdnet.mil.fitting import MemberSpec, fit
-from tests.mil.reference import ReferenceDsmil, train_alone
+from tests.mil.reference import ReferenceDsmil, fit_classes, members_of, train_alone
 
 FOLDS = 5
 
@@ -61,9 +60,12 @@ class Training:
         return epochs * int(trains.sum()) / seconds(train, repeats)
 
     def rate_together(self, models: int, epochs: int) -> float:
-        members = [MemberSpec(self._folds != k % FOLDS, self._folds == k % FOLDS, k) for k in range(models)]
-        updates = epochs * sum(int(member.trains.sum()) for member in members)
-        return updates / seconds(lambda: fit(self._bags, self._targets, members, _settings(epochs)))
+        members = members_of(self._folds, models)
+        settings = _settings(epochs).model_dump()
+        labels = self._targets.argmax(1)
+        return (
+            epochs * int(members.trains.sum()) / seconds(lambda: fit_classes(self._bags, labels, members, **settings))
+        )
 
 
 def _settings(epochs: int) -> MilSettings:

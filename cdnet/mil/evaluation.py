@@ -47,7 +47,7 @@ class ScoredEnsemble:
     fold_of: np.ndarray
     """(K,): the outer fold that each member was trained for."""
     validation_loss: np.ndarray
-    """(epochs, K) of the first network, or (penalties, K) if the model is mean pooling."""
+    """(epochs, K) of the first network, or a single row if the model is mean pooling."""
     methods: dict[str, Method]
     """`MODEL` and `floor`, and with covariates also `clinical_alone` and `features_alone`."""
     attention_spread: np.ndarray
@@ -117,7 +117,7 @@ class _Trainer:
         members = Members.of(folds, repeats, task.mil.seed)
         fits = [self._fit_network(recipe, members, on_epoch) for recipe in self.recipes]
         linear = {}
-        linear[MEAN_POOLING], by_penalty = self._fit_linear(self._bags.moments[0], members, repeats)
+        linear[MEAN_POOLING], pooling_loss = self._fit_linear(self._bags.moments[0], members, repeats)
         if self._covariates is not None:
             linear[COVARIATES], _ = self._fit_linear(self._covariates, members, repeats)
 
@@ -129,7 +129,7 @@ class _Trainer:
             name: _method(task, self._truth, folds, members, np.einsum("gkbc,gk->kbc", logits, own))
             for name, own in shares.items()
         }
-        history = fits[0].validation_loss if fits else by_penalty
+        history = fits[0].validation_loss if fits else pooling_loss[None]
         return ScoredEnsemble(replace(ensemble, shares=shares), members.fold_of, history, methods, spreads)
 
     def _fit_network(self, recipe: Recipe, members: Members, on_epoch: Callable[[int], None]) -> Fit:

@@ -66,6 +66,7 @@ def fit(
                     checkpoints.save(training.snapshot(), training.epoch)
                     saved = now
                 on_epoch(training.epoch)
+    training.stack.network.eval()
     return Fit(replace(training.stack, weights=training.kept_weights), training.history[: training.epoch].numpy())
 
 

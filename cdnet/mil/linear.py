@@ -12,6 +12,8 @@ from cdnet.mil.standardisation import means_and_gains
 from cdnet.tasks.base import Task
 
 PENALTIES = np.geomspace(1e4, 1e-1, 11)
+_CLEARLY_WORSE = 1.0
+"""A rise in the summed validation loss, from its lowest value, that ends the search for a penalty."""
 _CURVATURE = 0.25
 """Roughly the second derivative of a loss. It only affects how fast the solver converges."""
 
@@ -33,34 +35,40 @@ class Linear:
 
 
 def fit_linear(rows: np.ndarray, task: Task, truth: np.ndarray, members: Members) -> tuple[Linear, np.ndarray]:
-    """Returns the models, and their validation losses, (penalties, K).
+    """Returns the models, and their lowest validation losses, (K,).
 
-    The members of an outer fold share the penalty that gives them the lowest loss together.
+    The members of an outer fold share a penalty. It is lowered for as long as their validation loss falls.
     """
     mean, gain = means_and_gains(rows.astype(float), np.zeros(rows.shape), members.trains)
     targets, weights = (torch.from_numpy(part).double() for part in members.targets(task, truth))
-    solutions = np.zeros((len(members), rows.shape[1] + 1, task.outputs), np.float32)
-    losses = np.zeros((len(PENALTIES), len(members)))
+
+    def path(k: int) -> Iterator[tuple[np.ndarray, float]]:
+        trains, validates = members.trains[k], members.validates[k]
+        x = np.column_stack([_standardised(rows, mean[k], gain[k]), np.ones(len(rows))])
+        for solution in _solutions(x[trains], task, targets[k, trains], weights[k, trains]):
+            logits = torch.from_numpy(x[validates] @ solution)
+            yield solution, task.loss(logits, targets[k, validates], weights[k, validates]).item()
+
+    best = np.zeros((len(members), rows.shape[1] + 1, task.outputs), np.float32)
+    lowest = np.full(len(members), np.inf)
     # NumPy and SciPy each bring a BLAS, and the idle one's threads spin while the other works.
     with threadpool_limits(1):
         for fold in np.unique(members.fold_of):
             own = np.flatnonzero(members.fold_of == fold)
-            paths = []
-            for k in own:
-                trains, validates = members.trains[k], members.validates[k]
-                x = np.column_stack([_standardised(rows, mean[k], gain[k]), np.ones(len(rows))])
-                paths.append(np.stack(list(_path(x[trains], task, targets[k, trains], weights[k, trains]))))
-                for step, logits in enumerate(torch.from_numpy(x[validates] @ paths[-1])):
-                    losses[step, k] = task.loss(logits, targets[k, validates], weights[k, validates])
-            solutions[own] = np.stack(paths)[:, losses[:, own].sum(1).argmin()]
-    return Linear(mean, gain, solutions[:, :-1], solutions[:, -1]), losses / members.validates.sum(1)
+            for steps in zip(*map(path, own.tolist()), strict=True):
+                solutions, losses = zip(*steps, strict=True)
+                if sum(losses) < lowest[own].sum():
+                    best[own], lowest[own] = solutions, losses
+                elif sum(losses) > lowest[own].sum() + _CLEARLY_WORSE:
+                    break
+    return Linear(mean, gain, best[:, :-1], best[:, -1]), lowest / members.validates.sum(1)
 
 
 def _standardised(rows: np.ndarray, mean: np.ndarray, gain: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(rows), 0, (rows - mean) * gain)
 
 
-def _path(x: np.ndarray, task: Task, targets: torch.Tensor, weights: torch.Tensor) -> Iterator[np.ndarray]:
+def _solutions(x: np.ndarray, task: Task, targets: torch.Tensor, weights: torch.Tensor) -> Iterator[np.ndarray]:
     """Yields the best weights, (F + 1, C), at each penalty. The last column of `x` is for the bias, which has none.
 
     It solves in the basis of the principal components, scaled so that the problem is nearly round.
@@ -83,6 +91,6 @@ def _path(x: np.ndarray, task: Task, targets: torch.Tensor, weights: torch.Tenso
     for strength in PENALTIES:
         penalty = strength * is_penalised
         scale = (_CURVATURE * sizes + penalty) ** -0.5
-        found = minimize(objective, (best / scale).ravel(), (scale, penalty), "L-BFGS-B", True, options={"gtol": 1e-3})
+        found = minimize(objective, (best / scale).ravel(), (scale, penalty), "L-BFGS-B", True, options={"gtol": 3e-3})
         best = found.x.reshape(best.shape) * scale
         yield np.vstack([right.T @ best[:-1], best[-1]])

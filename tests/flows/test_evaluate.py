@@ -13,7 +13,7 @@ from cdnet.artifacts.model import ModelCard
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
 from cdnet.executors import local
-from cdnet.mil.ensemble import Ensemble
+from cdnet.mil import classifier_file
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
 from tests.support import by_slide, computed, rows, write_bags, write_sheet
@@ -104,13 +104,18 @@ def test_a_score_that_comes_from_sites_is_exposed_and_holding_them_out_leaves_th
 def test_another_classifier_is_stored_and_scores_as_it_was_tested(evaluate, kind):
     table, bags = cohort(30, "abc")
     result = evaluate(table, bags, f"mil.classifier={kind}", "mil.folds=2", "mil.epochs=2")
-    ensemble, card = Ensemble.load(Path(result["model"], "classifier.safetensors")), ModelCard.at(result["model"])
-    assert kind == ensemble.network.NAME
+    ensemble, card = (
+        classifier_file.load(Path(result["model"], "classifier.safetensors")),
+        ModelCard.at(result["model"]),
+    )
+    assert [stack.network.NAME for stack in ensemble.networks] == [kind][: kind != "mean_pooling"]
     assert result["metrics"]["auc"]["value"] > 0.85
     assert (result["floor"]["auc"] == result["metrics"]["auc"]) or kind != "mean_pooling"
     for row in (row for row in rows(result["predictions"]) if row["split"] == "test"):
         logits = ensemble.score(bags[row["slide_id"]].astype(np.float32)).logits
-        assert card.calibration.probabilities(logits[None])[0] == pytest.approx([row[f"p_{c}"] for c in "abc"])
+        assert card.task.probabilities(card.calibration, logits[None])[0] == pytest.approx(
+            [row[f"p_{c}"] for c in "abc"]
+        )
 
 
 def test_a_patient_is_scored_by_the_mean_of_their_slides_unless_those_differ_in_label(evaluate):

@@ -1,11 +1,21 @@
 """Reference implementations of the classifiers and their training loop, for tests and as the benchmark's baseline."""
 
 import copy
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+from cdnet.config.evaluation import MilSettings
+from cdnet.mil.bags import BagInfo, Bags
+from cdnet.mil.batches import Batches
+from cdnet.mil.fitting import fit
+from cdnet.mil.members import Members
+from cdnet.mil.recipes import recipes_for
+from cdnet.tasks.classification import Classification
 
 
 class ReferenceDsmil(nn.Module):
@@ -43,22 +53,39 @@ class ReferenceGated(nn.Module):
         return (F.cross_entropy if len(target) > 1 else F.binary_cross_entropy_with_logits)(self(x)[0], target)
 
 
-def reference_model(network, weights):
-    """Returns the `nn.Module` that one row of stacked weights stands for."""
+def reference_model(stack, member):
+    """Returns one member of a stack as a module of its own, which takes a single standardised bag."""
+    network = stack.network
     model = {"dsmil": ReferenceDsmil, "gated_attention": ReferenceGated}[network.NAME](network.width, network.outputs)
-    layers = network.layers(weights[None])
-    state = {f"{name}.weight": layers[name][0].T for name in network.linears}
-    model.load_state_dict(state | {f"{name}.bias": layers[f"{name}_bias"][0, 0] for name in network.linears})
+    model.load_state_dict({name: layer[member] for name, layer in stack.layers(stack.weights).items()})
     return model
+
+
+def as_bags(arrays, **options):
+    listed = {str(n): BagInfo(str(n), len(bag), "", lambda n: [(n, arrays[int(n)])]) for n, bag in enumerate(arrays)}
+    return Bags(listed, Path(tempfile.gettempdir()), **options)
+
+
+def members_of(folds, count):
+    """Member k validates on the bags of fold k, in turn, and trains on the others."""
+    validates = folds == (np.arange(count) % (folds.max() + 1))[:, None]
+    return Members(np.zeros(count, int), ~validates, validates, np.arange(count))
+
+
+def fit_classes(bags, labels, members, checkpoints=None, on_epoch=lambda done: None, **settings):
+    """Trains the first network of these `mil` settings, on class indices."""
+    task = Classification(list(map(str, range(labels.max() + 1))), mil=MilSettings(**settings))
+    bags = bags if isinstance(bags, Bags) else as_bags(bags)
+    return fit(Batches(bags), task, labels, members, recipes_for(task, bags.sizes)[0], on_epoch, checkpoints)
 
 
 def train_alone(model, bags, targets, trains, settings):
     """Returns the mean validation loss after each epoch, and keeps the weights of the lowest."""
     optimiser = torch.optim.Adam(model.parameters(), settings.lr, model.betas, weight_decay=settings.weight_decay)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, settings.epochs, settings.lr / 40)
-    order, history = np.random.default_rng(settings.seed), []
-    for _ in range(settings.epochs):
-        for index in order.permutation(len(bags)):
+    history = []
+    for epoch in range(settings.epochs):
+        for index in np.random.default_rng([settings.seed, epoch]).permutation(len(bags)):
             if trains[index]:
                 optimiser.zero_grad()
                 model.loss(bags[index], targets[index]).backward()

@@ -1,3 +1,5 @@
+"""The networks, their ensembles and their stored files."""
+
 import json
 from dataclasses import replace
 from typing import get_args
@@ -6,81 +8,108 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import save_file
-from sklearn.linear_model import LogisticRegression
-from sklearn.preprocessing import StandardScaler
+from torch.nn.utils import parameters_to_vector
 
-from cdnet.config.evaluation import TITLES, Classifier, MilSettings
-from cdnet.config.settings import load_settings
+from cdnet.config.evaluation import TITLES, Classifier
 from cdnet.errors import Refusal
-from cdnet.mil import fitting, stepping
+from cdnet.mil import classifier_file
 from cdnet.mil.ensemble import Ensemble
-from cdnet.mil.fitting import MemberSpec, fit
-from cdnet.mil.networks import NETWORKS, base
+from cdnet.mil.linear import Linear
+from cdnet.mil.networks import NETWORKS, transformer
 from cdnet.mil.networks.dsmil import Dsmil
-from cdnet.mil.networks.mean_pooling import PENALTIES
-from tests.mil.reference import reference_model, train_alone
-
-ATTENTIVE = ["dsmil", "gated_attention"]
-
-
-def toy(slides=12, classes=2, most_patches=8):
-    """Bags, their one-hot targets, and three members."""
-    rng, labels = np.random.default_rng(0), np.arange(slides) // 3 % classes
-    bags = [rng.normal(np.eye(6)[y], 1, (rng.integers(1, most_patches + 1), 6)).astype(np.float32) for y in labels]
-    return (
-        bags,
-        np.eye(classes)[labels],
-        [MemberSpec(np.arange(slides) % 3 != k, np.arange(slides) % 3 == k, k) for k in range(3)],
-    )
+from cdnet.mil.stack import Stack
+from cdnet.mil.standardisation import whitened, without_whitening
+from tests.mil.reference import reference_model
 
 
-def random_ensemble(kind, outputs):
+def random_stack(kind, outputs):
     torch.manual_seed(0)
-    own = NETWORKS[kind](12, outputs)
-    return Ensemble(own, torch.randn(4, own.size) * 0.2, torch.randn(4, 12), torch.rand(4, 12) + 0.5)
+    network = NETWORKS[kind](12, outputs).eval()
+    weights = 0.2 * torch.randn(4, len(parameters_to_vector(network.parameters())))
+    return Stack(network, weights, without_whitening(torch.randn(4, 12), torch.rand(4, 12) + 0.5))
 
 
-def logits(ensemble, bags):
-    return np.stack([ensemble.score(bag).by_member for bag in bags], 1)
+def random_ensemble(kind):
+    """It has a whitened network, mean pooling and covariates."""
+    stack = random_stack(kind, 3)
+    stack = replace(
+        stack, standardisation=whitened(stack.standardisation, torch.randn(9, 5, 12), np.ones((4, 9), bool))
+    )
+    rng = np.random.default_rng(0)
+    linear = {
+        name: Linear(*(rng.normal(size=shape) for shape in ((4, width), (4, width), (4, width, 3), (4, 3))))
+        for name, width in (("mean_pooling", 12), ("covariates", 2))
+    }
+    return Ensemble([stack], linear, {"model": rng.random((3, 4)), "floor": np.tile([[0.0], [1], [0]], 4)})
 
 
 def test_every_registered_network_is_a_setting_and_has_a_title():
-    assert set(NETWORKS) == set(get_args(Classifier)) == set(TITLES)
+    assert {*NETWORKS, "auto", "mean_pooling"} == set(get_args(Classifier)) == set(TITLES)
 
 
 def test_the_parameter_count_is_the_references():
-    assert Dsmil(384, 2).size == 68_100
+    assert len(parameters_to_vector(Dsmil(384, 2).parameters())) == 68_100
 
 
-@pytest.mark.parametrize("kind", ATTENTIVE)
+@pytest.mark.parametrize("kind", ["dsmil", "gated_attention"])
 @pytest.mark.parametrize(("outputs", "patches"), [(1, 1), (2, 4), (3, 700)])
 def test_stacked_classifiers_score_as_the_reference_implementation(kind, outputs, patches):
-    ensemble, bag = random_ensemble(kind, outputs), torch.randn(patches, 12)
-    found = ensemble.score(bag.numpy())
+    stack, bag = random_stack(kind, outputs), torch.randn(patches, 12)
+    logits, attention = stack.score(bag.numpy(), np.arange(4))
+    mean, gain, *_ = stack.standardisation
     with torch.no_grad():
-        members = zip(ensemble.weights, ensemble.mean, ensemble.gain, strict=True)
-        reference = [reference_model(ensemble.network, weights)((bag - mean) * gain) for weights, mean, gain in members]
-    np.testing.assert_allclose(found.by_member, [each[0] for each in reference], atol=1e-3)
-    np.testing.assert_allclose(found.attention, np.mean([each[1] for each in reference], 0), atol=1e-4)
+        reference = [reference_model(stack, k)((bag - mean[k]) * gain[k]) for k in range(4)]
+    np.testing.assert_allclose(logits, [each[0] for each in reference], atol=1e-3)
+    np.testing.assert_allclose(attention, np.mean([each[1] for each in reference], 0), atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", NETWORKS)
+def test_padding_and_the_other_bags_of_a_batch_change_nothing(kind):
+    stack, features = random_stack(kind, 2), torch.randn(3, 9, 12)
+    sizes, members = [9, 1, 4], torch.arange(4)
+    scores = stack.run(stack.layers(stack.weights), members, features, torch.arange(9) < torch.tensor(sizes)[:, None])
+    for index, size in enumerate(sizes):
+        alone, _ = stack.score(features[index, :size].numpy(), members.numpy())
+        np.testing.assert_allclose(scores.logits[:, index], alone, atol=1e-4)
+        assert not scores.attention[:, index, :, size:].any()
+
+
+def test_the_transformer_gives_each_patch_of_a_long_bag_its_own_attention(monkeypatch):
+    monkeypatch.setattr(transformer, "MAX_GROUP", 4)
+    stack, bag = random_stack("transformer", 1), torch.randn(11, 12).numpy()
+    _, attention = stack.score(bag, np.arange(4))
+    swapped = [3, 1, 2, 0, *range(4, 11)]  # With three groups, patches 0 and 3 are in the same one.
+    np.testing.assert_allclose(stack.score(bag[swapped], np.arange(4))[1], attention[:, swapped], atol=1e-6)
+    assert attention.sum() == pytest.approx(1) and attention[0, 0] != pytest.approx(attention[0, 3])
 
 
 @pytest.mark.parametrize("kind", NETWORKS)
 def test_every_kind_is_stored_whole_and_scores_a_patch_as_a_bag_of_one(kind, tmp_path):
-    ensemble, bag = random_ensemble(kind, 3), torch.randn(130, 12).numpy()
-    ensemble.save(tmp_path / "c")
-    loaded = Ensemble.load(tmp_path / "c")
-    found = loaded.score(bag)
-    np.testing.assert_array_equal(found.by_member, ensemble.score(bag).by_member)
+    ensemble, bag, covariates = random_ensemble(kind), torch.randn(7, 12).numpy(), np.array([1, np.nan])
+    classifier_file.save(ensemble, tmp_path / "c")
+    loaded = classifier_file.load(tmp_path / "c")
+    found = loaded.score(bag, covariates=covariates)
+    np.testing.assert_equal(found.by_member, ensemble.score(bag, covariates=covariates).by_member)
     np.testing.assert_allclose(found.attention.sum(1), [1, 1, 1], atol=1e-5)
-    np.testing.assert_allclose(loaded.patch_logits(bag), logits(ensemble, bag[:, None]).mean(0), atol=1e-4)
+    np.testing.assert_allclose(loaded.patch_logits(bag), [ensemble.score(row[None]).logits for row in bag], atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", NETWORKS)
-def test_features_far_from_zero_keep_their_precision_in_a_large_bag(kind):
-    ensemble, bag = random_ensemble(kind, 2), (torch.randn(300, 12) * 64).round().numpy() / 64
-    near = replace(ensemble, mean=(ensemble.mean * 64).round() / 64)
-    far = replace(near, mean=near.mean + 4096)
-    np.testing.assert_allclose(far.score(bag + 4096).by_member, near.score(bag).by_member, atol=1e-5)
+def test_features_far_from_zero_keep_their_precision(kind):
+    stack, bag = random_stack(kind, 2), (torch.randn(300, 12) * 64).round().numpy() / 64
+    mean = (stack.standardisation.mean * 64).round() / 64
+    near, far = (replace(stack, standardisation=stack.standardisation._replace(mean=mean + by)) for by in (0, 4096))
+    np.testing.assert_allclose(far.score(bag + 4096, np.arange(4))[0], near.score(bag, np.arange(4))[0], atol=1e-5)
+
+
+def test_whitening_damps_the_largest_direction_and_keeps_the_total_variance():
+    torch.manual_seed(0)
+    sample = torch.randn(500, 4, 40) + 2 * torch.randn(500, 4, 1)
+    plain = without_whitening(torch.zeros(1, 40), torch.full((1, 40), 5**-0.5))
+    own = type(plain)(*(part[0] for part in whitened(plain, sample, np.ones((1, 500), bool))))
+    variances = torch.linalg.eigvalsh(own.apply(sample).flatten(0, 1).T.cov())
+    assert variances.sum() == pytest.approx(40, rel=0.05)
+    assert variances.max() < 6  # It was 32.
 
 
 def test_a_version_1_classifier_scores_as_it_did(tmp_path):
@@ -91,95 +120,10 @@ def test_a_version_1_classifier_scores_as_it_did(tmp_path):
     shapes |= {"first_bias": (130, 1), "query_bias": (128, 1), "bag_bias": (2, 1), "mean": (5,), "gain": (5,)}
     tensors = {name: numbers((3, *shape), at) for at, (name, shape) in enumerate(shapes.items())}
     save_file(tensors, tmp_path / "c")
-    scores, spread, *_ = Ensemble.load(tmp_path / "c").score(numbers((7, 5), 9))
-    assert [*scores, spread] == pytest.approx(
-        [-0.0674676, -0.4606092, 0.4892962], abs=1e-5
-    )  # by the code that wrote version 1
+    score = classifier_file.load(tmp_path / "c").score(numbers((7, 5), 9))
+    # The code that wrote version 1 gave these figures.
+    assert [*score.logits, score.attention_spread] == pytest.approx([-0.0674676, -0.4606092, 0.4892962], abs=1e-5)
 
     save_file(tensors, tmp_path / "c", {"cdnet": json.dumps({"version": 99, "classifier": "new"})})
     with pytest.raises(Refusal, match="version"):
-        Ensemble.load(tmp_path / "c")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "outputs"), [("dsmil", 2), ("gated_attention", 2), ("gated_attention", 1)])
-def test_classifiers_stepped_together_follow_the_reference_loop(kind, outputs):
-    bags, targets, members = toy(most_patches=250)  # small and large bags are standardised differently
-    targets, settings = targets[:, :outputs], MilSettings(classifier=kind, epochs=3, decay_attention=True)
-    fitted = fit(bags, targets, members, settings)
-    ensemble = fitted.ensemble
-    for k, member in enumerate(members):
-        reference = reference_model(ensemble.network, ensemble.network.initial_weights(member.seed))
-        own = [(torch.from_numpy(bag) - ensemble.mean[k].cpu()) * ensemble.gain[k].cpu() for bag in bags]
-        losses = train_alone(reference, own, torch.from_numpy(targets).float(), member.trains, settings)
-        np.testing.assert_allclose(fitted.validation_loss[:, k], losses, atol=1e-4)
-        np.testing.assert_allclose(logits(ensemble, bags)[k], [reference(bag)[0].detach() for bag in own], atol=1e-3)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", NETWORKS)
-def test_a_classifier_in_a_batch_equals_the_same_one_alone(kind, monkeypatch):
-    bags, targets, members = toy(18, 3)
-    settings = MilSettings(classifier=kind, epochs=2)
-    alone = np.concatenate([logits(fit(bags, targets, [member], settings).ensemble, bags) for member in members])
-    np.testing.assert_allclose(logits(fit(bags, targets, members, settings).ensemble, bags), alone, atol=1e-4)
-    monkeypatch.setattr(base, "_MAX_CPU_ACTIVATIONS", 1)  # as with bags too large for all to read at once
-    np.testing.assert_allclose(logits(fit(bags, targets, members, settings).ensemble, bags), alone, atol=1e-4)
-
-
-@pytest.mark.parametrize("kind", ATTENTIVE)
-def test_padded_steps_for_cuda_graphs_train_as_the_others(kind, monkeypatch):
-    def warm_up_only(recorder, function):
-        function()
-        return function
-
-    bags, targets, members = toy(most_patches=150)
-    settings = MilSettings(classifier=kind, epochs=2)
-    expected = fit(bags, targets, members, settings)
-    monkeypatch.setattr(stepping.GraphRecorder, "record", warm_up_only)
-    monkeypatch.setattr(stepping, "_MAX_RECORDED_PATCHES", 130)
-    monkeypatch.setattr(fitting, "Stepper", stepping.RecordedStepper)
-    found = fit(bags, targets, members, settings)
-    np.testing.assert_allclose(found.validation_loss, expected.validation_loss, atol=1e-4)
-    np.testing.assert_allclose(logits(found.ensemble, bags), logits(expected.ensemble, bags), atol=1e-3)
-
-
-@pytest.mark.parametrize(("classes", "outputs"), [(2, 1), (2, 2), (3, 3)])
-def test_mean_pooling_is_scikit_learns_regression_on_standardised_means(classes, outputs):
-    bags, targets, (member, *_) = toy(60, classes)
-    fitted = fit(bags, targets[:, -outputs:], [member], MilSettings(classifier="mean_pooling"))
-    means = np.stack([bag.mean(0) for bag in bags])
-    means = StandardScaler().fit(means[member.trains]).transform(means)
-    regression = LogisticRegression(C=1 / PENALTIES[fitted.validation_loss.argmin()], tol=1e-8)
-    expected = regression.fit(means[member.trains], targets.argmax(1)[member.trains]).predict_proba(means)
-    found = torch.from_numpy(logits(fitted.ensemble, bags)[0])
-    np.testing.assert_allclose(found.sigmoid() if outputs == 1 else found.softmax(1), expected[:, -outputs:], atol=5e-3)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "epochs"), [("dsmil", 40), ("gated_attention", 6)])
-def test_attention_finds_the_twentieth_of_patches_that_decides_the_class(kind, epochs):
-    rng, labels = np.random.default_rng(0), np.arange(160) % 2
-    bags = rng.normal(size=(160, 60, 128)).astype(np.float32)
-    bags[labels == 1, :3, :32] += 2
-    bags[..., -1] = 7  # a constant feature
-    validates = np.arange(160) // 2 % 4 == 0
-    settings = MilSettings(classifier=kind, epochs=epochs)
-    ensemble = fit(bags, labels[:, None], [MemberSpec(~validates, validates, 0)], settings).ensemble
-    held = bags[validates & (labels == 1)]
-    assert np.mean([ensemble.score(bag).attention[0, :3].sum() for bag in held]) > 0.5  # flat attention gives 0.05
-    assert np.mean([ensemble.score(bag)[1] for bag in held]) < 0.5
-
-
-def test_gated_attention_stops_five_epochs_after_its_best_whatever_the_others_do():
-    bags, targets, members = toy()
-    settings = MilSettings(classifier="gated_attention", lr=3e-3)
-    together = fit(bags, targets[np.random.default_rng(0).permutation(12)], members, settings).validation_loss
-    best = together.argmin(0)
-    assert len(set(best)) > 1 and len(together) == best.max() + 6 < settings.epochs
-    assert [len(set(losses)) for losses in together.T] == (best + 6).tolist()
-
-
-def test_gated_attention_has_its_own_recipe_unless_one_is_given():
-    mil = load_settings(pairs=["mil.classifier=Gated_Attention", "mil.lr=0.01"]).mil
-    assert (mil.lr, mil.weight_decay) == (0.01, 1e-5)
+        classifier_file.load(tmp_path / "c")

@@ -10,7 +10,9 @@ from cdnet.config.evaluation import MilSettings
 from cdnet.errors import Refusal
 from cdnet.mil.folds import outer_folds
 from cdnet.mil.sites import hold_out_sites, site_alone
+from cdnet.tasks.classification import Classification
 
+TASK = Classification(["a", "b"])
 HELD_OUT, FOLDS, BY_SITE = Scheme("patient", 0.3, None, 0), Scheme("patient", None, 3, 0), Scheme("site", None, 2, 0)
 
 
@@ -20,7 +22,7 @@ def split(rows, scheme):
     splits = assign(cases, scheme, {})
     cases = [replace(case, side=splits[case.slide_id]) for case in cases]
     check_split(cases, scheme, False)
-    return cases, outer_folds(cases, scheme, MilSettings())
+    return cases, outer_folds(cases, scheme, TASK)
 
 
 def cohort(site_of, patients=48):
@@ -36,7 +38,7 @@ def test_no_site_fold_learns_from_its_test_sites_or_patients_or_from_the_held_ou
         cases, folds = split(rows, scheme)
     except Refusal:
         assume(False)
-    plan = hold_out_sites(cases, folds, MilSettings())
+    plan = hold_out_sites(cases, folds, TASK)
     assume(plan.folds)
     for fold in plan.folds:
         tests, learns = ([case for case, own in zip(cases, mask, strict=True) if own] for mask in fold[:2])
@@ -52,7 +54,7 @@ def test_no_site_fold_learns_from_its_test_sites_or_patients_or_from_the_held_ou
 
 @pytest.mark.parametrize(("scheme", "members"), [(HELD_OUT, 10), (Scheme("patient", None, 5, 0), 25)])
 def test_holding_sites_out_costs_about_as_much_as_the_main_evaluation(scheme, members):
-    plan = hold_out_sites(*split(cohort(lambda n: f"h{n // 4}", 200), scheme), MilSettings())
+    plan = hold_out_sites(*split(cohort(lambda n: f"h{n // 4}", 200), scheme), TASK)
     assert sum(len(fold.validations) for fold in plan.folds) == members
 
 
@@ -69,7 +71,7 @@ def test_holding_sites_out_costs_about_as_much_as_the_main_evaluation(scheme, me
     ],
 )
 def test_where_no_site_folds_are_trained_the_note_says_why(site_of, scheme, folds, note):
-    plan = hold_out_sites(*split(cohort(site_of), scheme), MilSettings(site_folds=folds))
+    plan = hold_out_sites(*split(cohort(site_of), scheme), replace(TASK, mil=MilSettings(site_folds=folds)))
     assert not plan.folds
     assert note in plan.note
     assert plan.already_held_out == (scheme == BY_SITE)
@@ -79,11 +81,11 @@ def test_where_no_site_folds_are_trained_the_note_says_why(site_of, scheme, fold
 def test_sites_of_one_class_give_the_label_away_under_any_split(scheme):
     cases, folds = split(cohort(lambda n: "wxyz"[n % 4]), scheme)
     labels, tested = np.arange(48) % 2, np.array([case.side in scheme.tested for case in cases])
-    shares = site_alone(cases, labels, folds, 0)
+    shares = site_alone(cases, folds, TASK).values
     assert (shares[tested, labels[tested]] > 0.9).all()
     assert np.isnan(shares[~tested]).all()
 
 
 def test_a_site_alone_cannot_use_the_test_slides_own_label():
     cases, folds = split(cohort(lambda n: f"own{n}"), FOLDS)
-    np.testing.assert_allclose(site_alone(cases, np.arange(48) % 2, folds, 0), 0.5, atol=0.02)
+    np.testing.assert_allclose(site_alone(cases, folds, TASK).values, 0.5, atol=0.02)

@@ -22,9 +22,9 @@ import torch._inductor.config
 from torch._dynamo.utils import counters
 
 from cdnet.config.encoders import parse_frozen
-from cdnet.config.evaluation import MilSettings
 from cdnet.config.tiling import ReadingSettings
-from cdnet.mil import fitting, stepping
+from cdnet.mil import stepping
+from cdnet.mil.members import Members
 from cdnet.models import detail_fused, inference
 from cdnet.models.encoder import frozen_encoder, fuse
 from cdnet.pretrain import dino, health, jpeg, loader, loop, worker
@@ -39,6 +39,7 @@ from cdnet.slides.gpu.libraries import Libraries
 from cdnet.slides.jobs import ReadJob, SlideEnd
 from cdnet.slides.stream import stream_tiles
 from tests import forked
+from tests.mil.reference import fit_classes
 from tests.models.helpers import publish, textured, untrained
 from tests.pretrain.helpers import quick, write_pack
 from tests.slides.drawing import texture, write_slide
@@ -121,9 +122,8 @@ def fit_once(classifier, sizes, models):
     rng = np.random.default_rng(0)
     roles = rng.choice(3, (models, len(bags)), p=(0.64, 0.16, 0.2))
     roles[:, :2] = 0, 1
-    members = [fitting.MemberSpec(own == 0, own == 1, seed) for seed, own in enumerate(roles)]
-    targets = np.eye(2, dtype=np.float32)[np.arange(len(bags)) % 2]
-    fitting.fit(bags, targets, members, MilSettings(classifier=classifier, epochs=1))
+    members = Members(np.zeros(models, int), roles == 0, roles == 1, np.arange(models))
+    fit_classes(bags, np.arange(len(bags)) % 2, members, classifier=classifier, epochs=1)
 
 
 def classifier_fits(folder):
@@ -148,7 +148,7 @@ def graphs_beside_others(folder):
     encoder = untrained("vit@5x").cuda()
     encoder.embed(tiles(1))
     needed = in_use()
-    losses = stepping.Stepper._losses
+    losses = stepping.Stepper._gradient
 
     def losses_amid_garbage(*arguments):
         """Allocating many objects starts the collector, if it is on."""
@@ -156,7 +156,7 @@ def graphs_beside_others(folder):
             gc.collect()
         return losses(*arguments)
 
-    stepping.Stepper._losses = losses_amid_garbage
+    stepping.Stepper._gradient = losses_amid_garbage
     unused = untrained("vit@5x").cuda()
     unused.embed(tiles(1))
     unused.cycle = [unused]

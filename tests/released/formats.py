@@ -13,7 +13,8 @@ import cdnet
 from cdnet import checkpoints
 from cdnet.cluster import schedules
 from cdnet.exchange import hdf5
-from cdnet.mil import ensemble, reference
+from cdnet.mil import classifier_file, reference
+from cdnet.mil.networks import NETWORKS
 from cdnet.models import folder
 from cdnet.pretrain import health, packs
 from cdnet.store import records, tables
@@ -21,7 +22,7 @@ from cdnet.store import records, tables
 OWN_VERSIONS = {
     schedules: {"cdnet schedule": schedules.Choices.model_fields["version"].default},
     hdf5: {"export": hdf5.VERSION},
-    ensemble: {f"classifier {name}": ensemble.VERSION for name in ensemble.NETWORKS},
+    classifier_file: {f"classifier {name}": classifier_file.VERSION for name in (*NETWORKS, "mean_pooling")},
     reference: {"reference": reference.VERSION},
     folder: {"cdnet-encoder": folder.VERSION},
     checkpoints: {"cdnet-checkpoint": checkpoints.VERSION},
@@ -76,5 +77,6 @@ def format_of(path):
             return about.get("format", path.stem), int(about["version"])
         if "cdnet" in about or path.stem == "classifier":
             about = json.loads(about.get("cdnet", '{"classifier": "dsmil", "version": 1}'))
-            return f"classifier {about['classifier']}", about["version"]
+            name = about.get("classifier") or (about["networks"] or [["mean_pooling"]])[0][0]
+            return f"classifier {name}", about["version"]
     return None

@@ -21,7 +21,12 @@ from typer.testing import CliRunner
 from cdnet.checkpoints import Checkpoints
 from cdnet.cli.main import app
 from cdnet.cluster.schedules import Choices
-from cdnet.mil.ensemble import NETWORKS, Ensemble
+from cdnet.mil import classifier_file
+from cdnet.mil.ensemble import Ensemble
+from cdnet.mil.linear import Linear
+from cdnet.mil.networks import NETWORKS
+from cdnet.mil.stack import Stack
+from cdnet.mil.standardisation import Standardisation
 from cdnet.models.description import TRANSFORMER_SIZES
 
 SIZE = {"width": 6, "heads": 1, "depth": 1}
@@ -71,12 +76,22 @@ def publish(folder):
 def classifiers(folder):
     """One of each kind, and its logits. Their weights repeat, since trained ones do not compress."""
     folder.mkdir()
-    for name, kind in NETWORKS.items():
-        network = kind(BAG.shape[1], 2)
-        weights = (torch.arange(network.size) % 13 - 6)[None] / 16
-        ensemble = Ensemble(network, weights, torch.full((1, network.width), 0.25), torch.full((1, network.width), 2.0))
-        ensemble.save(folder / f"{name}.safetensors")
-        yield name, ensemble.score(BAG)[0].tolist()
+    width = BAG.shape[1]
+
+    def pattern(*shape):
+        return (torch.arange(np.prod(shape)) % 13 - 6).reshape(shape) / 16
+
+    mean, gain = torch.full((1, width), 0.25), torch.full((1, width), 2.0)
+    linear = Linear(*(part.numpy() for part in (mean, gain, pattern(1, width, 2), pattern(1, 2))))
+    for name, kind in (NETWORKS | {"mean_pooling": None}).items():
+        stacks = []
+        if kind:
+            network = kind(width, 2).eval()
+            weights = pattern(1, sum(parameter.numel() for parameter in network.parameters()))
+            stacks.append(Stack(network, weights, Standardisation(mean, gain, pattern(1, 2, width), pattern(1, 2))))
+        ensemble = Ensemble(stacks, {"mean_pooling": linear}, {"model": np.full((len(stacks) + 1, 1), 0.5)})
+        classifier_file.save(ensemble, folder / f"{name}.safetensors")
+        yield name, ensemble.score(BAG).logits.tolist()
 
 
 def interrupt():

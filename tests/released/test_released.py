@@ -12,7 +12,7 @@ import cdnet as library
 from cdnet.checkpoints import Checkpoints
 from cdnet.cluster.schedules import Choices
 from cdnet.exchange.layouts import origin
-from cdnet.mil.ensemble import Ensemble
+from cdnet.mil import classifier_file
 from cdnet.mil.reference import Reference
 from cdnet.models.description import TRANSFORMER_SIZES
 from cdnet.pretrain.packs import Packs
@@ -78,8 +78,8 @@ def test_every_file_opens_whole(old):
         elif name.startswith("table"):
             assert read_table(path).equals(pq.read_table(path))
         elif name.startswith("classifier"):
-            ensemble = Ensemble.load(path)
-            assert np.isfinite(ensemble.score(np.ones((2, ensemble.network.width), np.float32))[0]).all()
+            ensemble = classifier_file.load(path)
+            assert np.isfinite(ensemble.score(np.ones((2, ensemble.width), np.float32)).logits).all()
         else:
             assert _OPENS[name](path), path
 
@@ -160,7 +160,8 @@ def test_its_runs_are_listed_and_gc_keeps_its_split_and_model(old):
 @since_0_2
 def test_each_kind_of_classifier_gives_the_same_logits(old):
     for name, logits in old["logits"].items():
-        assert Ensemble.load(Path(f"classifiers/{name}.safetensors")).score(BAG)[0] == pytest.approx(logits, rel=1e-4)
+        ensemble = classifier_file.load(Path(f"classifiers/{name}.safetensors"))
+        assert ensemble.score(BAG).logits == pytest.approx(logits, rel=1e-4)
 
 
 @since_0_2

@@ -1,0 +1,25 @@
+"""Runs soma's MIL preset, with ABMIL and its defaults. `benchmarks.soma` runs this in soma's own environment.
+
+python peer_soma.py FOLDER classification|regression
+
+FOLDER holds dataset.csv, splits.csv and bags.npz.
+"""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import soma
+from soma.config import CohortConfig, FeaturesConfig, RunConfig
+
+folder = Path(sys.argv[1])
+config = dataclasses.replace(
+    getattr(soma.presets, f"mil_{sys.argv[2]}")("phikon", "abmil"),
+    features=FeaturesConfig(),  # The features are given, so the preset's encoder is dropped.
+    cohort=CohortConfig(folder / "dataset.csv", folder / "splits.csv"),
+    run=RunConfig(output_dir=folder / "runs"),
+)
+result = soma.Pipeline(config, source=soma.data.from_arrays(dict(np.load(folder / "bags.npz")))).run()
+(folder / "result.json").write_text(json.dumps({"summary": result.summary, "run_dir": str(result.run_dir)}))
