@@ -21,7 +21,7 @@ from cdnet.mil.members import Members
 from cdnet.mil.networks import NETWORKS
 from cdnet.mil.networks.base import Scores
 from cdnet.mil.recipes import Recipe
-from cdnet.mil.stack import Stack
+from cdnet.mil.stack import Stack, as_rows
 from cdnet.mil.standardisation import Standardisation, means_and_gains, whitened, without_whitening
 from cdnet.mil.stepping import RecordedStepper, Step, Stepper, mean_loss
 from cdnet.tasks.base import Task
@@ -175,13 +175,13 @@ def _untrained(batches: Batches, outputs: int, members: Members, recipe: Recipe,
         torch.manual_seed(seed + recipe.seed)
         network = NETWORKS[recipe.network](batches.bags.width, outputs)
         network.initialise()
-        rows.append(torch.nn.utils.parameters_to_vector(network.parameters()).detach())
+        rows.append(as_rows(network, {name: values[None] for name, values in network.state_dict().items()}))
     standardisation = without_whitening(*map(torch.from_numpy, means_and_gains(*batches.bags.moments, members.trains)))
     if recipe.whiten:
         sample = batches.take(used, math.ceil(_WHITENING_PATCHES / len(used))).features.cpu()
         standardisation = whitened(standardisation, sample, members.trains[:, used])
     on_device = Standardisation(*(part.to(batches.device) for part in standardisation))
-    return Stack(network, torch.stack(rows).to(batches.device), on_device)
+    return Stack(network, torch.cat(rows).to(batches.device), on_device)
 
 
 @contextmanager

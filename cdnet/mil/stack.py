@@ -34,9 +34,13 @@ class Stack:
         return {name: parameter.shape for name, parameter in self.network.named_parameters()}
 
     def layers(self, weights: Tensor) -> Layers:
-        """Splits some members' `weights` into a view for each parameter."""
+        """Splits some members' `weights` into a view for each parameter.
+
+        A row holds each matrix transposed, which is the layout in which batched products use it and give its gradient.
+        """
         parts = weights.split([shape.numel() for shape in self.shapes.values()], 1)
-        return {name: part.unflatten(1, shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=True)}
+        named = zip(self.shapes.items(), parts, strict=True)
+        return {name: _transposed(part.unflatten(1, shape[::-1])) for (name, shape), part in named}
 
     def run(self, layers: Layers, members: Tensor, features: Tensor, mask: Tensor) -> Scores:
         """Scores a batch of bags with the members whose `layers` are given. Each result gains an axis for them."""
@@ -75,4 +79,9 @@ class Stack:
 
 def as_rows(network: MilNetwork, layers: Mapping[str, Tensor]) -> Tensor:
     """Joins the members' parameters into (K, P). This is the inverse of `Stack.layers`."""
-    return torch.cat([layers[name].flatten(1) for name, _ in network.named_parameters()], 1)
+    return torch.cat([_transposed(layers[name]).flatten(1) for name, _ in network.named_parameters()], 1)
+
+
+def _transposed(stacked: Tensor) -> Tensor:
+    """Reverses the axes of each member's parameter."""
+    return stacked.permute(0, *range(stacked.dim() - 1, 0, -1))

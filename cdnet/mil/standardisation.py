@@ -23,9 +23,9 @@ class Standardisation(NamedTuple):
 
     def apply(self, features: Tensor) -> Tensor:
         """Standardises (..., F) for one member."""
-        features = (features - self.mean) * self.gain
+        features = (features - self.mean).mul_(self.gain)
         if len(self.damping):
-            features = features - (features @ self.directions.mT * self.damping) @ self.directions
+            features -= features @ self.directions.mT @ (self.damping[:, None] * self.directions)
         return features
 
     def select(self, members: Tensor) -> "Standardisation":

@@ -56,8 +56,3 @@ class MilNetwork(nn.Module):
 def over_patches(logits: Tensor, mask: Tensor) -> Tensor:
     """Returns the softmax of `logits`, (B, C, N), over each bag's own patches."""
     return logits.masked_fill(~mask[:, None], -inf).softmax(2)
-
-
-def tanh(x: Tensor) -> Tensor:
-    """On a CPU, torch's sigmoid is several times as fast as its tanh."""
-    return 2 * (2 * x).sigmoid() - 1 if x.is_cpu else x.tanh()

@@ -4,7 +4,7 @@ from math import inf
 
 from torch import Tensor, nn
 
-from cdnet.mil.networks.base import MilNetwork, Scores, over_patches, tanh
+from cdnet.mil.networks.base import MilNetwork, Scores, over_patches
 
 QUERY = 128
 
@@ -24,7 +24,7 @@ class Dsmil(MilNetwork):
 
     def forward(self, features: Tensor, mask: Tensor) -> Scores:
         critical, critical_index = self.instance(features).masked_fill(~mask[..., None], -inf).max(1)  # (B, C)
-        queries = tanh(self.query(self.hidden(features).relu()))  # (B, N, 128)
+        queries = self.query(self.hidden(features).relu_()).tanh_()  # (B, N, 128)
         keys = queries.gather(1, critical_index[..., None].expand(-1, -1, QUERY)) * QUERY**-0.5  # (B, C, 128)
         attention = over_patches(keys @ queries.mT, mask)
         return Scores(self.bag((attention @ features).flatten(1)), attention, (critical,))

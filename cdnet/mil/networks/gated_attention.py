@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from cdnet.mil.networks.base import MilNetwork, Scores, over_patches, tanh
+from cdnet.mil.networks.base import MilNetwork, Scores, over_patches
 
 HIDDEN = 512
 GATE = 256
@@ -23,7 +23,7 @@ class GatedAttention(MilNetwork):
         self.attention = nn.Linear(GATE, 1)
 
     def forward(self, features: Tensor, mask: Tensor) -> Scores:
-        hidden = self.hidden(features).relu()  # (B, N, 512)
-        gated = tanh(self.content(hidden)) * self.gate(hidden).sigmoid()
+        hidden = self.hidden(features).relu_()  # (B, N, 512)
+        gated = self.content(hidden).tanh_() * self.gate(hidden).sigmoid_()
         attention = over_patches(self.attention(gated).mT, mask)  # (B, 1, N)
         return Scores(self.bag((attention @ hidden)[:, 0]), attention)

@@ -31,7 +31,7 @@ class LightAttention(MilNetwork):
         nn.init.zeros_(self.bag.bias)
 
     def forward(self, features: Tensor, mask: Tensor) -> Scores:
-        content, gate = self.gates(features).sigmoid().chunk(2, 2)
+        content, gate = self.gates(features).sigmoid_().chunk(2, 2)
         attention = over_patches(self.attention((2 * content - 1) * gate).mT, mask)  # (B, 1, N)
-        pooled = torch.cat([attention @ features, attention @ self.hidden(features).relu()], 2)
+        pooled = torch.cat([attention @ features, attention @ self.hidden(features).relu_()], 2)
         return Scores(self.bag(self.dropout(pooled[:, 0])), attention)
