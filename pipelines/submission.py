@@ -122,6 +122,7 @@ def _as_pairs(settings: Settings, preset: str, typed: Sequence[str]) -> str:
     """Writes the settings that were typed or differ from the preset, since the cluster cannot read a local --config."""
     defaults = dict(flatten(load_settings(preset).model_dump(mode="json")))
     typed_keys = {pair.partition("=")[0].strip().lower() for pair in typed}
+    typed_keys |= {"task.kind"} if "kind" in settings.task.model_fields_set else set()  # It may be from --config.
     pairs = []
     for key, value in flatten(settings.model_dump(mode="json")):
         if key in typed_keys or value != defaults[key]:

@@ -11,6 +11,7 @@ from cdnet.cohort.outcomes import number_label
 from cdnet.cohort.sheet import Row, Sheet, first_rows
 from cdnet.cohort.text import commonest_spellings, normalize_column
 from cdnet.config.cohort import CohortSettings
+from cdnet.config.selection import COMPARISONS
 from cdnet.errors import Refusal
 from cdnet.wording import examples
 
@@ -68,7 +69,13 @@ def _clean_values(rows: Sequence[Row], name: str, settings: CohortSettings) -> M
     # A subgroup may have codes such as 05 and 3C, but a covariate must not become categories by one stray word.
     has_strays = name in settings.covariates or all(map(_BOUND.fullmatch, unlisted))
     is_mostly_numbers = len(numbers) > max(_MAX_CODES, len(unlisted)) and has_strays
-    if numbers and (not unlisted or is_mostly_numbers):
+    is_compared = any(rule.column == name and rule.operator in COMPARISONS for rule in settings.conditions)
+    if is_compared and not numbers:
+        raise Refusal(
+            f"cohort.filters compares the column {name!r} with a number, but it has none: {examples(sorted(cells))}. "
+            "List the values to keep, as in stage=I|II."
+        )
+    if numbers and (not unlisted or is_mostly_numbers or is_compared):
         given = {text: row for text, row in cells.items() if text in numbers or text in unlisted}
         advice = (
             "If it means missing, list it in cohort.missing_labels. If the numbers are codes, start each with a letter."

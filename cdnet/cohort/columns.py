@@ -6,6 +6,7 @@ from itertools import product
 from pathlib import Path
 
 from cdnet.cohort.hospitals import is_site_table
+from cdnet.cohort.split_files import has_column_per_split
 from cdnet.cohort.text import normalize_column
 from cdnet.config.cohort import CohortSettings
 from cdnet.errors import Refusal
@@ -64,7 +65,8 @@ class ColumnFinder:
     def header_score(self, cells: list[str]) -> int:
         """Returns the number of roles that would have a column, if this row were the header."""
         titles = set(map(normalize_column, cells))
-        return sum(not titles.isdisjoint(names) for names in self._names.values()) + is_site_table(cells)
+        roles = sum(not titles.isdisjoint(names) for names in self._names.values())
+        return roles + is_site_table(cells) + has_column_per_split(cells)
 
     def columns(self, header: list[str], path: Path) -> dict[str, int]:
         """Returns the index of each role's column."""

@@ -3,18 +3,20 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any
 
-from cdnet.cohort import clinical
+from cdnet.cohort import clinical, split_files
 from cdnet.cohort.columns import COLUMNS_SHOWN, configured_columns
 from cdnet.cohort.doubtful_ids import refuse_doubtful_ids
 from cdnet.cohort.gdc import is_manifest
 from cdnet.cohort.labels import with_classes, with_numbers
+from cdnet.cohort.matching import short_name
 from cdnet.cohort.people import People, find_people
 from cdnet.cohort.sheet import Row, Sheet
 from cdnet.cohort.survival import with_outcomes
-from cdnet.cohort.tcga import study_in_name
-from cdnet.cohort.text import commonest_spellings, normalize_column, split_in_file_name
+from cdnet.cohort.tcga import barcode, study_in_name
+from cdnet.cohort.text import commonest_spellings, normalize_column, normalize_name, parse_split, split_in_file_name
 from cdnet.config.cohort import CohortSettings
 from cdnet.config.settings import Settings
 from cdnet.errors import Refusal
@@ -33,6 +35,8 @@ class CombinedSheets:
     hospitals: Mapping[str, str] = field(default_factory=dict)
     """The hospital of each TCGA site code."""
     people: People = field(default_factory=lambda: People([], {}))
+    split_files: Sequence[str] = ()
+    """The names of the sheets that give a split and no labels."""
 
 
 def combine(sheets: Sequence[Sheet], settings: Settings, need_labels: bool = True) -> CombinedSheets:
@@ -55,7 +59,10 @@ def combine(sheets: Sequence[Sheet], settings: Settings, need_labels: bool = Tru
 
     rows: list[Row] = []
     listed_splits = set()
+    _refuse_several_folds(sheets)
     for sheet in sheets:
+        if "id" in sheet.columns:
+            sheet = _of_slides_or_patients(sheet, sheets, notes)
         if manifests_may_label and is_manifest(sheet.header):
             sheet = _labelled_by_name(sheet, need_labels, notes)
         split = split_in_file_name(sheet.name)
@@ -72,7 +79,7 @@ def combine(sheets: Sequence[Sheet], settings: Settings, need_labels: bool = Tru
     elif settings.task.kind == "regression":
         rows = with_numbers(rows, cohort, notes)
     else:
-        rows = with_classes(rows, cohort, notes)
+        rows = with_classes(rows, cohort, need_labels, notes)
     rows = clinical.with_clean_values(rows, cohort)
     for column in ("patient", "site"):
         rows = _unify_spellings(rows, column)
@@ -85,7 +92,47 @@ def combine(sheets: Sequence[Sheet], settings: Settings, need_labels: bool = Tru
     unused_splits = []
     if not any(row.split for row in rows):
         unused_splits = [_unused_split_warning(sheet) for sheet in sheets if sheet.split_like]
-    return CombinedSheets(rows, notes, others_train, unused_splits, hospitals, people)
+    only_splits = [sheet.name for sheet in sheets if _is_split_file(sheet)]
+    return CombinedSheets(rows, notes, others_train, unused_splits, hospitals, people, only_splits)
+
+
+def _is_split_file(sheet: Sheet) -> bool:
+    return "label" not in sheet.columns and any(row.split for row in sheet.rows)
+
+
+def _refuse_several_folds(sheets: Sequence[Sheet]) -> None:
+    """Refuses rows that give one id several splits, if the cause is a column of folds or a file for each fold."""
+    first: dict[str | None, tuple[str | None, Sheet]] = {}
+    for sheet in sheets:
+        for row in filter(attrgetter("split"), sheet.rows):
+            name = row.slide or row.patient
+            split = parse_split(str(row.split))
+            first_split, first_sheet = first.setdefault(name, (split, sheet))
+            if split == first_split:
+                continue
+            if first_sheet is sheet:
+                split_files.refuse_folds(sheet.header, sheet.name)
+            elif _is_split_file(first_sheet) and _is_split_file(sheet):
+                raise Refusal(
+                    f"{first_sheet.name} puts {name} in {first_split}, but {sheet.name} in {split}. "
+                    f"If they are folds, give one to each run. {split_files.OWN_FOLDS}"
+                )
+            return  # Joining the rows refuses any other cause, and names both lines.
+
+
+def _of_slides_or_patients(split_file: Sheet, sheets: Sequence[Sheet], notes: list[str]) -> Sheet:
+    """Makes a split file a table of patients, if more of its ids are patients than slides of the other sheets."""
+    known = [row for sheet in sheets if "id" not in sheet.columns for row in sheet.rows]
+    slides = {normalize_name(short_name(row.slide)) for row in known}
+    patients = {normalize_name(row.patient) for row in known if row.patient}
+    patients |= {normalize_name(code.patient) for row in known if (code := barcode(short_name(row.slide)))}
+    ids = {normalize_name(short_name(row.slide)) for row in split_file.rows}
+
+    of_patients = len(ids & patients) > len(ids & slides)
+    notes.append(f"{split_file.name} gives the split of {count(len(ids), 'patient' if of_patients else 'slide')}.")
+    if of_patients:
+        return replace(split_file, rows=[replace(row, slide="", patient=row.slide) for row in split_file.rows])
+    return split_file
 
 
 def _events(sheets: Sequence[Sheet], settings: CohortSettings, need_labels: bool) -> list[str | None]:
@@ -140,6 +187,7 @@ def _refuse_unused_sheets(sheets: Sequence[Sheet]) -> None:
             continue
         others = [other for other in sheets if other is not sheet]
         if others and ("patient" in sheet.columns or any("slide" in other.columns for other in others)):
+            split_files.refuse_folds(sheet.header, sheet.name)
             raise Refusal(
                 f"The sheet {sheet.name} adds nothing to the other sheets. "
                 f"Its columns are: {examples(sheet.header, COLUMNS_SHOWN)}. "

@@ -26,11 +26,29 @@ class JoinedRows:
     """The slides that did not get their patient's label, with the reason: `normal-tissue` or `frozen`."""
     repeats: list[str] = field(default_factory=list)
     """The slides that one sheet has several rows for, with their line numbers."""
+    left_out: set[str] = field(default_factory=set)
+    """The slides that have no label on purpose, and so need no warning."""
+
+    def leave_out(self, slide_ids: Collection[str]) -> None:
+        self.left_out.update(slide_ids)
+        for slide_id in slide_ids:
+            self.rows[slide_id] = replace(self.rows[slide_id], label=None)
+            self.withheld.pop(slide_id, None)
+
+    def forget_absent(self, unwanted: Sequence[Row]) -> None:
+        """Stops warning that these rows of the sheets have no slide."""
+        slides = {row.slide for row in unwanted if row.slide}
+        patients = {row.patient for row in unwanted if not row.slide}
+        self.rows_without_slide = [
+            row for row in self.rows_without_slide if row.slide not in slides and row.patient not in patients
+        ]
+        self.patients_without_slide = [name for name in self.patients_without_slide if name not in patients]
 
     def problems(self, splits: bool) -> Iterator[str]:
         """Yields a warning for each kind of mismatch. The text does not depend on the order of the rows."""
         left_out = ", left out of training and testing" if splits else ""
-        unlabelled = [name for name, row in self.rows.items() if splits and not row.label and name not in self.withheld]
+        explained = self.left_out.union(self.withheld)
+        unlabelled = [name for name, row in self.rows.items() if splits and not row.label and name not in explained]
         normal = [name for name, reason in self.withheld.items() if reason == "normal-tissue"]
         frozen = [name for name, reason in self.withheld.items() if reason == "frozen"]
         for names, noun, problem in (

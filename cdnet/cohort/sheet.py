@@ -8,6 +8,7 @@ from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
+from cdnet.cohort import split_files
 from cdnet.cohort.cells import Line, cell_at, read_cells
 from cdnet.cohort.columns import COLUMNS_SHOWN, ColumnFinder, find_columns, unknown_ids
 from cdnet.cohort.gdc import is_manifest
@@ -51,7 +52,7 @@ class Sheet:
     name: str
     header: list[str]
     columns: dict[str, str]
-    """The title of each role's column."""
+    """The title of each role's column. A split file has the role `id`, if it may list slides or patients."""
     rows: list[Row]
     notes: list[str]
     split_like: str | None = None
@@ -84,19 +85,26 @@ def read_sheet(path: Path, settings: CohortSettings, source: str = "") -> Sheet:
     header = top[1]
     columns = finder.columns(header, path)
 
+    if split_files.has_column_per_split(header):
+        listed = split_files.read_column_per_split(header, lines, path)
+        rows = [Row(name, split=split, line=line, sheet=source) for name, split, line in listed]
+        return Sheet(path.name, header, {"id": "", "split": ""}, rows, notes)
     if "slide" not in columns and "patient" not in columns:
         if is_site_table(header):
             return Sheet(path.name, header, {}, [], notes, hospitals=read_site_table(header, lines, path))
+        if columns.keys() == {"split"} and (ids_at := split_files.id_column(header)) is not None:
+            return _table_of_splits(path, header, lines, (ids_at, columns["split"]), source, notes)
         if not columns and split_in_file_name(path.name):
             return Sheet(path.name, header, {"slide": header[0]}, _bare_list(top, lines, source), notes)
+        if "label" not in columns:
+            split_files.refuse_folds(header, path.name)
         raise Refusal(f"The sheet {path} has no 'slide_id' column. Its columns are: {examples(header, COLUMNS_SHOWN)}.")
 
     person_columns = finder.person_ids(header, columns)
     known = {*columns.values(), *person_columns.values()}
     unknown_columns = unknown_ids(header, known)
-    clinical_columns = find_columns(
-        header, {name: [normalize_column(name)] for name in settings.clinical_columns}, path
-    )
+    clinical_names = {name: [normalize_column(name)] for name in settings.clinical_columns}
+    clinical_columns = find_columns(header, clinical_names, path)
     body = _SheetBody(path, header, lines, known.union(unknown_columns.values(), clinical_columns.values()))
 
     titles = {role: header[index] for role, index in columns.items()}
@@ -208,6 +216,17 @@ def _is_split_column(title: str, values: list[str | None], settings: CohortSetti
     if normalize_column(title) in ("split", normalize_column(settings.split_column or "")):
         return True
     return all(parse_split(value) for value in set(values) if value)
+
+
+def _table_of_splits(
+    path: Path, header: list[str], lines: Iterator[Line], columns: tuple[int, int], source: str, notes: list[str]
+) -> Sheet:
+    """Reads a table such as `id,split`, given the indices of those two columns."""
+    ids_at, splits_at = columns
+    body = _SheetBody(path, header, lines, set(columns))
+    listed = zip(body.values(ids_at, "slide"), body.values(splits_at, "split"), body.line_numbers, strict=True)
+    rows = [Row(name, split=split, line=line, sheet=source) for name, split, line in listed]
+    return Sheet(path.name, header, {"id": header[ids_at], "split": header[splits_at]}, rows, notes)
 
 
 def _bare_list(top: Line, rest: Iterator[Line], source: str) -> list[Row]:

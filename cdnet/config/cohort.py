@@ -3,9 +3,10 @@
 import re
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from cdnet.config.section import Names, Section
+from cdnet.config.selection import Filter, parse_filter, parse_merge
 from cdnet.config.written import read_list
 
 
@@ -24,6 +25,12 @@ class CohortSettings(Section):
     """Columns by whose values the test results are broken down, as in [sex, stage]."""
     missing_labels: str | None = None
     """The labels that mean missing, separated by commas. Default: NA, unknown, [Not Available] and similar."""
+    merge_labels: Names = ()
+    """New names for labels, as in [MSS=stable, MSI-L=stable]. Labels with the same new name are one class."""
+    drop_labels: Names = ()
+    """The classes to leave out, as in [equivocal, mixed]. They are named as they are after merge_labels."""
+    filters: Names = ()
+    """Conditions that a slide must all meet to be used, as in [project=LUAD|LUSC, age>=50, stage!=IV]."""
     patient_column: str | None = None
     """The sheet's column that identifies the patient. Default: the coarsest of patient_id, case_id, MRN and similar."""
     patient_pattern: str | None = None
@@ -55,7 +62,20 @@ class CohortSettings(Section):
     @property
     def clinical_columns(self) -> dict[str, str]:
         """The other columns to read, each with the name of a setting that lists it."""
-        return dict.fromkeys(self.subgroups, "subgroups") | dict.fromkeys(self.covariates, "covariates")
+        columns = {condition.column: "filters" for condition in self.conditions}
+        return columns | dict.fromkeys(self.subgroups, "subgroups") | dict.fromkeys(self.covariates, "covariates")
+
+    @property
+    def conditions(self) -> list[Filter]:
+        return list(map(parse_filter, self.filters))
+
+    @field_validator("filters", "merge_labels")
+    @classmethod
+    def _can_be_parsed(cls, entries: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        parse = parse_filter if info.field_name == "filters" else parse_merge
+        for entry in entries:
+            parse(entry)
+        return entries
 
     @field_validator("label_column", mode="before")
     @classmethod

@@ -54,6 +54,13 @@ class Settings(Section):
             raise ValueError("cohort.time_column and cohort.event_column are for survival, so set task.kind=survival")
         if all(named) and str(self.cohort.time_column).casefold() == str(self.cohort.event_column).casefold():
             raise ValueError("cohort.time_column and cohort.event_column must be two different columns")
+        if self.cohort.event_values and self.task.kind != "survival":
+            raise ValueError("cohort.event_values is for survival, so set task.kind=survival")
+        if (self.cohort.merge_labels or self.cohort.drop_labels) and self.task.kind in ("regression", "survival"):
+            raise ValueError(
+                f"cohort.merge_labels and cohort.drop_labels are for classes, which {self.task.kind} does not have. "
+                "Leave slides out with cohort.filters"
+            )
         return self
 
 
@@ -93,7 +100,9 @@ def as_yaml(settings: Settings) -> str:
         for key, value in section.model_dump(mode="json").items():
             meaning = type(section).model_fields[key].description or ""
             lines += textwrap.wrap(meaning, 120, initial_indent="  # ", subsequent_indent="  # ")
-            lines.append(f"  {key}: {json.dumps(value, ensure_ascii=False)}")
+            # Setting task.kind confirms that the labels are classes, which a saved copy of the defaults must not do.
+            comment = "# " if (name, key) == ("task", "kind") and key not in section.model_fields_set else ""
+            lines.append(f"  {comment}{key}: {json.dumps(value, ensure_ascii=False)}")
     return "\n".join(lines)
 
 

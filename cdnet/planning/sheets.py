@@ -3,10 +3,11 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from cdnet.cohort import slide_names
+from cdnet.cohort import selection, slide_names
 from cdnet.cohort.columns import COLUMNS_SHOWN
 from cdnet.cohort.combining import CombinedSheets, combine
-from cdnet.cohort.joining import join
+from cdnet.cohort.doubtful_classes import check_classes
+from cdnet.cohort.joining import JoinedRows, join
 from cdnet.cohort.sheet import Row, Sheet, read_sheet
 from cdnet.cohort.survival import refuse_two_outcomes
 from cdnet.cohort.text import normalize_column
@@ -54,6 +55,8 @@ def rows_of(run: Run, slide_ids: Collection[str], sheets: CombinedSheets | None,
         if settings.cohort.covariates and "prediction" in run.plan.phases:
             columns = examples(settings.cohort.covariates, COLUMNS_SHOWN)
             raise Refusal(f"The model needs each slide's {columns}. Give a sheet that has them with --labels.")
+        if settings.cohort.filters and run.plan.trains:
+            raise Refusal("cohort.filters needs a sheet that has its columns. Give one with --labels.")
         pattern = settings.cohort.patient_pattern
         return slide_names.with_named_patients({name: Row(name) for name in slide_ids}, pattern) if pattern else {}
     for note in sheets.notes:
@@ -65,10 +68,15 @@ def rows_of(run: Run, slide_ids: Collection[str], sheets: CombinedSheets | None,
     joined = join(slide_ids, sheets, settings.cohort.keep_frozen)
     if joined.repeats:
         run.note(f"{count(len(joined.repeats), 'slide')} in several rows that agree: {examples(joined.repeats)}")
-    for problem in joined.problems(splits):
-        caution(run, problem)
     absent = joined.rows_without_slide
     run.plan.absent_patients = {row.slide: sheets.people.person(row.patient) for row in absent if row.patient}
+    _select(run, joined, sheets, splits)
+    for problem in joined.problems(splits):
+        caution(run, problem)
+    if splits and settings.task.kind in ("classification", "ordinal"):
+        labels = {row.label for row in joined.rows.values() if row.label}
+        if warning := check_classes(labels, settings.cohort.target, settings.task):
+            caution(run, warning)
     rows = _with_final_patients(run, joined.rows, sheets.people.columns, splits)
     if settings.task.kind == "survival":
         refuse_two_outcomes(rows)
@@ -86,6 +94,18 @@ def caution(run: Run, text: str, first: bool = False) -> None:
     """Warns now, and again in the report. A warning that the results are optimistic should go `first`."""
     run.plan.warnings.insert(0 if first else len(run.plan.warnings), text)
     run.warn(text)
+
+
+def _select(run: Run, joined: JoinedRows, sheets: CombinedSheets, splits: bool) -> None:
+    """Takes the labels from the slides that the settings or a split file leave out, and says how many they are."""
+    cohort, split = run.settings.cohort, run.settings.split
+    for note in selection.apply_filters(joined, sheets.rows, cohort.conditions):
+        run.note(note)
+    for note in selection.drop_labels(joined, cohort.drop_labels):
+        run.note(note)
+    if splits and sheets.split_files and split.by in (None, "sheet") and not split.outer_folds:
+        for warning in selection.drop_unlisted(joined, sheets.split_files):
+            caution(run, warning)
 
 
 def _with_final_patients(run: Run, rows: dict[str, Row], patient_columns: list[str], splits: bool) -> dict[str, Row]:
