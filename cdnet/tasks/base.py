@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from cdnet.cohort.splits import Case, Scheme, check_split
+from cdnet.cohort.text import normalize_name
 from cdnet.config.evaluation import MilSettings
 from cdnet.config.task import TaskSettings
 from cdnet.tasks.predictions import Calibration, Predictions
@@ -30,6 +31,8 @@ class Task(ABC):
     """The metrics on which methods are compared. The first is the main one, which also decides promotion."""
     CHANCE: ClassVar[float]
     """The main metric of a model that knows nothing."""
+    COMPARES_BAGS: ClassVar[bool] = False
+    """Whether the loss compares bags with each other, so that a step needs several."""
 
     classes: Sequence[str] = ()
     """The classes, or the grades from the lowest. Regression and survival have none."""
@@ -48,6 +51,11 @@ class Task(ABC):
     @property
     def positive_class(self) -> str | None:
         return None
+
+    @property
+    def is_detection(self) -> bool:
+        """Whether a few patches, on any one of a patient's slides, may decide the label."""
+        return False
 
     # Labels and splits.
 
@@ -68,6 +76,12 @@ class Task(ABC):
     ) -> None:
         """Refuses a split with too few patients. `is_drawn` says that cdnet has just assigned them."""
         check_split(cls.stratified(cases), scheme, False, inherited, noun="group")
+
+    def asks_the_same(self, other: Task) -> bool:
+        """Whether the two tasks' predictions can be compared. Their classes may differ in spelling."""
+        names = [[normalize_name(name) for name in task.classes] for task in (self, other)]
+        ours, theirs = names if self.settings.kind == "ordinal" else map(sorted, names)
+        return type(self) is type(other) and ours == theirs
 
     def spell(self, case: Case) -> Case:
         """Returns the case with its label as this task writes it, and refuses a label that it does not know."""
@@ -101,12 +115,15 @@ class Task(ABC):
         """
 
     @abstractmethod
-    def calibrate(self, logits: np.ndarray, truth: np.ndarray, known: np.ndarray) -> Calibration:
-        """Fits the calibration to validation `logits` and their `truth`. `known` is the truth of all training bags."""
+    def calibrate(self, logits: np.ndarray, truth: np.ndarray, training: np.ndarray) -> Calibration:
+        """Fits the calibration to validation `logits` and their `truth`. `training` is that of all training bags."""
 
     @abstractmethod
     def ideal_values(self, truth: np.ndarray, known: np.ndarray) -> np.ndarray:
-        """Returns the `Predictions.values` that each bag's own outcome suggests. A group's mean predicts the group."""
+        """Returns the `Predictions.values` that each bag's own outcome suggests. A group's mean predicts the group.
+
+        Only the `known` rows may set their scale.
+        """
 
     # Predictions.
 
