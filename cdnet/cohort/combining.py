@@ -39,7 +39,9 @@ class CombinedSheets:
     """The names of the sheets that give a split and no labels."""
 
 
-def combine(sheets: Sequence[Sheet], settings: Settings, need_labels: bool = True) -> CombinedSheets:
+def combine(
+    sheets: Sequence[Sheet], settings: Settings, need_labels: bool = True, other_targets: Sequence[str] = ()
+) -> CombinedSheets:
     cohort = settings.cohort
     hospitals: dict[str, str] = {}
     notes = []
@@ -72,7 +74,7 @@ def combine(sheets: Sequence[Sheet], settings: Settings, need_labels: bool = Tru
         rows += sheet.rows
     _refuse_missing_columns(sheets, required)
     clinical.check_columns(sheets, cohort)
-    _refuse_unused_sheets(sheets)
+    _refuse_unused_sheets(sheets, [*cohort.clinical_columns, *other_targets])
 
     if settings.task.kind == "survival":
         rows = with_outcomes(rows, _events(sheets, cohort, need_labels), cohort, notes)
@@ -178,12 +180,13 @@ def _refuse_missing_columns(sheets: Sequence[Sheet], required: Mapping[str, str]
             )
 
 
-def _refuse_unused_sheets(sheets: Sequence[Sheet]) -> None:
+def _refuse_unused_sheets(sheets: Sequence[Sheet], other_columns: Sequence[str]) -> None:
     """Refuses a sheet that adds nothing. It may list held-out slides, which would otherwise be trained on."""
+    wanted = set(map(normalize_column, other_columns))
     for sheet in sheets:
         if len(sheet.columns) > 1 or split_in_file_name(sheet.name) or is_manifest(sheet.header):
             continue
-        if sheet.rows[0].clinical:
+        if not wanted.isdisjoint(map(normalize_column, sheet.header)):
             continue
         others = [other for other in sheets if other is not sheet]
         if others and ("patient" in sheet.columns or any("slide" in other.columns for other in others)):

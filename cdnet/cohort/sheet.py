@@ -85,7 +85,7 @@ def read_sheet(path: Path, settings: CohortSettings, source: str = "") -> Sheet:
     header = top[1]
     columns = finder.columns(header, path)
 
-    if split_files.has_column_per_split(header):
+    if split_files.has_column_per_split(header, allow_others=not columns):
         listed = split_files.read_column_per_split(header, lines, path)
         rows = [Row(name, split=split, line=line, sheet=source) for name, split, line in listed]
         return Sheet(path.name, header, {"id": "", "split": ""}, rows, notes)
@@ -226,6 +226,8 @@ def _table_of_splits(
     body = _SheetBody(path, header, lines, set(columns))
     listed = zip(body.values(ids_at, "slide"), body.values(splits_at, "split"), body.line_numbers, strict=True)
     rows = [Row(name, split=split, line=line, sheet=source) for name, split, line in listed]
+    if not any(row.split for row in rows):
+        raise Refusal(f"The split file {path} gives no split. Write train, val or test beside each id.")
     return Sheet(path.name, header, {"id": header[ids_at], "split": header[splits_at]}, rows, notes)
 
 

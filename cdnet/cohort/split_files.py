@@ -15,8 +15,8 @@ OWN_FOLDS = "To cross-validate on cdnet's own folds instead, give no split file 
 
 _ID_TITLES = ("id", "ids", "sampleid", "sample", "name")
 """Titles that do not say whether the column lists slides or patients."""
-_FIRST_TITLES = {"", "unnamed0", "index", "slideid", "slide", "caseid", "patientid", "patient", *_ID_TITLES}
-"""What may stand before the columns `train`, `val` and `test`."""
+_INDEX_TITLES = ("slideid", "slide", "caseid", "patientid", "patient", *_ID_TITLES, "index", "unnamed0", "")
+"""What may stand beside the columns `train`, `val` and `test`, most specific first."""
 _FLAGS = {"true": True, "1": True, "false": False, "0": False, "": False}
 _FOLD_TITLE = re.compile(r".*fold(\d*|id|\d+(train|val|test))|(train|val|test|split|cv)\d+")
 
@@ -29,21 +29,22 @@ class Listed(NamedTuple):
     line: int
 
 
-def has_column_per_split(header: list[str]) -> bool:
-    """Returns whether a header is like CLAM's `,train,val,test`."""
+def has_column_per_split(header: list[str], allow_others: bool = False) -> bool:
+    """Returns whether a header is like CLAM's `,train,val,test`. `allow_others` accepts columns such as remarks."""
     splits = [split for split in map(parse_split, header) if split]
-    others = {normalize_column(title) for title in header if not parse_split(title)}
-    return "train" in splits and len(set(splits)) == len(splits) > 1 and others <= _FIRST_TITLES
+    if "train" not in splits or not len(set(splits)) == len(splits) > 1:
+        return False
+    return allow_others or all(normalize_column(title) in _INDEX_TITLES for title in header if not parse_split(title))
 
 
 def read_column_per_split(header: list[str], body: Iterator[Line], path: Path) -> list[Listed]:
     """Reads columns that list ids, as in `splits_0.csv`, or that mark them True or False, as in `splits_0_bool.csv`."""
     columns = {index: split for index, title in enumerate(header) if (split := parse_split(title))}
     cells = [(number, row, split, cell_at(row, index)) for number, row in body for index, split in columns.items()]
-    ids_at = min(columns) - 1
-    if ids_at >= 0 and all(normalize_value(text) in _FLAGS for *_, text in cells):
+    ids_at = id_column(header, _INDEX_TITLES)
+    if ids_at is not None and all(normalize_value(text) in _FLAGS for *_, text in cells):
         marked = (cell for cell in cells if _FLAGS[normalize_value(cell[-1])])
-        listed = [Listed(row[ids_at], split, number) for number, row, split, _ in marked]
+        listed = [Listed(cell_at(row, ids_at), split, number) for number, row, split, _ in marked]
     else:
         # pandas writes the id 17 as 17.0 in a column that has empty cells.
         listed = [Listed(re.sub(r"^(\d+)\.0$", r"\1", text), split, number) for number, _, split, text in cells]
@@ -56,10 +57,10 @@ def read_column_per_split(header: list[str], body: Iterator[Line], path: Path) -
     return listed
 
 
-def id_column(header: list[str]) -> int | None:
+def id_column(header: list[str], names: Sequence[str] = (*_ID_TITLES, "")) -> int | None:
     """Returns the index of a column such as `id`, or of the untitled one in which pandas writes its index."""
     titles = list(map(normalize_column, header))
-    return next((titles.index(title) for title in (*_ID_TITLES, "") if title in titles), None)
+    return next((titles.index(title) for title in names if title in titles), None)
 
 
 def refuse_folds(header: Sequence[str], name: str) -> None:

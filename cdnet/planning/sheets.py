@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from cdnet.cohort import selection, slide_names
-from cdnet.cohort.columns import COLUMNS_SHOWN
 from cdnet.cohort.combining import CombinedSheets, combine
 from cdnet.cohort.doubtful_classes import check_classes
 from cdnet.cohort.joining import JoinedRows, join
@@ -20,10 +19,12 @@ from cdnet.store.uris import absolute, local_file
 from cdnet.wording import count, examples
 
 
-def read_sheets(uris: Sequence[str], settings: Settings, need_labels: bool) -> CombinedSheets:
-    """Reads the sheets for one target."""
+def read_sheets(
+    uris: Sequence[str], settings: Settings, need_labels: bool, other_targets: Sequence[str] = ()
+) -> CombinedSheets:
+    """Reads the sheets for one target. A sheet that serves only the run's `other_targets` is not refused as unused."""
     sheets = [_read(uri, settings.cohort) for uri in dict.fromkeys(map(absolute, uris))]
-    return combine(sheets, settings, need_labels)
+    return combine(sheets, settings, need_labels, other_targets)
 
 
 def label_column_for(target: str, uris: Sequence[str], settings: CohortSettings) -> str:
@@ -52,9 +53,6 @@ def rows_of(run: Run, slide_ids: Collection[str], sheets: CombinedSheets | None,
     """Returns each slide's row, and warns of the rows and slides that did not match."""
     settings = run.settings
     if sheets is None:
-        if settings.cohort.covariates and "prediction" in run.plan.phases:
-            columns = examples(settings.cohort.covariates, COLUMNS_SHOWN)
-            raise Refusal(f"The model needs each slide's {columns}. Give a sheet that has them with --labels.")
         if settings.cohort.filters and run.plan.trains:
             raise Refusal("cohort.filters needs a sheet that has its columns. Give one with --labels.")
         pattern = settings.cohort.patient_pattern

@@ -5,6 +5,7 @@ import pytest
 from cdnet.config.settings import load_settings
 from cdnet.config.written import write_pair
 from cdnet.errors import Refusal
+from cdnet.planning.sheets import read_sheets
 from tests.cohort.checking import check, column
 from tests.cohort.reading import read, table
 
@@ -55,9 +56,16 @@ def test_a_column_that_no_sheet_has_is_refused(tmp_path, setting, training):
         read(tmp_path, MSI, f"cohort.{setting}", training=training)
 
 
-def test_covariates_and_filters_need_a_sheet(tmp_path):
-    with pytest.raises(Refusal, match="needs each slide's age"):
-        read(tmp_path, {}, "cohort.covariates=[age]", training=False, slides=["a"])
+def test_a_sheet_may_serve_only_another_target(tmp_path):
+    (slides := tmp_path / "a.csv").write_text(MSI)
+    (patients := tmp_path / "b.csv").write_text("patient,KRAS\np00,1\n")
+    arguments = [str(slides), str(patients)], load_settings(pairs=["cohort.label_column=project"]), True
+    assert len(read_sheets(*arguments, other_targets=["KRAS"]).rows) == 7
+    with pytest.raises(Refusal, match="adds nothing"):
+        read_sheets(*arguments)
+
+
+def test_filters_need_a_sheet(tmp_path):
     with pytest.raises(Refusal, match="filters needs a sheet"):
         read(tmp_path, {}, "cohort.filters=[age>5]", slides=["a"])
 
