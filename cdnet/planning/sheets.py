@@ -73,8 +73,8 @@ def rows_of(run: Run, slide_ids: Collection[str], sheets: CombinedSheets | None,
         caution(run, problem)
     if splits and settings.task.kind in ("classification", "ordinal"):
         labels = {row.label for row in joined.rows.values() if row.label}
-        if warning := check_classes(labels, settings.cohort.target, settings.task):
-            caution(run, warning)
+        if doubt := check_classes(labels, settings.cohort.target, settings.task):
+            caution(run, doubt)
     rows = _with_final_patients(run, joined.rows, sheets.people.columns, splits)
     if settings.task.kind == "survival":
         refuse_two_outcomes(rows)

@@ -4,16 +4,14 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cdnet.artifacts.scoring import patient_table
 from cdnet.cohort.classes import positive_by_name
-from cdnet.config.evaluation import MilSettings
 from cdnet.errors import Refusal
-from cdnet.mil.calibration import negative_class
+from cdnet.tasks.classification import Classification
+from cdnet.tasks.predictions import Predictions
 from tests.cohort.checking import check, column
 from tests.ops.commands import refusal, result, said
 from tests.support import rows, write_bags, write_sheet
@@ -163,12 +161,10 @@ def test_one_positive_node_makes_the_patient_positive(tmp_path):
 
 @given(st.integers(0, 999), st.sampled_from([["normal", "tumor"], ["itc", "macro", "negative"]]), st.integers(1, 5))
 def test_a_patient_is_clear_only_if_every_slide_is(seed, classes, slides):
-    clear = negative_class(classes, MilSettings())
+    task = Classification(classes)
     scores = np.random.default_rng(seed).dirichlet(np.ones(len(classes)), slides)
-    same = {"slide_id": "s", "patient_id": "p", "split": "new", "label": None}
-    table = pa.Table.from_pylist([same | {f"p_{c}": p for c, p in zip(classes, row, strict=True)} for row in scores])
-    (patient,) = patient_table(table, classes, clear).to_pylist()
-    assert (patient["predicted"] == classes[clear]) == all(scores.argmax(1) == clear)
+    [predicted] = task.decide(task.for_patient(Predictions.of(scores)))
+    assert (predicted == task.clear) == all(scores.argmax(1) == task.clear)
 
 
 @pytest.mark.parametrize(
