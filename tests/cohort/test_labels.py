@@ -163,8 +163,8 @@ def test_one_positive_node_makes_the_patient_positive(tmp_path):
 def test_a_patient_is_clear_only_if_every_slide_is(seed, classes, slides):
     task = Classification(classes)
     scores = np.random.default_rng(seed).dirichlet(np.ones(len(classes)), slides)
-    [predicted] = task.decide(task.for_patient(Predictions.of(scores)))
-    assert (predicted == task.clear) == all(scores.argmax(1) == task.clear)
+    [patient] = task.decide(task.for_patient(Predictions.of(scores)))
+    assert (patient == task.clear) == all(scores.argmax(1) == task.clear)
 
 
 @pytest.mark.parametrize(
