@@ -3,18 +3,20 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any
 
-from cdnet.cohort import clinical
+from cdnet.cohort import clinical, split_files
 from cdnet.cohort.columns import COLUMNS_SHOWN, configured_columns
 from cdnet.cohort.doubtful_ids import refuse_doubtful_ids
 from cdnet.cohort.gdc import is_manifest
 from cdnet.cohort.labels import with_classes, with_numbers
+from cdnet.cohort.matching import short_name
 from cdnet.cohort.people import People, find_people
 from cdnet.cohort.sheet import Row, Sheet
 from cdnet.cohort.survival import with_outcomes
-from cdnet.cohort.tcga import study_in_name
-from cdnet.cohort.text import commonest_spellings, normalize_column, split_in_file_name
+from cdnet.cohort.tcga import barcode, study_in_name
+from cdnet.cohort.text import commonest_spellings, normalize_column, normalize_name, parse_split, split_in_file_name
 from cdnet.config.cohort import CohortSettings
 from cdnet.config.settings import Settings
 from cdnet.errors import Refusal
@@ -33,9 +35,13 @@ class CombinedSheets:
     hospitals: Mapping[str, str] = field(default_factory=dict)
     """The hospital of each TCGA site code."""
     people: People = field(default_factory=lambda: People([], {}))
+    split_files: Sequence[str] = ()
+    """The names of the sheets that give a split and no labels."""
 
 
-def combine(sheets: Sequence[Sheet], settings: Settings, need_labels: bool = True) -> CombinedSheets:
+def combine(
+    sheets: Sequence[Sheet], settings: Settings, need_labels: bool = True, other_targets: Sequence[str] = ()
+) -> CombinedSheets:
     cohort = settings.cohort
     hospitals: dict[str, str] = {}
     notes = []
@@ -55,7 +61,10 @@ def combine(sheets: Sequence[Sheet], settings: Settings, need_labels: bool = Tru
 
     rows: list[Row] = []
     listed_splits = set()
+    _refuse_several_folds(sheets)
     for sheet in sheets:
+        if "id" in sheet.columns:
+            sheet = _of_slides_or_patients(sheet, sheets, notes)
         if manifests_may_label and is_manifest(sheet.header):
             sheet = _labelled_by_name(sheet, need_labels, notes)
         split = split_in_file_name(sheet.name)
@@ -65,14 +74,14 @@ def combine(sheets: Sequence[Sheet], settings: Settings, need_labels: bool = Tru
         rows += sheet.rows
     _refuse_missing_columns(sheets, required)
     clinical.check_columns(sheets, cohort)
-    _refuse_unused_sheets(sheets)
+    _refuse_unused_sheets(sheets, [*cohort.clinical_columns, *other_targets])
 
     if settings.task.kind == "survival":
         rows = with_outcomes(rows, _events(sheets, cohort, need_labels), cohort, notes)
     elif settings.task.kind == "regression":
         rows = with_numbers(rows, cohort, notes)
     else:
-        rows = with_classes(rows, cohort, notes)
+        rows = with_classes(rows, cohort, need_labels, notes)
     rows = clinical.with_clean_values(rows, cohort)
     for column in ("patient", "site"):
         rows = _unify_spellings(rows, column)
@@ -85,7 +94,47 @@ def combine(sheets: Sequence[Sheet], settings: Settings, need_labels: bool = Tru
     unused_splits = []
     if not any(row.split for row in rows):
         unused_splits = [_unused_split_warning(sheet) for sheet in sheets if sheet.split_like]
-    return CombinedSheets(rows, notes, others_train, unused_splits, hospitals, people)
+    only_splits = [sheet.name for sheet in sheets if _is_split_file(sheet)]
+    return CombinedSheets(rows, notes, others_train, unused_splits, hospitals, people, only_splits)
+
+
+def _is_split_file(sheet: Sheet) -> bool:
+    return "label" not in sheet.columns and any(row.split for row in sheet.rows)
+
+
+def _refuse_several_folds(sheets: Sequence[Sheet]) -> None:
+    """Refuses rows that give one id several splits, if the cause is a column of folds or a file for each fold."""
+    first: dict[str | None, tuple[str | None, Sheet]] = {}
+    for sheet in sheets:
+        for row in filter(attrgetter("split"), sheet.rows):
+            name = row.slide or row.patient
+            split = parse_split(str(row.split))
+            first_split, first_sheet = first.setdefault(name, (split, sheet))
+            if split == first_split:
+                continue
+            if first_sheet is sheet:
+                split_files.refuse_folds(sheet.header, sheet.name)
+            elif _is_split_file(first_sheet) and _is_split_file(sheet):
+                raise Refusal(
+                    f"{first_sheet.name} puts {name} in {first_split}, but {sheet.name} in {split}. "
+                    f"If they are folds, give one to each run. {split_files.OWN_FOLDS}"
+                )
+            return  # Joining the rows refuses any other cause, and names both lines.
+
+
+def _of_slides_or_patients(split_file: Sheet, sheets: Sequence[Sheet], notes: list[str]) -> Sheet:
+    """Makes a split file a table of patients, if more of its ids are patients than slides of the other sheets."""
+    known = [row for sheet in sheets if "id" not in sheet.columns for row in sheet.rows]
+    slides = {normalize_name(short_name(row.slide)) for row in known}
+    patients = {normalize_name(row.patient) for row in known if row.patient}
+    patients |= {normalize_name(code.patient) for row in known if (code := barcode(short_name(row.slide)))}
+    ids = {normalize_name(short_name(row.slide)) for row in split_file.rows}
+
+    of_patients = len(ids & patients) > len(ids & slides)
+    notes.append(f"{split_file.name} gives the split of {count(len(ids), 'patient' if of_patients else 'slide')}.")
+    if of_patients:
+        return replace(split_file, rows=[replace(row, slide="", patient=row.slide) for row in split_file.rows])
+    return split_file
 
 
 def _events(sheets: Sequence[Sheet], settings: CohortSettings, need_labels: bool) -> list[str | None]:
@@ -131,15 +180,17 @@ def _refuse_missing_columns(sheets: Sequence[Sheet], required: Mapping[str, str]
             )
 
 
-def _refuse_unused_sheets(sheets: Sequence[Sheet]) -> None:
+def _refuse_unused_sheets(sheets: Sequence[Sheet], other_columns: Sequence[str]) -> None:
     """Refuses a sheet that adds nothing. It may list held-out slides, which would otherwise be trained on."""
+    wanted = set(map(normalize_column, other_columns))
     for sheet in sheets:
         if len(sheet.columns) > 1 or split_in_file_name(sheet.name) or is_manifest(sheet.header):
             continue
-        if sheet.rows[0].clinical:
+        if not wanted.isdisjoint(map(normalize_column, sheet.header)):
             continue
         others = [other for other in sheets if other is not sheet]
         if others and ("patient" in sheet.columns or any("slide" in other.columns for other in others)):
+            split_files.refuse_folds(sheet.header, sheet.name)
             raise Refusal(
                 f"The sheet {sheet.name} adds nothing to the other sheets. "
                 f"Its columns are: {examples(sheet.header, COLUMNS_SHOWN)}. "
