@@ -35,11 +35,11 @@ def cdnet(*arguments: object, environment: Mapping[str, str] | None = None) -> C
     return python("-m", "cdnet", *arguments, environment=environment)
 
 
-def python(*arguments: object, environment: Mapping[str, str] | None = None) -> Cost:
+def python(*arguments: object, environment: Mapping[str, str] | None = None, interpreter: str = sys.executable) -> Cost:
     memory = files = 0
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
         start, used = time.perf_counter(), _cpu_seconds()
-        command = psutil.Popen([sys.executable, *map(str, arguments)], stdout=output, stderr=log, env=environment)
+        command = psutil.Popen([interpreter, *map(str, arguments)], stdout=output, stderr=log, env=environment)
         while not _ends_soon(command):
             with suppress(psutil.Error):  # a process ended while it was being looked at
                 family = [command, *command.children(recursive=True)]

@@ -47,6 +47,7 @@ FINAL_ONLY = ("kidney", "stad")
 class Cohort:
     """Labelled slides in five outer folds. In survival, a patient's slides form one bag."""
 
+    file: Path
     bags: Bags
     cases: list[Case]
     clinical: list[Row]
@@ -84,7 +85,7 @@ def labelled_cohort(data: Path, name: str, pairs: list[str]) -> Cohort:
     settings = load_settings(pairs=[f"task.kind={kind}", *pairs])
     folds = assign(TASKS[settings.task.kind].stratified(cases), FIVE_FOLDS, {})
     cases = [replace(case, side=folds[case.slide_id]) for case in cases]
-    return Cohort(_bags(data, cohort, rows), cases, rows, settings)
+    return Cohort(_file(data, cohort), _bags(data, cohort, rows), cases, rows, settings)
 
 
 def survival_cohort(data: Path, name: str, pairs: list[str]) -> Cohort:
@@ -101,7 +102,9 @@ def survival_cohort(data: Path, name: str, pairs: list[str]) -> Cohort:
         label = survival_label(float(row["os_days"]), row["os_event"] == "1")
         cases.append(Case(patient, patient, label, side=folds[patient]))
     columns = ["task.kind=survival", "cohort.time_column=os_days", "cohort.event_column=os_event"]
-    return Cohort(bags, cases, list(patients.values()), load_settings(pairs=columns + pairs))
+    return Cohort(
+        _file(data, SURVIVAL[name]), bags, cases, list(patients.values()), load_settings(pairs=columns + pairs)
+    )
 
 
 def _rows(data: Path, cohort: str) -> list[Row]:
@@ -109,7 +112,10 @@ def _rows(data: Path, cohort: str) -> list[Row]:
         return sorted((row for row in csv.DictReader(file) if row["cohort"] == cohort), key=lambda row: row["slide"])
 
 
+def _file(data: Path, cohort: str) -> Path:
+    return data / ("tcga_lung_features/features.parquet" if cohort == "lung" else f"tcga_features/{cohort}.parquet")
+
+
 def _bags(data: Path, cohort: str, rows: list[Row]) -> Bags:
-    file = data / ("tcga_lung_features/features.parquet" if cohort == "lung" else f"tcga_features/{cohort}.parquet")
-    found = index_bags([str(file)], lambda name: parquet_parts(Path(name)))
+    found = index_bags([str(_file(data, cohort))], lambda name: parquet_parts(Path(name)))
     return Bags({row["slide"]: found[row["slide"]] for row in rows}, Path(tempfile.gettempdir()))

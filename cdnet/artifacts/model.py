@@ -129,6 +129,8 @@ class ModelCard(Record):
         """Returns the settings with the model's task and covariates. The user may rename its other columns."""
         cohort = settings.cohort
         inherited = {name: value for name, value in self.sheet_settings.items() if not getattr(cohort, name)}
+        if cohort.event_column not in (None, self.sheet_settings.get("event_column")):
+            inherited.pop("event_values", None)  # Another column may be coded in another way.
         own = cohort.model_dump(exclude_unset=True) | inherited
         cohort = CohortSettings(**own | {"covariates": [covariate.name for covariate in self.covariates]})
         # The kind is set explicitly, since the model has already settled what its labels are.

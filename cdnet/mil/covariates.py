@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cdnet.cohort.text import normalize_label
+from cdnet.cohort.text import normalize_value
 from cdnet.errors import Refusal
 from cdnet.wording import examples
 
@@ -28,7 +28,7 @@ class Covariate:
             return [np.nan] * max(1, len(self.categories))
         if not self.categories and is_number(value):
             return [float(value)]
-        indicators = [float(normalize_label(value) == normalize_label(name)) for name in self.categories]
+        indicators = [float(normalize_value(value) == normalize_value(name)) for name in self.categories]
         if not any(indicators):
             known = examples(self.categories, 20) if self.categories else "numbers"
             raise Refusal(

@@ -36,7 +36,7 @@ _FILES = {
     "assessment": assessment.FILE,
     "model": MODEL,
 }
-_KEPT_WITH_THE_MODEL = {"time_column", "event_column", "merge_labels", "drop_labels"}
+_KEPT_WITH_THE_MODEL = {"time_column", "event_column", "event_values", "missing_labels", "merge_labels", "drop_labels"}
 _STEP_SECONDS = 1.5e-3
 _PATCH_CORE_SECONDS = 5e-6
 
