@@ -1,26 +1,15 @@
 """The metrics and curves of a classifier."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import numpy as np
 
+from cdnet.statistics.calibration import Bin, calibration_curve, calibration_error
 from cdnet.statistics.estimate import Estimate
 from cdnet.statistics.intervals import ScoreInterval, newcombe, wilson
 from cdnet.statistics.sample import Metric, Patients, Sample
-
-BINS = 10
-_DRAWS = 2000
-
-
-@dataclass(frozen=True)
-class Bin:
-    """One point of the calibration curve: the slides whose probability lies in one tenth of the range."""
-
-    slides: int
-    predicted: float
-    observed: float
 
 
 class ClassificationSample(Sample):
@@ -55,7 +44,7 @@ class ClassificationSample(Sample):
             "specificity": partial(self._overall, self._specificity),
             "ppv": partial(self._overall, self._ppv),
             "npv": partial(self._overall, self._npv),
-            "calibration_error": self._calibration_error,
+            "calibration_error": lambda: calibration_error(*self._forecasts(), self._patient),
         }
 
     def recall(self, c: int) -> Estimate:
@@ -73,30 +62,15 @@ class ClassificationSample(Sample):
 
     def bins(self) -> list[Bin]:
         """Returns the calibration curve."""
-        predicted, observed, bin_of = self._binned()
-        masks = (bin_of == number for number in np.unique(bin_of))
-        return [Bin(int(mask.sum()), float(predicted[mask].mean()), float(observed[mask].mean())) for mask in masks]
+        return calibration_curve(*self._forecasts())
 
-    def _binned(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns each slide's probability of one class, whether it has that class, and the probability's bin.
+    def _forecasts(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each slide's probability of one class, and whether it has that class.
 
         The class is the positive one of two, if there is one, and otherwise the slide's predicted class.
         """
         subject = self._predicted if self._positive is None else np.full_like(self._predicted, self._positive)
-        predicted = self._probabilities[np.arange(len(subject)), subject]
-        edges = np.linspace(0, 1, BINS + 1)[1:-1]
-        return predicted, self._labels == subject, np.searchsorted(edges, predicted)
-
-    def _calibration_error(self) -> Metric:
-        predicted, observed, bin_of = self._binned()
-        by_slide = (observed - predicted)[:, None] * (bin_of[:, None] == np.arange(BINS))
-
-        def interval(value: float, variance: float) -> tuple[float, float]:
-            deviations = np.sqrt(np.bincount(bin_of, predicted * (1 - predicted), BINS)) / len(predicted)
-            margin = np.quantile(np.abs(np.random.default_rng(0).normal(size=(_DRAWS, BINS))) @ deviations, 0.95)
-            return max(0, value - margin), min(1, value + margin)
-
-        return Metric(lambda weights: np.abs(weights @ by_slide).sum(1) / weights.sum(1), interval)
+        return self._probabilities[np.arange(len(subject)), subject], self._labels == subject
 
     def _overall(self, of_class: Callable[[int], Metric]) -> Metric | None:
         if self._classes > 2:
@@ -104,13 +78,19 @@ class ClassificationSample(Sample):
         return None if self._positive is None else of_class(self._positive)
 
     def _mean(self, of_class: Callable[[int], Metric]) -> Metric:
-        parts: Sequence = [of_class(c) for c in range(self._classes)]
-        variances = np.sum([part.interval.variances for part in parts], 0) / len(parts) ** 2
-        return Metric(lambda weights: np.mean([part.compute(weights) for part in parts], 0), ScoreInterval(variances))
+        parts = [of_class(c) for c in range(self._classes)]
+        variances = np.sum([cast(ScoreInterval, part.interval).variances for part in parts], 0) / len(parts) ** 2
+        return Metric(
+            lambda weights: np.mean([part.compute(weights) for part in parts], 0),
+            ScoreInterval(variances),
+            step=float(np.linalg.norm([part.step for part in parts])) / len(parts),
+        )
 
     def _proportion(self, hits: np.ndarray, among: np.ndarray) -> Metric:
         return Metric(
-            lambda weights: (weights @ (hits & among)) / (weights @ among), wilson(self._count_patients(among))
+            lambda weights: (weights @ (hits & among)) / (weights @ among),
+            wilson(self._effective_patients(among)),
+            step=1 / max(1, among.sum()),
         )
 
     def _accuracy(self) -> Metric:
@@ -131,16 +111,16 @@ class ClassificationSample(Sample):
     def _auc(self, c: int) -> Metric:
         """Returns the AUC of class `c` against the rest."""
         is_positive = self._labels == c
-        interval = newcombe(self._count_patients(is_positive), self._count_patients(~is_positive))
-        return Metric(partial(_auc, self._probabilities[:, c], is_positive), interval)
+        m, n = self._effective_patients(is_positive), self._effective_patients(~is_positive)
+        return Metric(partial(_auc, self._probabilities[:, c], is_positive), newcombe(m, n), step=1 / (m * n))
 
     def _mean_auc(self) -> Metric:
         return self._auc(1) if self._classes == 2 else self._mean(self._auc)
 
     def _average_precision(self, c: int) -> Metric:
         is_positive = self._labels == c
-        interval = wilson(self._count_patients(is_positive))
-        return Metric(partial(_average_precision, self._probabilities[:, c], is_positive), interval)
+        m = self._effective_patients(is_positive)
+        return Metric(partial(_average_precision, self._probabilities[:, c], is_positive), wilson(m), step=1 / m**2)
 
 
 def roc_curve(scores: np.ndarray, is_positive: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -162,7 +142,7 @@ def _counts_from_the_top(scores: np.ndarray, is_positive: np.ndarray) -> tuple[n
 
 
 def _weight_below(scores: np.ndarray, among: np.ndarray, weights: np.ndarray) -> Callable[..., np.ndarray]:
-    """Returns a function from P limits to the weight of the rows `among` below each, (R, P), as `searchsorted` counts."""
+    """Returns a function from P limits and a `searchsorted` side to the weight `among` below each limit, (R, P)."""
     rows = np.flatnonzero(among)[np.argsort(scores[among])]
     cumulative = np.zeros((len(weights), len(rows) + 1))
     weights.take(rows, 1).cumsum(1, out=cumulative[:, 1:])

@@ -1,12 +1,13 @@
 """The metrics of predicted grades."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from cdnet.statistics.classification import ClassificationSample
-from cdnet.statistics.intervals import ScoreInterval, fisher, wilson
-from cdnet.statistics.sample import Metric
+from cdnet.statistics.intervals import wilson
+from cdnet.statistics.sample import Metric, mean_of
 
 
 class OrdinalSample(ClassificationSample):
@@ -22,17 +23,12 @@ class OrdinalSample(ClassificationSample):
             return None
 
         def kappa(weights: np.ndarray) -> np.ndarray:
-            by_chance = weights @ (x**2 + y**2) - 2 * (weights @ x) * (weights @ y) / weights.sum(1)
-            return 1 - weights @ (x - y) ** 2 / by_chance
+            by_chance = mean_of(x**2 + y**2, weights) - 2 * mean_of(x, weights) * mean_of(y, weights)
+            return 1 - mean_of((x - y) ** 2, weights) / by_chance
 
-        return Metric(kappa, fisher(self._patients))
+        return Metric(kappa, wilson(self._effective_patients(), -1, 1), step=1 / (2 * x.var() * len(x)))
 
     def _mae(self) -> Metric:
         errors = np.abs(self._labels - self._predicted)
-        span = self._classes - 1
-
-        def interval(value: float, variance: float) -> tuple[float, float]:
-            low, high = ScoreInterval(wilson(self._patients).variances)(value / span, variance / span**2)
-            return low * span, high * span
-
-        return Metric(lambda weights: weights @ errors / weights.sum(1), interval)
+        interval = wilson(self._effective_patients(), 0, self._classes - 1)
+        return Metric(partial(mean_of, errors), interval, step=1 / max(1, len(errors)))

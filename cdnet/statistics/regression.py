@@ -1,11 +1,13 @@
 """The metrics of predicted numbers."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from cdnet.statistics.intervals import fisher, logarithmic
-from cdnet.statistics.sample import Metric, Patients, Sample
+from cdnet.statistics.intervals import Jackknife, fisher, logarithmic
+from cdnet.statistics.sample import Metric, Patients, Sample, mean_of
 
 
 class RegressionSample(Sample):
@@ -25,29 +27,31 @@ class RegressionSample(Sample):
         def r(weights: np.ndarray) -> np.ndarray:
             return (_scatter(x, y, weights) / np.sqrt(_scatter(x, x, weights) * _scatter(y, y, weights))).clip(-1, 1)
 
-        return Metric(r, fisher(self._patients))
+        return Metric(r, partial(fisher, self._patients))
 
     def _r2(self) -> Metric | None:
         x, y = self._truth, self._predicted
         if _is_constant(x):
             return None
 
-        def interval(value: float, variance: float) -> tuple[float, float]:
-            low, high = logarithmic(1 - value, variance)
+        def interval(found: Jackknife) -> tuple[float, float]:
+            low, high = logarithmic(self._patients, 1, replace(found, value=1 - found.value))
             return 1 - high, 1 - low
 
         return Metric(lambda weights: 1 - weights @ (x - y) ** 2 / _scatter(x, x, weights), interval)
 
-    def _mae(self) -> Metric:
-        return _mean(np.abs(self._truth - self._predicted))
+    def _mae(self) -> Metric | None:
+        return self._mean_distance(self._predicted)
 
     def _mae_of_median(self) -> Metric | None:
         """Returns the MAE of always predicting the sample's median, which is the best constant."""
-        return None if _is_constant(self._truth) else _mean(np.abs(self._truth - np.median(self._truth)))
+        return None if _is_constant(self._truth) else self._mean_distance(np.median(self._truth))
 
-
-def _mean(errors: np.ndarray) -> Metric:
-    return Metric(lambda weights: weights @ errors / weights.sum(1), logarithmic)
+    def _mean_distance(self, predicted: np.ndarray | float) -> Metric | None:
+        errors = np.abs(self._truth - predicted)
+        if self._patients < 2 or not (typical := max(self._truth.std(), errors.mean())):
+            return None
+        return Metric(partial(mean_of, errors), partial(logarithmic, self._patients, typical))
 
 
 def _is_constant(values: np.ndarray) -> bool:

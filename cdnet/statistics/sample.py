@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cdnet.statistics.estimate import Estimate
-from cdnet.statistics.intervals import Interval
+from cdnet.statistics.intervals import Interval, Jackknife, Z
 
 Patients = Sequence[str] | np.ndarray
 _MAX_GROUPS = 400
@@ -18,6 +18,8 @@ class Metric(NamedTuple):
     compute: Callable[[np.ndarray], np.ndarray]
     """Maps R sets of weights for the rows, (R, B), each 0 or 1, to R values. A value is NaN if it is undefined."""
     interval: Interval
+    step: float = 0
+    """For a metric that counts patients or pairs of them, the change that one of these makes."""
 
 
 class Sample(ABC):
@@ -39,47 +41,49 @@ class Sample(ABC):
         metrics = self._metrics()
         return {name: self._estimate(metrics[name]()) for name in (metrics if names is None else names)}
 
+    @np.errstate(all="ignore")
     def minus(self, other: "Sample", metric: str) -> Estimate:
         """Returns the paired difference from other predictions for the same rows, in the same order."""
         ours, theirs = self._metrics()[metric](), other._metrics()[metric]()
         if ours is None or theirs is None or not self._patients:
             return Estimate()
-        a, b = self._jackknife(ours), self._jackknife(theirs)
-        with np.errstate(all="ignore"):
-            below_a, above_a = np.abs(np.array(ours.interval(a[0], _variance(a))) - a[0])
-            below_b, above_b = np.abs(np.array(theirs.interval(b[0], _variance(b))) - b[0])
-            covariance = (_variance(a) + _variance(b) - _variance(a - b)) / 2
-            spread = np.sqrt(_variance(a) * _variance(b))
-            correlation = covariance / spread if spread > 1e-20 else 0
-            below = np.sqrt(abs(below_a**2 + above_b**2 - 2 * correlation * below_a * above_b))
-            above = np.sqrt(abs(above_a**2 + below_b**2 - 2 * correlation * above_a * below_b))
-            value = a[0] - b[0]
-            return _finite(value, value - below, value + above)
+        our_values, their_values = ours.compute(self._weights), theirs.compute(self._weights)
+        a, b, difference = map(Jackknife.of, (our_values, their_values, our_values - their_values))
+        below_a, above_a = np.abs(np.subtract(ours.interval(a), a.value))
+        below_b, above_b = np.abs(np.subtract(theirs.interval(b), b.value))
+        if a.variance and b.variance:
+            # The methods may disagree on few patients or none, so one imaginary disagreement each way is added.
+            margin = np.hypot(difference.margin, Z * np.hypot(ours.step, theirs.step))
+            below, above = min(margin, below_a + above_b), min(margin, above_a + below_b)
+        else:
+            # A perfect score shows no variance. Newcombe's square-and-add method combines the two intervals instead.
+            below, above = np.hypot(below_a, above_b), np.hypot(above_a, below_b)
+        return _if_defined(difference.value, difference.value - below, difference.value + above)
 
-    def _count_patients(self, among: np.ndarray) -> int:
-        return max(1, len(np.unique(self._patient[among])))
+    def _effective_patients(self, among: np.ndarray | slice = slice(None)) -> float:
+        """Returns Kish's effective number of patients with these rows. It is lower if some have more than others."""
+        rows = np.bincount(self._patient[among])
+        return rows.sum() ** 2 / (rows @ rows) if len(rows) else 1
 
     @cached_property
     def _weights(self) -> np.ndarray:
         """(1 + G, B): the whole sample, and then the sample without each of the G groups of patients."""
-        return self._group != np.arange(-1, self._groups)[:, None]
+        return (self._group != np.arange(-1, self._groups)[:, None]).astype(float)
 
-    def _jackknife(self, metric: Metric) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            return metric.compute(self._weights.astype(float))
-
+    @np.errstate(all="ignore")
     def _estimate(self, metric: Metric | None) -> Estimate:
         if metric is None or not self._patients:
             return Estimate()
-        values = self._jackknife(metric)
-        with np.errstate(all="ignore"):
-            return _finite(values[0], *metric.interval(values[0], _variance(values)))
+        found = Jackknife.of(metric.compute(self._weights))
+        return _if_defined(found.value, *metric.interval(found))
 
 
-def _variance(values: np.ndarray) -> float:
-    """Returns the jackknife variance, from the values for `Sample._weights`."""
-    return values[1:].var() * (len(values) - 2)
+def mean_of(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Returns the mean of the rows' values for each set of weights."""
+    return weights @ values / weights.sum(1)
 
 
-def _finite(value: float, low: float, high: float) -> Estimate:
-    return Estimate(float(value), float(low), float(high)) if np.isfinite([value, low, high]).all() else Estimate()
+def _if_defined(value: float, low: float, high: float) -> Estimate:
+    if not np.isfinite([value, low, high]).all():
+        return Estimate()
+    return Estimate(float(value), float(min(low, value)), float(max(high, value)))

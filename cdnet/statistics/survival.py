@@ -8,6 +8,9 @@ import numpy as np
 from cdnet.statistics.intervals import Z, newcombe
 from cdnet.statistics.sample import Metric, Patients, Sample
 
+_TIED_RISKS = 1e-8
+_PAIRS_AT_ONCE = 500_000
+
 
 class SurvivalSample(Sample):
     """Times, whether each ended in an event, and risks. A higher risk predicts an earlier event."""
@@ -28,22 +31,28 @@ class SurvivalSample(Sample):
         """
         if not self._events.any():
             return None
-        # These count the pairs between each two groups of patients, so the pairs of rows are never all in memory.
-        concordant, comparable = np.zeros((2, self._groups, self._groups))
-        order = 2 * np.unique(self._times, return_inverse=True)[1] + ~self._events
-        for row in np.flatnonzero(self._events):
-            later = np.flatnonzero(order > order[row])
-            margins, groups = self._risks[row] - self._risks[later], self._group[later]
-            wins = np.where(np.abs(margins) <= 1e-8, 0.5, margins > 0)
-            concordant[self._group[row]] += np.bincount(groups, wins, self._groups)
-            comparable[self._group[row]] += np.bincount(groups, None, self._groups)
+        concordant, comparable = self._pairs_between_groups()
         first_rows = np.unique(self._group, return_index=True)[1]
 
         def c_index(weights: np.ndarray) -> np.ndarray:
             kept = weights[:, first_rows]
             return (kept @ concordant * kept).sum(1) / (kept @ comparable * kept).sum(1)
 
-        return Metric(c_index, newcombe(self._count_patients(self._events), self._patients))
+        interval = newcombe(self._effective_patients(self._events), self._effective_patients())
+        return Metric(c_index, interval, step=1 / max(1, comparable.sum()))
+
+    def _pairs_between_groups(self) -> np.ndarray:
+        """Returns (2, G, G): the concordant and the comparable pairs between each two groups of patients."""
+        order = 2 * np.unique(self._times, return_inverse=True)[1] + ~self._events
+        counts = np.zeros((2, self._groups**2))
+        events = np.flatnonzero(self._events)
+        for rows in np.array_split(events, math.ceil(len(events) * len(order) / _PAIRS_AT_ONCE)):
+            is_later = order > order[rows, None]
+            margins = (self._risks[rows, None] - self._risks)[is_later]
+            cells = (self._group[rows, None] * self._groups + self._group)[is_later]
+            counts[0] += np.bincount(cells, np.where(np.abs(margins) <= _TIED_RISKS, 0.5, margins > 0), self._groups**2)
+            counts[1] += np.bincount(cells, None, self._groups**2)
+        return counts.reshape(2, self._groups, self._groups)
 
 
 def kaplan_meier(times: np.ndarray, events: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -53,12 +62,16 @@ def kaplan_meier(times: np.ndarray, events: np.ndarray) -> tuple[np.ndarray, np.
     """
     distinct, at_risk, died = _life_table(times, events, np.ones(len(times), bool))
     survival = np.cumprod(1 - died / at_risk)
+    # The limits are Wilson's, for the number of uncensored patients that would give Greenwood's variance.
+    # That variance is 0 at a survival of 0 or 1, where Peto's effective number stands in.
+    peto = at_risk / np.append(1, survival)[:-1]
     with np.errstate(all="ignore"):
         greenwood = np.cumsum(died / (at_risk * (at_risk - died)))
-        size = np.where((survival > 0) & (survival < 1), (1 - survival) / (survival * greenwood), at_risk)
+        size = np.where((survival > 0) & (survival < 1), (1 - survival) / (survival * greenwood), peto)
     centre = survival + Z**2 / (2 * size)
     margin = Z * np.sqrt(survival * (1 - survival) / size + Z**2 / (4 * size**2))
     low, high = ((centre + sign * margin) / (1 + Z**2 / size) for sign in (-1, 1))
+    low, high = low.clip(0, survival), high.clip(survival, 1)
     return np.append(0, distinct), np.append(1, survival), np.append(1, low), np.append(1, high)
 
 
