@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SERVERS := .venv/servers
+REFERENCES := .venv/references
 
 .PHONY: demo test lint servers
 
@@ -28,9 +29,12 @@ lint: .venv/installed-dev
 	touch $@
 
 # cuCIM's slide reader runs without a GPU, and without the CUDA libraries that its wheel asks for.
+# The tests compare with scikit-survival. It needs pandas, which is kept apart, or PyArrow would import it in every process.
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable '.[dev]'
 	if [ "$$(uname -s)" = Linux ]; then $(INSTALL) --no-deps cucim-cu13; fi
+	rm -rf $(REFERENCES)
+	$(INSTALL) --no-deps --target $(REFERENCES) scikit-survival pandas
 	touch $@
 
 # Real servers for the tests, which start them on loopback. They are only unpacked, so no service starts.

@@ -4,7 +4,7 @@
     python -m benchmarks.coverage --patients 500 --repeats 400 --tasks survival
 
 Each column is a scenario: one or several slides a patient, even or skewed outcomes, and a weak or a strong model.
-A star marks a cell outside 93 to 98%. The true values come from scikit-learn, on a very large sample.
+A star marks a cell outside 93 to 98%. The true values are computed without cdnet, on a very large sample.
 """
 
 import argparse
@@ -68,21 +68,24 @@ class Simulation:
 
     sample: type[Sample]
     compared: tuple[str, ...]
+    """The metrics whose paired differences are checked."""
+    checked: tuple[str, ...] | None = None
+    """The metrics whose own intervals are checked, if not all."""
 
     def draw(self, cohort: Cohort) -> list[tuple]:
         raise NotImplementedError
 
-    def true_values(self, *arguments) -> dict[str, float]:
+    def true_values(self, arguments: tuple) -> dict[str, float]:
         raise NotImplementedError
 
     def truth(self, scenario: Scenario, population: int) -> dict[str, float]:
         cohort = Cohort(scenario._replace(several_slides=False), population, np.random.default_rng(0))
-        model, rival = (self.true_values(*arguments) for arguments in self.draw(cohort))
+        model, rival = (self.true_values(arguments) for arguments in self.draw(cohort))
         return model | {f"{name} difference": model[name] - rival[name] for name in self.compared}
 
     def estimates(self, cohort: Cohort) -> Iterator[tuple[str, Estimate]]:
         model, rival = (self.sample(*arguments) for arguments in self.draw(cohort))
-        yield from model.metrics().items()
+        yield from model.metrics(self.checked).items()
         yield from ((f"{name} difference", model.minus(rival, name)) for name in self.compared)
 
 
@@ -107,7 +110,8 @@ class Classes(Simulation):
             drawn.append((labels, probabilities, cohort.patient, evidence.argmax(1), 1))
         return drawn
 
-    def true_values(self, labels, probabilities, patients, predicted, positive) -> dict[str, float]:
+    def true_values(self, arguments: tuple) -> dict[str, float]:
+        labels, probabilities, _, predicted, positive = arguments
         is_binary = probabilities.shape[1] == 2
         classes = [positive] if is_binary else range(probabilities.shape[1])
         tables = metrics.multilabel_confusion_matrix(labels, predicted, labels=classes)
@@ -132,16 +136,14 @@ class Classes(Simulation):
 
 class Overconfident(Classes):
     compared = ()
-
-    def estimates(self, cohort: Cohort) -> Iterator[tuple[str, Estimate]]:
-        yield from self.sample(*self.draw(cohort)[0]).metrics(["calibration_error"]).items()
+    checked = ("calibration_error",)
 
 
 class Grades(Simulation):
     """Four grades, with a kappa of about 0.4 or 0.85. The other metrics are those of classes."""
 
     sample = OrdinalSample
-    compared = ("kappa", "mae")
+    compared = checked = ("kappa", "mae")
 
     def draw(self, cohort: Cohort) -> list[tuple]:
         borders = [0, 0.67, 1.4] if cohort.scenario.skewed else [-0.67, 0, 0.67]
@@ -152,14 +154,10 @@ class Grades(Simulation):
         grades = (np.searchsorted(borders, score) for score in scores)
         return [(labels, np.eye(4)[predicted], cohort.patient, predicted) for predicted in grades]
 
-    def true_values(self, labels, probabilities, patients, predicted) -> dict[str, float]:
+    def true_values(self, arguments: tuple) -> dict[str, float]:
+        labels, _, _, predicted = arguments
         kappa = metrics.cohen_kappa_score(labels, predicted, weights="quadratic")
         return {"kappa": kappa, "mae": metrics.mean_absolute_error(labels, predicted)}
-
-    def estimates(self, cohort: Cohort) -> Iterator[tuple[str, Estimate]]:
-        model, rival = (self.sample(*arguments) for arguments in self.draw(cohort))
-        yield from model.metrics(self.compared).items()
-        yield from ((f"{name} difference", model.minus(rival, name)) for name in self.compared)
 
 
 class Numbers(Simulation):
@@ -177,7 +175,8 @@ class Numbers(Simulation):
             truth, *predictions = np.exp(np.array([truth, *predictions]) / 2)
         return [(truth, predicted, cohort.patient) for predicted in predictions]
 
-    def true_values(self, truth, predicted, patients) -> dict[str, float]:
+    def true_values(self, arguments: tuple) -> dict[str, float]:
+        truth, predicted, _ = arguments
         return {
             "pearson_r": np.corrcoef(truth, predicted)[0, 1],
             "mae": metrics.mean_absolute_error(truth, predicted),
@@ -192,7 +191,7 @@ class Survival(Simulation):
     sample = SurvivalSample
     compared = ("c_index",)
     CURVE_AT = (0.1, 0.5, 0.9)
-    """The Kaplan-Meier curve is checked at these quantiles of the observed times."""
+    """The Kaplan-Meier curve is checked at these quantiles of the observed times. It always has one row a patient."""
 
     def outcomes(self, cohort: Cohort) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns each patient's standardised risk, time of the event, and end of the follow-up."""
@@ -205,8 +204,9 @@ class Survival(Simulation):
         pairs = zip(cohort.noises(), (0.9, 0.8), strict=True)
         return [(np.minimum(times, ends), times <= ends, mix(risk, *pair), cohort.patient) for pair in pairs]
 
-    def true_values(self, times, events, risks, patients) -> dict[str, float]:
+    def true_values(self, arguments: tuple) -> dict[str, float]:
         """Harrell's C is the share of concordant pairs among those that can be compared, here of random pairs."""
+        times, events, risks, _ = arguments
         first, second = np.random.default_rng(0).integers(len(times), size=(2, 20 * len(times)))
         comparable = events[first] & (times[first] < times[second])
         return {"c_index": np.mean((risks[first] > risks[second])[comparable])}
@@ -268,7 +268,8 @@ def main() -> None:
     below, above = sum(cell < TARGET[0] for cell in cells), sum(cell > TARGET[1] for cell in cells)
     error = 100 * (0.95 * 0.05 / options.repeats) ** 0.5
     print(
-        f"\nOf {len(cells)} cells, {below} are below the target and {above} above. A cell's standard error is {error:.1f}."
+        f"\nOf {len(cells)} cells, {below} are below the target and {above} above.",
+        f"A cell's standard error is {error:.1f}.",
     )
 
 

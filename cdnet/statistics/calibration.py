@@ -34,7 +34,7 @@ def calibration_error(predicted: np.ndarray, observed: np.ndarray, patient: np.n
     by_slide = (observed - predicted)[:, None] * in_bin
 
     def interval(found: Jackknife) -> tuple[float, float]:
-        """Noise raises this metric. So this simulates noisy errors, and keeps the true errors that fit the one found."""
+        """Noise raises this metric. So noise is simulated, to see which true errors could give the one found."""
         gaps = by_slide.mean(0)
         by_patient = np.column_stack([np.bincount(patient, column) for column in (by_slide - gaps).T])
         covariance = by_patient.T @ by_patient
@@ -48,9 +48,13 @@ def calibration_error(predicted: np.ndarray, observed: np.ndarray, patient: np.n
         true_gaps = candidates[:, None] * gaps / (found.value or 1)
         exceeding = (np.abs(true_gaps[:, :, None] + noise).sum(1) >= found.value).mean(1)
         low, high = np.interp([0.025, 0.975], np.maximum.accumulate(exceeding), candidates)
-        return low, max(high, unseen_share(len(by_patient)))
+        unseen = unseen_share(len(by_patient))
+        return min(low, found.value * (1 - unseen)), max(high, unseen)
 
-    return Metric(lambda weights: np.abs(weights @ by_slide).sum(1) / weights.sum(1), interval)
+    def error(weights: np.ndarray) -> np.ndarray:
+        return np.abs(weights @ by_slide).sum(1) / weights.sum(1)
+
+    return Metric(error, interval, step=1 / max(1, len(patient)))
 
 
 def _in_bin(predicted: np.ndarray) -> np.ndarray:

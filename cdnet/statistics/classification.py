@@ -1,6 +1,7 @@
 """The metrics and curves of a classifier."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from cdnet.statistics.calibration import Bin, calibration_curve, calibration_error
 from cdnet.statistics.estimate import Estimate
-from cdnet.statistics.intervals import ScoreInterval, newcombe, wilson
+from cdnet.statistics.intervals import Jackknife, ScoreInterval, newcombe, wilson
 from cdnet.statistics.sample import Metric, Patients, Sample
 
 
@@ -80,11 +81,17 @@ class ClassificationSample(Sample):
     def _mean(self, of_class: Callable[[int], Metric]) -> Metric:
         parts = [of_class(c) for c in range(self._classes)]
         variances = np.sum([cast(ScoreInterval, part.interval).variances for part in parts], 0) / len(parts) ** 2
-        return Metric(
-            lambda weights: np.mean([part.compute(weights) for part in parts], 0),
-            ScoreInterval(variances),
-            step=float(np.linalg.norm([part.step for part in parts])) / len(parts),
-        )
+        steps = np.array([part.step for part in parts]) / len(parts)
+
+        def by_class(weights: np.ndarray) -> np.ndarray:
+            return np.array([part.compute(weights) for part in parts])
+
+        def interval(found: Jackknife) -> tuple[float, float]:
+            # The jackknife sees no variance in a class with a perfect score, so that of one mistake is added.
+            unseen = steps**2 @ np.isin(by_class(self._weights[:1])[:, 0], (0, 1))
+            return ScoreInterval(variances)(replace(found, variance=found.variance + unseen))
+
+        return Metric(lambda weights: by_class(weights).mean(0), interval, step=float(np.linalg.norm(steps)))
 
     def _proportion(self, hits: np.ndarray, among: np.ndarray) -> Metric:
         return Metric(

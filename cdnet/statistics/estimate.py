@@ -20,6 +20,7 @@ TITLES = {
     "r2": "R²",
     "c_index": "C-index",
 }
+_ROUNDING_ERROR = 1e-14
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Estimate:
     def decimals(self) -> int:
         """The decimal places to show: three, unless the numbers are 10 or more, or all below 0.001."""
         size = max(abs(number or 0) for number in (self.value, self.low, self.high))
-        if size == 0 or 0.001 <= size < 10:
+        if size < _ROUNDING_ERROR or 0.001 <= size < 10:
             return 3
         return max(0, 2 - math.floor(math.log10(size)))
 

@@ -35,7 +35,8 @@ class RegressionSample(Sample):
             return None
 
         def interval(found: Jackknife) -> tuple[float, float]:
-            low, high = logarithmic(self._patients, 1, replace(found, value=1 - found.value))
+            unexplained = replace(found, value=1 - found.value)
+            low, high = logarithmic(self._patients, max(1, unexplained.value), unexplained)
             return 1 - high, 1 - low
 
         return Metric(lambda weights: 1 - weights @ (x - y) ** 2 / _scatter(x, x, weights), interval)

@@ -68,10 +68,11 @@ def kaplan_meier(times: np.ndarray, events: np.ndarray) -> tuple[np.ndarray, np.
     with np.errstate(all="ignore"):
         greenwood = np.cumsum(died / (at_risk * (at_risk - died)))
         size = np.where((survival > 0) & (survival < 1), (1 - survival) / (survival * greenwood), peto)
-    centre = survival + Z**2 / (2 * size)
-    margin = Z * np.sqrt(survival * (1 - survival) / size + Z**2 / (4 * size**2))
-    low, high = ((centre + sign * margin) / (1 + Z**2 / size) for sign in (-1, 1))
-    low, high = low.clip(0, survival), high.clip(survival, 1)
+    # Dorey and Korn's modification lets the lower limit fall as patients are censored between two events.
+    at_last_event = np.minimum.accumulate(np.where(died > 0, at_risk, np.inf))
+    remaining = np.where(np.isfinite(at_last_event), at_risk / at_last_event, 1)
+    low = _wilson_limit(survival, size * remaining, -Z).clip(0, survival)
+    high = _wilson_limit(survival, size, Z).clip(survival, 1)
     return np.append(0, distinct), np.append(1, survival), np.append(1, low), np.append(1, high)
 
 
@@ -84,6 +85,10 @@ def log_rank(times: np.ndarray, events: np.ndarray, in_group: np.ndarray) -> flo
     if variance <= 0:
         return None
     return math.erfc(abs((died_in_group - died * share).sum()) / math.sqrt(2 * variance))
+
+
+def _wilson_limit(share: np.ndarray, size: np.ndarray, z: float) -> np.ndarray:
+    return (size * share + z**2 / 2 + z * np.sqrt(size * share * (1 - share) + z**2 / 4)) / (size + z**2)
 
 
 def _life_table(times: np.ndarray, events: np.ndarray, among: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
