@@ -1,21 +1,24 @@
 """Combining several sheets into one list of rows, with the labels and splits that their file names give."""
 
 import shlex
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
 
+from cdnet.cohort import clinical, split_files
 from cdnet.cohort.columns import COLUMNS_SHOWN, configured_columns
 from cdnet.cohort.doubtful_ids import refuse_doubtful_ids
 from cdnet.cohort.gdc import is_manifest
-from cdnet.cohort.missing import missing_labels
+from cdnet.cohort.labels import with_classes, with_numbers
+from cdnet.cohort.matching import short_name
 from cdnet.cohort.people import People, find_people
 from cdnet.cohort.sheet import Row, Sheet
-from cdnet.cohort.tcga import study_in_name
-from cdnet.cohort.text import normalize_column, normalize_label, split_in_file_name
+from cdnet.cohort.survival import with_outcomes
+from cdnet.cohort.tcga import barcode, study_in_name
+from cdnet.cohort.text import commonest_spellings, normalize_column, normalize_name, parse_split, split_in_file_name
 from cdnet.config.cohort import CohortSettings
+from cdnet.config.settings import Settings
 from cdnet.errors import Refusal
 from cdnet.wording import count, examples
 
@@ -32,9 +35,14 @@ class CombinedSheets:
     hospitals: Mapping[str, str] = field(default_factory=dict)
     """The hospital of each TCGA site code."""
     people: People = field(default_factory=lambda: People([], {}))
+    split_files: Sequence[str] = ()
+    """The names of the sheets that give a split and no labels."""
 
 
-def combine(sheets: Sequence[Sheet], settings: CohortSettings, need_labels: bool = True) -> CombinedSheets:
+def combine(
+    sheets: Sequence[Sheet], settings: Settings, need_labels: bool = True, other_targets: Sequence[str] = ()
+) -> CombinedSheets:
+    cohort = settings.cohort
     hospitals: dict[str, str] = {}
     notes = []
     for sheet in sheets:
@@ -45,14 +53,18 @@ def combine(sheets: Sequence[Sheet], settings: CohortSettings, need_labels: bool
         raise Refusal("A table of site codes names no slides. Add a sheet that does, with another --labels.")
 
     roles = {role for sheet in sheets for role in sheet.columns}
-    manifests_may_label = "label" not in roles and settings.label_column == CohortSettings().label_column
-    required = configured_columns(settings)
+    manifests_may_label = "label" not in roles and cohort.target == CohortSettings().target
+    required = configured_columns(cohort)
     if not need_labels or (manifests_may_label and any(is_manifest(sheet.header) for sheet in sheets)):
         required.pop("label", None)
+        required.pop("event", None)
 
     rows: list[Row] = []
     listed_splits = set()
+    _refuse_several_folds(sheets)
     for sheet in sheets:
+        if "id" in sheet.columns:
+            sheet = _of_slides_or_patients(sheet, sheets, notes)
         if manifests_may_label and is_manifest(sheet.header):
             sheet = _labelled_by_name(sheet, need_labels, notes)
         split = split_in_file_name(sheet.name)
@@ -61,24 +73,82 @@ def combine(sheets: Sequence[Sheet], settings: CohortSettings, need_labels: bool
             listed_splits.add(split)
         rows += sheet.rows
     _refuse_missing_columns(sheets, required)
-    _refuse_unused_sheets(sheets)
+    clinical.check_columns(sheets, cohort)
+    _refuse_unused_sheets(sheets, [*cohort.clinical_columns, *other_targets])
 
-    missing = missing_labels({row.label for row in rows if row.label}, settings.missing_labels)
-    if missing:
-        notes.append(f"These labels are read as missing (see cohort.missing_labels): {examples(sorted(missing))}")
-        rows = [replace(row, label=None) if row.label in missing else row for row in rows]
-    for column in ("label", "patient", "site"):
+    if settings.task.kind == "survival":
+        rows = with_outcomes(rows, _events(sheets, cohort, need_labels), cohort, notes)
+    elif settings.task.kind == "regression":
+        rows = with_numbers(rows, cohort, notes)
+    else:
+        rows = with_classes(rows, cohort, need_labels, notes)
+    rows = clinical.with_clean_values(rows, cohort)
+    for column in ("patient", "site"):
         rows = _unify_spellings(rows, column)
 
     people = find_people(sheets)
-    if need_labels and not (settings.patient_column or settings.patient_pattern):
+    if need_labels and not (cohort.patient_column or cohort.patient_pattern):
         refuse_doubtful_ids(sheets, people)
 
     others_train = "test" in listed_splits and "train" not in listed_splits and "split" not in roles
     unused_splits = []
     if not any(row.split for row in rows):
         unused_splits = [_unused_split_warning(sheet) for sheet in sheets if sheet.split_like]
-    return CombinedSheets(rows, notes, others_train, unused_splits, hospitals, people)
+    only_splits = [sheet.name for sheet in sheets if _is_split_file(sheet)]
+    return CombinedSheets(rows, notes, others_train, unused_splits, hospitals, people, only_splits)
+
+
+def _is_split_file(sheet: Sheet) -> bool:
+    return "label" not in sheet.columns and any(row.split for row in sheet.rows)
+
+
+def _refuse_several_folds(sheets: Sequence[Sheet]) -> None:
+    """Refuses rows that give one id several splits, if the cause is a column of folds or a file for each fold."""
+    first: dict[str | None, tuple[str | None, Sheet]] = {}
+    for sheet in sheets:
+        for row in filter(attrgetter("split"), sheet.rows):
+            name = row.slide or row.patient
+            split = parse_split(str(row.split))
+            first_split, first_sheet = first.setdefault(name, (split, sheet))
+            if split == first_split:
+                continue
+            if first_sheet is sheet:
+                split_files.refuse_folds(sheet.header, sheet.name)
+            elif _is_split_file(first_sheet) and _is_split_file(sheet):
+                raise Refusal(
+                    f"{first_sheet.name} puts {name} in {first_split}, but {sheet.name} in {split}. "
+                    f"If they are folds, give one to each run. {split_files.OWN_FOLDS}"
+                )
+            return  # Joining the rows refuses any other cause, and names both lines.
+
+
+def _of_slides_or_patients(split_file: Sheet, sheets: Sequence[Sheet], notes: list[str]) -> Sheet:
+    """Makes a split file a table of patients, if more of its ids are patients than slides of the other sheets."""
+    known = [row for sheet in sheets if "id" not in sheet.columns for row in sheet.rows]
+    slides = {normalize_name(short_name(row.slide)) for row in known}
+    patients = {normalize_name(row.patient) for row in known if row.patient}
+    patients |= {normalize_name(code.patient) for row in known if (code := barcode(short_name(row.slide)))}
+    ids = {normalize_name(short_name(row.slide)) for row in split_file.rows}
+
+    of_patients = len(ids & patients) > len(ids & slides)
+    notes.append(f"{split_file.name} gives the split of {count(len(ids), 'patient' if of_patients else 'slide')}.")
+    if of_patients:
+        return replace(split_file, rows=[replace(row, slide="", patient=row.slide) for row in split_file.rows])
+    return split_file
+
+
+def _events(sheets: Sequence[Sheet], settings: CohortSettings, need_labels: bool) -> list[str | None]:
+    """Returns the event of each row of the sheets. Only a sheet that has times gives events."""
+    complete = [bool(sheet.events) and "label" in sheet.columns for sheet in sheets]
+    if need_labels and not any(complete):
+        raise Refusal(
+            f"The columns {settings.time_column!r} and {settings.event_column!r} are in different sheets. "
+            "Put the times and the events in one sheet."
+        )
+    events: list[str | None] = []
+    for sheet, has_both in zip(sheets, complete, strict=True):
+        events += sheet.events if has_both else [None] * len(sheet.rows)
+    return events
 
 
 def _labelled_by_name(manifest: Sheet, need_labels: bool, notes: list[str]) -> Sheet:
@@ -103,19 +173,24 @@ def _refuse_missing_columns(sheets: Sequence[Sheet], required: Mapping[str, str]
         found = {normalize_column(sheet.columns.get(role, "")) for sheet in sheets}
         if normalize_column(name) not in found:
             titles = dict.fromkeys(title for sheet in sheets for title in sheet.header)
+            setting = "time" if role == "label" and "event" in required else role
             raise Refusal(
                 f"There is no {name!r} column in {examples([sheet.name for sheet in sheets])}. The columns are: "
-                f"{examples(titles, COLUMNS_SHOWN)}. Choose one with --set cohort.{role}_column=NAME."
+                f"{examples(titles, COLUMNS_SHOWN)}. Choose one with --set cohort.{setting}_column=NAME."
             )
 
 
-def _refuse_unused_sheets(sheets: Sequence[Sheet]) -> None:
+def _refuse_unused_sheets(sheets: Sequence[Sheet], other_columns: Sequence[str]) -> None:
     """Refuses a sheet that adds nothing. It may list held-out slides, which would otherwise be trained on."""
+    wanted = set(map(normalize_column, other_columns))
     for sheet in sheets:
         if len(sheet.columns) > 1 or split_in_file_name(sheet.name) or is_manifest(sheet.header):
             continue
+        if not wanted.isdisjoint(map(normalize_column, sheet.header)):
+            continue
         others = [other for other in sheets if other is not sheet]
         if others and ("patient" in sheet.columns or any("slide" in other.columns for other in others)):
+            split_files.refuse_folds(sheet.header, sheet.name)
             raise Refusal(
                 f"The sheet {sheet.name} adds nothing to the other sheets. "
                 f"Its columns are: {examples(sheet.header, COLUMNS_SHOWN)}. "
@@ -133,20 +208,10 @@ def _unused_split_warning(sheet: Sheet) -> str:
 
 
 def _unify_spellings(rows: list[Row], column: str) -> list[Row]:
-    """Gives equal values, such as `LUAD` and `luad` or `1` and `1.0`, the spelling that most rows have."""
-    texts = list(map(attrgetter(column), rows))
-    counts = Counter(filter(None, texts))
-    commonest: dict[str, str] = {}
-    corrections: dict[str, Any] = {}
-    for text in sorted(sorted(counts), key=counts.__getitem__, reverse=True):
-        spelling = commonest.setdefault(_canonical(text), text)
-        if spelling != text:
-            corrections[text] = {column: spelling}
+    """Gives equal values, such as `Leeds` and `LEEDS` or `1` and `1.0`, the spelling that most rows have."""
+    texts = [getattr(row, column) for row in rows]
+    spellings = commonest_spellings(texts)
+    corrections: dict[str, Any] = {text: {column: spelling} for text, spelling in spellings.items() if spelling != text}
     return [
         replace(row, **corrections[text]) if text in corrections else row for row, text in zip(rows, texts, strict=True)
     ]
-
-
-def _canonical(text: str) -> str:
-    text = normalize_label(text).removesuffix(".")
-    return text[:-2] if text.endswith((".0", ",0")) and text[:-2].isdecimal() else text

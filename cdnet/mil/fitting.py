@@ -15,12 +15,13 @@ from torch import Tensor
 from cdnet import hardware
 from cdnet.checkpoints import Checkpoints
 from cdnet.errors import Refusal
+from cdnet.mil.bags import MAX_INSTANCES
 from cdnet.mil.batches import Batches
 from cdnet.mil.members import Members
 from cdnet.mil.networks import NETWORKS
 from cdnet.mil.networks.base import Scores
 from cdnet.mil.recipes import Recipe
-from cdnet.mil.stack import Stack
+from cdnet.mil.stack import Stack, as_rows
 from cdnet.mil.standardisation import Standardisation, means_and_gains, whitened, without_whitening
 from cdnet.mil.stepping import RecordedStepper, Step, Stepper, mean_loss
 from cdnet.tasks.base import Task
@@ -65,6 +66,7 @@ def fit(
                     checkpoints.save(training.snapshot(), training.epoch)
                     saved = now
                 on_epoch(training.epoch)
+    training.stack.network.eval()
     return Fit(replace(training.stack, weights=training.kept_weights), training.history[: training.epoch].numpy())
 
 
@@ -134,7 +136,7 @@ class _Training:
     def _validate(self, member: int) -> Tensor:
         """Returns the member's loss on all its validation bags together, as Cox's loss needs."""
         most = self._recipe.sub_bag
-        sizes = self._batches.bags.sizes.clip(max=most)
+        sizes = self._batches.bags.sizes.clip(max=most or MAX_INSTANCES)
         own = np.flatnonzero(self._members.validates[member])
         own = own[np.argsort(-sizes[own], kind="stable")]  # Bags of similar sizes need little padding.
         rows = self._on_device(np.array([member]))
@@ -173,19 +175,19 @@ def _untrained(batches: Batches, outputs: int, members: Members, recipe: Recipe,
         torch.manual_seed(seed + recipe.seed)
         network = NETWORKS[recipe.network](batches.bags.width, outputs)
         network.initialise()
-        rows.append(torch.nn.utils.parameters_to_vector(network.parameters()).detach())
+        rows.append(as_rows(network, {name: values[None] for name, values in network.state_dict().items()}))
     standardisation = without_whitening(*map(torch.from_numpy, means_and_gains(*batches.bags.moments, members.trains)))
     if recipe.whiten:
         sample = batches.take(used, math.ceil(_WHITENING_PATCHES / len(used))).features.cpu()
         standardisation = whitened(standardisation, sample, members.trains[:, used])
     on_device = Standardisation(*(part.to(batches.device) for part in standardisation))
-    return Stack(network, torch.stack(rows).to(batches.device), on_device)
+    return Stack(network, torch.cat(rows).to(batches.device), on_device)
 
 
 @contextmanager
 def _threads_for(stack: Stack, sizes: np.ndarray, recipe: Recipe) -> Iterator[None]:
     """Uses one thread for small steps, where coordinating threads costs more than it saves."""
-    patches = recipe.batch_size * sizes.clip(max=recipe.sub_bag).mean()
+    patches = recipe.batch_size * sizes.clip(max=recipe.sub_bag or MAX_INSTANCES).mean()
     threads = torch.get_num_threads()
     if (patches + _ADAM_COST_IN_PATCHES) * stack.weights.numel() < _MIN_PRODUCTS_FOR_THREADS:
         torch.set_num_threads(1)
