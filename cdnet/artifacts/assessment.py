@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from cdnet.artifacts import scoring
 from cdnet.config.evaluation import Classifier
 from cdnet.config.task import Kind
-from cdnet.statistics.classification import Bin
+from cdnet.statistics.calibration import Bin
 from cdnet.statistics.estimate import Estimate
 from cdnet.store.records import Record
 from cdnet.store.uris import local_path
