@@ -153,7 +153,7 @@ def _weight_below(scores: np.ndarray, among: np.ndarray, weights: np.ndarray) ->
     rows = np.flatnonzero(among)[np.argsort(scores[among])]
     cumulative = np.zeros((len(weights), len(rows) + 1))
     weights.take(rows, 1).cumsum(1, out=cumulative[:, 1:])
-    return lambda limits, side: cumulative.take(np.searchsorted(scores[rows], limits, side), 1)
+    return lambda limits, side: cumulative[:, np.searchsorted(scores[rows], limits, side)]
 
 
 def _auc(scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray) -> np.ndarray:
