@@ -19,12 +19,12 @@ TITLES: dict[Classifier, str] = {
 ONE_BAG_PER_STEP = ("dsmil", "gated_attention")
 """The networks that their papers train on one whole slide at a time."""
 
-_SHORT_TRAINING = {"epochs": 15, "lr": 1e-3, "weight_decay": 0, "keep_best_epoch": False}
+_SHORT_TRAINING = {"epochs": 15, "lr": 2e-3, "weight_decay": 0, "keep_best_epoch": False}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "auto": _SHORT_TRAINING,
     "gated_attention": {"lr": 1e-4, "weight_decay": 1e-5},
     "light_attention": _SHORT_TRAINING,
-    "transformer": _SHORT_TRAINING | {"keep_best_epoch": True},
+    "transformer": _SHORT_TRAINING | {"lr": 1e-3, "keep_best_epoch": True},
 }
 """Where a classifier's defaults differ from DSMIL's."""
 

@@ -5,17 +5,23 @@ import torch
 
 from cdnet.tasks.base import Task
 
-_PULL = 10.0
+_PULL = 20.0
 """How strongly the shares are pulled towards each other. A few hundred patients cannot tell similar parts apart."""
 _MIN_SHARE = 0.01
 
 
 def blend(task: Task, logits: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """Returns the positive shares, (G,), whose weighted sum of `logits`, (G, B, C), has the lowest loss."""
-    from scipy.optimize import minimize
-
     if len(logits) == 1:
         return np.ones(1)
+    # Each part is first calibrated on its own, or the most confident one would count most.
+    scales = np.concatenate([_best_shares(task, part[None], truth) for part in logits])
+    return scales * _best_shares(task, scales[:, None, None] * logits, truth)
+
+
+def _best_shares(task: Task, logits: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    from scipy.optimize import minimize
+
     parts = torch.from_numpy(logits)
     targets, weights = (torch.from_numpy(part).double() for part in task.targets(truth, np.ones(len(truth), bool)))
 

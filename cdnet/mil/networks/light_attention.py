@@ -1,7 +1,7 @@
 """A small gated attention that pools the features themselves, as nnMIL does (arXiv:2511.14907).
 
 It starts out as mean pooling, so it needs few steps and few slides.
-A narrow hidden layer is pooled beside the features.
+A narrow hidden layer is pooled beside the features. As in nnMIL, each step sees only some of the features.
 """
 
 import torch
@@ -19,6 +19,7 @@ class LightAttention(MilNetwork):
 
     def __init__(self, width: int, outputs: int) -> None:
         super().__init__(width, outputs)
+        self.feature_dropout = nn.Dropout(0.4)
         self.hidden = nn.Linear(width, HIDDEN)
         self.gates = nn.Linear(width, 2 * GATE)
         self.attention = nn.Linear(GATE, 1)
@@ -31,6 +32,8 @@ class LightAttention(MilNetwork):
         nn.init.zeros_(self.bag.bias)
 
     def forward(self, features: Tensor, mask: Tensor) -> Scores:
+        if self.training:  # Each bag loses the same features in all its patches.
+            features = features * self.feature_dropout(torch.ones_like(features[:, :1]))
         content, gate = self.gates(features).sigmoid_().chunk(2, 2)
         attention = over_patches(self.attention((2 * content - 1) * gate).mT, mask)  # (B, 1, N)
         pooled = torch.cat([attention @ features, attention @ self.hidden(features).relu_()], 2)
