@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cdnet.api import Bag, Result, embed, evaluate, predict, read_features, run
+from cdnet.api import Bag, Result, embed, evaluate, predict, read_features, run, study
 from cdnet.errors import Refusal
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ __all__ = [
     "read_tiles",
     "run",
     "save_encoder",
+    "study",
 ]
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import numpy as np
     import pyarrow as pa
 
+    from cdnet.config.variants import Vary
     from cdnet.graph.order import Command
     from cdnet.statistics.estimate import Estimate
 
@@ -70,9 +71,19 @@ class Result:
 
     @property
     def metrics(self) -> dict[str, Estimate]:
-        from cdnet.statistics.estimate import Estimate
+        return self._estimates("metrics")
 
-        return {name: Estimate(**estimate) for name, estimate in self._get("metrics").items()}
+    @property
+    def validation_metrics(self) -> dict[str, Estimate]:
+        """The same metrics on the validation folds. Compare settings on these, and not on the test set."""
+        return self._estimates("validation_metrics")
+
+    @property
+    def targets(self) -> dict[str, Result]:
+        """The result of each target, by its name."""
+        if "targets" not in self.json and self.json.get("target"):
+            return {self.json["target"]: self}
+        return {name: Result(own) for name, own in self._get("targets").items()}
 
     @property
     def target(self) -> str | None:
@@ -111,8 +122,14 @@ class Result:
 
     def _get(self, key: str) -> Any:
         if key not in self.json:
-            raise AttributeError(f"This result has no {key}. It has: {', '.join(self.json)}.")
+            hint = " Each target has its own result, in `targets`." if "targets" in self.json else ""
+            raise AttributeError(f"This result has no {key}. It has: {', '.join(self.json)}.{hint}")
         return self.json[key]
+
+    def _estimates(self, key: str) -> dict[str, Estimate]:
+        from cdnet.statistics.estimate import Estimate
+
+        return {name: Estimate(**estimate) for name, estimate in self._get(key).items()}
 
     def _table(self, key: str) -> pa.Table:
         from cdnet.store.tables import read_table
@@ -142,19 +159,32 @@ def embed(slides: Sources, encoder: Sources, *, labels: Sources | None = None, *
 
 
 def study(
-    slides: Sources,
-    labels: Sources,
+    slides: Sources | None = None,
+    labels: Sources | None = None,
     *,
+    features: Uri | None = None,
     encoder: Iterable[str] = (),
     table: str | None = None,
+    vary: Vary = (),
+    features_encoder: str | None = None,
+    patch_um: float | None = None,
     **options: Unpack[Options],
 ) -> Result:
-    """Compares encoders on one cohort and one split. Without any `encoder`, they are those of the paper's `table`."""
+    """Compares encoders and the slide classifier's settings on one cohort and one split.
+
+    `vary` gives the values of `mil` settings to try, as `{"mil.lr": [1e-4, 1e-3]}`. It also works on stored `features`.
+    Without `encoder`, `vary` or `features`, the rows are the encoders of the paper's `table`.
+    """
     from cdnet.config.study import choose
 
-    chosen = choose(table, options.get("preset"), [encoder] if isinstance(encoder, str) else list(encoder))
+    _require_slides_or_features(slides, features)
+    if not labels:
+        raise Refusal("A study needs `labels` (--labels).")
+    names = [encoder] if isinstance(encoder, str) else list(encoder)
+    chosen = choose(table, options.get("preset"), names, has_other_rows=bool(vary or features))
     options["preset"] = chosen.preset
-    return _carry_out("study", options, slides=slides, labels=labels, encoder=chosen.encoders, table=chosen.table)
+    inputs = {"slides": slides, "features": features, "features_encoder": features_encoder, "patch_um": patch_um}
+    return _carry_out("study", options, **inputs, labels=labels, encoder=chosen.encoders, table=chosen.table, vary=vary)
 
 
 def evaluate(
@@ -189,8 +219,7 @@ def predict(
     With None for `model`, it takes the project's model in use, which `target` names if there are several.
     `features_encoder` and `patch_um` are as for `evaluate`.
     """
-    if (slides is None) == (features is None):
-        raise Refusal("Give either slides (--slides) or features (--features).")
+    _require_slides_or_features(slides, features)
     if features is not None and options.get("dry_run"):
         raise Refusal("--dry-run estimates tiling and embedding, and --features needs neither.")
     inputs = {"slides": slides, "features": features, "labels": labels, "model": model, "target": target}
@@ -206,6 +235,11 @@ def read_features(feature_set: Uri, slide_id: str) -> Bag:
     if slide_id not in features.members:
         raise Refusal(f"{feature_set} is not a feature set, or has no slide {slide_id!r}.")
     return Bag(*placed_bag(features, slide_id))
+
+
+def _require_slides_or_features(slides: Sources | None, features: Uri | None) -> None:
+    if (slides is None) == (features is None):
+        raise Refusal("Give either slides (--slides) or features (--features).")
 
 
 def _carry_out(command: Command, options: Options, **inputs: Any) -> Result:

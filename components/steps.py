@@ -126,17 +126,16 @@ def report(
     charts: dsl.Output[dsl.ClassificationMetrics],
     page: dsl.Output[dsl.HTML],
 ) -> str:
-    """Writes the HTML report, and shows the results in Kubeflow. Returns the model's URI."""
+    """Writes the HTML report, and shows the results in Kubeflow. Returns each target's model, one URI a line."""
     from cdnet.components import display, task
     from cdnet.executors.remote import run_stage
+    from cdnet.graph.history import children
 
     with task.running(plan) as run:
         run_stage(run, "report")
-        result = run.result()
-        display.show_file(result["report"], page)
-        display.show_metrics(result, metrics)
-        display.show_charts(result["predictions"], charts, result["positive_class"])
-    return result["model"]
+        result = run.result(*children(run))
+        display.show_results(result, metrics, charts, page)
+    return "\n".join(own["model"] for own in display.each_target(result))
 
 
 @component

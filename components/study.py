@@ -8,6 +8,7 @@ from cdnet.components.steps import component
 @component
 def design(
     slides: str,
+    features: str,
     labels: str,
     store: str,
     project: str,
@@ -15,22 +16,26 @@ def design(
     settings: str,
     table: str,
     encoders: str,
+    vary: str,
     shards: int,
     gpus: int,
     plan: str,
 ) -> str:
-    """Checks the encoders, splits the patients and stores the study's plan, unless one is given."""
+    """Checks the rows, splits the patients and stores the study's plan, unless one is given."""
     if plan:
         return plan
     from dataclasses import replace
 
     from cdnet.components import task
-    from cdnet.components.request import request_from
+    from cdnet.components.request import lines, request_from
     from cdnet.config.study import choose
 
     with task.reporting():
-        chosen = choose(table.strip(), preset.strip(), [line for line in encoders.splitlines() if line.strip()])
-        request = request_from(slides, labels, store, project, chosen.preset, settings, "", shards, gpus, "study")
+        features = features.strip()
+        chosen = choose(table.strip(), preset.strip(), lines(encoders), has_other_rows=bool(vary.strip() or features))
+        request = request_from(
+            slides, labels, store, project, chosen.preset, settings, "", shards, gpus, "study", features, lines(vary)
+        )
         return task.start(replace(request, encoders=chosen.encoders, table=chosen.table))
 
 

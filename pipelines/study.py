@@ -1,4 +1,4 @@
-"""Several encoders on one cohort and one split, as a Kubeflow pipeline. The default is the paper's Table 1.
+"""Several encoders or classifiers on one split, as a Kubeflow pipeline. The default is the paper's Table 1.
 
 python pipelines/study.py --compile study.yaml --image REPOSITORY@sha256:DIGEST
 """
@@ -23,10 +23,12 @@ def build(cluster: Cluster) -> Any:
         settings: str = "",
         table: str = "",
         encoders: str = "",
+        vary: str = "",
+        features: str = "",
         shards: int = cluster.parallelism,
         plan: str = "",
     ) -> dsl.Markdown:
-        """Compares encoders on one cohort and one split. For research only.
+        """Compares encoders and slide classifiers on one cohort and one split. For research only.
 
         Args:
             slides: Slide files, folders, gs:// or s3:// prefixes or GDC manifests, one a line.
@@ -37,6 +39,8 @@ def build(cluster: Cluster) -> Any:
             settings: Overrides such as `split.by=site mil.epochs=20`.
             table: 1 or 2, for that table of the paper.
             encoders: The encoders to compare, one a line. Empty: the table's.
+            vary: The `mil` settings to vary, one a line, such as `mil.lr=1e-4,1e-3`.
+            features: Stored features, in place of the slides and encoders.
             shards: How many tasks share the tiling, the packing and the embedding.
             plan: The stored plan of an unfinished study to continue, in place of all the above.
         """
@@ -49,6 +53,8 @@ def build(cluster: Cluster) -> Any:
             settings=settings,
             table=table,
             encoders=encoders,
+            vary=vary,
+            features=features,
             shards=shards,
             gpus=cluster.training_gpus,
             plan=plan,

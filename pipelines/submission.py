@@ -15,11 +15,13 @@ from cdnet.config.encoders import parse_frozen
 from cdnet.config.pretrain import TRAINED
 from cdnet.config.settings import Settings, flatten, load_settings
 from cdnet.config.study import choose
-from cdnet.config.written import write_pair
+from cdnet.config.variants import variants_of
+from cdnet.config.written import read_file, read_pair, write_pair
 from cdnet.errors import Refusal
 from cdnet.events import Event, Listener
 from cdnet.pipelines.placement import Cluster
 from cdnet.pipelines.tcga_lung import build
+from cdnet.planning.targets import check_targets
 from cdnet.store.backends import PREFIXES
 from cdnet.wording import flag
 
@@ -61,6 +63,9 @@ def parameters_of(
     pairs = [] if config else shlex.split(parameters.get("settings", ""))
     pairs += options["pairs"] or ()
     settings = load_settings(preset, config, pairs)
+    check_targets(settings)
+    varied = filter(str.strip, parameters.get("vary", "").splitlines())
+    variants_of(varied, lambda more: load_settings(preset, config, [*pairs, *more]))  # This refuses a wrong value.
 
     if interval:
         # Nobody watches a scheduled run, so by default one new slide must not start a pre-training.
@@ -69,7 +74,7 @@ def parameters_of(
         pairs.append(f"monitoring.every_hours={interval / timedelta(hours=1):.6g}")
         settings = load_settings(preset, config, pairs)
 
-    text = _as_pairs(settings, preset, pairs)
+    text = _as_pairs(settings, preset, config, pairs)
     if text or "settings" in parameters:
         parameters["settings"] = text
 
@@ -118,13 +123,16 @@ def _split_fusion(name: str) -> list[str]:
     return parts
 
 
-def _as_pairs(settings: Settings, preset: str, typed: Sequence[str]) -> str:
+def _as_pairs(settings: Settings, preset: str, config: Path | None, typed: Sequence[str]) -> str:
     """Writes the settings that were typed or differ from the preset, since the cluster cannot read a local --config."""
     defaults = dict(flatten(load_settings(preset).model_dump(mode="json")))
-    typed_keys = {pair.partition("=")[0].strip().lower() for pair in typed}
+    typed_keys = {key for pair in typed for key in read_pair(pair, Settings.model_fields, defaults)}
+    given_keys = typed_keys | (read_file(config, defaults).keys() if config else set())
     typed_keys |= {"task.kind"} if "kind" in settings.task.model_fields_set else set()  # It may be from --config.
     pairs = []
     for key, value in flatten(settings.model_dump(mode="json")):
-        if key in typed_keys or value != defaults[key]:
+        # Here a default differs from the same value given: each classifier has its own, and a kind confirms the labels.
+        goes_by_presence = key.startswith(("mil.", "task."))
+        if key in given_keys if goes_by_presence else (key in typed_keys or value != defaults[key]):
             pairs.append(write_pair(key, value))
     return shlex.join(pairs)

@@ -38,6 +38,11 @@ def cohort(
 
 
 def _splits(result: dict[str, Any]) -> Iterator[str]:
+    if "targets" in result:
+        for name, own in result["targets"].items():
+            yield f"Target {name}"
+            yield from (f"  {line}" for line in _splits(own))
+        return
     for split, by_label in result["counts"].items():
         patients = {row["patient_id"] for row in result["cohort"] if row["split"] == split}
         classes = ", ".join(f"{number:,} {label}" for label, number in by_label.items())

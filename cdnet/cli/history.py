@@ -46,7 +46,7 @@ def runs(
             show({"runs": listed}, as_json, _runs(listed) if listed else [f"There are no runs in {storage.uri()}."])
         case ["show", name]:
             shown = history.summary(history.find_run(storage, name))
-            show(shown, as_json, [*_runs([shown]), "", *_details(shown)])
+            show(shown, as_json, [*_runs([shown, *shown.get("targets", {}).values()]), "", *_details(shown)])
         case ["compare", first, second]:
             from cdnet.operations.run_comparison import compare
 
@@ -89,16 +89,14 @@ def models(
 
 
 def _promote(storage: "Storage", name: str, project: str | None, target: str | None) -> "Registry":
-    from cdnet.cohort.text import normalize_column
-    from cdnet.graph.history import find_run
+    from cdnet.graph.history import find_run, run_of_target
     from cdnet.promotion.manual import promote_by_hand
     from cdnet.terminal import Terminal
 
     run = find_run(storage, name)
     if project not in (None, run.plan.project):
         raise Refusal(f"Run {run.plan.run_id} is not of project {project}.")
-    if target and normalize_column(target) != normalize_column(run.settings.cohort.target):
-        raise Refusal(f"The target of run {run.plan.run_id} is {run.settings.cohort.target}, not {target}.")
+    run = run_of_target(run, target)
     run.listener = Terminal()
     return promote_by_hand(run)
 

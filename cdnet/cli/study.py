@@ -7,21 +7,28 @@ from typer import Option
 
 from cdnet import api
 from cdnet.cli import session
-from cdnet.cli.options import ENCODER, Config, DryRun, Json, Labels, Pairs, Project, Slides, Store
+from cdnet.cli.options import ENCODER, Config, DryRun, FeaturesEncoder, Json, Labels, Pairs, PatchUm, Project, Store
 from cdnet.config import DEFAULT_STORE
 
 app = typer.Typer()
 
 _ROW = f"A row, in place of the table's: one to pre-train, such as cdnet or vit@20x. Or: {ENCODER} Repeatable."
+_VARY = "A mil setting's values to compare, as in mil.lr=1e-4,1e-3. Repeat it to try every combination."
 
 
 @app.command()
 def study(
     context: typer.Context,
-    slides: Slides,
     labels: Labels,
-    table: Annotated[str | None, Option(metavar="1|2", help="The paper's table to fill. The default is 1.")] = None,
+    slides: Annotated[list[str] | None, Option(metavar="SRC", help="The slides, as for `run`. Repeatable.")] = None,
+    features: Annotated[str | None, Option(metavar="SRC", help="Stored features, in place of --slides.")] = None,
+    vary: Annotated[list[str] | None, Option(metavar="KEY=A,B", help=_VARY)] = None,
+    table: Annotated[
+        str | None, Option(metavar="1|2", help="The paper's table to fill. Without any other rows, it is 1.")
+    ] = None,
     encoder: Annotated[list[str] | None, Option(metavar="NAME|URI", help=_ROW)] = None,
+    features_encoder: FeaturesEncoder = None,
+    patch_um: PatchUm = None,
     dry_run: DryRun = False,
     store: Store = DEFAULT_STORE,
     project: Project = None,
@@ -32,5 +39,5 @@ def study(
     pairs: Pairs = None,
     as_json: Json = False,
 ) -> None:
-    """Compare encoders on one cohort and one split, such as those of the paper's tables."""
+    """Compare encoders, slide classifiers and their settings on one cohort and one split."""
     session.call(api.study, context)

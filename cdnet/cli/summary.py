@@ -36,6 +36,8 @@ def summary(result: dict[str, Any]) -> Iterator[str]:
         yield from _dry_run(result["dry_run"])
     elif "rows" in result:
         yield from _study(result)
+    elif result.get("targets"):
+        yield from _targets(result)
     else:
         yield from _compute(result["compute"])
         yield from _scores(result)
@@ -47,10 +49,21 @@ def _line(title: str, text: object) -> str:
 
 
 def _dry_run(estimate: dict[str, Any]) -> Iterator[str]:
-    tiles = count(estimate["n_tiles"], "tile")
-    yield f"Dry run: {tiles}, about {estimate['hours']:.2f} hours and {estimate['disk_gb']:.2f} GB of disk."
+    if "n_tiles" in estimate:  # A run on given features has only its trainings to count.
+        tiles = count(estimate["n_tiles"], "tile")
+        yield f"Dry run: {tiles}, about {estimate['hours']:.2f} hours and {estimate['disk_gb']:.2f} GB of disk."
     for stage, work in estimate["work"].items():
         yield _line(stage, f"{work['computed']:,} to compute, {work['cached']:,} cached")
+
+
+def _targets(result: dict[str, Any]) -> Iterator[str]:
+    """Yields what the targets share, and then the lines of each."""
+    yield from _compute(result["compute"])
+    yield from _outputs(result)
+    for own in result["targets"].values():
+        yield ""
+        yield from _scores(own)
+        yield from _outputs({key: value for key, value in own.items() if key not in result})
 
 
 def _study(result: dict[str, Any]) -> Iterator[str]:

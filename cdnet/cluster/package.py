@@ -50,6 +50,8 @@ class Package:
             if not self.takes(name):
                 raise Refusal(f"The pipeline {self.name} has no parameter {name}. It has: {', '.join(self._inputs)}.")
         required = ("slides", "store") if self.takes("model") else ("slides", "labels", "store")
+        if parameters.get("features"):
+            required = required[1:]
         for name in required:
             if self.takes(name) and not parameters.get(name, self.default(name)):
                 raise Refusal(f"--{name} is needed.")

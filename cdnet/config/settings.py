@@ -63,6 +63,10 @@ class Settings(Section):
             )
         return self
 
+    def for_target(self, target: str) -> Self:
+        """Returns the settings with this as the only label column."""
+        return self.model_copy(update={"cohort": self.cohort.model_copy(update={"label_column": target})})
+
 
 def load_settings(preset: str = DEFAULT_PRESET, config: Path | None = None, pairs: Sequence[str] = ()) -> Settings:
     """Returns the preset's settings, overridden by the YAML file and then by the pairs."""

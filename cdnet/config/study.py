@@ -6,6 +6,8 @@ from typing import NamedTuple
 from cdnet.config import DEFAULT_PRESET
 from cdnet.errors import Refusal
 
+MAX_ROWS = 100
+
 
 class PublishedScores(NamedTuple):
     auc: float
@@ -56,11 +58,14 @@ class StudyChoice(NamedTuple):
     encoders: list[str]
 
 
-def choose(table: str | None, preset: str | None, encoders: Sequence[str]) -> StudyChoice:
-    """Fills in what was not given: a table implies a preset and encoders, and a preset alone implies its table."""
+def choose(table: str | None, preset: str | None, encoders: Sequence[str], has_other_rows: bool = False) -> StudyChoice:
+    """Fills in what was not given: a table implies a preset and encoders, and a preset alone implies its table.
+
+    A study that `has_other_rows`, from varied settings or given features, gets no table unless it names one.
+    """
     if table and table not in TABLES:
         raise Refusal(f"There is no table {table!r}. Choose 1 (TCGA lung) or 2 (Camelyon16), or list encoders.")
-    if not table and not encoders:
+    if not (table or encoders or has_other_rows):
         by_preset = {known.preset: number for number, known in TABLES.items()}
         table = by_preset.get((preset or "").lower(), "1")
     if not table:

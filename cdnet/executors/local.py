@@ -20,19 +20,15 @@ class LocalExecutor(Executor):
     def execute_stage(self, stage: Stage[Any]) -> None:
         for run in runs_of_stage(self.run, stage.name):
             if run is self.run:
-                self._run_tasks(stage)
+                for number in range(stage.task_count(run.plan)):
+                    run_task(run, stage, number)
             elif not run.recorded(stage.name):
                 run.save()
                 with monitored(run):
                     LocalExecutor(run).execute_stage(stage)
-
-    def _run_tasks(self, stage: Stage[Any]) -> None:
-        run = self.run
-        for number in range(stage.task_count(run.plan)):
-            run_task(run, stage, number)
-        if stage.name == run.plan.stages[-1]:
-            refuse_too_many(run, run.failures())
-            run.finish()
+        if stage.name == self.run.plan.stages[-1]:
+            refuse_too_many(self.run, self.run.failures())
+            self.run.finish()
 
 
 def run_task(run: Run, stage: Stage[Any], number: int) -> None:

@@ -1,45 +1,62 @@
-"""A study's child runs. The study tiles, packs and embeds once, and its children pre-train and evaluate."""
+"""Child runs. A study, or a run with several targets, tiles, packs and embeds once, and its children do the rest."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from cdnet.events import Event
-from cdnet.graph.order import STAGES, Command, runs_in_children
+from cdnet.graph.plan import Plan
 from cdnet.graph.run import Run
 
 
-def runs_of_stage(run: Run, stage: str) -> list[Run]:
-    """Returns the runs that carry out a stage: the run itself, or the children of a study."""
-    if not runs_in_children(run.plan.goal, stage):
+def runs_of_stage(run: Run, stage: str) -> Iterable[Run]:
+    """Returns the runs that carry out a stage: the run itself, or its children."""
+    if not run.plan.leaves_to_children(stage):
         return [run]
-    return evaluation_runs(run) if STAGES[stage] == "evaluation" else pretraining_runs(run)
+    if run.plan.targets:
+        return target_runs(run)
+    return pretraining_runs(run) if stage == "pretrain" else evaluation_runs(run)
 
 
-def pretraining_runs(study: Run) -> list[Run]:
-    """Returns a child for each encoder in `Plan.pretrainings`."""
-    children = []
+def pretraining_runs(study: Run) -> Iterator[Run]:
+    """Yields a child for each encoder in `Plan.pretrainings`."""
     for number, (name, pretrain) in enumerate(study.plan.pretrainings.items()):
         settings = study.settings.model_copy(update={"pretrain": pretrain})
-        children.append(_child(study, f"pretrain-{number}", name, "pretrain", settings=settings))
-    return children
+        yield _child(study, study.plan, f"pretrain-{number}", name, goal="pretrain", encoders=[], settings=settings)
 
 
-def evaluation_runs(study: Run) -> list[Run]:
-    """Returns a child for each row. The study must have embedded its slides."""
+def evaluation_runs(study: Run) -> Iterator[Run]:
+    """Yields a child for each row. The study must have its features."""
     assert study.plan.study
-    rows = zip(study.plan.study.names, study.output("collect")["feature_sets"], strict=True)
-    return [
-        _child(study, f"row-{number}", name, "evaluate", features=feature_set)
-        for number, (name, feature_set) in enumerate(rows)
-    ]
+    for number, row in enumerate(study.plan.study.crossed):
+        plan = study.plan.for_variant(row.variant)
+        features = _feature_set(study, row.encoder or 0)
+        yield _child(study, plan, f"row-{number}", row.name, goal="evaluate", encoders=[], features=features)
 
 
-def _child(study: Run, suffix: str, encoder: str, goal: Command, **fields: Any) -> Run:
-    def name_the_encoder(event: Event) -> None:
+def target_runs(run: Run) -> Iterator[Run]:
+    """Yields a child for each target. The run must have its features."""
+    names = [target.name for target in run.plan.targets]
+    for number, target in enumerate(run.plan.targets):
+        plan = run.plan.for_target(target)
+        yield _child(run, plan, f"target-{number}", target.name, features=_feature_set(run), parent_targets=names)
+
+
+def _feature_set(run: Run, encoder: int = 0) -> str:
+    return run.plan.features or run.output("collect")["feature_sets"][encoder]
+
+
+def _child(parent: Run, plan: Plan, suffix: str, name: str, **fields: Any) -> Run:
+    def name_the_child(event: Event) -> None:
         if event.stage:
-            event = replace(event, text=f"{event.text} ({encoder})".strip())
-        study.listener(event)
+            event = replace(event, text=f"{event.text} ({name})".strip())
+        elif parent.plan.targets:
+            event = replace(event, text=f"{name}: {event.text}")
+        parent.listener(event)
 
-    study_id = study.plan.run_id
-    fields |= {"run_id": f"{study_id}-{suffix}", "parent": study_id, "goal": goal, "encoders": [], "study": None}
-    return Run(study.plan.model_copy(update=fields), name_the_encoder)
+    parent_id = parent.plan.run_id
+    fields |= {"run_id": f"{parent_id}-{suffix}", "parent": parent_id, "study": None}
+    child = Run(plan.model_copy(update=fields), name_the_child)
+    if parent.plan.features:
+        child.features = parent.features
+    return child

@@ -1,11 +1,15 @@
 """How much of a run is left to do, and roughly how much time and disk that takes."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from cdnet.graph.costs import Forecast
+from cdnet.graph.costs import Cost, Forecast
+from cdnet.graph.order import runs_for_each_target
+from cdnet.graph.plan import Plan
 from cdnet.graph.run import Run
-from cdnet.graph.stage import load_stages
+from cdnet.graph.stage import Stage, load_stages
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.store.uris import is_bucket
 from cdnet.wording import count, duration
@@ -15,7 +19,7 @@ def estimate(run: Run, slides: Sequence[TiledSlide]) -> dict[str, Any]:
     """Asks each of the run's stages for its cost, tells the user the sum, and returns it as `--dry-run` prints it."""
     forecast = Forecast(run.plan, slides)
     for stage in load_stages(run.plan.stages):
-        if cost := stage.estimate(run, forecast):
+        if cost := _cost(stage, run, forecast):
             forecast.costs[stage.name] = cost
     to_do = {name: cost for name, cost in forecast.costs.items() if cost.seconds}
     seconds = sum(cost.seconds for cost in to_do.values())
@@ -35,6 +39,30 @@ def estimate(run: Run, slides: Sequence[TiledSlide]) -> dict[str, Any]:
         "work": {name: cost.work for name, cost in forecast.costs.items() if cost.work},
         "stages": {name: _hours_and_disk(cost.seconds, cost.disk_bytes) for name, cost in to_do.items()},
     }
+
+
+def _cost(stage: Stage[Any], run: Run, forecast: Forecast) -> Cost | None:
+    """Returns the stage's cost, summed over the targets or the study's variants if it runs for each of them."""
+    if not (runs_for_each_target(stage.name) and run.plan.leaves_to_children(stage.name)):
+        return stage.estimate(run, forecast)
+    costs = []
+    for plan in _repeats(run.plan):
+        own = {slide.slide_id: slide for slide in plan.slides if slide.wanted}
+        slides = [replace(tiled, slide=own[tiled.slide_id]) for tiled in forecast.slides if tiled.slide_id in own]
+        if cost := stage.estimate(replace(run, plan=plan), replace(forecast, plan=plan, slides=slides)):
+            costs.append(cost)
+    work = sum((Counter(cost.work) for cost in costs), Counter[str]())
+    return Cost(
+        work={kind: work[kind] for cost in costs for kind in cost.work},
+        seconds=sum(cost.seconds for cost in costs),
+        disk_bytes=sum(cost.disk_bytes for cost in costs),
+    )
+
+
+def _repeats(plan: Plan) -> Iterator[Plan]:
+    if plan.study and plan.study.variants:
+        return map(plan.for_variant, plan.study.variants)
+    return map(plan.for_target, plan.targets) if plan.targets else iter([plan])
 
 
 def _hours_and_disk(seconds: float, disk_bytes: float) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """Telling the user which slides have a problem, and stopping a run in which too many have failed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 from cdnet.errors import TooManyFailures
@@ -21,15 +21,21 @@ def warn_of_slides(run: Run, reasons: Mapping[str, str], problem: str, table: st
 
 
 def refuse_too_many(run: Run, failures: Mapping[str, str]) -> None:
-    wanted = {slide.slide_id for slide in run.plan.slides if slide.wanted}
+    """Applies the limit to all the run's slides, and to those of each of its several targets."""
+    _refuse_among(run, {slide.slide_id for slide in run.plan.slides if slide.wanted}, failures)
+    for target in run.plan.targets:
+        _refuse_among(run, target.labels.keys(), failures, f"{target.name}: ")
+
+
+def _refuse_among(run: Run, wanted: Set[str], failures: Mapping[str, str], prefix: str = "") -> None:
     failed = len(wanted & failures.keys())
     fraction = run.settings.cohort.max_failed_fraction
     allowed = max(1, fraction * len(wanted)) if fraction else 0
     if failed and failed == len(wanted):
-        raise TooManyFailures(f"No slide could be read: {failed:,} of {failed:,} failed.")
+        raise TooManyFailures(f"{prefix}No slide could be read: {failed:,} of {failed:,} failed.")
     if failed > allowed:
         raise TooManyFailures(
-            f"{failed:,} of {count(len(wanted), 'slide')} failed, more than {fraction:.0%}. "
+            f"{prefix}{failed:,} of {count(len(wanted), 'slide')} failed, more than {fraction:.0%}. "
             "Repair or remove them, or raise cohort.max_failed_fraction."
         )
 

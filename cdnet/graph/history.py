@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from cdnet.cohort.text import normalize_column
 from cdnet.errors import Corrupt, Refusal
 from cdnet.graph.plan import Plan, RunRecord
 from cdnet.graph.results import TaskResult
@@ -23,7 +24,7 @@ OUTPUT_URIS = ("predictions", "model", "report", "table")
 
 _LAST_STEPS_OF_0_1 = {"tile": "survey", "pretrain": "pretrain", "embed": "collect", "predict": "predict"}
 """Version 0.1 recorded neither a run's planning nor its end. Its other commands ended with the report."""
-_SUMMARISED = ("work", "target", "metrics", "positive_class", "promotion")
+_SUMMARISED = ("work", "target", "metrics", "positive_class", "promotion", "chosen")
 _LISTED_AT_ONCE = 20
 _FAILED = ".failed.json"
 _RUN_ID = re.compile(r"\d{8}T\d{6}Z-[\w-]+")
@@ -78,7 +79,8 @@ def summary(run: Run) -> dict[str, Any]:
     """Returns what `cdnet runs` shows of a run."""
     result = run.result()
     seconds = run.seconds()
-    children_seconds = sum(sum(child.seconds().values()) for child in children(run))
+    started = children(run)
+    children_seconds = sum(sum(child.seconds().values()) for child in started)
     described = {
         "run": run.plan.run_id,
         "command": run.plan.goal,
@@ -92,19 +94,39 @@ def summary(run: Run) -> dict[str, Any]:
     described |= {name: run.relocate(result[name]) for name in OUTPUT_URIS if name in result}
     if promotion := result.get("promotion"):
         described["promotion"] = promotion | {"in_use": run.relocate(promotion["in_use"])}
+    if run.plan.targets:
+        by_target = {child.plan.target: child for child in started}
+        names = [target.name for target in run.plan.targets]
+        described["target"] = ", ".join(names)
+        described["targets"] = {name: summary(by_target[name]) for name in names if name in by_target}
     return described
 
 
 def children(run: Run) -> list[Run]:
-    """Returns the child runs that a study has started so far."""
-    if run.plan.goal != "study":
+    """Returns the child runs that a study, or a run with several targets, has started so far."""
+    if run.plan.goal != "study" and not run.plan.targets:
         return []
     storage = run.store.storage
-    return list(runs(storage, [name for name in run_ids(storage) if _is_child(name, run.plan.run_id)]))
+    return list(runs(storage, [name for name in run_ids(storage) if is_child(name, run.plan.run_id)]))
 
 
-def _is_child(run_id: str, study_id: str) -> bool:
-    return run_id.startswith(f"{study_id}-")
+def is_child(run_id: str, parent_id: str) -> bool:
+    return run_id.startswith(f"{parent_id}-")
+
+
+def run_of_target(run: Run, target: str | None) -> Run:
+    """Returns the run that trained this target's model: the run itself, or a child if it has several targets."""
+    names = run.settings.cohort.targets
+    if target and normalize_column(target) not in map(normalize_column, names):
+        raise Refusal(f"The target of run {run.plan.run_id} is {' or '.join(names)}, not {target}.")
+    if not run.plan.targets:
+        return run
+    if not target:
+        raise Refusal(f"Run {run.plan.run_id} has several targets. Choose one with --target: {examples(names, 10)}")
+    for child in children(run):
+        if normalize_column(child.settings.cohort.target) == normalize_column(target):
+            return child
+    raise Refusal(f"Run {run.plan.run_id} trained no model for {target}.")
 
 
 def write_summary(run: Run) -> None:
@@ -146,9 +168,9 @@ def runs(storage: Storage, ids: Iterable[str]) -> Iterator[Run]:
 
 
 def find_run(storage: Storage, name: str) -> Run:
-    """Finds a run by its id, or by the start or the end of its id. A study is preferred to its children."""
+    """Finds a run by its id, or by the start or the end of its id. A parent is preferred to its children."""
     fitting = [run_id for run_id in run_ids(storage) if name and (run_id.startswith(name) or run_id.endswith(name))]
-    ids = [run_id for run_id in fitting if not any(_is_child(run_id, other) for other in fitting)]
+    ids = [run_id for run_id in fitting if not any(is_child(run_id, other) for other in fitting)]
     if name in ids:
         ids = [name]
     if len(ids) > 1:

@@ -69,7 +69,7 @@ def result_gauges(run: Run) -> Iterator[Metric]:
     if slides := result.get("slide_counts"):
         yield gauge("slides", {(status,): number for status, number in slides.items() if status != "tiles"})
         yield gauge("tiles", slides["tiles"])
-    if "metrics" in result and not run.plan.parent:
+    if "metrics" in result and not run.plan.is_part_of_study:
         scores = {
             (name, part): math.nan if value is None else value
             for name in ("auc", "accuracy")

@@ -1,7 +1,7 @@
 """How a run is seen from outside: heartbeats and failures in the store, and metrics in Prometheus."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from cdnet.cluster.pushgateway import Pushgateway
@@ -42,8 +42,8 @@ def monitored(run: Run) -> Iterator[None]:
         if run.finished:
             with suppress(OSError, Refusal):  # The summary only saves time.
                 history.write_summary(run)
-            if not run.plan.parent:
-                monitor.push_time("last_success_timestamp_seconds")
+            if not run.plan.is_part_of_study:
+                monitor.push_success()
     finally:
         run.listener = monitor.listener
         monitor.close()
@@ -58,7 +58,7 @@ def announce_start(run: Run) -> None:
 
 def announce_failed_planning(settings: Settings, store: str, project: str | None, command: Command) -> None:
     """Raises the alarm for a run that has no plan, such as a scheduled one that refuses its sheet."""
-    if gateway := _gateway(settings, store, project, command):
+    if gateway := _gateway(settings, store, project, command, settings.cohort.targets):
         gateway.push([metrics.gauge("last_failure_timestamp_seconds", time.time())])
         gateway.close(_TIMEOUT_SECONDS)
 
@@ -80,7 +80,9 @@ class _Monitor:
     def __init__(self, run: Run) -> None:
         self._run = run
         self.listener = run.listener
-        self._gateway = _gateway_of(run)
+        # The run of one of several targets keeps its parent from seeming stalled, and has its own results.
+        self._gateway = _gateway_of(run, run.plan.parent_targets)
+        self._results_gateway = _gateway_of(run) if run.plan.parent_targets else self._gateway
         self._last_heartbeat = time.monotonic()
         self._last_push: dict[str, tuple[float, int]] = {}
 
@@ -98,19 +100,25 @@ class _Monitor:
         if self._gateway:
             self._gateway.push([metrics.gauge(name, time.time())])
 
+    def push_success(self) -> None:
+        if self._results_gateway:
+            self._results_gateway.push([metrics.gauge("last_success_timestamp_seconds", time.time())])
+
     def push_results(self) -> None:
-        if self._gateway:
-            self._gateway.push(metrics.result_gauges(self._run))
+        if self._results_gateway:
+            self._results_gateway.push(metrics.result_gauges(self._run))
 
     def close(self) -> None:
         """Waits for the pushes. Of a run's tasks, only the first that cannot reach the Pushgateway warns."""
-        if not self._gateway:
-            return
+        for gateway in filter(None, {self._gateway, self._results_gateway}):
+            self._close(gateway)
+
+    def _close(self, gateway: Pushgateway) -> None:
         storage = self._run.store.storage
-        marker = f"{self._run.folder}/unheard"
+        marker = f"runs/{self._run.plan.parent or self._run.plan.run_id}/unheard"
         with suppress(OSError, Refusal):
             has_failed_before = storage.size(marker) is not None
-            problem = self._gateway.close(_LATER_TIMEOUT_SECONDS if has_failed_before else _TIMEOUT_SECONDS)
+            problem = gateway.close(_LATER_TIMEOUT_SECONDS if has_failed_before else _TIMEOUT_SECONDS)
             if problem and storage.create(marker, b""):
                 address = self._run.settings.monitoring.pushgateway
                 self._run.warn(f"Metrics are not reaching the Pushgateway at {address}: {problem}. The run goes on.")
@@ -125,18 +133,21 @@ class _Monitor:
             self._gateway.push(metrics.progress_gauges(event.stage, event.done / event.total, rate, figures))
 
 
-def _gateway_of(run: Run) -> Pushgateway | None:
-    """A child run reports as its study, which would otherwise seem to have stalled."""
-    command = "study" if run.plan.parent else run.plan.goal
-    return _gateway(run.settings, run.first_store or run.plan.store, run.plan.project, command)
+def _gateway_of(run: Run, targets: Sequence[str] = ()) -> Pushgateway | None:
+    """A study's child reports as its study, which would otherwise seem to have stalled."""
+    command = "study" if run.plan.is_part_of_study else run.plan.goal
+    store = run.first_store or run.plan.store
+    return _gateway(run.settings, store, run.plan.project, command, targets or run.settings.cohort.targets)
 
 
-def _gateway(settings: Settings, store: str, project: str | None, command: Command) -> Pushgateway | None:
+def _gateway(
+    settings: Settings, store: str, project: str | None, command: Command, targets: Sequence[str]
+) -> Pushgateway | None:
     if not settings.monitoring.pushgateway:
         return None
     # A Pushgateway's groups never expire, so there is one for each kind of run, and not for each run.
     group = {"store": absolute(store), "project": project or "", "command": command}
-    target = normalize_column(settings.cohort.target)
+    target = ",".join(sorted(map(normalize_column, targets)))
     if "evaluation" in COMMANDS[command] and target != DEFAULT_TARGET:
         group["target"] = target  # Otherwise one target's success would end another's alert.
     return Pushgateway(settings.monitoring.pushgateway, group)

@@ -4,7 +4,9 @@ from collections.abc import Collection
 from typing import Literal
 
 Command = Literal["tile", "pretrain", "embed", "run", "evaluate", "predict", "study"]
-Phase = Literal["encoder", "tiling", "pretraining", "embedding", "evaluation", "promotion", "study", "prediction"]
+Phase = Literal[
+    "encoder", "tiling", "pretraining", "fusion", "embedding", "evaluation", "promotion", "study", "prediction"
+]
 
 STAGES: dict[str, Phase] = {
     "resolve_encoder": "encoder",
@@ -12,7 +14,7 @@ STAGES: dict[str, Phase] = {
     "survey": "tiling",
     "pack": "pretraining",
     "pretrain": "pretraining",
-    "fuse": "study",
+    "fuse": "fusion",
     "embed": "embedding",
     "collect": "embedding",
     "evaluate": "evaluation",
@@ -31,7 +33,7 @@ COMMANDS: dict[Command, set[Phase]] = {
     "embed": {"encoder", "tiling", "embedding"},
     "evaluate": {"evaluation"},
     "run": {"encoder", "tiling", "pretraining", "embedding", "evaluation", "promotion"},
-    "study": {"encoder", "tiling", "pretraining", "embedding", "evaluation", "study"},
+    "study": {"encoder", "tiling", "pretraining", "fusion", "embedding", "evaluation", "study"},
     "predict": {"encoder", "tiling", "embedding", "prediction"},
 }
 """The phases that each command may need. A plan leaves out those whose result the user has given."""
@@ -46,11 +48,11 @@ def position(stage: str) -> int:
     return list(STAGES).index(stage)
 
 
-def runs_for_each_row(stage: str) -> bool:
-    """Whether a study runs the stage in a child run for each encoder, and not once for all of them."""
-    return stage == "pretrain" or STAGES[stage] == "evaluation"
+def runs_for_each_target(stage: str) -> bool:
+    """Whether the stage is about one slide classifier, so that it is repeated for each target or row of a study."""
+    return STAGES[stage] in ("evaluation", "promotion")
 
 
 def runs_in_children(command: Command, stage: str) -> bool:
-    """Whether a run of this command leaves the stage to its child runs."""
-    return command == "study" and runs_for_each_row(stage)
+    """Whether every run of this command leaves the stage to child runs, as a study does."""
+    return command == "study" and (stage == "pretrain" or runs_for_each_target(stage))

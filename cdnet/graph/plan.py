@@ -1,13 +1,18 @@
 """A run's plan: all that is decided before the first stage starts."""
 
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple, Self
+
 from pydantic import BaseModel, Field
 
 from cdnet.cohort.splits import Case, Scheme
 from cdnet.config.cohort import CohortSettings
 from cdnet.config.pretrain import TRAINED, PretrainSettings
 from cdnet.config.settings import Settings
+from cdnet.config.variants import Variant
 from cdnet.exchange.origin import Origin
-from cdnet.graph.order import COMMANDS, Command, Phase, runs_for_each_row, stage_names
+from cdnet.graph.order import COMMANDS, Command, Phase, runs_for_each_target, runs_in_children, stage_names
 from cdnet.store.records import Record
 
 DEFAULT_TARGET = CohortSettings().target
@@ -38,7 +43,7 @@ class PlannedSlide(BaseModel):
     tissue: str | None = None
     """What the sheet says the sample is, such as normal or frozen."""
     case: Case | None = None
-    """Its label and split, if it has a label."""
+    """Its label and split, if it has a label. With several targets, the labels are in `Plan.targets` instead."""
     clinical: dict[str, str | None] = {}
     """Its value in each column of `cohort.covariates` and `cohort.subgroups`, or None where that is missing."""
     wanted: bool = True
@@ -52,18 +57,46 @@ class PlannedSlide(BaseModel):
         return sum(stamp[0] for stamp in self.stamps.values())
 
 
+class PlannedTarget(BaseModel):
+    """One of a run's several targets."""
+
+    name: str
+    labels: dict[str, str] = {}
+    """The label of each slide that has one, by the slide's id."""
+    warnings: list[str] = []
+
+
+class StudyRow(NamedTuple):
+    name: str
+    encoder: int | None
+    """Its place in `StudyDesign.rows`. None in a study of given features."""
+    variant: Variant | None
+
+
 class StudyDesign(Record):
-    """The encoders that a study compares."""
+    """What a study compares: each of its encoders with each variant of the classifier's settings."""
 
     FORMAT = "study design"
     rows: list[list[str]]
-    """Each row's encoder, or the two encoders of its fusion."""
+    """Each encoder's name, or the two names of a fusion. A study of given features has none."""
     table: str | None
     """The table of the paper whose figures are shown beside ours."""
+    variants: list[Variant] = []
 
     @property
     def names(self) -> list[str]:
         return ["+".join(parts) for parts in self.rows]
+
+    @property
+    def crossed(self) -> list[StudyRow]:
+        """The rows of the study's table."""
+        encoders: list[int | None] = [*range(len(self.rows))] or [None]
+        variants: list[Variant | None] = [*self.variants] or [None]
+        rows = []
+        for encoder, variant in product(encoders, variants):
+            words = [None if encoder is None else self.names[encoder], variant and variant.name]
+            rows.append(StudyRow(" ".join(filter(None, words)) or "features", encoder, variant))
+        return rows
 
     @property
     def trained(self) -> list[str]:
@@ -96,6 +129,8 @@ class Plan(RunRecord):
     model: str | None = None
     target: str | None = None
     """The label column that the run's model predicts."""
+    targets: list[PlannedTarget] = []
+    """Empty unless the run has several targets. Each of them then gets a child run."""
     project: str | None = None
     scheme: Scheme | None = None
     absent_patients: dict[str, str] = {}
@@ -108,14 +143,16 @@ class Plan(RunRecord):
     """The folder that holds the run's own records, if its store is read-only."""
     study: StudyDesign | None = None
     parent: str | None = None
-    """The id of the study that this run is a child of."""
+    """The id of the study, or of the run with several targets, that this run is a child of."""
+    parent_targets: list[str] = []
+    """The names of all the parent's targets, if this run is for one of several."""
 
     @property
     def phases(self) -> set[Phase]:
         """The command's phases, without those whose result was given."""
         skipped: set[Phase] = set()
         if self.features:
-            skipped |= {"tiling", "embedding"}
+            skipped |= {"tiling", "fusion", "embedding"}
         if not self.encoders:
             skipped.add("encoder")
         if not self.pretrainings:
@@ -124,8 +161,15 @@ class Plan(RunRecord):
 
     @property
     def stages(self) -> list[str]:
-        """The names of the run's stages, in order. A child run leaves the shared stages to its study."""
-        return [name for name in stage_names(self.phases) if not self.parent or runs_for_each_row(name)]
+        """The names of the run's stages, in order. A child run leaves the shared stages to its parent."""
+        names = stage_names(self.phases)
+        if not self.parent:
+            return names
+        return ["pretrain"] if self.goal == "pretrain" else list(filter(runs_for_each_target, names))
+
+    @property
+    def is_part_of_study(self) -> bool:
+        return bool(self.parent) and not self.parent_targets
 
     @property
     def pretrainings(self) -> dict[str, PretrainSettings]:
@@ -148,3 +192,27 @@ class Plan(RunRecord):
     def trains(self) -> bool:
         """Whether the run trains an encoder or a classifier."""
         return not self.phases.isdisjoint({"pretraining", "evaluation"})
+
+    def leaves_to_children(self, stage: str) -> bool:
+        return runs_in_children(self.goal, stage) or (bool(self.targets) and runs_for_each_target(stage))
+
+    def for_target(self, target: PlannedTarget) -> Self:
+        """Returns the plan that the run would have if this were its only target. It shares the target's `warnings`."""
+        slides = []
+        for slide in self.slides:
+            label = target.labels.get(slide.slide_id)
+            case = replace(slide.case, label=label) if slide.case and label else None
+            slides.append(slide.model_copy(update={"case": case, "wanted": bool(case)}))
+        fields = {
+            "settings": self.settings.for_target(target.name),
+            "slides": slides,
+            "target": target.name,
+            "targets": [],
+            "warnings": target.warnings,
+        }
+        return self.model_copy(update=fields)
+
+    def for_variant(self, variant: Variant | None) -> Self:
+        """Returns the plan with the classifier's settings of a study's row."""
+        settings = self.settings.model_copy(update={"mil": variant.mil}) if variant else self.settings
+        return self.model_copy(update={"settings": settings})

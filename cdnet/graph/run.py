@@ -24,6 +24,8 @@ PLANNING, STOPPED = "cohort", "stopped"
 
 _RESULT_FILE = re.compile(r"runs/.*/(?P<step>\w+)-\d+\.json")
 _PROGRESS_SECONDS = 0.2
+_FILE_LISTS = ("tiles", "features")
+"""The outputs that name a file for each slide. They are too long to repeat for each target."""
 
 
 @dataclass
@@ -138,7 +140,7 @@ class Run:
         return self._results_in(self.folder)
 
     def failures(self) -> dict[str, str]:
-        """Returns why each slide has failed so far. A child run has its study's failures."""
+        """Returns why each slide has failed so far. A child run has its parent's failures."""
         failures: dict[str, str] = {}
         for results in self._results_in(f"runs/{self.plan.parent or self.plan.run_id}").values():
             for result in results:
@@ -169,6 +171,11 @@ class Run:
                     compute[step] = Compute.union([compute[step], result.compute])
                     if run is self:
                         outputs |= result.results
+        if self.plan.targets:
+            shared = {key: value for key, value in outputs.items() if key not in _FILE_LISTS}
+            started = {child.plan.target: child for child in children}
+            names = [target.name for target in self.plan.targets if target.name in started]
+            outputs["targets"] = {name: shared | started[name].result() for name in names}
         outputs["work"] = {step: dict(work[step]) for step in STAGES if work[step]}
         outputs["compute"] = {step: asdict(compute[step]) for step in STAGES if compute[step]}
         return outputs

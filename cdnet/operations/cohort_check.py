@@ -6,16 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from cdnet.cohort.given import GivenSplit
 from cdnet.cohort.matching import slides_named
 from cdnet.cohort.splits import Case
 from cdnet.errors import Refusal
 from cdnet.events import Listener
-from cdnet.graph.plan import PlannedSlide
+from cdnet.graph.plan import Plan, PlannedSlide
 from cdnet.graph.run import Run
 from cdnet.planning import split
 from cdnet.planning.prepare import describe
 from cdnet.planning.request import Request, new_plan
-from cdnet.planning.sheets import read_sheets, rows_of
+from cdnet.planning.targets import read_for_each_target, rows_for_all_targets
 from cdnet.slide_io import inventory
 from cdnet.slides.discover import MAX_SLIDES
 from cdnet.tasks import task_for
@@ -36,22 +37,28 @@ def check_cohort(request: Request, listener: Listener) -> dict[str, Any]:
     """Returns the result of `cdnet cohort`. No slide is read or fetched, and nothing is stored."""
     plan = new_plan(request)
     run = Run(plan, listener)
-    sheets = read_sheets(request.sheets, plan.settings, need_labels=True)
+    sheets = read_for_each_target(request.sheets, plan, splits=True)
     if request.slides:
         files = inventory.find(request.slides, request.settings.storage, run.warn)
         slide_ids = [file.slide_id for file in files]
     else:
-        slide_ids = slides_named(sheets.rows)
+        slide_ids = slides_named(next(iter(sheets.values())).rows)
         if not slide_ids:
             raise Refusal("The sheets name patients and no slides. Add --slides, or a manifest or a sheet of slides.")
     if len(slide_ids) > MAX_SLIDES:
         raise Refusal(f"The sheets name {len(slide_ids):,} slides, above the limit of {MAX_SLIDES:,}.")
-    rows = rows_of(run, slide_ids, sheets, splits=True)
+    rows = rows_for_all_targets(run, slide_ids, sheets, splits=True)
     given = split.sheet_split(run, rows)
     plan.slides = [PlannedSlide(slide_id=name, content=f"unread {name}") for name in slide_ids]
     describe(run, rows, splits=True)
     split.split_cohort(run, given, request.project, lambda: None, record=False)
+    if not plan.targets:
+        return _result(plan, given)
+    targets = {target.name: _result(plan.for_target(target), given) for target in plan.targets}
+    return {"project": plan.project, "split": str(plan.scheme), "targets": targets}
 
+
+def _result(plan: Plan, given: GivenSplit | None) -> dict[str, Any]:
     cases = [slide.case for slide in plan.slides if slide.case]
     cohort = list(map(_cohort_row, cases))
     counts: dict[str, Counter[str]] = {}

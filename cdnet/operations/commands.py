@@ -1,12 +1,13 @@
 """From the arguments of a Python function or a command to a request, and from that to its result."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from cdnet.config import DEFAULT_PRESET, DEFAULT_STORE
-from cdnet.config.settings import flatten, load_settings
+from cdnet.config.settings import Settings, flatten, load_settings
+from cdnet.config.variants import Vary, variants_of
 from cdnet.config.written import write_pair
 from cdnet.errors import Refusal, TooManyFailures
 from cdnet.events import Listener
@@ -28,13 +29,19 @@ def make_request(
     preset: str = DEFAULT_PRESET,
     config: str | os.PathLike[str] | None = None,
     settings: Mapping[str, Any] | Iterable[str] = (),
+    vary: Vary = (),
     **inputs: Any,
 ) -> Request:
     """`inputs` are fields of the request, named as the options are."""
     if isinstance(settings, Mapping):
         settings = [write_pair(key, value) for key, value in flatten(settings)]
-    loaded = load_settings(preset, Path(config) if config else None, list(settings))
-    fields: dict[str, Any] = {"store": DEFAULT_STORE}
+    pairs = list(settings)
+
+    def load(more: Sequence[str]) -> Settings:
+        return load_settings(preset, Path(config) if config else None, [*pairs, *more])
+
+    loaded = load([])
+    fields: dict[str, Any] = {"store": DEFAULT_STORE, "variants": variants_of(vary, load)}
     for name, value in inputs.items():
         if value is None:
             continue

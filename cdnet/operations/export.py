@@ -25,6 +25,7 @@ from cdnet.mil.bags import BagInfo, Bags
 from cdnet.planning import split
 from cdnet.planning.request import Request, new_plan
 from cdnet.planning.sheets import read_sheets, rows_of
+from cdnet.planning.targets import require_one_target
 from cdnet.report.sheets import write_csv
 from cdnet.store.scratch import draft_folder
 from cdnet.store.uris import is_bucket, is_file, join, local_path
@@ -40,6 +41,8 @@ def export(request: Request, format_: str, out: str, overwrite: bool, listener: 
         raise Refusal(f"There is no format {format_!r}. Choose one of: {', '.join(sorted(layouts.LAYOUTS))}.")
     if not out or is_bucket(out) or local_path(out).is_file():
         raise Refusal(f"--out must be a folder on this machine, not {out!r}.")
+    if request.sheets:
+        require_one_target(request.settings, "An export's label table holds one target")
     run = Run(new_plan(request), listener)
     source = open_features(str(request.features))
     _refuse_unsafe_ids(source.bags)

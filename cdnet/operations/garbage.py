@@ -96,14 +96,16 @@ class _Retention:
         starts = [history.start_time(run_id) - _SKEW_SECONDS for run_id in garbage.live]
         self._busy_since = min(starts, default=self._now)
 
-        # The id of a study's child begins with the study's own.
+        # The id of a child run begins with its parent's.
         recent = {name for name in garbage.runs if name.startswith(tuple(garbage.live))}
         recent |= {name for name in garbage.runs if history.start_time(name) >= self._recent_since}
         unfinished = [run for run in history.runs(storage, recent) if history.status(run).state != "finished"]
         self._may_resume_training = any(run.plan.trains for run in unfinished)
 
         models = [uri for uri, _ in garbage.models]
-        self._named = needed_outputs.named(storage, recent | {run_id for _, run_id in garbage.models}, models)
+        makers = {run_id for _, run_id in garbage.models}
+        makers |= {name for name in garbage.runs if any(history.is_child(run_id, name) for run_id in makers)}
+        self._named = needed_outputs.named(storage, recent | makers, models)
         self._needed = {attempt.rpartition("/")[0] for attempt in self._named}
         self._needed |= needed_outputs.sought(unfinished, outputs, models)
         self._superseded = {model.rsplit("/", 2)[0] for model in registry.superseded_models(storage)}

@@ -56,6 +56,8 @@ def _labels(run: Run) -> dict[str, str]:
 
 def _test_rows(run: Run) -> pa.Table:
     uri = run.result().get("predictions")
+    if run.plan.targets:
+        raise Refusal(f"Run {run.plan.run_id} has several targets. Name one's own run, which `cdnet runs` lists.")
     if not uri:
         raise Refusal(f"Run {run.plan.run_id} made no predictions to compare.")
     return tables.read_table(local_path(run.require_file(uri))).filter(pc.field("split") == "test")

@@ -41,7 +41,7 @@ def _latest(run: Run) -> tuple[str, set[_Tissue]] | None:
     """Returns the newest encoder that the project trained with this run's settings, and its training slides.
 
     It need not belong to the model in use. Otherwise, after one refusal, every new slide would cost a pre-training.
-    One that was trained for the run's own target comes first, since other slides may have another target's labels.
+    One that was trained for the run's own targets comes first, since other slides may have another target's labels.
     """
 
     def pretrained(run_id: str) -> bool:  # a task's result is far quicker to read than a plan
@@ -60,7 +60,7 @@ def _latest(run: Run) -> tuple[str, set[_Tissue]] | None:
         if any(map(Lineage.at(encoder).named_by(run.plan).knows, tested)):
             continue
         found = encoder, _training(past.plan)
-        if normalize_column(past.settings.cohort.target) == normalize_column(run.settings.cohort.target):
+        if _targets(run.plan) <= _targets(past.plan):
             return found
         of_another_target = of_another_target or found
     return of_another_target
@@ -68,6 +68,10 @@ def _latest(run: Run) -> tuple[str, set[_Tissue]] | None:
 
 def _recipe(plan: Plan) -> object:
     return plan.project, plan.settings.pretrain.recipe(), plan.settings.tiling
+
+
+def _targets(plan: Plan) -> set[str]:
+    return set(map(normalize_column, plan.settings.cohort.targets))
 
 
 def _training(plan: Plan) -> set[_Tissue]:

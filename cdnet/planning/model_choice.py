@@ -74,8 +74,8 @@ def _choose_registry(request: "Request") -> Registry:
 
 def _target_in_settings(request: "Request", storage: Storage) -> str | None:
     """Returns the target that `cohort.label_column` names, so that the settings that trained a model also choose it."""
-    column = request.settings.cohort.target
-    if column == DEFAULT_TARGET:
+    column, *others = request.settings.cohort.targets
+    if others or column == DEFAULT_TARGET:
         return None
     # Another hospital's sheet may have its own name for the target's column.
     only_names_a_column = request.sheets and not registries(storage, request.project, column)

@@ -20,7 +20,8 @@ from cdnet.planning.confounders import check_confounders
 from cdnet.planning.encoder_policy import apply_encoder_policy
 from cdnet.planning.model_choice import choose_model
 from cdnet.planning.request import Request, new_plan
-from cdnet.planning.sheets import caution, clinical_values, label_column_for, read_sheets, rows_of
+from cdnet.planning.sheets import caution, clinical_values, label_column_for
+from cdnet.planning.targets import for_each_target, read_for_each_target, require_one_target, rows_for_all_targets
 from cdnet.planning.task_checks import check_covariates_given, check_task
 from cdnet.slide_io import inventory
 from cdnet.store.uris import absolute
@@ -46,7 +47,7 @@ def _make_plan(request: Request, listener: Listener, dry: bool) -> Run:
     run = Run(plan, listener)
     card = _take_model(run, request) if "prediction" in plan.phases else None
     splits = bool(request.sheets) and plan.trains
-    sheets = read_sheets(request.sheets, plan.settings, splits) if request.sheets else None
+    sheets = read_for_each_target(request.sheets, plan, splits)
     if request.features:
         plan.features = absolute(request.features)
         features = features_of(run)
@@ -57,7 +58,7 @@ def _make_plan(request: Request, listener: Listener, dry: bool) -> Run:
     else:
         files = inventory.find(request.slides, request.settings.storage, partial(caution, run))
         slide_ids = [file.slide_id for file in files]
-    rows = rows_of(run, slide_ids, sheets, splits)
+    rows = rows_for_all_targets(run, slide_ids, sheets, splits)
     given_split = split.sheet_split(run, rows) if splits else None
 
     if request.features:
@@ -108,9 +109,11 @@ def describe(run: Run, rows: Mapping[str, Row], splits: bool, card: ModelCard | 
             slide.case = card.task.spell(slide.case)
         slide.clinical = clinical_values(rows.get(slide.slide_id), plan.settings.cohort)
         slide.wanted = bool(slide.case) or not splits
-    labelled = [slide for slide in plan.slides if slide.case]
+    labelled = _labelled(run)
     if splits or card:
         inventory.refuse_copies(labelled)
+        if plan.targets:  # That compared only the patients.
+            for_each_target(run, lambda alone: inventory.refuse_copies(_labelled(alone)))
         if nameless := sum(not slide.patient for slide in labelled):
             text = (
                 f"The sheet has no patient_id column, so each of {count(nameless, 'slide')} counts as a patient "
@@ -119,8 +122,23 @@ def describe(run: Run, rows: Mapping[str, Row], splits: bool, card: ModelCard | 
             )
             caution(run, text, first=True)
     if splits and "evaluation" in plan.phases:
-        check_task(run, labelled)
-        check_confounders(run)
+        for_each_target(run, _check_labels)
+
+
+def _labelled(run: Run) -> list[PlannedSlide]:
+    return [slide for slide in run.plan.slides if slide.case]
+
+
+def _check_labels(run: Run) -> None:
+    """Checks one target's labels, with each variant of the settings if the run is a study."""
+    plan = run.plan
+    labelled = _labelled(run)
+    check_task(run, labelled)
+    check_confounders(run)
+    for variant in plan.study.variants if plan.study else ():
+        quiet = Run(plan.for_variant(variant), lambda _: None)  # Its notes would only repeat those above.
+        quiet.plan.warnings = []
+        check_task(quiet, labelled)
 
 
 def _take_model(run: Run, request: Request) -> ModelCard:
@@ -145,8 +163,9 @@ def _take_model(run: Run, request: Request) -> ModelCard:
             )
     if plan.target and request.sheets:
         column = label_column_for(plan.target, request.sheets, plan.settings.cohort)
-        cohort = plan.settings.cohort.model_copy(update={"label_column": column})
-        plan.settings = plan.settings.model_copy(update={"cohort": cohort})
+        plan.settings = plan.settings.for_target(column)
+    elif request.sheets:
+        require_one_target(plan.settings, "The model does not record its target")
     return card
 
 

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 from cdnet.artifacts import encoders
 from cdnet.config.settings import Settings
+from cdnet.config.variants import Variant
 from cdnet.errors import Refusal
 from cdnet.exchange.origin import Origin
 from cdnet.graph.order import COMMANDS, Command
-from cdnet.graph.plan import Plan
+from cdnet.graph.plan import Plan, PlannedTarget, StudyDesign
 from cdnet.planning.study import design_study
+from cdnet.planning.targets import check_targets, require_one_target
 from cdnet.store.uris import absolute
 
 
@@ -24,9 +26,11 @@ class Request:
     slides: Sequence[str] = ()
     labels: str | Sequence[str] | None = None
     encoders: Sequence[str] = ()
-    """For a study, these are its rows."""
+    """For a study, these are the ones that it compares."""
     table: str | None = None
     """The table of the paper that a study fills."""
+    variants: Sequence[Variant] = ()
+    """The settings of the slide classifier that a study compares."""
     features: str | None = None
     features_encoder: str | None = None
     patch_um: float | None = None
@@ -52,17 +56,31 @@ class Request:
 def new_plan(request: Request) -> Plan:
     if request.shards < 1:
         raise Refusal(f"A run needs at least one shard, not {request.shards}.")
-    study = design_study(request.encoders, request.table) if request.goal == "study" else None
+    check_targets(request.settings)
+    study = _study(request) if request.goal == "study" else None
     given = study.given if study else request.encoders
-    return Plan(
+    plan = Plan(
         run_id=f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:6]}",
         goal=request.goal,
         store=absolute(request.store),
         settings=request.settings,
         slides=[],
         encoders=list(dict.fromkeys(map(encoders.check, given))),
-        target=request.settings.cohort.label_column if "evaluation" in COMMANDS[request.goal] else None,
         shards=request.shards,
         gpus=request.gpus,
         study=study,
     )
+    names = request.settings.cohort.targets
+    if len(names) == 1:
+        plan.target = names[0] if "evaluation" in COMMANDS[request.goal] else None
+    elif request.sheets and plan.trains:
+        plan.targets = [PlannedTarget(name=name) for name in names]
+    return plan
+
+
+def _study(request: Request) -> StudyDesign:
+    require_one_target(request.settings, "A study takes one target")
+    if request.features and request.encoders:
+        raise Refusal("--encoder and --table need --slides. A study of --features compares what --vary names.")
+    names = request.encoders or ([] if request.features else [request.settings.pretrain.encoder])
+    return design_study(names, request.table, request.variants)

@@ -90,7 +90,8 @@ def clinical_values(row: Row | None, settings: CohortSettings) -> dict[str, str 
 
 def caution(run: Run, text: str, first: bool = False) -> None:
     """Warns now, and again in the report. A warning that the results are optimistic should go `first`."""
-    run.plan.warnings.insert(0 if first else len(run.plan.warnings), text)
+    for warnings in (run.plan.warnings, *(target.warnings for target in run.plan.targets)):
+        warnings.insert(0 if first else len(warnings), text)
     run.warn(text)
 
 

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from cdnet.graph.run import Run
 from cdnet.planning.projects import Project, choose_project, default_projects
 from cdnet.planning.sheets import caution
 from cdnet.planning.site_checks import refuse_split_by_project_codes, warn_about_sites
+from cdnet.planning.targets import for_each_target
 from cdnet.tasks import TASKS
 from cdnet.wording import count, examples
 
@@ -60,37 +62,66 @@ def split_cohort(
     crossing = given.crossing if given else {}
     plan.scheme = scheme = replace(_scheme(plan.settings.split, bool(given)), patients_cross=bool(crossing))
     labelled = [_labelled(slide, slide.case, scheme, crossing) for slide in plan.slides if slide.case]
-    task = TASKS[plan.settings.task.kind]
+    stratified = _stratified(run, [entry.assigned_as for entry in labelled])
 
     while True:  # This repeats if another run adds to the project in the meantime.
         own, others = _find_projects(run, project, scheme, labelled)
         plan.project = own.name
         if scheme.by == "site" and not own.scheme:
-            refuse_split_by_project_codes(task.stratified([entry.case for entry in labelled]))
+            for_each_target(run, lambda alone: refuse_split_by_project_codes(_strata_of(alone)))
         # A patient keeps one split in all the default projects, in case the same people return with other slides.
         fixed = _fixed_groups(labelled, scheme, [own] if given else [own, *others], from_sheet)
-        splits = assign(task.stratified([entry.assigned_as for entry in labelled]), scheme, fixed)
+        splits = assign(stratified, scheme, fixed)
 
-        cases = []
         new: dict[str, str] = {}
         for slide, case, _, keys in labelled:
             split = splits[case.slide_id]
             validates = from_sheet.get(case.slide_id) == "val"
             slide.case = Case(case.slide_id, case.patient, case.label, case.site, split, validates)
             slide.pretrains = split != "test"
-            cases.append(slide.case)
             if record:
                 new |= {key: split for key in keys if key not in own.splits}
         if "evaluation" in plan.phases:
-            task.check_split(cases, scheme, is_drawn=not given, inherited=bool(fixed) and not given)
+            for_each_target(run, partial(_check_split, is_drawn=not given, inherited=bool(fixed) and not given))
         check()
         if not new or own.add(scheme, new):
             break
 
-    run.note(f"{_summary(task.stratified(cases), scheme)}; project {own.name}.")
-    warn_about_sites(run, cases, scheme)
+    for_each_target(run, _tell_of_split)
     if others and not own.scheme:
         _note_new_project(run, others, [] if given else labelled)
+
+
+def _stratified(run: Run, cases: Sequence[Case]) -> list[Case]:
+    """Returns the cases with strata for labels. A slide with several targets comes once for each of its labels."""
+    task = TASKS[run.settings.task.kind]
+    if not run.plan.targets:
+        return task.stratified(cases)
+    stratified = []
+    for number, target in enumerate(run.plan.targets):
+        own = [case for case in cases if case.slide_id in target.labels]
+        strata = task.strata([target.labels[case.slide_id] for case in own])
+        stratified += [replace(case, label=f"{number}/{name}") for case, name in zip(own, strata, strict=True)]
+    return stratified
+
+
+def _cases(run: Run) -> list[Case]:
+    return [slide.case for slide in run.plan.slides if slide.case]
+
+
+def _strata_of(run: Run) -> list[Case]:
+    return _stratified(run, _cases(run))
+
+
+def _check_split(run: Run, is_drawn: bool, inherited: bool) -> None:
+    assert run.plan.scheme
+    TASKS[run.settings.task.kind].check_split(_cases(run), run.plan.scheme, is_drawn, inherited)
+
+
+def _tell_of_split(run: Run) -> None:
+    assert run.plan.scheme
+    run.note(f"{_summary(_strata_of(run), run.plan.scheme)}; project {run.plan.project}.")
+    warn_about_sites(run, _cases(run), run.plan.scheme)
 
 
 def exclude_test_slides(run: Run, project: str | None) -> None:

@@ -4,18 +4,23 @@ from collections.abc import Sequence
 
 from cdnet.artifacts import encoders
 from cdnet.config.pretrain import TRAINED
+from cdnet.config.study import MAX_ROWS
+from cdnet.config.variants import Variant
 from cdnet.errors import Refusal
 from cdnet.graph.plan import StudyDesign
 from cdnet.store.uris import absolute, is_folder
 
-MAX_ROWS = 100
 
-
-def design_study(names: Sequence[str], table: str | None) -> StudyDesign:
+def design_study(names: Sequence[str], table: str | None, variants: Sequence[Variant]) -> StudyDesign:
     if len(names) > MAX_ROWS:
         raise Refusal(f"A study of {len(names):,} encoders is above the limit of {MAX_ROWS}.")
     rows = dict.fromkeys(map(_parts, names))
-    return StudyDesign(rows=[list(parts) for parts in rows], table=table)
+    if len(rows) * len(variants) > MAX_ROWS:
+        raise Refusal(
+            f"{len(rows)} encoders with {len(variants)} combinations from --vary make "
+            f"{len(rows) * len(variants):,} rows, above a study's limit of {MAX_ROWS}."
+        )
+    return StudyDesign(rows=[list(parts) for parts in rows], table=table, variants=list(variants))
 
 
 def _parts(name: str) -> tuple[str, ...]:

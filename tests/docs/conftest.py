@@ -53,6 +53,8 @@ def lay_out(folder):
         clinical.append((patient, f"Stage {'I' * (1 + n % 2)}"))
         listed[label].append(f"id{n}\t{slide.name}\t{hashlib.md5(data).hexdigest()}\t{len(data)}\n")
     write_sheet(folder / "labels.csv", sheet)
+    mutations = [(slide, patient, int(label == "LUAD"), int(label == "LUSC")) for slide, patient, label in sheet[1:]]
+    write_sheet(folder / "mutations.csv", [("slide_id", "patient_id", "TP53", "KRAS"), *mutations])
     write_sheet(folder / "TEST_ID.csv", [row[:1] for row in sheet[1:3]])
     (folder / "clinical.tsv").write_text("\n".join(map("\t".join, clinical)))
     manifests = {f"{start}TCGA-{label}.txt": listed[label] for label in listed for start in ("", "gdc_manifest-")}

@@ -158,6 +158,15 @@ def test_a_wrong_row_is_refused_before_any_work(drawn, arguments, message):
     assert not (drawn / "store").exists()
 
 
+def test_varied_settings_are_crossed_with_the_encoders_and_bring_no_table(done):
+    def planned(*options):
+        return json.loads(invoke("study", *inputs(done[0]), "--vary=mil.seed=0,1", *options, "--dry-run", "--json"))
+
+    crossed = planned(*(f"--encoder={name}" for name in ROWS))["dry_run"]
+    assert crossed["rows"] == [f"{name} seed={seed}" for name in ROWS for seed in (0, 1)]
+    assert planned("--set=pretrain.encoder=cdnet")["dry_run"]["rows"] == ["cdnet seed=0", "cdnet seed=1"]
+
+
 def test_a_table_and_a_preset_bring_each_other():
     assert choose("2", None, [])[:2] == choose(None, "camelyon16", [])[:2] == ("2", "camelyon16")
     assert choose(None, "tiny", []) == ("1", "tiny", list(TABLES["1"].rows))

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from cdnet.mil.calibration import Calibration, positive_class, reported_class
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit
@@ -9,7 +10,6 @@ from sklearn.metrics import auc, balanced_accuracy_score, recall_score, roc_auc_
 
 from cdnet.config.evaluation import MilSettings
 from cdnet.errors import Refusal
-from cdnet.mil.calibration import Calibration, positive_class, reported_class
 from cdnet.statistics.classification import Estimate, ScoredSample, paired_difference, roc_curve
 
 
