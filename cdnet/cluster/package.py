@@ -49,9 +49,8 @@ class Package:
         for name in parameters:
             if not self.takes(name):
                 raise Refusal(f"The pipeline {self.name} has no parameter {name}. It has: {', '.join(self._inputs)}.")
-        required = ("slides", "store") if self.takes("model") else ("slides", "labels", "store")
-        if parameters.get("features"):
-            required = required[1:]
+        source = "features" if parameters.get("features") else "slides"
+        required = (source, "store") if self.takes("model") else (source, "labels", "store")
         for name in required:
             if self.takes(name) and not parameters.get(name, self.default(name)):
                 raise Refusal(f"--{name} is needed.")

@@ -94,7 +94,7 @@ class StudyDesign(Record):
         variants: list[Variant | None] = [*self.variants] or [None]
         rows = []
         for encoder, variant in product(encoders, variants):
-            words = [None if encoder is None else self.names[encoder], variant and variant.name]
+            words = [None if encoder is None else self.names[encoder], variant.name if variant else None]
             rows.append(StudyRow(" ".join(filter(None, words)) or "features", encoder, variant))
         return rows
 
