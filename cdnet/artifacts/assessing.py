@@ -102,11 +102,7 @@ class Assessor:
         return Comparison(slides=int(rows.sum()), metrics=other.metrics(self._task.HEADLINE), lead=lead)
 
     def _sites(self, held_out: Predictions | None) -> list[Site]:
-        try:
-            strata = self._task.strata(self._labels.tolist())
-        except Refusal:  # New slides may be too alike to divide.
-            strata = ["in all"] * len(self._labels)
-        names = self._task.classes or sorted(set(strata))
+        strata, names = strata_of(self._task, self._labels.tolist())
         sites = []
         for rows in _largest([normalize_name(case.site or "") for case in self._cases]).values():
             counts = Counter(stratum for _, stratum in {(self._patients[row], strata[row]) for row in rows})
@@ -128,6 +124,16 @@ class Assessor:
             for name, rows in sorted(groups.items())
             if (metrics := self._headline(self._model, rows))
         ]
+
+
+def strata_of(task: Task, labels: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Returns each label's class or other stratum, and all the strata in their natural order."""
+    try:
+        strata = task.strata(labels)
+    except Refusal:  # New slides may be too alike to divide.
+        strata = ["in all"] * len(labels)
+    order = np.lexsort(task.truth(labels).reshape(len(labels), -1).T)
+    return strata, list(task.classes or dict.fromkeys(strata[index] for index in order))
 
 
 def feature_map(means: np.ndarray, slides: Sequence[PlannedSlide]) -> FeatureMap:

@@ -1,23 +1,41 @@
 """The sentences that tell a reader how a result was obtained, and what may make it misleading."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from cdnet.artifacts.assessment import Assessment, Comparison
 from cdnet.artifacts.dependence import Dependence
 from cdnet.artifacts.lineage import Lineage
+from cdnet.artifacts.model import ModelCard
 from cdnet.cohort.confounding import confounded
 from cdnet.cohort.hospitals import ADD_THE_TABLE
 from cdnet.graph.plan import Plan, PlannedSlide
 from cdnet.report.findings import Rows
-from cdnet.tasks import TASKS
-from cdnet.wording import count
+from cdnet.statistics.estimate import TITLES
+from cdnet.tasks.base import Task
+from cdnet.wording import count, examples
 
 FEW_PATIENTS = 30
 _MIN_DEPENDENCE = 0.02
 
 
-def protocol(plan: Plan, lineage: Lineage, tested: Sequence[PlannedSlide]) -> Iterator[str]:
+def protocol(plan: Plan, card: ModelCard, lineage: Lineage, tested: Sequence[PlannedSlide]) -> Iterator[str]:
     """Yields sentences on how the model was tested."""
+    yield from _frozen_protocol() if plan.model else _training_protocol(plan)
+    yield from about_training(card)
+    if not _known_overlap(lineage, tested):
+        yield _possible_overlap(lineage, tested) or "No test patient was among the encoder's pre-training patients."
+    yield (
+        "Confidence intervals come from resampling patients, not slides. They reflect the limited size of the test "
+        "set, but not the variation from retraining the model."
+    )
+
+
+def _frozen_protocol() -> Iterator[str]:
+    yield "The model, its baselines and any threshold were frozen. Nothing was fitted or calibrated on these slides."
+    yield "A slide counts only if the model learnt neither from it nor from a patient with the same id."
+
+
+def _training_protocol(plan: Plan) -> Iterator[str]:
     assert plan.scheme
     if plan.scheme.outer_folds:
         yield (
@@ -29,16 +47,25 @@ def protocol(plan: Plan, lineage: Lineage, tested: Sequence[PlannedSlide]) -> It
         scope = " of the same fold" if plan.scheme.outer_folds else ""
         yield f"No {unit} is in both the training set and the test set{scope}."
     yield "The test slides were not used to choose the best epoch, the calibration or any threshold."
-    if not _known_overlap(lineage, tested):
-        yield _possible_overlap(lineage, tested) or "No test patient was among the encoder's pre-training patients."
-    yield (
-        "Confidence intervals come from resampling patients, not slides. They reflect the limited size of the test "
-        "set, but not the variation from retraining the model."
-    )
+
+
+def about_training(card: ModelCard) -> Iterator[str]:
+    """Yields the settings that change what the numbers of slides and patients mean."""
+    if card.mil.train_fraction < 1:
+        yield (
+            f"The model learnt from only {100 * card.mil.train_fraction:g}% of the training patients "
+            "(mil.train_fraction). Any count of the training set includes the others."
+        )
+    if card.mil.bag == "patient":
+        yield (
+            "A patient's slides were scored together (mil.bag=patient), so the results by slide count each patient "
+            "once for every slide."
+        )
 
 
 def cautions(
     plan: Plan,
+    card: ModelCard,
     lineage: Lineage,
     tested: Sequence[PlannedSlide],
     found: Assessment,
@@ -46,8 +73,9 @@ def cautions(
     lost: int,
 ) -> Iterator[str]:
     """Yields the warnings at the top of the report. `lost` is the number of slides that were empty or failed."""
+    yield from about_covariates(card, found)
     yield from plan.warnings
-    yield from _about_sites(found, tested)
+    yield from _about_sites(card.task, found, tested)
     if overlap := _known_overlap(lineage, tested):
         yield overlap
     if dependence and dependence.share < _MIN_DEPENDENCE:
@@ -62,10 +90,42 @@ def cautions(
             f"The test set has only {count(found.test_patients, 'patient')}. "
             "Rely on the confidence intervals, not on the point estimates."
         )
-    if found.floor:
-        yield from _about_baseline(found.floor)
+    if found.floor and found.classifier != "mean_pooling":
+        yield from _about_baseline(card.task, found.floor)
     if lost:
         yield f"The results leave out {count(lost, 'slide')} that had no tissue or could not be processed."
+
+
+def about_covariates(card: ModelCard, found: Assessment) -> Iterator[str]:
+    """Warns if the covariates alone score above the image features, or if the features show no gain over them."""
+    clinical, features, difference = found.clinical_alone, found.features_alone, found.clinical_over_features
+    if not (clinical and features and difference):
+        return
+    metric = card.task.metric
+    title = TITLES[metric]
+    if (difference.value or 0) > 0:
+        names = examples([covariate.name for covariate in card.covariates])
+        scores = " against ".join(f"{method.metrics[metric].value:.3f}" for method in (clinical, features))
+        doubt = "" if (difference.low or 0) > 0 else ", which may be chance"
+        yield (
+            f"The covariates alone ({names}) score above the image features alone: {title} {scores}. "
+            f"The difference is {difference}{doubt}."
+        )
+    if not clinical.lead:
+        yield "The image features add nothing to the covariates: the predictions are the same without them."
+    elif clinical.lead[metric].value is not None and not _model_beats(clinical, metric):
+        yield (
+            "The image features are not shown to add anything to the covariates. "
+            f"Adding them changes the {title} by {clinical.lead[metric]}."
+        )
+
+
+def about_frozen_model(seen: int, flagged: int) -> Iterator[str]:
+    """`seen` slides were left out, and `flagged` test slides were not."""
+    if seen:
+        yield f"The results leave out {count(seen, 'slide')} that the model learnt from, or whose patient it did."
+    if flagged:
+        yield f"The results include {count(flagged, 'flagged slide')}, on which the model may not be reliable."
 
 
 def about_pretraining(lineage: Lineage, tested: Sequence[PlannedSlide]) -> list[str]:
@@ -100,10 +160,8 @@ def _possible_overlap(lineage: Lineage, tested: Sequence[PlannedSlide]) -> str |
     return None
 
 
-def about_scanners(plan: Plan, slides: Rows) -> list[str]:
+def about_scanners(stratum_of: Mapping[str, str], slides: Rows) -> list[str]:
     """Warns if scan resolution predicts the label. Tiles are resized to one scale, but their sharpness reveals it."""
-    cases = TASKS[plan.settings.task.kind].stratified([slide.case for slide in plan.slides if slide.case])
-    stratum_of = {case.slide_id: case.label for case in cases}
     scanned = [row for row in slides if row["mpp"] and row["slide_id"] in stratum_of]
     labels = [stratum_of[row["slide_id"]] for row in scanned]
     text = confounded(labels, [f"a resolution of {row['mpp']:.2f} µm per pixel" for row in scanned])
@@ -120,8 +178,10 @@ def about_detail(found: Dependence | None) -> str:
     )
 
 
-def _about_sites(found: Assessment, tested: Sequence[PlannedSlide]) -> Iterator[str]:
-    if found.site_alone and (found.site_alone.metrics["auc"].low or 0) > 0.5:
+def _about_sites(task: Task, found: Assessment, tested: Sequence[PlannedSlide]) -> Iterator[str]:
+    metric = task.metric
+    title = TITLES[metric]
+    if found.site_alone and (found.site_alone.metrics[metric].low or 0) > task.CHANCE:
         meaning = "The model may be recognising each site's stain or scanner instead of the disease."
         if all(slide.case and slide.case.has_site_code for slide in tested):
             meaning = (
@@ -129,18 +189,21 @@ def _about_sites(found: Assessment, tested: Sequence[PlannedSlide]) -> Iterator[
                 "the label is the project. Otherwise, the model may be recognising each site's stain or scanner "
                 f"instead of the disease. {ADD_THE_TABLE}"
             )
-        yield f"The site alone predicts the label, with an AUC of {found.site_alone.metrics['auc']}. {meaning}"
-    if found.site_held_out and _model_beats(found.site_held_out):
-        yield f"At sites that the model was not trained on, the AUC falls to {found.site_held_out.metrics['auc']}."
+        yield f"The site alone predicts the label: its {title} is {found.site_alone.metrics[metric]}. {meaning}"
+    if found.site_held_out and _model_beats(found.site_held_out, metric):
+        score = found.site_held_out.metrics[metric]
+        yield f"At sites that the model was not trained on, the {title} falls to {score}."
 
 
-def _about_baseline(baseline: Comparison) -> Iterator[str]:
-    highest_gain = baseline.lead["auc"].high if baseline.lead else None
-    if highest_gain is not None and not _model_beats(baseline):
+def _about_baseline(task: Task, baseline: Comparison) -> Iterator[str]:
+    metric = task.metric
+    highest_gain = baseline.lead[metric].high if baseline.lead else None
+    if highest_gain is not None and not _model_beats(baseline, metric):
         verdict = "does worse" if highest_gain < 0 else "is not significantly better"
-        yield f"The model {verdict} than the mean-pooling baseline, which has an AUC of {baseline.metrics['auc']}."
+        score = baseline.metrics[metric]
+        yield f"The model {verdict} than the mean-pooling baseline, whose {TITLES[metric]} is {score}."
 
 
-def _model_beats(other: Comparison) -> bool:
-    """Returns whether the whole 95% interval of the model's AUC minus the other method's is above zero."""
-    return bool(other.lead and (other.lead["auc"].low or 0) > 0)
+def _model_beats(other: Comparison, metric: str) -> bool:
+    """Returns whether the whole 95% interval of the model's score minus the other method's is above zero."""
+    return bool(other.lead and (other.lead[metric].low or 0) > 0)

@@ -1,4 +1,4 @@
-"""Computes a model's attention and probability maps for slides whose features are stored."""
+"""Computes a model's attention and prediction maps for slides whose features are stored."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -10,6 +10,7 @@ from cdnet.artifacts import model
 from cdnet.artifacts.feature_set import Features
 from cdnet.errors import Refusal
 from cdnet.report.tile_map import Bounds, PatchMap
+from cdnet.report.views import view_of
 from cdnet.store import tables
 from cdnet.store.uris import join, local_path
 
@@ -46,6 +47,7 @@ class Maps:
 
     def __init__(self, model_uri: str, features: Features, rows: Mapping[str, dict[str, Any]]) -> None:
         self.card = model.ModelCard.at(model_uri)
+        self.view = view_of(self.card.task, self.card.calibration, self.card.target)
         self.classifier = local_path(join(model_uri, model.CLASSIFIER))
         self.rows = rows
         self._features = features
@@ -56,22 +58,12 @@ class Maps:
 
         return classifier_file.load(self.classifier)
 
-    def patch_map(self, slide_id: str, members: np.ndarray | slice = slice(None)) -> PatchMap:
+    def patch_map(self, slide_id: str, predicted: str | float, members: np.ndarray | slice = slice(None)) -> PatchMap:
+        """`predicted` is from the predictions table, since it may also depend on covariates or on other slides."""
         xy, size, bag = placed_bag(self._features, slide_id)
-        score = self._ensemble.score(bag, members)
-        calibration = self.card.calibration
-        by_patch = self.card.task.probabilities(calibration, self._ensemble.patch_logits(bag, members))
-        classes = self.card.classes
-        outputs = classes if calibration.positive is None else [classes[calibration.positive]]
-        return PatchMap(
-            xy=xy,
-            size=size,
-            attention=dict(zip(outputs, score.attention * len(bag), strict=True)),
-            probability=dict(zip(classes, by_patch.T, strict=True)),
-            predicted=self.card.task.columns([None], self.card.task.predict(calibration, score.logits[None]))[
-                "predicted"
-            ][0].as_py(),
-        )
+        attention = self._ensemble.score(bag, members).attention * len(bag)
+        scores = self.view.patch_scores(self._ensemble.patch_logits(bag, members), predicted)
+        return PatchMap(xy, size, dict(zip(self.view.output_names, attention, strict=True)), scores)
 
     def preview(self, slide_id: str) -> tuple[bytes, Bounds] | None:
         """Returns the stored JPEG of the slide's scanned area and that area's bounds, if both are available."""
@@ -83,16 +75,17 @@ class Maps:
         bounds = row.get("bounds") or _scanned_area(row["path"])
         return (path.read_bytes(), (*bounds,)) if bounds and path.is_file() else None
 
-    def thumbnail(self, slide_id: str, class_name: str, members: np.ndarray | slice = slice(None)) -> bytes | None:
-        """Returns a small JPEG of the attention that explains a prediction of that class."""
+    def thumbnail(
+        self, slide_id: str, predicted: str | float, members: np.ndarray | slice = slice(None)
+    ) -> bytes | None:
+        """Returns a small JPEG of the attention that explains that prediction."""
         from cdnet.report.heatmap import thumbnail
 
         preview = self.preview(slide_id)
         if not preview:
             return None
-        patches = self.patch_map(slide_id, members)
-        attention = patches.attention[patches.shown(class_name)]
-        return thumbnail(*preview, patches.xy, patches.size, attention)
+        patches = self.patch_map(slide_id, predicted, members)
+        return thumbnail(*preview, patches.xy, patches.size, patches.attention)
 
 
 def _scanned_area(path: str) -> Bounds | None:

@@ -1,13 +1,14 @@
 """Completes a model's folder with the reference of its training slides and with MODEL_CARD.md."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import compress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from cdnet.artifacts.cautions import about_pretraining
+from cdnet.artifacts.assessing import strata_of
+from cdnet.artifacts.assessment import Assessment
+from cdnet.artifacts.cautions import about_covariates, about_pretraining, about_training
 from cdnet.artifacts.lineage import Lineage
 from cdnet.artifacts.model import REFERENCE, ModelCard
 from cdnet.artifacts.run_features import features_of
@@ -22,9 +23,9 @@ from cdnet.mil.bags import Bags, Subset
 from cdnet.mil.reference import Attend, Reference
 from cdnet.mil.trust import Checks
 from cdnet.report.markdown import render_model_card
-from cdnet.statistics.estimate import Estimate
+from cdnet.report.views import view_of
 
-VERSION = 8
+VERSION = 9
 FILE = "MODEL_CARD.md"
 
 
@@ -34,7 +35,7 @@ def complete(
     slides: Sequence[PlannedSlide],
     bags: Bags,
     bag_cases: Sequence[Case],
-    results: Mapping[str, Any],
+    found: Assessment,
     attend: Attend,
 ) -> None:
     """Writes both files into a folder that has the rest of the model. `bag_cases` has a case for each of the `bags`."""
@@ -42,10 +43,12 @@ def complete(
     assert scheme
     card = ModelCard.at(str(folder))
     cases = [slide.case for slide in slides if slide.case]
+    strata, names = strata_of(card.task, [case.label for case in cases])
+    members = [(stratum, case.patient) for stratum, case in zip(strata, cases, strict=True)]
     is_training = [case.side != "test" for case in cases]
     is_tested = [case.side in scheme.tested for case in cases]
-    training = list(compress(cases, is_training))
-    tested = list(compress(cases, is_tested))
+    training = list(compress(members, is_training))
+    tested = list(compress(members, is_tested))
 
     rows_per_tile = card.rows_per_tile(str(folder))
     unjudged = has_unjudged_patches(features_of(run), rows_per_tile)
@@ -60,7 +63,8 @@ def complete(
         write_timm_config(folder)
 
     # The card names no slide or patient, because it is shared with the model.
-    cautions = about_pretraining(Lineage.at(str(folder)), list(compress(slides, is_tested)))
+    cautions = list(about_covariates(card, found))
+    cautions += about_pretraining(Lineage.at(str(folder)), list(compress(slides, is_tested)))
     if unjudged:
         cautions.append(f"The features {UNJUDGED}. Embed the slides again, and train on those features.")
         run.warn(cautions[-1])
@@ -74,10 +78,11 @@ def complete(
     checks = Checks.of(reference, rows_per_tile, card.within_regions, PredictionSettings())
     text = render_model_card(
         card=card,
-        results=results,
-        estimate=Estimate,
+        view=view_of(card.task, card.calibration, card.target),
+        found=found,
+        training_notes=list(about_training(card)),
         split=scheme,
-        cohort={name: _counts(training, name) + _counts(tested, name) for name in card.classes},
+        cohort={name: _counts(training, name) + _counts(tested, name) for name in names},
         sites=len({case.site for case in cases if case.site}),
         tile_um=TILE_UM,
         tile_mpp=TILE_MPP,
@@ -90,7 +95,7 @@ def complete(
     (folder / FILE).write_text(text, encoding="utf-8")
 
 
-def _counts(cases: Sequence[Case], label: str) -> tuple[int, int]:
-    """Returns the number of patients and the number of slides with that label."""
-    patients = [case.patient for case in cases if case.label == label]
+def _counts(members: Sequence[tuple[str, str]], name: str) -> tuple[int, int]:
+    """Returns the numbers of patients and slides in that stratum. `members` has each slide's stratum and patient."""
+    patients = [patient for stratum, patient in members if stratum == name]
     return len(set(patients)), len(patients)

@@ -12,6 +12,7 @@ from cdnet.cli.options import Json, Store, Target
 from cdnet.cli.session import show
 from cdnet.config import DEFAULT_STORE
 from cdnet.errors import Refusal
+from cdnet.statistics.estimate import TITLES, Estimate
 from cdnet.wording import count, duration, examples
 
 if TYPE_CHECKING:
@@ -120,10 +121,10 @@ def _decisions(project: dict[str, Any]) -> Iterator[str]:
     yield f"For the target {project['target']}, project {project['project']} uses the model of run {project['run']}:"
     yield project["in_use"]
     rows = [
-        (_when(d["time"]), d["action"], d["run"], _value(d["score"] or d["auc"]), d["reason"])
+        (_when(d["time"]), d["action"], d["run"], TITLES[d["metric"]], _value(d["score"] or d["auc"]), d["reason"])
         for d in project["decisions"]
     ]
-    yield from _table(("Date", "Decision", "Run", "AUC", "Reason"), rows[::-1])
+    yield from _table(("Date", "Decision", "Run", "Metric", "Test", "Reason"), rows[::-1])
 
 
 def _runs(listed: Sequence[dict[str, Any]]) -> Iterator[str]:
@@ -134,14 +135,42 @@ def _runs(listed: Sequence[dict[str, Any]]) -> Iterator[str]:
             run["state"],
             f"{run['n_slides']:,}",
             duration(run["total_seconds"]) if run["seconds"] else "",
-            _value(run.get("metrics", {}).get("auc")),
+            *_main_scores(run),
             run.get("promotion", {}).get("action", ""),
             run["project"] or "",
             run.get("target") or "",
         )
         for run in listed
     ]
-    return _table(("Run", "Command", "State", "Slides", "Time", "AUC", "Promotion", "Project", "Target"), rows)
+    heads = (
+        "Run",
+        "Command",
+        "State",
+        "Slides",
+        "Time",
+        "Metric",
+        "Validation",
+        "Test",
+        "Promotion",
+        "Project",
+        "Target",
+    )
+    return _table(heads, rows)
+
+
+def _headline(run: dict[str, Any]) -> tuple[str, ...]:
+    """Returns the names of a run's headline metrics, if it has any. A run of 0.3.0 or earlier names no task."""
+    from cdnet.tasks import TASKS
+
+    return TASKS[run.get("task", "classification")].HEADLINE if "metrics" in run else ()
+
+
+def _main_scores(run: dict[str, Any]) -> tuple[str, str, str]:
+    """Returns the main metric's title, and its value on the validation and test slides."""
+    if "metrics" not in run:
+        return "", "", ""
+    name = _headline(run)[0]
+    return TITLES[name], _value(run.get("validation_metrics", {}).get(name)), _value(run["metrics"][name])
 
 
 def _details(run: dict[str, Any]) -> Iterator[str]:
@@ -150,24 +179,26 @@ def _details(run: dict[str, Any]) -> Iterator[str]:
 
     for step, seconds in run["seconds"].items():
         yield f"{step:<15} {seconds:>9,.1f} s  {describe_work(run['work'].get(step, {}))}".rstrip()
+    for name in _headline(run):
+        for key, slides in (("metrics", "test"), ("validation_metrics", "validation")):
+            if key in run:
+                yield f"{TITLES[name]:<15} {Estimate(**run[key][name])} on the {slides} slides"
     facts = {name.capitalize(): run.get(name) for name in ("failure", *OUTPUT_URIS)}
     facts |= {"Promotion": run.get("promotion", {}).get("reason"), "Last activity": _when(run["last_sign"])}
     yield from (f"{title:<15} {fact}" for title, fact in facts.items() if fact)
 
 
 def _differences(compared: dict[str, Any]) -> Iterator[str]:
-    from cdnet.statistics.estimate import Estimate
-
     yield from (f"{key}: {first} -> {second}" for key, (first, second) in compared["settings"].items())
     for noun, change in (("slide", "added"), ("slide", "removed"), ("label", "changed")):
         if names := compared[f"{noun}s_{change}"]:
             yield f"{count(len(names), noun)} {change}: {examples(names, 5)}"
     if not compared["differences"]:
-        yield "They share no test slides with the same labels and classes, so their scores cannot be paired."
+        yield "They share no test slides with the same labels and task, so their scores cannot be paired."
         return
     yield f"The second minus the first, on {count(compared['shared_test_patients'], 'test patient')} that they share:"
-    for name, title in (("auc", "AUC"), ("accuracy", "Accuracy")):
-        yield f"{title:<12} {Estimate(**compared['differences'][name])}"
+    for name, difference in compared["differences"].items():
+        yield f"{TITLES[name]:<12} {Estimate(**difference)}"
 
 
 def _value(estimate: dict[str, float | None] | None) -> str:

@@ -32,7 +32,7 @@ def predict(
     slides: Annotated[list[str] | None, Option(metavar="SRC", help="A slide, or a folder of them. Repeatable.")] = None,
     features: Annotated[str | None, Option(metavar="SRC", help="Stored features, in place of slides.")] = None,
     labels: Annotated[list[str] | None, Option(metavar="SHEET", help="Patients, labels to score, or mpp.")] = None,
-    out: Annotated[str | None, Option(metavar="DIR", help="Also copy the tables and heat maps here.")] = None,
+    out: Annotated[str | None, Option(metavar="DIR", help="Copy tables, maps and report here.")] = None,
     target: Target = None,
     features_encoder: FeaturesEncoder = None,
     patch_um: PatchUm = None,
@@ -44,7 +44,7 @@ def predict(
     pairs: Pairs = None,
     as_json: Json = False,
 ) -> None:
-    """Classify new slides with a stored model, flag those that it should not be trusted on, and draw heat maps."""
+    """Score new slides with a stored model, flag doubtful ones, draw heat maps and, with labels, write a report."""
     from cdnet.store.uris import absolute
 
     if out == "":

@@ -1,24 +1,29 @@
 """The lines that a command prints for its result."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cdnet.report.study import as_text
 from cdnet.report.tile_map import SUMMARY
-from cdnet.statistics.estimate import Estimate
+from cdnet.statistics.estimate import TITLES, Estimate
 from cdnet.store import tables
 from cdnet.store.uris import join, local_path
-from cdnet.wording import count, format_probability
+from cdnet.tasks import TASKS
+from cdnet.tasks.base import Row, Task
+from cdnet.wording import count
 
-_SCORES = (
-    ("metrics", "auc", "AUC", ""),
-    ("site_held_out", "auc", "", " with the test slides' sites held out"),
-    ("floor", "auc", "", " by mean pooling"),
-    ("site_alone", "auc", "", " when predicting from the site alone"),
-    ("metrics", "accuracy", "Accuracy", ""),
-)
-"""For each line: the result's key, the metric, the line's title, and the words after the figure."""
+_OTHER_SCORES = {
+    "validation_metrics": "on the validation slides",
+    "site_held_out": "with the test slides' sites held out",
+    "clinical_alone": "from the covariates alone",
+    "features_alone": "from the features alone",
+    "gain_over_clinical": "is what the features add to the covariates",
+    "floor": "by mean pooling",
+    "site_alone": "when predicting from the site alone",
+}
+"""The result's keys that also hold the main metric, each with the words after its figure."""
+_SHORT_TITLES = TITLES | {"kappa": "Kappa"}
 _COMPUTE = {"devices": "on", "precisions": "in", "decoders": "decoded by"}
 _OUTPUTS = {
     "slides": "Slides",
@@ -73,20 +78,32 @@ def _compute(by_stage: dict[str, dict[str, list[str]]]) -> Iterator[str]:
 def _scores(result: dict[str, Any]) -> Iterator[str]:
     if result.get("target"):
         yield _line("Target", result["target"])
-    for key, metric, title, remark in _SCORES:
-        if result.get(key):
-            estimate = Estimate(**result[key][metric])
-            why = ": a class has no test slide" if title == "AUC" and estimate.value is None else ""
-            yield _line(title, f"{estimate}{remark}{why}")
+    if "metrics" in result:
+        yield from _headline(result)
     positive = result.get("positive_class")
     if positive:
         yield _line("Positive", positive)
     if positive and "metrics" in result:
-        for metric in ("sensitivity", "specificity"):
-            yield _line(metric.capitalize(), Estimate(**result["metrics"][metric]))
+        yield _line("Threshold", f"{result['threshold']:.3g}")
+        for metric in ("sensitivity", "specificity", "ppv", "npv"):
+            yield _line(TITLES[metric], Estimate(**result["metrics"][metric]))
     else:
         for name, recall in result.get("recall", {}).items():
             yield _line("Recall", f"{Estimate(**recall)} of {name}")
+
+
+def _headline(result: dict[str, Any]) -> Iterator[str]:
+    main, *others = TASKS[result["task"]].HEADLINE
+    metrics = {name: Estimate(**estimate) for name, estimate in result["metrics"].items()}
+    why = ": a class has no test slide" if main == "auc" and metrics[main].value is None else ""
+    yield _line(_SHORT_TITLES[main], f"{metrics[main]}{why}")
+    for key, remark in _OTHER_SCORES.items():
+        if key in result:
+            yield _line("", f"{Estimate(**result[key][main])} {remark}")
+    for name in others:
+        yield _line(_SHORT_TITLES[name], metrics[name])
+    if "mae_of_median" in metrics:
+        yield _line("", f"{metrics['mae_of_median']} when always predicting the median")
 
 
 def _outputs(result: dict[str, Any]) -> Iterator[str]:
@@ -100,19 +117,19 @@ def _outputs(result: dict[str, Any]) -> Iterator[str]:
 
 def _predictions(result: dict[str, Any]) -> Iterator[str]:
     rows = tables.read_table(local_path(result["predictions"])).to_pylist()
+    task = TASKS[result["task"]]()
     if len(rows) > _MOST_SLIDES_LISTED:
-        classes = Counter(row["predicted"] for row in rows).most_common()
-        numbers = ", ".join(f"{number:,} {name}" for name, number in classes)
-        yield f"{count(len(rows), 'slide')}: {numbers}; {sum(row['flagged'] for row in rows):,} flagged."
+        yield f"{count(len(rows), 'slide')}: {_overview(task, rows)}; {sum(row['flagged'] for row in rows):,} flagged."
     else:
         width = max((len(row["slide_id"]) for row in rows), default=0)
         for row in rows:
-            name = row["predicted"]
             flag = f"  FLAGGED, {row['reason']}" if row["flagged"] else ""
-            yield f"{row['slide_id']:<{width}}  {name} ({format_probability(row[f'p_{name}'])}){flag}"
+            yield f"{row['slide_id']:<{width}}  {task.describe(row)}{flag}"
     if unscored := result["flagged"].keys() - {row["slide_id"] for row in rows}:
         yield f"{count(len(unscored), 'slide')} could not be scored."
     yield _line("Model", result["model"])
+    if "report" in result:
+        yield _line("Report", result["report"])
     if "out" in result:
         yield _line("Results", result["out"])
         return
@@ -123,3 +140,12 @@ def _predictions(result: dict[str, Any]) -> Iterator[str]:
         yield _line("Heat maps", join(folders[0], SUMMARY))
     elif folders:
         yield _line("Heat maps", "Add --out DIR to gather them from the store.")
+
+
+def _overview(task: Task, rows: Sequence[Row]) -> str:
+    """Returns how many slides have each prediction or, if the predictions are numbers, their range."""
+    predicted = [row["predicted"] for row in rows]
+    if isinstance(predicted[0], str):
+        return ", ".join(f"{number:,} {name}" for name, number in Counter(predicted).most_common())
+    lowest, highest = (task.describe({"predicted": end(predicted)}) for end in (min, max))
+    return f"from {lowest} to {highest}"

@@ -16,5 +16,7 @@ class PredictionSettings(Section):
     """Draw each slide's heat maps and write its QuPath file."""
     top_tiles: int = Field(6, ge=0, le=64)
     """How many most-attended patches to save as images. With 0, heat maps need only the store and not the slides."""
+    report: bool = True
+    """Write an HTML report if there are labels to score against."""
     out: str | None = None
-    """A folder to copy the tables and heat maps into. `--out` sets it."""
+    """A folder to copy the tables, heat maps and report into. `--out` sets it."""

@@ -11,6 +11,7 @@ from cdnet.graph.order import STAGES
 from cdnet.graph.results import TaskResult
 from cdnet.graph.run import Run
 from cdnet.graph.stage import load_stage
+from cdnet.tasks import TASKS
 
 _GAUGES = {
     "last_start_timestamp_seconds": ("When a run last began.", ()),
@@ -25,7 +26,8 @@ _GAUGES = {
     "slides": ("Slides by how they ended.", ("status",)),
     "tiles": ("Tiles on all slides.", ()),
     "pretrain_loss": ("The latest loss of pre-training.", ()),
-    "test_score": ("AUC and accuracy on test slides, and the ends of their 95% intervals.", ("metric", "part")),
+    "test_score": ("The task's headline metrics on test slides, and the ends of their 95% CIs.", ("metric", "part")),
+    "validation_score": ("The same on validation slides.", ("metric", "part")),
     "promotion_refused": ("1 if the gate refused the last run's model.", ()),
     "labels_changed_ratio": ("The share of the known labels that differ in the last run.", ()),
 }
@@ -69,13 +71,14 @@ def result_gauges(run: Run) -> Iterator[Metric]:
     if slides := result.get("slide_counts"):
         yield gauge("slides", {(status,): number for status, number in slides.items() if status != "tiles"})
         yield gauge("tiles", slides["tiles"])
-    if "metrics" in result and not run.plan.parent:
-        scores = {
-            (name, part): math.nan if value is None else value
-            for name in ("auc", "accuracy")
-            for part, value in result["metrics"][name].items()
-        }
-        yield gauge("test_score", scores)
+    for key, name in (("metrics", "test_score"), ("validation_metrics", "validation_score")):
+        if key in result and not run.plan.parent:
+            scores = {
+                (metric, part): math.nan if value is None else value
+                for metric in TASKS[run.settings.task.kind].HEADLINE
+                for part, value in result[key][metric].items()
+            }
+            yield gauge(name, scores)
     if promotion := result.get("promotion"):
         yield gauge("promotion_refused", promotion["action"] == "refused")
         yield gauge("labels_changed_ratio", promotion["labels_changed"])

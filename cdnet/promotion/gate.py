@@ -104,7 +104,7 @@ def _predict_with(run: Run, model: str, card: ModelCard, slides: Sequence[Planne
     """Runs the graph of `cdnet predict`, since the model may have another encoder or tiling. Most of it is cached."""
     assert card.tiling
     tiling = card.tiling.model_copy(update={"mpp": run.settings.tiling.mpp})
-    no_files = run.settings.predict.model_copy(update={"heatmaps": False, "out": None})
+    no_files = run.settings.predict.model_copy(update={"heatmaps": False, "report": False, "out": None})
     plan = Plan(
         run_id=f"{run.plan.run_id}/inner/{uuid.uuid4().hex[:6]}",
         goal="predict",

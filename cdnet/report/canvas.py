@@ -12,6 +12,7 @@ from cdnet.report.heatmap import ColourScale, jpeg
 GAP = 16
 INK = (30, 30, 30)
 ALARM = (170, 50, 0)
+_MAX_LABEL_PX = 180
 
 
 class Canvas:
@@ -39,11 +40,11 @@ class Canvas:
         corner = (left + 4, top + 2) if right - left > 30 else (right + 4, top - 8)
         self._draw.text(corner, label, "black", _font(16), stroke_width=2, stroke_fill="white")
 
-    def legend(self, x: int, y: int, scale: ColourScale, top: str) -> None:
+    def legend(self, x: int, y: int, scale: ColourScale, top: str, bottom: str = "") -> None:
         """Draws a colour bar of 256 px with a label at each end."""
-        bottom = f"{round(scale.bottom, 2):g}"
-        self.text(x, y, bottom, 50, 16)
-        x += round(_font(16).getlength(bottom)) + 8
+        bottom = bottom or f"{round(scale.bottom, 2):g}"
+        self.text(x, y, bottom, _MAX_LABEL_PX, 16)
+        x += min(round(_font(16).getlength(bottom)), _MAX_LABEL_PX) + 8
         self.picture(x, y + 2, np.repeat(scale.colours[None], 14, 0))
         self.text(x + 264, y, top, self.width - x - 264, 16)
 

@@ -1,40 +1,56 @@
 """The data that a report shows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from cdnet.report.views.base import View
+
 Rows = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Training:
+    """How the model was trained. A report on a frozen model does not show this."""
+
+    split: str
+    encoder: str
+    validation_loss: list[list[float]]
+    health: Rows
 
 
 @dataclass(frozen=True)
 class Findings:
     """Everything that makes one report differ from another. Its digest is the report's cache key."""
 
-    project: str
-    split: str
+    view: View
     classifier: str
+    covariates: list[str]
     assessment: dict[str, Any]
     predictions: Rows
-    """The predictions table, with each slide's `site` added."""
+    """The rows of the predictions table that count, with each slide's `site` and `stratum` added."""
+    strata: list[str]
+    patients: Rows
+    """The test patients that have one label."""
     flow: dict[str, int]
-    """The number of slides with each outcome: `failed`, `empty`, `unlabelled`, `train`, `val` or `test`."""
-    validation_loss: list[list[float]]
-    encoder: str
+    """The number of slides with each outcome: `failed`, `empty`, `unlabelled`, `seen`, `train`, `val` or `test`."""
     protocol: list[str]
     """Sentences on how the result was obtained."""
     cautions: list[str]
-    patient_rule: str
-    """A sentence on how a patient's slides make one prediction."""
     slides: Rows
-    health: Rows
     settings: dict[str, Any]
     origin: dict[str, str]
+    training: Training | None = None
+    flagged: dict[str, str] = field(default_factory=dict)
+    """Why not to trust a frozen model on a slide."""
+    seen: list[str] = field(default_factory=list)
+    """The slides that are left out because a frozen model learnt from them."""
 
     @property
     def worst_first(self) -> Rows:
-        """The test slides: first the errors, most confident first, then the rest, least confident first."""
-        tested = (row for row in self.predictions if row["split"] == "test")
-        return sorted(tested, key=lambda row: (row["label"] == row["predicted"], row[f"p_{row['label']}"]))
+        """The test slides, starting with the worst prediction."""
+        tested = [row for row in self.predictions if row["split"] == "test"]
+        errors = self.view.task.errors(tested)
+        return [tested[index] for index in sorted(range(len(tested)), key=lambda index: -errors[index])]
 
 
 @dataclass(frozen=True)

@@ -30,10 +30,10 @@ class ColourScale:
         return cls(VIRIDIS, max(2, attention.max()))
 
     @classmethod
-    def of_probability(cls) -> Self:
+    def of_scores(cls, bottom: float, top: float) -> Self:
         blue_white_red = np.array([(33, 102, 172), (247, 247, 247), (178, 24, 43)])
         channels = [np.interp(_STEPS, (0, 127.5, 255), channel) for channel in blue_white_red.T]
-        return cls(np.stack(channels, 1).astype(np.uint8), 1)
+        return cls(np.stack(channels, 1).astype(np.uint8), top, bottom)
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         return self.colours[np.rint(255 * np.interp(values, (self.bottom, self.top), (0, 1))).astype(int)]

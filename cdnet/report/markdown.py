@@ -5,6 +5,8 @@ from typing import Any
 
 import jinja2
 
+from cdnet.statistics.estimate import TITLES
+
 
 def escape(text: str) -> str:
     """Escapes text so that it cannot form a tag, link, emphasis or table cell."""
@@ -19,4 +21,4 @@ def render_model_card(**facts: Any) -> str:
         keep_trailing_newline=True,
     )
     environment.filters["text"] = escape
-    return environment.get_template("model_card.md").render(facts)
+    return environment.get_template("model_card.md").render(facts, titles=TITLES)

@@ -2,15 +2,14 @@
 
 import base64
 from collections import Counter
-from typing import Any
 
 import jinja2
 import numpy as np
 
 from cdnet.report import plots
-from cdnet.report.findings import Extras, Findings, Rows
-from cdnet.statistics.classification import roc_curve
-from cdnet.wording import count, format_probability
+from cdnet.report.findings import Extras, Findings, Rows, Training
+from cdnet.statistics.estimate import TITLES, Estimate
+from cdnet.wording import count
 
 _MAX_ROWS = 500
 _PRETRAINING_CURVES = {
@@ -25,7 +24,7 @@ _PRETRAINING_CURVES = {
 
 def render(findings: Findings, extras: Extras) -> str:
     tested = findings.worst_first
-    patients = {(row["split"], row["label"], row["patient_id"]) for row in findings.predictions}
+    patients = {(row["split"], row["stratum"], row["patient_id"]) for row in findings.predictions}
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("cdnet.report"),
         autoescape=True,
@@ -33,42 +32,40 @@ def render(findings: Findings, extras: Extras) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(counted=count, probability=format_probability, number="{:,}".format)
+    environment.filters.update(
+        counted=count, decimals=lambda estimate: Estimate(**estimate).decimals, number="{:,}".format
+    )
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     return environment.get_template("report.html").render(
         **vars(findings),
         **vars(extras),
-        **_result_charts(findings.assessment, tested),
-        losses=_loss_chart(findings.validation_loss),
-        pretraining_charts=_pretraining_charts(findings.health),
-        feature_maps=_feature_maps(findings),
+        task=findings.view.task,
+        titles=TITLES,
+        plots=plots,
+        **(_training_charts(findings, findings.training) if findings.training else {}),
         max_rows=_MAX_ROWS,
         tested=tested,
         confusion=Counter((row["label"], row["predicted"]) for row in tested),
-        slide_counts=Counter((row["split"], row["label"]) for row in findings.predictions),
-        patient_counts=Counter((split, label) for split, label, _ in patients),
+        slide_counts=Counter((row["split"], row["stratum"]) for row in findings.predictions),
+        patient_counts=Counter((split, stratum) for split, stratum, _ in patients),
         scales=Counter(row["mpp_source"] for row in findings.slides if row["mpp_source"]),
         problems=[row for row in findings.slides if row["status"] != "ok" or row["n_damaged"] or row["note"]],
     )
 
 
-def _result_charts(assessment: dict[str, Any], tested: Rows) -> dict[str, bytes | None]:
-    positive = assessment["positive"]
-    curves = {}
-    if assessment["by_slide"]["auc"]["value"] is not None:
-        for name in [positive] if positive else assessment["classes"]:
-            scores = np.array([row[f"p_{name}"] for row in tested])
-            curves[name] = roc_curve(scores, np.array([row["label"] == name for row in tested]))
+def _training_charts(findings: Findings, training: Training) -> dict[str, object]:
     return {
-        "roc": plots.roc(curves) if curves else None,
-        "calibration": plots.calibration(assessment["calibration"], positive),
+        "losses": _loss_chart(training.validation_loss, findings.view.task.mil.keep_best_epoch),
+        "pretraining_charts": _pretraining_charts(training.health),
+        "feature_maps": _feature_maps(findings),
     }
 
 
-def _loss_chart(by_epoch: list[list[float]]) -> bytes | None:
+def _loss_chart(by_epoch: list[list[float]], keeps_best: bool) -> bytes | None:
     if not by_epoch:
         return None
-    return plots.history(np.arange(len(by_epoch)) + 1, np.transpose(by_epoch), "Epoch", "Classifier validation loss")
+    epochs = np.arange(len(by_epoch)) + 1
+    return plots.history(epochs, np.transpose(by_epoch), "Epoch", "Classifier validation loss", keeps_best)
 
 
 def _pretraining_charts(health: Rows) -> dict[str, bytes]:
@@ -87,8 +84,8 @@ def _feature_maps(findings: Findings) -> dict[str, bytes]:
     rows = [row for row in findings.predictions if row["slide_id"] in point_of]
     points = np.array([point_of[row["slide_id"]] for row in rows])
     charts = {}
-    for column in ("label", "site"):
+    for name, column in (("label", "stratum"), ("site", "site")):
         groups = [row[column] for row in rows]
         if len(set(groups) - {None}) > 1:
-            charts[column] = plots.scatter(points, groups)
+            charts[name] = plots.scatter(points, groups)
     return charts

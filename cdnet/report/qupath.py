@@ -28,24 +28,25 @@ def write_geojson(patches: PatchMap, bounds: Bounds, path: Path) -> None:
 
 
 def _features(patches: PatchMap, xy: np.ndarray) -> Iterator[dict[str, Any]]:
-    attention = patches.attention[patches.shown()]
+    attention = patches.attention
+    scores = patches.scores
     size = patches.size
     if not patches.is_flat:
         corners = xy[attention >= (1 + attention.max()) / 2]
         # Rounding leaves one-pixel gaps between patches, so they are grown by a pixel, merged and shrunk again.
         grown = shapely.union_all(shapely.box(*(corners - 1).T, *(corners + size + 1).T))
         region = shapely.geometry.mapping(grown.buffer(-1, join_style="mitre"))
-        yield _feature(region, objectType="annotation", name=f"Most attention: {patches.shown()}", color=(255, 200, 0))
+        name = f"Most attention: {scores.shown_class}" if scores.shown_class else "Most attention"
+        yield _feature(region, objectType="annotation", name=name, color=(255, 200, 0))
 
-    classes = [{"name": name, "color": colour} for name, colour in zip(patches.probability, cycle(_COLOURS))]
-    likeliest = np.argmax([*patches.probability.values()], 0)
+    classes = {name: {"name": name, "color": colour} for name, colour in zip(scores.classes, cycle(_COLOURS))}
     columns = patches.columns()
     for row, (x, y) in enumerate(xy.tolist()):
         ring = [(x, y), (x + size, y), (x + size, y + size), (x, y + size), (x, y)]
         yield _feature(
             {"type": "Polygon", "coordinates": [ring]},
             objectType="tile",
-            classification=classes[likeliest[row]],
+            **({"classification": classes[scores.class_of_patch[row]]} if classes else {}),
             measurements={name: round(values.item(row), 5) for name, values in columns.items()},
         )
 

@@ -1,4 +1,4 @@
-"""Draws the pictures of one classified slide: its two heat maps, its top patches, and a summary of them all."""
+"""Draws the pictures of one scored slide: its two heat maps, its top patches, and a summary of them all."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +8,6 @@ import numpy as np
 from cdnet.report.canvas import ALARM, GAP, Canvas
 from cdnet.report.heatmap import ColourScale, boxes, fit, jpeg, overlay
 from cdnet.report.tile_map import SUMMARY, Bounds, PatchMap
-from cdnet.wording import format_probability
 
 _PANEL_PX = 640
 _LINE_PX = 30
@@ -25,13 +24,12 @@ def pictures(
 
     `top` maps the rows of the top patches to their pixels, best first. `lines` is a title and then any warnings.
     """
-    name = patches.shown()
-    attention = patches.attention[name]
-    probability = patches.probability[name]
+    attention = patches.attention
+    scores = patches.scores
     attention_scale = ColourScale.of_attention(attention)
-    probability_scale = ColourScale.of_probability()
+    score_scale = ColourScale.of_scores(*scores.limits)
     yield "attention.jpg", jpeg(overlay(overview, bounds, patches.xy, patches.size, attention, attention_scale))
-    yield "scores.jpg", jpeg(overlay(overview, bounds, patches.xy, patches.size, probability, probability_scale))
+    yield "scores.jpg", jpeg(overlay(overview, bounds, patches.xy, patches.size, scores.values, score_scale))
     for rank, (row, pixels) in enumerate(top.items(), 1):
         yield "top{}-x{}-y{}.jpg".format(rank, *patches.xy[row]), jpeg(pixels)
 
@@ -51,21 +49,23 @@ def pictures(
     for rank, box in enumerate(outlines, 1):
         canvas.mark(tuple(box), str(rank))
 
-    def heat_map(column: int, title: str, values: np.ndarray, scale: ColourScale, top_label: str) -> None:
+    def heat_map(column: int, title: str, values: np.ndarray, scale: ColourScale, ends: tuple[str, str]) -> None:
         x = GAP + column * (_PANEL_PX + GAP)
         canvas.text(x, panels_y - _LINE_PX, title, _PANEL_PX)
         canvas.picture(x, panels_y, overlay(small, bounds, patches.xy, patches.size, values, scale))
-        canvas.legend(x, panels_y + len(small) + 6, scale, top_label)
+        canvas.legend(x, panels_y + len(small) + 6, scale, bottom=ends[0], top=ends[1])
 
-    title = f"Attention for {name}" + (" (nearly uniform)" if patches.is_flat else "")
-    heat_map(1, title, attention, attention_scale, f"{attention_scale.top:,.1f} × mean attention")
-    heat_map(2, f"Probability of {name} from each patch alone", probability, probability_scale, "1")
+    title = f"Attention for {scores.shown_class}" if scores.shown_class else "Attention"
+    if patches.is_flat:
+        title += " (nearly uniform)"
+    heat_map(1, title, attention, attention_scale, ("0", f"{attention_scale.top:,.1f} × mean attention"))
+    heat_map(2, f"{scores.title} from each patch alone", scores.values, score_scale, scores.ends)
 
     for index, (row, pixels) in enumerate(top.items()):
         x = GAP + index % _PATCHES_PER_ROW * (_PATCH_PX + GAP)
         y = patches_y + index // _PATCHES_PER_ROW * row_px
         canvas.picture(x, y, fit(pixels, _PATCH_PX))
-        caption = f"{index + 1}: attention {attention[row]:,.1f}, {format_probability(probability[row])}"
+        caption = f"{index + 1}: attention {attention[row]:,.1f}, {scores.describe(scores.values.item(row))}"
         canvas.text(x, y + _PATCH_PX + 4, caption, _PATCH_PX, 16)
     canvas.text(GAP, canvas.height - _LINE_PX, "For research, not diagnosis.", _TEXT_PX, 16)
     yield SUMMARY, canvas.jpeg()

@@ -1,5 +1,6 @@
-"""A model's attention and probabilities for each patch of one slide."""
+"""A model's attention and prediction for each patch of one slide."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,31 +15,51 @@ Bounds = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
+class PatchScores:
+    """What the model would predict if each patch were the whole slide."""
+
+    title: str
+    values: np.ndarray
+    """(N,): the values to draw."""
+    limits: tuple[float, float]
+    """The ends of the colour scale. They are the same for all of a model's slides."""
+    ends: tuple[str, str]
+    """The labels of those ends."""
+    describe: Callable[[float], str]
+    columns: dict[str, np.ndarray]
+    """(N,) for each column of the patches' table."""
+    shown_class: str | None = None
+    """The class that the maps are for, in classification."""
+    classes: Sequence[str] = ()
+    class_of_patch: Sequence[str] = ()
+    """Each patch's class, grade or risk group, from `classes`. Regression has none."""
+
+
+@dataclass(frozen=True)
 class PatchMap:
     xy: np.ndarray
     """(N, 2): the patches' corners, in level-0 pixels."""
     size: int
-    attention: dict[str, np.ndarray]
-    """(N,) for each class that has an output, scaled to a mean of 1."""
-    probability: dict[str, np.ndarray]
-    """(N,) for each class: its probability if that patch were the whole slide."""
-    predicted: str
+    attention_by_output: dict[str | None, np.ndarray]
+    """(N,) for each of the network's outputs, scaled to a mean of 1. The key is the output's class, if it has one."""
+    scores: PatchScores
 
-    def shown(self, name: str | None = None) -> str:
-        """Returns the class whose maps explain a prediction of `name`. A model with one output has only one."""
-        name = name or self.predicted
-        return name if name in self.attention else next(iter(self.attention))
+    @property
+    def attention(self) -> np.ndarray:
+        """The attention that explains the slide's prediction."""
+        return self.attention_by_output[self.scores.shown_class]
 
     @property
     def is_flat(self) -> bool:
         """Whether no patch stands out. That happens with mean pooling, or if the training slides were uniform."""
-        return bool(self.attention[self.shown()].max() < _FLAT_BELOW)
+        return bool(self.attention.max() < _FLAT_BELOW)
 
     def top(self, most: int) -> np.ndarray:
-        """Returns the rows with the most attention or, if attention is flat, with the highest probability."""
-        values = (self.probability if self.is_flat else self.attention)[self.shown()]
+        """Returns the rows with the most attention or, if attention is flat, with the highest score."""
+        values = self.scores.values if self.is_flat else self.attention
         return np.lexsort((*self.xy.T, -values))[:most]
 
     def columns(self) -> dict[str, np.ndarray]:
-        attention = {f"attention_{name}": values for name, values in self.attention.items()}
-        return attention | {f"p_{name}": values for name, values in self.probability.items()}
+        by_output = self.attention_by_output.items()
+        attention = {f"attention_{name}" if name else "attention": values for name, values in by_output}
+        return attention | self.scores.columns

@@ -202,7 +202,6 @@ def _evaluate(
     found.feature_map = feature_map(bags.moments[0][bag_of], slides)
     (folder / assessment.FILE).write_bytes(found.dump())
 
-    results = found.results()
     score = done.model.ensemble.score
-    model_card.complete(folder / MODEL, run, slides, bags, bag_cases, results, lambda bag: score(bag).attention)
-    return results
+    model_card.complete(folder / MODEL, run, slides, bags, bag_cases, found, lambda bag: score(bag).attention)
+    return found.results()

@@ -1,4 +1,4 @@
-"""Shows where the model looked on each classified slide, as pictures, a table and a QuPath file."""
+"""Shows where the model looked on each scored slide, as pictures, a table and a QuPath file."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +27,8 @@ from cdnet.stages import predict
 from cdnet.store import tables
 from cdnet.store.keys import digest, file_digest
 from cdnet.store.uris import is_file, local_path
-from cdnet.wording import examples, format_probability
+from cdnet.tasks.base import Task
+from cdnet.wording import examples
 
 VERSION = 4
 TABLE, GEOJSON = "tiles.parquet", "qupath.geojson"
@@ -38,6 +39,8 @@ class _MapJob:
     slide_id: str
     inputs: str
     """A digest of the features and the model."""
+    predicted: str | float
+    """The slide's prediction, which the caption also states."""
     caption: list[str]
     top_tiles: int
     slide: PlannedSlide | None
@@ -69,12 +72,14 @@ class HeatmapStage(Stage[Heatmaps]):
             return TaskResult()
         maps = Maps(run.plan.model, features, slide_rows(features))
         slides = _slides_to_read(run, maps)
-        model = file_digest(maps.classifier), maps.card.classes, maps.card.calibration
+        model = file_digest(maps.classifier), maps.view
+        top_tiles = run.settings.predict.top_tiles
         jobs = []
         for row in tables.read_table(local_path(predict.STAGE.output(run)["predictions"])).to_pylist():
             name = row["slide_id"]
             inputs = digest(features.bags[name].content, model)
-            jobs.append(_MapJob(name, inputs, _caption(row), run.settings.predict.top_tiles, slides.get(name)))
+            caption = _caption(maps.view.task, row)
+            jobs.append(_MapJob(name, inputs, row["predicted"], caption, top_tiles, slides.get(name)))
 
         outputs = run.store.find_all("heatmap", [job.key for job in jobs])
         cached = {job.slide_id: output.uri() for job, output in zip(jobs, outputs, strict=True) if output}
@@ -87,9 +92,8 @@ class HeatmapStage(Stage[Heatmaps]):
 STAGE = HeatmapStage()
 
 
-def _caption(row: dict[str, Any]) -> list[str]:
-    predicted = row["predicted"]
-    lines = [f"{predicted} ({format_probability(row[f'p_{predicted}'])}): {row['slide_id']}"]
+def _caption(task: Task, row: dict[str, Any]) -> list[str]:
+    lines = [f"{task.describe(row)}: {row['slide_id']}"]
     if row["flagged"]:
         lines += [f"Flagged: {reason}" for reason in row["reason"].split("; ")]
     return lines
@@ -143,7 +147,7 @@ def _draw(run: Run, maps: Maps, cache: SlideCache, workers: Workers, job: _MapJo
 
     from cdnet.slides.thumbnail import Thumbnails, read_thumbnails
 
-    patches = maps.patch_map(job.slide_id)
+    patches = maps.patch_map(job.slide_id, job.predicted)
     seen = None
     if job.slide:
         corners = {row: patches.xy[row].tolist() for row in patches.top(job.top_tiles).tolist()}

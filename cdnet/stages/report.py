@@ -1,7 +1,7 @@
 """Gathers what the run found, and writes the HTML report."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypedDict
@@ -9,8 +9,9 @@ from typing import Any, TypedDict
 import numpy as np
 
 from cdnet.artifacts import cautions
+from cdnet.artifacts.assessing import strata_of
 from cdnet.artifacts.assessment import Assessment
-from cdnet.artifacts.dependence import has_detail_input, measure_dependence
+from cdnet.artifacts.dependence import Dependence, has_detail_input, measure_dependence
 from cdnet.artifacts.feature_set import Features
 from cdnet.artifacts.lineage import Lineage
 from cdnet.artifacts.maps import Maps, preview_uri, slide_rows
@@ -24,18 +25,25 @@ from cdnet.graph.run import Run
 from cdnet.graph.stage import Folder, Stage
 from cdnet.mil.bags import evenly_spaced
 from cdnet.pretrain.job import HEALTH_FILE
-from cdnet.report.findings import Extras, Findings, Rows
+from cdnet.report.findings import Extras, Findings, Rows, Training
+from cdnet.report.views import view_of
 from cdnet.stages import evaluate
-from cdnet.stages.evaluate import Evaluated
 from cdnet.store import tables
 from cdnet.store.keys import digest
 from cdnet.store.uris import join, local_path, local_paths
 
-VERSION = 6
+VERSION = 7
 FILE = "report.html"
 _PICTURES = 8
 _SHEET_SETTINGS = {
     "label_column",
+    "time_column",
+    "event_column",
+    "event_values",
+    "covariates",
+    "subgroups",
+    "merge_labels",
+    "drop_labels",
     "patient_column",
     "patient_pattern",
     "missing_labels",
@@ -43,6 +51,8 @@ _SHEET_SETTINGS = {
     "split_column",
     "keep_frozen",
 }
+_FROZEN_OUTCOMES = {"train": "seen", "new": "unlabelled", "test": "test"}
+"""What each split of a prediction means for the report."""
 
 
 class Reported(TypedDict):
@@ -53,82 +63,114 @@ class ReportStage(Stage[Reported]):
     folders = {"report": Folder("reports", keep="always")}
 
     def run(self, run: Run) -> TaskResult:
-        results = evaluate.STAGE.output(run)
-        findings = _findings(run, results)
-
-        def write(folder: Path) -> None:
-            from cdnet.report.page import render
-
-            features = features_of(run)
-            extras = Extras(
-                previews=list(_previews(features, findings.slides)),
-                heat_maps=dict(_heat_maps(results["model"], features, findings)),
-                seconds=run.seconds(),
-                made_by={"Run": run.plan.run_id, "cdnet": version("cdnet")},
-            )
-            (folder / FILE).write_text(render(findings, extras), encoding="utf-8")
-
-        output, computed = run.store.ensure("report", digest(VERSION, findings), write)
-        return TaskResult(work=tally_one(computed), results=Reported(report=output.uri(FILE)))
+        return write_report(run, evaluate.STAGE.output(run))
 
 
 STAGE = ReportStage()
 
 
-def _findings(run: Run, results: Evaluated) -> Findings:
+def write_report(run: Run, results: Mapping[str, Any]) -> TaskResult:
+    """`results` is the output of the stage that scored the slides: `evaluate` or, for a frozen model, `predict`."""
+    findings = _findings(run, results)
+    draws_maps = bool(findings.training) or run.settings.predict.heatmaps
+
+    def write(folder: Path) -> None:
+        from cdnet.report.page import render
+
+        features = features_of(run)
+        extras = Extras(
+            previews=list(_previews(features, findings.slides)),
+            heat_maps=dict(_heat_maps(results["model"], features, findings)) if draws_maps else {},
+            seconds=run.seconds(),
+            made_by={"Run": run.plan.run_id, "cdnet": version("cdnet")},
+        )
+        (folder / FILE).write_text(render(findings, extras), encoding="utf-8")
+
+    output, computed = run.store.ensure("report", digest(VERSION, findings, draws_maps), write)
+    return TaskResult(work=tally_one(computed), results=Reported(report=output.uri(FILE)))
+
+
+def _findings(run: Run, results: Mapping[str, Any]) -> Findings:
     plan = run.plan
     features = features_of(run)
     model = results["model"]
     card = ModelCard.at(model)
     lineage = Lineage.at(model)
     found = Assessment.at(results["assessment"])
-    settings: dict[str, Any] = {
-        "cohort": plan.settings.cohort.model_dump(include=_SHEET_SETTINGS),
-        "split": str(plan.scheme),
-        "mil": card.mil.model_dump(),
-    }
-    origin = {"Project": str(plan.project), "Target": str(card.target), "Model": model.removeprefix(f"{plan.store}/")}
-    slides: Rows = []
+    slides = list(slide_rows(features).values())
+
+    rows = _rows(results["predictions"])
+    outcomes = {row["slide_id"]: _FROZEN_OUTCOMES[row["split"]] if plan.model else row["split"] for row in rows}
+    rows = [row for row in rows if row["split"] == outcomes[row["slide_id"]]]
+    cases = {slide.slide_id: slide.case for slide in plan.slides if slide.case}
+    strata, stratum_names = strata_of(card.task, [cases[row["slide_id"]].label for row in rows])
+    for row, stratum in zip(rows, strata, strict=True):
+        row.update(site=cases[row["slide_id"]].site, stratum=stratum)
+    tested = [slide for slide in plan.slides if outcomes.get(slide.slide_id) == "test"]
+    seen = [name for name, outcome in outcomes.items() if outcome == "seen"]
+    patients = _rows(results["patient_predictions"])
+    flow = _flow(plan, features, slides, outcomes)
+    training, dependence = (None, None) if plan.model else _training(run, card, model)
+    return Findings(
+        view=view_of(card.task, card.calibration, card.target),
+        classifier=TITLES[found.classifier],
+        covariates=[covariate.name for covariate in card.covariates],
+        assessment=found.model_dump(),
+        predictions=rows,
+        strata=stratum_names,
+        patients=[row for row in patients if row["split"] == "test" and row["label"] is not None],
+        flow=flow,
+        protocol=list(cautions.protocol(plan, card, lineage, tested)),
+        cautions=[
+            *cautions.cautions(plan, card, lineage, tested, found, dependence, _lost(flow)),
+            *cautions.about_scanners({row["slide_id"]: row["stratum"] for row in rows}, slides),
+            *cautions.about_frozen_model(len(seen), sum(row.get("flagged", False) for row in rows)),
+            *results.get("unchecked", ()),
+        ],
+        slides=slides,
+        settings=_settings(plan, card, model),
+        origin=_origin(plan, card, model, lineage),
+        training=training,
+        flagged=results.get("flagged", {}),
+        seen=seen,
+    )
+
+
+def _training(run: Run, card: ModelCard, model: str) -> tuple[Training, Dependence | None]:
+    stored = features_of(run).encoder
     health: Rows = []
     dependence = None
     encoder = f"{card.origin}. These features were imported, and not computed in this run."
-    if card.encoder and card.tiling and features.encoder:
-        slides = list(slide_rows(features).values())
-        health = _rows(join(features.encoder.uri, HEALTH_FILE))
-        parts = card.encoder_parts(model)
-        encoder = f"{' joined with '.join(part['name'] for part in parts)}."
-        settings |= {"tiling": card.tiling.model_dump(), "pretrain": parts[0].get("recipe") or {}}
-        origin["Encoder checksum"] = card.encoder
-        dependence = measure_dependence(run, features.encoder)
-        if has_detail_input(features.encoder):
+    if stored:
+        health = _rows(join(stored.uri, HEALTH_FILE))
+        encoder = f"{' joined with '.join(part['name'] for part in card.encoder_parts(model))}."
+        dependence = measure_dependence(run, stored)
+        if has_detail_input(stored):
             encoder += f" {cautions.about_detail(dependence)}"
+    losses = [] if card.mil.classifier == "mean_pooling" else card.validation_loss
+    return Training(str(run.plan.scheme), encoder, losses, health), dependence
+
+
+def _settings(plan: Plan, card: ModelCard, model: str) -> dict[str, Any]:
+    settings: dict[str, Any] = {"cohort": plan.settings.cohort.model_dump(mode="json", include=_SHEET_SETTINGS)}
+    if plan.scheme:
+        settings["split"] = str(plan.scheme)
+    settings |= {"task": card.task_settings.model_dump(mode="json"), "mil": card.mil.model_dump()}
+    if card.encoder and card.tiling:
+        settings |= {"tiling": card.tiling.model_dump(), "pretrain": card.encoder_parts(model)[0].get("recipe") or {}}
+    return dict(flatten(settings))
+
+
+def _origin(plan: Plan, card: ModelCard, model: str, lineage: Lineage) -> dict[str, str]:
+    origin = {
+        "Project": plan.project,
+        "Target": card.target,
+        "Model": model.removeprefix(f"{plan.store}/"),
+        "Encoder checksum": card.encoder,
+    }
     if lineage.slides:
         origin["Pre-trained on"] = f"{len(lineage.slides):,} slides, {len(lineage.patients):,} patients"
-    sites = {slide.slide_id: slide.case.site for slide in plan.slides if slide.case}
-    predictions = [row | {"site": sites[row["slide_id"]]} for row in _rows(results["predictions"])]
-    scored = {row["slide_id"] for row in predictions if row["split"] == "test"}
-    tested = [slide for slide in plan.slides if slide.slide_id in scored]
-    lost = sum(row["status"] != "ok" for row in slides)
-    return Findings(
-        project=str(plan.project),
-        split=str(plan.scheme),
-        classifier=TITLES[found.classifier],
-        assessment=found.model_dump(),
-        predictions=predictions,
-        flow=_flow(plan, features, slides, predictions),
-        validation_loss=[] if found.classifier == "mean_pooling" else card.validation_loss,
-        encoder=encoder,
-        protocol=list(cautions.protocol(plan, lineage, tested)),
-        cautions=[
-            *cautions.about_scanners(plan, slides),
-            *cautions.cautions(plan, lineage, tested, found, dependence, lost),
-        ],
-        patient_rule=f"A patient is scored by {card.task.patient_rule}.",
-        slides=slides,
-        health=health,
-        settings=dict(flatten(settings)),
-        origin=origin,
-    )
+    return {name: value for name, value in origin.items() if value}
 
 
 def _rows(uri: str) -> Rows:
@@ -136,12 +178,16 @@ def _rows(uri: str) -> Rows:
     return tables.read_table(path).to_pylist() if path.is_file() else []
 
 
-def _flow(plan: Plan, features: Features, slides: Rows, predictions: Rows) -> dict[str, int]:
+def _flow(plan: Plan, features: Features, slides: Rows, scored: Mapping[str, str]) -> dict[str, int]:
     """Counts the slides that ended in each way. Every slide that was given is counted once."""
     ends = {slide.slide_id: "unlabelled" for slide in plan.slides} | dict.fromkeys(features.empty, "empty")
     ends |= {row["slide_id"]: "unlabelled" if row["status"] == "ok" else row["status"] for row in slides}
-    ends |= {row["slide_id"]: row["split"] for row in predictions}
+    ends |= scored
     return dict(Counter(ends.values()))
+
+
+def _lost(flow: Mapping[str, int]) -> int:
+    return flow.get("empty", 0) + flow.get("failed", 0)
 
 
 def _previews(features: Features, slides: Rows) -> Iterator[tuple[str, bytes]]:
@@ -160,5 +206,6 @@ def _heat_maps(model: str, features: Features, findings: Findings) -> Iterator[t
         maps = Maps(model, features, {row["slide_id"]: row for row in findings.slides})
         folds = np.array(findings.assessment["member_folds"])
         for row in findings.worst_first[:_PICTURES]:
-            if picture := maps.thumbnail(row["slide_id"], row["predicted"], members=folds == (row["fold"] or 0)):
+            members = folds == (row["fold"] or 0) if findings.training else slice(None)
+            if picture := maps.thumbnail(row["slide_id"], row["predicted"], members):
                 yield row["slide_id"], picture

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -32,7 +33,8 @@ class Regression(Task):
         if len(set(labels)) < 2:
             raise Refusal("Regression needs labels that vary, but all the usable slides have the same number.")
         borders = _borders(values)
-        names = [f"up to {borders[0]:g}", *(f"above {border:g}" for border in borders)]
+        between = (f"{low:g} to {high:g}" for low, high in pairwise(borders))
+        names = [f"up to {borders[0]:g}", *between, f"above {borders[-1]:g}"]
         return [names[index] for index in np.searchsorted(borders, values)]
 
     @classmethod

@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 from cdnet.operations.demo import draw_cohort
 
@@ -16,3 +17,11 @@ def drawn(tmp_path_factory):
 @pytest.fixture
 def own(drawn, tmp_path):
     return shutil.copytree(drawn, tmp_path / "cohort")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--proxy-server=127.0.0.1:9"])

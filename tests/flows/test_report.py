@@ -2,14 +2,12 @@
 
 import base64
 import re
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from playwright.sync_api import sync_playwright
 
 from cdnet.artifacts import cautions
 from cdnet.artifacts.lineage import Lineage
@@ -24,14 +22,6 @@ from tests.support import write_bags, write_sheet
 
 CLASSES = ("<script>document.title='x'</script>", "$a_{$", "é & ü")
 SITES = ("<img src=http://127.0.0.1:9/x>", "_b", "=1+1")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium")):
-        pytest.skip("chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--proxy-server=127.0.0.1:9"])
 
 
 def evaluated(folder, bags, table, *pairs):
