@@ -44,6 +44,7 @@ _SHEET_SETTINGS = {
     "subgroups",
     "merge_labels",
     "drop_labels",
+    "filters",
     "patient_column",
     "patient_pattern",
     "missing_labels",

@@ -65,11 +65,13 @@ spec:
             description: "The run's slides table gives each one's reason."
 
         - alert: CdnetNoBetterThanChance
-          expr: cdnet_test_score{metric="auc", part="low"} <= 0.5
+          expr: |
+            cdnet_test_score{metric=~"auc|c_index", part="low"} <= 0.5
+            or cdnet_test_score{metric=~"kappa|pearson_r", part="low"} <= 0
           labels: {severity: info}
           annotations:
-            summary: "The AUC of cdnet {{ $labels.command }} on {{ $labels.store }} cannot be told from chance."
-            description: "Its 95% interval reaches 0.5."
+            summary: "The {{ $labels.metric }} of cdnet {{ $labels.command }} on {{ $labels.store }} cannot be told from chance."
+            description: "Its 95% interval reaches 0.5 (AUC, C-index) or 0 (kappa, Pearson r)."
 
         - alert: CdnetPushgatewayDown
           expr: absent(up{job="cdnet-pushgateway"} == 1)

@@ -97,6 +97,7 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel, source):
     walk = os.walk(source / "cdnet", followlinks=True)
     assert held == {Path(folder, name).relative_to(source).as_posix() for folder, _, files in walk for name in files}
     assert {"cdnet/components/steps.py", "cdnet/pipelines/tcga_lung.py", "cdnet/report/templates/report.html"} <= held
+    assert "cdnet/report/templates/results/survival.html" in held
 
 
 def test_the_wheel_works_outside_the_checkout(wheel, tmp_path):

@@ -154,18 +154,20 @@ tests:
         eval_time: 5m
         exp_samples: [{value: 1}]
 
-  - name: the interval of the AUC reaches a half
+  - name: the interval of the main metric reaches chance
     interval: 5m
     input_series:
       - {series: 'cdnet_test_score{store="s", project="p", command="run", metric="auc", part="low"}', values: 0.6 0.45}
       - {series: 'cdnet_test_score{store="s", project="p", command="run", metric="accuracy", part="low"}', values: 0.3 0.3}
+      - {series: 'cdnet_test_score{store="s", project="q", command="run", metric="c_index", part="low"}', values: 0.6 0.45}
+      - {series: 'cdnet_test_score{store="s", project="r", command="run", metric="kappa", part="low"}', values: 0.3 -0.1}
     promql_expr_test:
       - expr: count(ALERTS{alertname="CdnetNoBetterThanChance", alertstate="firing"}) or vector(0)
         eval_time: 0m
         exp_samples: [{value: 0}]
       - expr: count(ALERTS{alertname="CdnetNoBetterThanChance", alertstate="firing"}) or vector(0)
         eval_time: 5m
-        exp_samples: [{value: 1}]
+        exp_samples: [{value: 3}]
 
   - name: the gateway is down for a quarter of an hour
     interval: 5m

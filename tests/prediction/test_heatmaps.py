@@ -27,7 +27,7 @@ from cdnet.stages import report
 from cdnet.store import tables
 from tests.prediction.planting import CLASSES, QUICK, picture
 from tests.slides.drawing import PURPLE, write_leica, write_slide
-from tests.support import rows, run_stages
+from tests.support import rows, run_stages, write_sheet
 
 TUMOUR, PLANTED = CLASSES[1], [(2, 0), (3, 0)]
 SCANS = {"20x": (896, 0, 0), "40x": (1792, 0, 0), "offset": (896, 3000, 1111)}
@@ -161,6 +161,49 @@ def test_a_20x_encoder_with_one_output_scores_each_of_its_instances(study, found
     assert (len(table), result.predictions["n_tiles"].to_pylist()) == (128, [8])
     assert [name for name in table.column_names if name.startswith("attention")] == [f"attention_{TUMOUR}"]
     assert hot_tiles(Path(result.heatmaps["offset"], "scores.jpg").read_bytes(), channel=0) == PLANTED
+
+
+OTHER_KINDS = {
+    "ordinal": ({"cohort.label_column": "grade"}, ["expected_grade", "p_G1", "p_G2"], "G2"),
+    "regression": ({"cohort.label_column": "purity"}, ["predicted"], None),
+    "survival": ({"cohort.time_column": "days", "cohort.event_column": "died"}, ["risk"], "high risk"),
+}
+"""The settings, the columns of the patches' table, and a planted patch's class in QuPath."""
+
+
+def mean_pooling(study, labels, project, settings):
+    settings = settings | {"mil.classifier": "mean_pooling", "mil.folds": 2}
+    return cdnet.evaluate(study.feature_set, labels, store=study.store, project=project, settings=settings).model
+
+
+@pytest.mark.parametrize("kind", OTHER_KINDS)
+def test_a_grade_a_number_or_a_risk_is_highest_on_the_planted_patch(study, tmp_path, kind):
+    settings, columns, planted_class = OTHER_KINDS[kind]
+    table = [(f"s{n:02}", f"p{n:02}", f"G{1 + n % 2}", n % 2 + n / 100, 900 - 800 * (n % 2) + n, 1) for n in range(20)]
+    sheet = write_sheet(tmp_path / "l.csv", [("slide_id", "patient_id", "grade", "purity", "days", "died"), *table])
+    model = mean_pooling(study, sheet, kind, settings | {"task.kind": kind})
+    result = cdnet.predict(model, study.home / "slides/s01.svs", store=study.store, settings={"predict.top_tiles": 1})
+    folder = Path(result.heatmaps["s01"])
+    patches = rows(folder / "tiles.parquet")
+    assert list(patches[0]) == ["slide_id", "x", "y", "size", "attention", *columns]
+    highest = max(patches, key=lambda row: row[columns[0]])
+    assert (highest["x"], highest["y"]) == (896, 0) and (folder / "top1-x896-y0.jpg").is_file()
+    assert hot_tiles((folder / "scores.jpg").read_bytes(), columns=4, channel=0) == [(0, 0)]
+    shown = json.loads((folder / "qupath.geojson").read_text())["features"][patches.index(highest)]["properties"]
+    assert shown["measurements"][columns[0]] == pytest.approx(highest[columns[0]], abs=1e-4)
+    assert shown.get("classification", {}).get("name") == planted_class
+
+
+def test_a_slide_is_mapped_for_the_class_of_its_patients_bag(study, tmp_path):
+    """Alone, s01 is a tumour. Its one planted patch is lost in the mean over this patient's slides."""
+    model = mean_pooling(study, study.labels, "bags", {"mil.bag": "patient"})
+    names = ["s00", "s01", "s02", "s04"]
+    sheet = write_sheet(tmp_path / "l.csv", [("slide_id", "patient_id"), *((name, "one") for name in names)])
+    slides = [study.home / f"slides/{name}.svs" for name in names]
+    result = cdnet.predict(model, slides, labels=sheet, store=study.store, settings={"predict.top_tiles": 0})
+    assert set(result.predictions["predicted"].to_pylist()) == {"normal"}
+    hot = hot_tiles(Path(result.heatmaps["s01"], "scores.jpg").read_bytes(), columns=4, channel=0)
+    assert len(hot) == 5 and (0, 0) not in hot
 
 
 @given(st.integers(1, 400), st.integers(1, 400), st.integers(0, 10**5), st.data())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from cdnet.report.tile_map import PatchScores
-from cdnet.report.views.base import View
+from cdnet.report.views.base import UNNAMED, View
 from cdnet.statistics.classification import precision_recall_curve, roc_curve
 from cdnet.statistics.estimate import TITLES
 from cdnet.tasks.base import Row
@@ -27,7 +27,8 @@ class ClassificationView(View):
     @property
     def title(self) -> str:
         classes = self.task.classes
-        return " vs ".join(classes) if len(classes) <= _MAX_NAMED else f"{len(classes)} classes"
+        names = " vs ".join(classes) if len(classes) <= _MAX_NAMED else f"{len(classes)} classes"
+        return names if self.target == UNNAMED else f"{self.target}: {names}"
 
     @property
     def purpose(self) -> str:
@@ -42,7 +43,8 @@ class ClassificationView(View):
         classes, cutoffs = self.task.classes, self.calibration.cutoffs
         if positive := self.task.positive_class:
             threshold = cutoffs[classes.index(positive)] if cutoffs else 0.5
-            return f"{positive} is predicted if its probability is above {threshold:.3g}. {self._threshold_choice}"
+            rule = f"The class {positive} is predicted if its probability is above {threshold:.3g}."
+            return f"{rule} {self._threshold_choice}"
         if cutoffs:
             return (
                 "Each class's probability is divided by its share of the training set, and the highest is predicted. "
