@@ -14,6 +14,7 @@ from cdnet.store.tables import read_table
 from cdnet.store.uris import local_path
 
 _MOST_THRESHOLDS = 200
+_PREFIXES = {"metrics": "", "validation_metrics": "validation_", "clinical_alone": "clinical_alone_"}
 
 
 def each_target(result: dict[str, Any]) -> list[dict[str, Any]]:
@@ -49,21 +50,27 @@ def show_file(uri: str, artifact: dsl.Artifact) -> None:
 
 def show_metrics(result: dict[str, Any], metrics: dsl.Metrics) -> None:
     for own in each_target(result):
-        prefix = "" if own is result else f"{own['target']}_"
-        for name, estimate in own.get("metrics", {}).items():
-            for part, suffix in (("value", ""), ("low", "_low"), ("high", "_high")):
-                if estimate[part] is not None:
-                    metrics.log_metric(prefix + name + suffix, estimate[part])
-        if positive := own.get("positive_class"):
-            metrics.metadata[f"{prefix}positive_class"] = positive
+        _show_scores(own, metrics, "" if own is result else f"{own['target']}_")
     for name, number in result["slide_counts"].items():
         metrics.log_metric(name if name == "tiles" else f"slides_{name}", number)
+
+
+def _show_scores(result: dict[str, Any], metrics: dsl.Metrics, target: str) -> None:
+    """`target` goes in front of every name."""
+    for key, prefix in _PREFIXES.items():
+        for name, estimate in result.get(key, {}).items():
+            for part, suffix in (("value", ""), ("low", "_low"), ("high", "_high")):
+                if estimate[part] is not None:
+                    metrics.log_metric(target + prefix + name + suffix, estimate[part])
+    if positive := result.get("positive_class"):
+        metrics.metadata[f"{target}positive_class"] = positive
 
 
 def show_charts(predictions: str, charts: dsl.ClassificationMetrics, positive: str | None = None) -> None:
     """Charts the test slides. Kubeflow draws one ROC curve: the positive class's, or that of all classes pooled.
 
     If neither of two classes is positive, either one's curve has the same area, and the last is drawn.
+    Kubeflow has no chart for numbers or survival.
     """
     table = read_table(local_path(predictions))
     classes = [name.removeprefix("p_") for name in table.column_names if name.startswith("p_")]
