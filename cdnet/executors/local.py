@@ -26,6 +26,7 @@ class LocalExecutor(Executor):
                 run.save()
                 with monitored(run):
                     LocalExecutor(run).execute_stage(stage)
+                self.run.restart_clock()
         if stage.name == self.run.plan.stages[-1]:
             refuse_too_many(self.run, self.run.failures())
             self.run.finish()

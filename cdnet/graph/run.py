@@ -114,6 +114,10 @@ class Run:
         if result.work:
             self.listener(Event("finished", describe_work(result.work) or "nothing to do", step))
 
+    def restart_clock(self) -> None:
+        """Leaves the time so far out of the next result, since a child run has recorded it."""
+        self._last_result = time.monotonic()
+
     def recorded(self, step: str, shard: int = 0) -> TaskResult | None:
         """Returns a task's result, or None if the task has not finished."""
         name = f"{self.folder}/{step}-{shard}.json"

@@ -113,8 +113,13 @@ def _difference(sample: Sample, reference: Sample, metrics: Sequence[str]) -> di
 
 
 def _best_on_validation(rows: Sequence[dict[str, Any]], metric: str) -> str | None:
-    """Returns the name of the first row that no other beats. The test scores play no part."""
-    scores = {row["name"]: row["validation_metrics"][metric]["value"] for row in rows}
+    """Returns the name of the first row that no other beats. The test scores play no part.
+
+    Only the rows with the most training patients compete, since the others are validated on a subset of those.
+    """
+    fractions = [row["settings"].get("mil.train_fraction", 1) for row in rows]
+    competing = [row for row, fraction in zip(rows, fractions, strict=True) if fraction == max(fractions)]
+    scores = {row["name"]: row["validation_metrics"][metric]["value"] for row in competing}
     return max((name for name in scores if scores[name] is not None), key=scores.__getitem__, default=None)
 
 
@@ -122,10 +127,10 @@ def _about_the_choice(plan: Plan, design: StudyDesign, chosen: str | None) -> It
     if len(design.crossed) < 2:
         return
     title = TITLES[TASKS[plan.settings.task.kind].HEADLINE[0]]
-    choice = f"Choose {chosen}: no row has a higher validation {title}."
+    choice = f"By its validation {title}, the row to choose is {chosen}."
     yield (
         f"{choice if chosen else f'No row is chosen, since none has a validation {title}.'} "
-        "Choosing by the test column would bias it, and the winner's test score would be too high."
+        "Choosing by the test column would bias it: the winner's test score would be too high."
     )
     yield "Validation scores are optimistic, since the same slides also tune each model. Report the test score."
     if plan.scheme and plan.scheme.outer_folds:
@@ -134,7 +139,10 @@ def _about_the_choice(plan: Plan, design: StudyDesign, chosen: str | None) -> It
             "row's test score is somewhat optimistic too. One held-out test set keeps the choice and the test apart."
         )
     if len({variant.mil.train_fraction for variant in design.variants}) > 1:
-        yield "A row with a lower mil.train_fraction is validated on fewer patients, so that score is less certain."
+        yield (
+            "Only the rows with the highest mil.train_fraction can be chosen. The others are validated on fewer "
+            "patients, so their validation scores are not comparable."
+        )
 
 
 def _sample(result: dict[str, Any]) -> Sample:

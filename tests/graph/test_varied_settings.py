@@ -45,11 +45,10 @@ def test_the_pipeline_compares_variants_that_a_plain_evaluation_then_finds(small
     test_scores = [row["metrics"]["auc"]["value"] for row in (part, whole)]
     assert whole["difference"]["auc"]["value"] == pytest.approx(test_scores[1] - test_scores[0])
 
-    best = max(found["rows"], key=lambda row: row["validation_metrics"]["auc"]["value"])
     sheet = list(csv.DictReader(Path(found["table_csv"]).read_text("utf-8-sig").splitlines()))
     [line] = [line for line in sheet if line["chosen"].lower() == "true"]
-    assert found["chosen"] == best["name"] == line["name"]
-    assert float(line["validation_auc"]) == pytest.approx(best["validation_metrics"]["auc"]["value"])
+    assert found["chosen"] == whole["name"] == line["name"]
+    assert float(line["validation_auc"]) == pytest.approx(whole["validation_metrics"]["auc"]["value"])
     assert {"encoder", "auc_low", "difference_accuracy", "floor_auc", "paper_auc", "mil.train_fraction"} <= set(line)
     text = said("study", *inputs(small, store), "--vary", FRACTIONS)
     assert "Validation AUC" in text and "test column would bias it" in text and "outer folds" not in text
@@ -73,16 +72,19 @@ def test_each_task_is_compared_on_its_own_metric(small, tmp_path, pairs, metric,
         store=tmp_path,
     ).json
     assert found["rows"][1]["difference"][metric]["value"] is not None
+    assert found["chosen"] == max(found["rows"], key=lambda row: row["validation_metrics"][metric]["value"])["name"]
     text = Path(found["table"]).read_text()
     assert f"Validation {title}" in text and "AUC" not in text
     assert "validation patients of one fold are the test patients of another" in text
 
 
 def test_the_choice_ignores_the_test_scores():
-    def row(name, validation, test):
-        return {"name": name, "validation_metrics": {"auc": {"value": validation}}, "metrics": {"auc": {"value": test}}}
+    def row(name, validation, test, fraction=1):
+        scores = {"validation_metrics": {"auc": {"value": validation}}, "metrics": {"auc": {"value": test}}}
+        return {"name": name, "settings": {"mil.train_fraction": fraction}, **scores}
 
     rows = [row("undefined", None, 1), row("lucky", 0.7, 0.99), row("best", 0.8, 0.5), row("tied", 0.8, 0.9)]
+    rows.append(row("validated on other patients", 1, 1, fraction=0.5))
     assert _best_on_validation(rows, "auc") == "best"
     assert _best_on_validation(rows[:1], "auc") is None
 
