@@ -20,6 +20,7 @@ from cdnet.graph.run import Run
 from cdnet.graph.stage import Folder, Stage
 from cdnet.parallel import map_ahead, map_concurrently, thread_pool, usable_cores
 from cdnet.report.tile_map import PatchMap
+from cdnet.report.views.base import View
 from cdnet.slide_io import inventory
 from cdnet.slide_io.slide_cache import CHANGED, SlideCache, is_unchanged
 from cdnet.slides.workers import TaskFailed, Workers
@@ -27,7 +28,6 @@ from cdnet.stages import predict
 from cdnet.store import tables
 from cdnet.store.keys import digest, file_digest
 from cdnet.store.uris import is_file, local_path
-from cdnet.tasks.base import Task
 from cdnet.wording import examples
 
 VERSION = 4
@@ -78,7 +78,7 @@ class HeatmapStage(Stage[Heatmaps]):
         for row in tables.read_table(local_path(predict.STAGE.output(run)["predictions"])).to_pylist():
             name = row["slide_id"]
             inputs = digest(features.bags[name].content, model)
-            caption = _caption(maps.view.task, row)
+            caption = _caption(maps.view, row)
             jobs.append(_MapJob(name, inputs, row["predicted"], caption, top_tiles, slides.get(name)))
 
         outputs = run.store.find_all("heatmap", [job.key for job in jobs])
@@ -92,8 +92,8 @@ class HeatmapStage(Stage[Heatmaps]):
 STAGE = HeatmapStage()
 
 
-def _caption(task: Task, row: dict[str, Any]) -> list[str]:
-    lines = [f"{task.describe(row)}: {row['slide_id']}"]
+def _caption(view: View, row: dict[str, Any]) -> list[str]:
+    lines = [f"{view.caption(row)}: {row['slide_id']}"]
     if row["flagged"]:
         lines += [f"Flagged: {reason}" for reason in row["reason"].split("; ")]
     return lines

@@ -25,6 +25,8 @@ class Calibration:
     """Each class's probability is divided by its cutoff before a class is chosen. Without them, all are equal."""
     spread: float = 1.0
     """In regression, the root mean square error."""
+    unit: float = 1.0
+    """In regression, the standard deviation of the training labels."""
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,8 @@ class Regression(Task):
         slope = scores @ (truth - truth.mean()) / max(scores @ scores, 1e-12)
         scale = float(np.clip(slope, SCALES[0] * unit, SCALES[-1] * unit))
         error = float((truth - scale * scores).std() or unit)
-        return Calibration(scale, threshold=float(logits.mean()), offsets=(float(truth.mean()),), spread=error)
+        offsets = (float(truth.mean()),)
+        return Calibration(scale, threshold=float(logits.mean()), offsets=offsets, spread=error, unit=float(unit))
 
     def ideal_values(self, truth: np.ndarray, known: np.ndarray) -> np.ndarray:
         return truth[:, None]

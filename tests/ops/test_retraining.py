@@ -1,3 +1,4 @@
+import re
 import shlex
 import shutil
 import time
@@ -61,6 +62,8 @@ def test_a_model_with_another_encoder_is_compared_on_its_own_features(lab, first
     second = lab.run("retrain.encoder=on_change", *WEAK, "retrain.margin=0", patients=GROWN)
     assert second["encoder"] != first["encoder"]
     assert (second["action"], in_use(lab)) == ("refused", first["model"])
+    assert not any("frozen model" in page.read_text() for page in Path(lab.store).glob("report/*/*/report.html"))
+    assert re.search(r"Metric +Test +Reason\n.* AUC +\d\.\d{3}", said("models", "--store", lab.store))
 
     new = {name: row for name, row in by_slide(second["predictions"]).items() if row["split"] == "test"}
     slides = [lab.slides / f"{name}.svs" for name in new]

@@ -61,6 +61,10 @@ class View(ABC):
     def label(self, row: Row) -> str:
         return row["label"]
 
+    def caption(self, row: Row) -> str:
+        """Returns the prediction, for a picture that has no other heading."""
+        return self.task.describe(row)
+
     def is_wrong(self, row: Row) -> bool:
         """Only a class can be simply right or wrong."""
         return bool(self.task.classes) and row["label"] != row["predicted"]

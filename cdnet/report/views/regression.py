@@ -7,8 +7,8 @@ from cdnet.report.views.base import View
 from cdnet.statistics.estimate import TITLES
 from cdnet.tasks.base import Row
 
-_ERRORS_IN_SCALE = 3
-"""A heat map's scale reaches this many root mean square errors to each side of the mean label."""
+_DEVIATIONS_IN_SCALE = 2
+"""A heat map's scale reaches this many standard deviations to each side of the mean label."""
 
 
 class RegressionView(View):
@@ -38,18 +38,21 @@ class RegressionView(View):
     def label(self, row: Row) -> str:
         return self._number(row["label"])
 
+    def caption(self, row: Row) -> str:
+        return f"{self.target} = {super().caption(row)}"
+
     def _number(self, value: float) -> str:
         return self.task.describe({"predicted": value})
 
     def patch_scores(self, logits: np.ndarray, predicted: str | float) -> PatchScores:
         values = self.task.predict(self.calibration, logits).values[:, 0]
         [mean] = self.calibration.offsets
-        reach = _ERRORS_IN_SCALE * self.calibration.spread
+        reach = _DEVIATIONS_IN_SCALE * self.calibration.unit
         return PatchScores(
             title=f"Predicted {self.target}",
             values=values,
             limits=(mean - reach, mean + reach),
             ends=(self._number(mean - reach), self._number(mean + reach)),
-            describe=self._number,
+            describe=lambda value: f"predicted {self._number(value)}",
             columns={"predicted": values},
         )

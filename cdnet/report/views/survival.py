@@ -62,11 +62,18 @@ class SurvivalView(View):
             values=risks,
             limits=(-reach, reach),
             ends=(f"{1 / _TOP_HAZARD_RATIO:g}", f"{_TOP_HAZARD_RATIO:g} (log scale)"),
-            describe=lambda risk: f"hazard ratio {np.exp(risk):.3g}",
+            describe=_hazard_ratio,
             columns={"risk": risks},
             classes=_RISK_GROUPS,
             class_of_patch=self.task.columns([None] * len(logits), predictions)["predicted"].to_pylist(),
         )
+
+
+def _hazard_ratio(risk: float) -> str:
+    """One patch may be far more extreme than any slide."""
+    if abs(risk) > math.log(100):
+        return "hazard ratio > 100" if risk > 0 else "hazard ratio < 0.01"
+    return f"hazard ratio {math.exp(risk):.2f}"
 
 
 def _outcomes(rows: Sequence[Row]) -> Outcomes:
