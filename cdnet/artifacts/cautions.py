@@ -25,7 +25,7 @@ def protocol(plan: Plan, card: ModelCard, lineage: Lineage, tested: Sequence[Pla
     if not _known_overlap(lineage, tested):
         yield _possible_overlap(lineage, tested) or "No test patient was among the encoder's pre-training patients."
     yield (
-        "Confidence intervals come from resampling patients, not slides. They reflect the limited size of the test "
+        "Confidence intervals take patients as the unit, not slides. They reflect the limited size of the test "
         "set, but not the variation from retraining the model."
     )
 

@@ -94,13 +94,10 @@ def assign(cases: Sequence[Case], scheme: Scheme, fixed: Mapping[str, str]) -> d
     return _assign_groups(cases, scheme.by, scheme.shares, fixed, scheme.seed or 0)
 
 
-def check_split(
-    cases: Sequence[Case], scheme: Scheme, every_class_tested: bool, inherited: bool = False, noun: str = "class"
-) -> None:
+def check_split(cases: Sequence[Case], scheme: Scheme, every_class_tested: bool, inherited: bool = False) -> None:
     """Refuses a split on which a classifier could not be trained, validated and tested.
 
     `inherited` says that some patients keep the split that an earlier run assigned them to.
-    `noun` is what messages call the labels.
     """
     classes = classes_of(cases)
     for split in scheme.tested:
@@ -109,9 +106,9 @@ def check_split(
         for label in classes:
             if trained[label] < 2 or (every_class_tested and not tested[label]):
                 raise Refusal(
-                    f"{noun.capitalize()} {label} has too few patients to split {scheme}: {trained[label]} for "
-                    f"training and {tested[label]} for testing. Each {noun} needs at least 2 patients for training "
-                    f"and 1 for testing. {_too_few_advice(scheme, inherited, noun)}"
+                    f"Class {label} has too few patients to split {scheme}: {trained[label]} for "
+                    f"training and {tested[label]} for testing. Each class needs at least 2 patients for training "
+                    f"and 1 for testing. {_too_few_advice(scheme, inherited)}"
                 )
         if not tested:
             raise Refusal(f"No usable slide is in the {split} set when the cohort is split {scheme}. Add slides to it.")
@@ -145,8 +142,8 @@ def validation_folds(cases: Sequence[Case], by: str, max_folds: int, seed: int) 
     raise Refusal(f"{count(len(groups), 'training patient')} are too few to validate on. Add patients.")
 
 
-def _too_few_advice(scheme: Scheme, inherited: bool, noun: str) -> str:
-    advice = f"Add {'sites' if scheme.by == 'site' else 'patients'}, or leave this {noun}'s labels empty."
+def _too_few_advice(scheme: Scheme, inherited: bool) -> str:
+    advice = f"Add {'sites' if scheme.by == 'site' else 'patients'}, or leave this class's labels empty."
     if scheme.outer_folds:
         advice += " A lower split.outer_folds may also be enough."
     if inherited:

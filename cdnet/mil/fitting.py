@@ -174,7 +174,9 @@ def _untrained(batches: Batches, outputs: int, members: Members, recipe: Recipe,
     for seed in members.seeds.tolist():
         torch.manual_seed(seed + recipe.seed)
         network = NETWORKS[recipe.network](batches.bags.width, outputs)
-        network.initialise()
+        for head in network.HEADS if recipe.batch_size > 1 else ():
+            for parameter in network.get_submodule(head).parameters():
+                torch.nn.init.zeros_(parameter)
         rows.append(as_rows(network, {name: values[None] for name, values in network.state_dict().items()}))
     standardisation = without_whitening(*map(torch.from_numpy, means_and_gains(*batches.bags.moments, members.trains)))
     if recipe.whiten:

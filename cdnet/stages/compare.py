@@ -160,7 +160,7 @@ def _notes(plan: Plan, design: StudyDesign, results: Sequence[dict[str, Any]]) -
     patients = len(set(tested.values()))
     yield (
         f"Every row is tested on the same {count(len(tested), 'slide')} of {count(patients, 'patient')}, split "
-        f"{plan.scheme}. Brackets show 95% confidence intervals, from resampling patients. They do not cover the "
+        f"{plan.scheme}. Brackets show 95% confidence intervals, with patients as the unit. They do not cover the "
         "variation from retraining, and are not adjusted for the number of comparisons."
     )
     if patients < FEW_PATIENTS:

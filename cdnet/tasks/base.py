@@ -10,16 +10,20 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 import pyarrow as pa
 
-from cdnet.cohort.splits import Case, Scheme, check_split
+from cdnet.cohort.splits import Case, Scheme, validation_folds
 from cdnet.cohort.text import normalize_name
 from cdnet.config.evaluation import MilSettings
 from cdnet.config.task import TaskSettings
+from cdnet.errors import Refusal
 from cdnet.tasks.predictions import Calibration, Predictions
+from cdnet.wording import count
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from cdnet.statistics.sample import Sample
+
+_MIN_TRAINING_PATIENTS = 4
 
 Row = Mapping[str, Any]
 """A row of a table of predictions, for a slide or a patient."""
@@ -75,7 +79,15 @@ class Task(ABC):
         cls, cases: Sequence[Case], scheme: Scheme, is_drawn: bool = False, inherited: bool = False
     ) -> None:
         """Refuses a split with too few patients. `is_drawn` says that cdnet has just assigned them."""
-        check_split(cls.stratified(cases), scheme, False, inherited, noun="group")
+        for split in scheme.tested:
+            # Only the training labels set the strata, since a test set may have any outcomes.
+            training = [case for case in cases if case.side != split]
+            if len({case.patient for case in training}) < _MIN_TRAINING_PATIENTS or len(training) == len(cases):
+                raise Refusal(
+                    f"There are too few patients to split {scheme}: {count(len(training), 'slide')} for training and "
+                    f"{len(cases) - len(training):,} for testing. Add patients."
+                )
+            validation_folds(cls.stratified(training), scheme.by, max_folds=2, seed=0)
 
     def asks_the_same(self, other: Task) -> bool:
         """Whether the two tasks' predictions can be compared. Their classes may differ in spelling."""

@@ -45,20 +45,28 @@ CHANGES = {
         cohort.patient_pattern=.+
         mil.classifier=gated_attention mil.epochs=3 mil.lr=0.01 mil.weight_decay=0.1 mil.decay_attention=true
         mil.folds=3 mil.seeds=2 mil.seed=1 mil.site_folds=2 mil.positive_class=dark
-        mil.outputs=one,mil.positive_class=dark
+        mil.outputs=one,mil.positive_class=dark mil.bag=patient mil.keep_best_epoch=false mil.batch_size=2
+        mil.sub_bag=1 mil.whiten=true mil.train_fraction=0.9 mil.balance_classes=false
+        cohort.covariates=clinic cohort.subgroups=clinic cohort.missing_labels=none
     """,
-    "report": "cohort.keep_frozen=true cohort.missing_labels=none",
+    "report": "cohort.keep_frozen=true",
     "predict": "predict.min_tiles=5 predict.false_alarms=0.1 predict.max_disagreement=0.9",
     "heatmap": "predict.top_tiles=1",
     None: """
         cohort.max_failed_fraction=0.5 split.allow_pretraining_overlap=true split.allow_patient_overlap=true
         reading.workers=2 reading.timeout_seconds=200 reading.reader=cpu storage.slide_cache_gb=1
         storage.gdc_folder={regions} pretrain.checkpoint_seconds=100 pretrain.micro_batch_size=4 pretrain.processes=1
-        pretrain.warm_start_rate=0.5 predict.heatmaps=false predict.out={out} retrain.encoder=on_change
+        pretrain.warm_start_rate=0.5 predict.report=false predict.heatmaps=false predict.out={out}
+        retrain.encoder=on_change
         retrain.growth=1 retrain.promote=false retrain.margin=0.5 retrain.min_patients=2 retrain.max_label_changes=1
         monitoring.pushgateway={gateway} monitoring.every_hours=1
     """,
 }
+OF_OTHER_QUESTIONS = {
+    *("task.kind", "task.order", "task.sensitivity", "task.specificity", "cohort.time_column", "cohort.event_column"),
+    *("cohort.event_values", "cohort.merge_labels", "cohort.drop_labels", "cohort.filters"),
+}
+"""These change the labels or what is asked of them, so they need sheets of their own: tests/tasks tries their keys."""
 PAIR = {pair.partition("=")[0]: pair for pairs in CHANGES.values() for pair in pairs.split()}
 STAGE = {pair.partition("=")[0]: stage for stage, pairs in CHANGES.items() for pair in pairs.split()}
 
@@ -117,7 +125,7 @@ def first_miss(lab, monkeypatch):
 
 def test_every_setting_is_classed():
     """If this fails for a new setting, add it to CHANGES."""
-    assert sorted(STAGE) == sorted(dict(flatten(Settings().model_dump())))
+    assert sorted({*STAGE, *OF_OTHER_QUESTIONS}) == sorted(dict(flatten(Settings().model_dump())))
 
 
 def test_each_setting_changes_the_key_of_its_stage_and_none_before(pairs, first_miss):

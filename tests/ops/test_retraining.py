@@ -13,6 +13,7 @@ from cdnet.promotion import gate
 from cdnet.promotion.registry import Registry, kept_models
 from cdnet.stages import promote
 from cdnet.store.outputs import open_storage
+from cdnet.tasks.classification import Classification
 from tests.ops.commands import refusal, result, said
 from tests.ops.lab import ALL, FIRST, judged, sheet_rows
 from tests.support import by_slide, model_in_use
@@ -130,7 +131,7 @@ def test_renaming_the_slides_does_not_hide_swapped_labels(lab, tmp_path):
     run = lab.train(swapped=range(FIRST))
     known = gate.KnownLabels.of(Registry(run.store.storage, run.plan.project))
     for change in ({"slide_id": "renamed"}, {"content": "scanned again"}):
-        changed, among = known.changes([slide.model_copy(update=change) for slide in run.plan.slides])
+        changed, among = known.changes([slide.model_copy(update=change) for slide in run.plan.slides], Classification())
         assert len(changed) == among == FIRST
 
 
@@ -222,3 +223,27 @@ def test_a_split_with_patients_on_both_sides_promotes_nothing(lab, first):
     assert "promotion" not in run
     assert f"--model {shlex.quote(run['model'])}" in refusal("models", "promote", run["run"], "--store", lab.store)
     assert in_use(lab) == first["model"]
+
+
+@pytest.mark.parametrize(
+    ("title", "pairs"),
+    [
+        ("Pearson r", ["task.kind=regression", "cohort.label_column=days"]),
+        ("Quadratic kappa", ["task.kind=ordinal", "cohort.label_column=grade"]),
+        ("C-index", ["task.kind=survival", "cohort.time_column=days", "cohort.event_column=dead"]),
+    ],
+)
+def test_the_gate_compares_other_tasks_on_their_own_metric(lab, title, pairs):
+    def run(patients, *more, follow_up=0):
+        rows = [("slide_id", "patient_id", "days", "dead", "grade", "age")]
+        for n in patients:
+            is_dead = n % 8 != 1
+            days = 100 + 400 * (n % 2) + n + (0 if is_dead or title != "C-index" else follow_up)
+            rows.append((f"S{n:02}", f"P{n:02}", days, int(is_dead), f"G{1 + n % 2}", 50 + n % 7))
+        return lab.run("mil.classifier=mean_pooling", "retrain.margin=1", *pairs, *more, patients=patients, rows=rows)
+
+    assert run(range(FIRST), "cohort.covariates=[age]")["action"] == "promoted"
+    assert "needs age" in run(range(FIRST + 4))["reason"]
+    grown = run(range(FIRST + 4), "cohort.subgroups=[age]", follow_up=300)
+    assert (grown["action"], grown["labels_changed"]) == ("promoted", 0)
+    assert f"its {title} minus that of the model in use" in grown["reason"]

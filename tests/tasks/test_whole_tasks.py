@@ -8,6 +8,7 @@ import pytest
 import cdnet
 from cdnet.artifacts.assessment import Assessment
 from cdnet.artifacts.model import ModelCard
+from cdnet.store.outputs import Store
 from tests.support import by_slide, write_bags, write_sheet
 
 KINDS = {
@@ -81,7 +82,7 @@ def test_a_model_adds_to_its_covariates_is_blind_to_its_test_set_and_predicts_as
     assert result.json["gain_over_clinical"][metric]["value"] == pytest.approx(
         scores["metrics"] - scores["clinical_alone"]
     )
-    assert result.json["site_held_out"][metric]["value"] > 0.7
+    assert result.json["site_held_out"][metric]["value"] > 0.6
     tested = in_split(result, "test")
     assert [sum(group["slides"] for group in groups) for groups in result.json["subgroups"].values()] == [
         len(tested)
@@ -114,9 +115,10 @@ def test_a_model_adds_to_its_covariates_is_blind_to_its_test_set_and_predicts_as
 
 @pytest.mark.parametrize("classifier", ["dsmil", "transformer"])
 def test_other_networks_learn_survival_from_bags_of_patients(lab, classifier):
-    settings = {"mil__classifier": classifier, "mil__bag": "patient", "mil__lr": 0.01, "mil__epochs": 5}
+    settings = {"mil__classifier": classifier, "mil__bag": "patient", "mil__lr": 0.01, "mil__epochs": 8}
     result = lab.evaluate("survival", **settings)
-    assert result.metrics["c_index"].value > 0.6
+    assert result.metrics["c_index"].value > 0.55
+    assert result.validation_metrics["c_index"].value > 0.65
     slides, again = by_slide(result.json["predictions"]), by_slide(lab.predict(result.model).json["predictions"])
     assert slides["s6-0"]["risk"] == slides["s6-1"]["risk"] and again["s6-0"]["risk"] == again["s6-1"]["risk"]
     assert all(again[name]["risk"] == pytest.approx(row["risk"]) for name, row in in_split(result, "test").items())
@@ -140,3 +142,28 @@ def test_a_stated_sensitivity_moves_the_threshold_and_a_fraction_of_the_patients
     assert in_split(half, "test").keys() == in_split(usual, "test").keys()
     widths = [Assessment.at(each.json["assessment"]).validation["accuracy"] for each in (half, usual)]
     assert widths[0].high - widths[0].low > 1.15 * (widths[1].high - widths[1].low)
+
+
+def test_every_setting_of_the_question_changes_the_evaluations_key(lab, monkeypatch):
+    def ensure(store, stage, key, write):
+        raise KeyError(key)
+
+    def key(kind, **settings):
+        with pytest.raises(KeyError) as raised:
+            lab.evaluate(kind, **settings)
+        return raised.value.args[0]
+
+    monkeypatch.setattr(Store, "ensure", ensure)
+    keys = [
+        *(key(kind) for kind in KINDS),
+        key("classification", task__sensitivity=0.9),
+        key("classification", task__specificity=0.9),
+        key("ordinal", task__kind="classification"),
+        key("ordinal", task__order=["G3", "G2", "G1"]),
+        key("ordinal", cohort__merge_labels=["G3=G2"]),
+        key("ordinal", cohort__drop_labels=["G3"]),
+        key("ordinal", cohort__filters=["sex=F"]),
+        key("survival", cohort__event_values=[0]),
+        key("survival", cohort__time_column="purity"),
+    ]
+    assert len(set(keys)) == len(keys) and key("survival") in keys

@@ -29,6 +29,8 @@ class MilNetwork(nn.Module):
     """Adam's betas."""
     ATTENTION: ClassVar[tuple[str, ...]] = ()
     """The layers that compute attention, which weight decay skips by default."""
+    HEADS: ClassVar[tuple[str, ...]] = ("bag",)
+    """The layers that give logits. With mini-batches they start at 0: few steps cannot undo a random start."""
     PATIENCE: ClassVar[float] = inf
     """A member stops after this many epochs without a lower validation loss."""
     SIGMOID: ClassVar[bool] = False
@@ -45,12 +47,13 @@ class MilNetwork(nn.Module):
         """Scores standardised `features`, (B, N, F). `mask`, (B, N), is false for rows that only pad a bag."""
         raise NotImplementedError
 
-    def initialise(self) -> None:
-        """Gives every linear layer orthogonal weights and a zero bias."""
-        for layer in self.modules():
-            if isinstance(layer, nn.Linear):
-                nn.init.orthogonal_(layer.weight)
-                nn.init.zeros_(layer.bias)
+
+def make_orthogonal(network: nn.Module) -> None:
+    """Gives every linear layer orthogonal weights and a zero bias."""
+    for layer in network.modules():
+        if isinstance(layer, nn.Linear):
+            nn.init.orthogonal_(layer.weight)
+            nn.init.zeros_(layer.bias)
 
 
 def over_patches(logits: Tensor, mask: Tensor) -> Tensor:

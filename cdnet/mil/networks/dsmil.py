@@ -4,7 +4,7 @@ from math import inf
 
 from torch import Tensor, nn
 
-from cdnet.mil.networks.base import MilNetwork, Scores, over_patches
+from cdnet.mil.networks.base import MilNetwork, Scores, make_orthogonal, over_patches
 
 QUERY = 128
 
@@ -13,6 +13,7 @@ class Dsmil(MilNetwork):
     NAME = "dsmil"
     BETAS = (0.5, 0.9)
     ATTENTION = ("hidden", "query")
+    HEADS = ("instance", "bag")
     SIGMOID = True
 
     def __init__(self, width: int, outputs: int) -> None:
@@ -21,6 +22,7 @@ class Dsmil(MilNetwork):
         self.bag = nn.Linear(outputs * width, outputs)
         self.hidden = nn.Linear(width, QUERY)
         self.query = nn.Linear(QUERY, QUERY)
+        make_orthogonal(self)
 
     def forward(self, features: Tensor, mask: Tensor) -> Scores:
         critical, critical_index = self.instance(features).masked_fill(~mask[..., None], -inf).max(1)  # (B, C)

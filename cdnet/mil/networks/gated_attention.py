@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from cdnet.mil.networks.base import MilNetwork, Scores, over_patches
+from cdnet.mil.networks.base import MilNetwork, Scores, make_orthogonal, over_patches
 
 HIDDEN = 512
 GATE = 256
@@ -21,6 +21,7 @@ class GatedAttention(MilNetwork):
         self.content = nn.Linear(HIDDEN, GATE)
         self.gate = nn.Linear(HIDDEN, GATE)
         self.attention = nn.Linear(GATE, 1)
+        make_orthogonal(self)
 
     def forward(self, features: Tensor, mask: Tensor) -> Scores:
         hidden = self.hidden(features).relu_()  # (B, N, 512)

@@ -26,11 +26,6 @@ class LightAttention(MilNetwork):
         self.dropout = nn.Dropout(0.25)
         self.bag = nn.Linear(width + HIDDEN, outputs)
 
-    def initialise(self) -> None:
-        """Keeps torch's small initial weights, and lets the first prediction be no prediction."""
-        nn.init.zeros_(self.bag.weight)
-        nn.init.zeros_(self.bag.bias)
-
     def forward(self, features: Tensor, mask: Tensor) -> Scores:
         if self.training:  # Each bag loses the same features in all its patches.
             features = features * self.feature_dropout(torch.ones_like(features[:, :1]))

@@ -29,11 +29,6 @@ class Transformer(MilNetwork):
         self.dropout = nn.Dropout(0.25)
         self.bag = nn.Linear(WIDTH, outputs)
 
-    def initialise(self) -> None:
-        """Keeps torch's small initial weights, and lets the first prediction be no prediction."""
-        nn.init.zeros_(self.bag.weight)
-        nn.init.zeros_(self.bag.bias)
-
     def forward(self, features: Tensor, mask: Tensor) -> Scores:
         bags, patches = mask.shape
         groups = math.ceil(patches / MAX_GROUP)
