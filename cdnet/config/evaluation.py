@@ -19,12 +19,12 @@ TITLES: dict[Classifier, str] = {
 ONE_BAG_PER_STEP = ("dsmil", "gated_attention")
 """The networks that their papers train on one whole slide at a time."""
 
-_SHORT_TRAINING = {"epochs": 15, "lr": 2e-3, "weight_decay": 0, "keep_best_epoch": False}
+_SHORT_TRAINING = {"epochs": 15, "lr": 2e-3, "weight_decay": 0}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "auto": _SHORT_TRAINING,
     "gated_attention": {"lr": 1e-4, "weight_decay": 1e-5},
     "light_attention": _SHORT_TRAINING,
-    "transformer": _SHORT_TRAINING | {"lr": 1e-3, "keep_best_epoch": True},
+    "transformer": _SHORT_TRAINING | {"lr": 1e-3},
 }
 """Where a classifier's defaults differ from DSMIL's."""
 
@@ -35,13 +35,13 @@ class MilSettings(Section):
     bag: Literal["slide", "patient"] = "slide"
     """With patient, all of a patient's slides form one bag, and get one prediction."""
     epochs: int = Field(40, ge=1)
-    """Passes over the training slides. This default and the next three are DSMIL's: each classifier has its own."""
+    """Passes over the training slides. This default and the next two are DSMIL's: each classifier has its own."""
     lr: float = Field(2e-4, gt=0)
     """Adam's initial learning rate, with cosine decay to a fortieth of it."""
     weight_decay: float = Field(0.05, ge=0)
     """The L2 penalty, added to the gradient."""
-    keep_best_epoch: bool = True
-    """Keep the weights of the epoch with the lowest validation loss, in place of the last ones."""
+    keep_best_epoch: bool | None = None
+    """Keep the epoch with the lowest validation loss, not the last. Default: yes, unless light attention classifies."""
     batch_size: int | None = Field(None, ge=1, le=4096)
     """Bags per step. Default: up to 48, but 1 for dsmil and gated_attention unless the task is survival."""
     sub_bag: int | None = Field(None, ge=0)

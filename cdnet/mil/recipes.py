@@ -46,8 +46,10 @@ def recipes_for(task: Task, sizes: np.ndarray) -> list[Recipe]:
         # A small lesion could be missing from a small sub-bag.
         most = _MAX_SUB_BAG_IN_DETECTION if task.is_detection else _MAX_SUB_BAG
         sub_bag = int(np.clip(math.ceil(np.median(sizes) / 2), _MIN_SUB_BAG, most))
-    shared = mil.model_dump(include={"epochs", "lr", "weight_decay", "decay_attention", "keep_best_epoch", "seed"})
-    recipe = Recipe(mil.classifier, batch_size=batch_size, sub_bag=sub_bag or None, whiten=mil.whiten, **shared)
+    shared = mil.model_dump(include={"epochs", "lr", "weight_decay", "decay_attention", "whiten", "seed"})
+    recipe = Recipe(
+        mil.classifier, batch_size=batch_size, sub_bag=sub_bag or None, keep_best_epoch=task.keeps_best_epoch, **shared
+    )
     if mil.classifier != "auto":
         return [recipe]
     light = replace(recipe, network="light_attention")

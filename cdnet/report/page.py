@@ -55,7 +55,7 @@ def render(findings: Findings, extras: Extras) -> str:
 
 def _training_charts(findings: Findings, training: Training) -> dict[str, object]:
     return {
-        "losses": _loss_chart(training.validation_loss, findings.view.task.mil.keep_best_epoch),
+        "losses": _loss_chart(training.validation_loss, findings.view.task.keeps_best_epoch),
         "pretraining_charts": _pretraining_charts(training.health),
         "feature_maps": _feature_maps(findings),
     }

@@ -111,6 +111,10 @@ class Task(ABC):
         """The number of the network's outputs, C."""
         return 1
 
+    @property
+    def keeps_best_epoch(self) -> bool:
+        return self.mil.keep_best_epoch is not False
+
     @abstractmethod
     def truth(self, labels: Sequence[str]) -> np.ndarray:
         """Returns the labels as numbers, with a row for each."""

@@ -83,6 +83,13 @@ class Classification(TaskWithClasses):
     def outputs(self) -> int:
         return 1 if self.mil.outputs == "one" else len(self.classes)
 
+    @property
+    def keeps_best_epoch(self) -> bool:
+        """Light attention's loss rises from overconfidence, which calibration removes, while its AUC still improves."""
+        if self.mil.keep_best_epoch is None:
+            return self.mil.classifier not in ("auto", "light_attention")
+        return self.mil.keep_best_epoch
+
     def targets(self, truth: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         outputs = self.positive if self.outputs == 1 else np.arange(self.outputs)
         weights = np.ones(len(truth))
