@@ -17,7 +17,7 @@ Layers = dict[str, Tensor]
 """Parameters by their name in the network, each with a first axis for the members."""
 
 _MAX_CPU_ACTIVATIONS = 2**20
-_MAX_GPU_ACTIVATIONS = 2**28
+_MAX_GPU_ACTIVATIONS = 2**27
 _PATCHES_AT_ONCE = 4096
 
 

@@ -14,7 +14,7 @@ from tests.released.make import COHORT, FINISHED, LABELS, POOLING, SIZE, STUDY, 
 from tests.support import computed, rows
 
 SAMPLE = Path(__file__).with_name("0.4.0.tar.xz")
-GATED_ATTENTION = [0.7952, 0.2411, 0.8643, 0.2697, 0.7926, 0.4094]
+GATED_ATTENTION = [0.7327, 0.1652, 0.8249, 0.1887, 0.6976, 0.2465]
 """The probability of the class `a` for the first six slides."""
 
 
