@@ -10,11 +10,13 @@ from cdnet.cohort.confounding import confounded
 from cdnet.cohort.hospitals import ADD_THE_TABLE
 from cdnet.graph.plan import Plan, PlannedSlide
 from cdnet.report.findings import Rows
-from cdnet.statistics.estimate import TITLES
+from cdnet.statistics.estimate import TITLES, Estimate
 from cdnet.tasks.base import Task
 from cdnet.wording import count, examples
 
 FEW_PATIENTS = 30
+_SUSPICIOUS_SCORE = 0.95
+_SUSPICIOUS_ERROR = 3
 _MIN_DEPENDENCE = 0.02
 
 
@@ -75,7 +77,7 @@ def cautions(
     """Yields the warnings at the top of the report. `lost` is the number of slides that were empty or failed."""
     yield from about_covariates(card, found)
     yield from plan.warnings
-    yield from _about_sites(card.task, found, tested)
+    yield from about_sites(card.task, found, tested)
     if overlap := _known_overlap(lineage, tested):
         yield overlap
     if dependence and dependence.share < _MIN_DEPENDENCE:
@@ -92,6 +94,9 @@ def cautions(
         )
     if found.floor and found.classifier != "mean_pooling":
         yield from _about_baseline(card.task, found.floor)
+    error, trivial = (found.by_slide.get(name, Estimate()).value for name in ("mae", "mae_of_median"))
+    if error and trivial and error > _SUSPICIOUS_ERROR * trivial:
+        yield "The errors far exceed the labels' own spread. Check that they are in the unit that the model learnt."
     if lost:
         yield f"The results leave out {count(lost, 'slide')} that had no tissue or could not be processed."
 
@@ -111,7 +116,12 @@ def about_covariates(card: ModelCard, found: Assessment) -> Iterator[str]:
             f"The covariates alone ({names}) score above the image features alone: {title} {scores}. "
             f"The difference is {difference}{doubt}."
         )
-    if not clinical.lead:
+    if (clinical.metrics[metric].value or 0) > _SUSPICIOUS_SCORE:
+        yield "The covariates alone all but give the label. Check that none is derived from it, or known only later."
+    if clinical.lead and (clinical.lead[metric].high or 0) < 0:
+        loss = clinical.lead[metric]
+        yield f"The model does worse than the covariates alone. Adding the features changes the {title} by {loss}."
+    elif not clinical.lead:
         yield "The image features add nothing to the covariates: the predictions are the same without them."
     elif clinical.lead[metric].value is not None and not _model_beats(clinical, metric):
         yield (
@@ -178,7 +188,7 @@ def about_detail(found: Dependence | None) -> str:
     )
 
 
-def _about_sites(task: Task, found: Assessment, tested: Sequence[PlannedSlide]) -> Iterator[str]:
+def about_sites(task: Task, found: Assessment, tested: Sequence[PlannedSlide]) -> Iterator[str]:
     metric = task.metric
     title = TITLES[metric]
     if found.site_alone and (found.site_alone.metrics[metric].low or 0) > task.CHANCE:

@@ -8,7 +8,7 @@ import numpy as np
 
 from cdnet.artifacts.assessing import strata_of
 from cdnet.artifacts.assessment import Assessment
-from cdnet.artifacts.cautions import about_covariates, about_pretraining, about_training
+from cdnet.artifacts.cautions import about_covariates, about_pretraining, about_sites, about_training
 from cdnet.artifacts.lineage import Lineage
 from cdnet.artifacts.model import REFERENCE, ModelCard
 from cdnet.artifacts.run_features import features_of
@@ -64,6 +64,7 @@ def complete(
 
     # The card names no slide or patient, because it is shared with the model.
     cautions = list(about_covariates(card, found))
+    cautions += about_sites(card.task, found, list(compress(slides, is_tested)))
     cautions += about_pretraining(Lineage.at(str(folder)), list(compress(slides, is_tested)))
     if unjudged:
         cautions.append(f"The features {UNJUDGED}. Embed the slides again, and train on those features.")

@@ -24,6 +24,12 @@ _OTHER_SCORES = {
 }
 """The result's keys that also hold the main metric, each with the words after its figure."""
 _SHORT_TITLES = TITLES | {"kappa": "Kappa"}
+_WHY_UNDEFINED = {
+    "auc": "a class has no test slide",
+    "kappa": "the test slides all have one grade",
+    "pearson_r": "the test slides are too few or too alike",
+    "c_index": "no test slide has an event while another is still followed",
+}
 _COMPUTE = {"devices": "on", "precisions": "in", "decoders": "decoded by"}
 _OUTPUTS = {
     "slides": "Slides",
@@ -108,10 +114,10 @@ def _scores(result: dict[str, Any]) -> Iterator[str]:
 def _headline(result: dict[str, Any]) -> Iterator[str]:
     main, *others = TASKS[result["task"]].HEADLINE
     metrics = {name: Estimate(**estimate) for name, estimate in result["metrics"].items()}
-    why = ": a class has no test slide" if main == "auc" and metrics[main].value is None else ""
+    why = f": {_WHY_UNDEFINED[main]}" if metrics[main].value is None else ""
     yield _line(_SHORT_TITLES[main], f"{metrics[main]}{why}")
     for key, remark in _OTHER_SCORES.items():
-        if key in result:
+        if key in result and result[key][main]["value"] is not None:
             yield _line("", f"{Estimate(**result[key][main])} {remark}")
     for name in others:
         yield _line(_SHORT_TITLES[name], metrics[name])

@@ -27,7 +27,7 @@ def check_columns(sheets: Sequence[Sheet], settings: CohortSettings) -> None:
     found = set(map(normalize_column, titles))
     for name, setting in settings.clinical_columns.items():
         if normalize_column(name) not in found:
-            remedy = "Correct the setting, or add a sheet that has the column with another --labels."
+            remedy = "Add the column, or a sheet that has it with another --labels. If you set that name, check it."
             raise Refusal(
                 f"cohort.{setting} needs a column {name!r}, but there is none in "
                 f"{examples([sheet.name for sheet in sheets])}. "

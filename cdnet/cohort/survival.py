@@ -109,9 +109,12 @@ def _read_events(cells: dict[str, Row], settings: CohortSettings, notes: list[st
         happened = _listed_events(texts, settings)
     else:
         happened = {text: _is_event(text, cells[text], column, texts) for text in texts}
-    events = examples([text for text in texts if happened[text]]) or "nothing"
-    censored = examples([text for text in texts if not happened[text]]) or "nothing"
-    notes.append(f"In the column {column!r}, {events} means an event and {censored} means censored.")
+    meanings = []
+    for meaning, is_event in (("an event", True), ("censored", False)):
+        if values := [text for text in texts if happened[text] == is_event]:
+            meanings.append(f"{examples(values)} means {meaning}")
+    if meanings:
+        notes.append(f"In the column {column!r}, {' and '.join(meanings)}.")
     return happened
 
 

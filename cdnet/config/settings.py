@@ -50,8 +50,6 @@ class Settings(Section):
         named = [bool(self.cohort.time_column), bool(self.cohort.event_column)]
         if self.task.kind == "survival" and not all(named):
             raise ValueError("task.kind=survival needs both cohort.time_column and cohort.event_column")
-        if self.task.kind != "survival" and any(named):
-            raise ValueError("cohort.time_column and cohort.event_column are for survival, so set task.kind=survival")
         if all(named) and str(self.cohort.time_column).casefold() == str(self.cohort.event_column).casefold():
             raise ValueError("cohort.time_column and cohort.event_column must be two different columns")
         if self.cohort.event_values and self.task.kind != "survival":

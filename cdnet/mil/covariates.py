@@ -1,7 +1,8 @@
 """Turning covariates, such as age and stage, into numbers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from cdnet.errors import Refusal
 from cdnet.wording import examples
 
 _MAX_CATEGORIES = 100
+_MAX_RANGES_AWAY = 5
 
 Clinical = Mapping[str, str | None]
 """A slide's values, by column. None is a missing value."""
@@ -22,6 +24,32 @@ class Covariate:
     name: str
     categories: tuple[str, ...] = ()
     """Empty for a number."""
+    limits: tuple[float, float] | None = None
+    """The lowest and highest number that the model learnt from."""
+
+    def doubt(self, value: str | None) -> str | None:
+        """Returns why a prediction from this value should be flagged, if it should."""
+        if value is None:
+            return f"no value for {self.name}, so the training average was used"
+        if self.limits and not self.limits[0] <= float(value) <= self.limits[1]:
+            return "{} is {}, outside the training range of {:g} to {:g}".format(self.name, value, *self.limits)
+        return None
+
+    def check_unit(self, value: str | None, slide_id: str) -> None:
+        """Refuses a number that lies so far from those of training that it must be in another unit."""
+        if not (value and self.limits):
+            return
+        low, high = self.limits
+        if abs(float(value) - (low + high) / 2) > _MAX_RANGES_AWAY * (high - low) > 0:
+            raise Refusal(
+                f"Slide {slide_id} has the {self.name} {value}, but the model learnt from {low:g} to {high:g}. "
+                "Give it in the same unit as in training, or leave it empty."
+            )
+
+    def learnt_from(self, slides: Sequence[Clinical]) -> Self:
+        """Returns the covariate with the limits of these slides."""
+        numbers = [float(value) for slide in slides if not self.categories and (value := slide.get(self.name))]
+        return replace(self, limits=(min(numbers), max(numbers))) if numbers else self
 
     def encode(self, value: str | None, slide_id: str) -> list[float]:
         if value is None:

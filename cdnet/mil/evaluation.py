@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ from cdnet.checkpoints import Checkpoints
 from cdnet.cohort.splits import Case, Scheme
 from cdnet.mil.bags import Bags
 from cdnet.mil.batches import Batches
-from cdnet.mil.blending import blend
+from cdnet.mil.blending import add_to_covariates, blend
 from cdnet.mil.ensemble import COVARIATES, MEAN_POOLING, MODEL, Ensemble
 from cdnet.mil.fitting import Fit, fit
 from cdnet.mil.folds import OuterFold, in_any_development, in_any_test, outer_folds
@@ -173,18 +172,15 @@ class _Trainer:
             validated = members[own].validates.any(0)
             parts = members[own].out_of_fold(logits[:, own])[:, validated]
 
-            blended = partial(_blended, self._task, parts, self._truth[validated])
-            shares = {MODEL: blended(of_features), "floor": only[networks]}
+            truth = self._truth[validated]
+            features = blend(self._task, np.tensordot(of_features, parts, 1), truth) @ of_features
+            shares = {MODEL: features, "floor": only[networks]}
             if self._covariates is not None:
-                shares |= {"features_alone": shares[MODEL], "clinical_alone": only[-1]}
-                shares[MODEL] = blended(np.array([shares[MODEL], only[-1]]))
+                shares |= {"features_alone": features, "clinical_alone": only[-1]}
+                both = np.array([features, only[-1]])
+                shares[MODEL] = add_to_covariates(self._task, np.tensordot(both, parts, 1), truth) @ both
             by_member += [shares] * own.sum()
         return {name: np.stack([shares[name] for shares in by_member], 1) for name in by_member[0]}
-
-
-def _blended(task: Task, parts: np.ndarray, truth: np.ndarray, candidates: np.ndarray) -> np.ndarray:
-    """Returns the best positive mix of the `candidates`. Each is a set of shares, (G,), of `parts`, (G, B, C)."""
-    return blend(task, np.tensordot(candidates, parts, 1), truth) @ candidates
 
 
 def _method(task: Task, truth: np.ndarray, folds: Sequence[OuterFold], members: Members, logits: np.ndarray) -> Method:

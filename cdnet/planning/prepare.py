@@ -19,7 +19,7 @@ from cdnet.planning import split
 from cdnet.planning.confounders import check_confounders
 from cdnet.planning.encoder_policy import apply_encoder_policy
 from cdnet.planning.model_choice import choose_model
-from cdnet.planning.request import Request, new_plan
+from cdnet.planning.request import Request, new_plan, refuse_survival_columns
 from cdnet.planning.sheets import caution, clinical_values, label_column_for
 from cdnet.planning.targets import for_each_target, read_for_each_target, require_one_target, rows_for_all_targets
 from cdnet.planning.task_checks import check_covariates_given, check_task
@@ -146,6 +146,7 @@ def _take_model(run: Run, request: Request) -> ModelCard:
     plan = run.plan
     plan.model, card, plan.target = choose_model(run, request)
     plan.settings = card.settings_for_sheets(plan.settings)
+    refuse_survival_columns(plan.settings)
     if card.covariates and not request.sheets:
         raise Refusal(
             f"The model also uses {examples(plan.settings.cohort.covariates)}. "
@@ -176,4 +177,9 @@ def _tell_of_labels(run: Run) -> None:
         run.note(f"The predictions are scored against the column {column!r}.")
     else:
         names = " or ".join(map(repr, dict.fromkeys([run.plan.target or column, column])))
-        caution(run, f"The sheet has no labels in a column {names}, so there are no metrics.")
+        settings = "cohort.label_column"
+        if run.settings.task.kind == "survival":
+            settings = "cohort.time_column and cohort.event_column"
+        caution(
+            run, f"The sheet has no labels in a column {names}, so there are no metrics. For others, set {settings}."
+        )

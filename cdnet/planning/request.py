@@ -57,6 +57,8 @@ def new_plan(request: Request) -> Plan:
     if request.shards < 1:
         raise Refusal(f"A run needs at least one shard, not {request.shards}.")
     check_targets(request.settings)
+    if request.goal != "predict":  # A model brings its own kind of task.
+        refuse_survival_columns(request.settings)
     study = _study(request) if request.goal == "study" else None
     given = study.given if study else request.encoders
     plan = Plan(
@@ -76,6 +78,11 @@ def new_plan(request: Request) -> Plan:
     elif request.sheets and plan.trains:
         plan.targets = [PlannedTarget(name=name) for name in names]
     return plan
+
+
+def refuse_survival_columns(settings: Settings) -> None:
+    if settings.task.kind != "survival" and (settings.cohort.time_column or settings.cohort.event_column):
+        raise Refusal("cohort.time_column and cohort.event_column are for survival, so set task.kind=survival.")
 
 
 def _study(request: Request) -> StudyDesign:

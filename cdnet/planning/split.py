@@ -19,6 +19,7 @@ from cdnet.planning.projects import Project, choose_project, default_projects
 from cdnet.planning.sheets import caution
 from cdnet.planning.site_checks import refuse_split_by_project_codes, warn_about_sites
 from cdnet.planning.targets import for_each_target
+from cdnet.planning.task_checks import check_threshold
 from cdnet.tasks import TASKS
 from cdnet.wording import count, examples
 
@@ -122,6 +123,8 @@ def _tell_of_split(run: Run) -> None:
     assert run.plan.scheme
     run.note(f"{_summary(_strata_of(run), run.plan.scheme)}; project {run.plan.project}.")
     warn_about_sites(run, _cases(run), run.plan.scheme)
+    if "evaluation" in run.plan.phases:
+        check_threshold(run)
 
 
 def exclude_test_slides(run: Run, project: str | None) -> None:
@@ -226,7 +229,10 @@ def _earlier_assignments(
 
 
 def _summary(cases: Sequence[Case], scheme: Scheme) -> str:
-    classes = [f"{number:,} {label}" for label, number in sorted(Counter(case.label for case in cases).items())]
+    classes = [
+        f"{number:,} with {label}" if label[0] in "-0123456789" else f"{number:,} {label}"
+        for label, number in sorted(Counter(case.label for case in cases).items())
+    ]
     patients = count(len({case.patient for case in cases}), "patient")
     text = f"{count(len(cases), 'labelled slide')} ({examples(classes)}) of {patients}, split {scheme}"
     tested = sum(case.side == "test" for case in cases)

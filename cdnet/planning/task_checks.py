@@ -28,7 +28,25 @@ def check_task(run: Run, labelled: Sequence[PlannedSlide]) -> None:
             caution(run, f"The covariate {text}")
 
 
+def check_threshold(run: Run) -> None:
+    """Warns if the validation slides are too few to fix a threshold for the stated sensitivity or specificity."""
+    settings = run.settings.task
+    recall = settings.sensitivity or settings.specificity
+    if not recall:
+        return
+    cases = [slide.case for slide in run.plan.slides if slide.case]
+    positive = task_for(cases, run.settings).positive_class
+    validation = [case for case in cases if case.validates] or [case for case in cases if case.side != "test"]
+    found = sum((case.label == positive) == bool(settings.sensitivity) for case in validation)
+    if found / (found + 1) < recall:
+        name = "sensitivity" if settings.sensitivity else "specificity"
+        text = f"A {name} of {recall:g} cannot be fixed on only {count(found, 'validation slide')} of that class."
+        caution(run, f"{text} New slides can be expected to reach {found / (found + 1):.2f}.")
+
+
 def check_covariates_given(run: Run, card: ModelCard) -> None:
     """Refuses a value that the model cannot read."""
     for slide in run.plan.slides:
         covariates_of_bag([slide], card.covariates)
+        for covariate in card.covariates:
+            covariate.check_unit(slide.clinical.get(covariate.name), slide.slide_id)

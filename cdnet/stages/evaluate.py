@@ -169,7 +169,7 @@ def _evaluate(
         task_settings=task.settings,
         classes=list(task.classes),
         sheet_settings=_sheet_settings(run),
-        covariates=covariates,
+        covariates=[each.learnt_from([slide.clinical for slide in _training_slides(slides)]) for each in covariates],
         calibration=own.calibration,
         baselines={name: method.calibration for name, method in baselines.items()},
         mil=task.mil,

@@ -226,9 +226,9 @@ def _score(
         votes /= votes.sum(1, keepdims=True)
         in_regions = features_of(run).in_regions(group[0].slide_id)
         trusts[index] = checks.apply(bag, score.attention, votes[1:], votes[0].argmax(), in_regions)
-        missing = [each.name for each in card.covariates if not any(slide.clinical.get(each.name) for slide in group)]
-        if missing:
-            trusts[index].reasons.append(f"no value for {' or '.join(missing)}, so the training average was used")
+        for covariate in card.covariates:
+            value = next(filter(None, (slide.clinical.get(covariate.name) for slide in group)), None)
+            trusts[index].reasons.extend(filter(None, [covariate.doubt(value)]))
         run.progress("predict", len(trusts), len(groups))
     bag_of = bag_of_each(slides, groups)
     methods = {name: task.predict(calibration, logits[name][bag_of]) for name, calibration in calibrations.items()}

@@ -87,6 +87,13 @@ class Task(ABC):
                     f"There are too few patients to split {scheme}: {count(len(training), 'slide')} for training and "
                     f"{len(cases) - len(training):,} for testing. Add patients."
                 )
+            for name, validates in (("training", False), ("validation", True)):
+                labels = [case.label for case in training if case.validates == validates]
+                try:
+                    if labels:
+                        cls.strata(labels)
+                except Refusal as refusal:
+                    raise Refusal(f"The {name} set is too small when the cohort is split {scheme}. {refusal}") from None
             validation_folds(cls.stratified(training), scheme.by, max_folds=2, seed=0)
 
     def asks_the_same(self, other: Task) -> bool:

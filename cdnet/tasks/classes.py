@@ -38,7 +38,7 @@ class TaskWithClasses(Task):
                 return replace(case, label=name)
         raise Refusal(
             f"Slide {case.slide_id} has the label {case.label}; the model knows {examples(self.classes, 20)}. "
-            "Correct the label, or leave it empty."
+            "Correct the label, rename it with cohort.merge_labels, or leave it empty."
         )
 
     @classmethod

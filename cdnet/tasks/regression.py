@@ -31,7 +31,7 @@ class Regression(Task):
         """Divides the numbers into two to five ranges of about equal size."""
         values = np.array(labels, float)
         if len(set(labels)) < 2:
-            raise Refusal("Regression needs labels that vary, but all the usable slides have the same number.")
+            raise Refusal("Regression needs labels that vary, but all these slides have the same number.")
         borders = _borders(values)
         between = (f"{low:g} to {high:g}" for low, high in pairwise(borders))
         names = [f"up to {borders[0]:g}", *between, f"above {borders[-1]:g}"]

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 HIGH_RISK, LOW_RISK = "high risk", "low risk"
-_MIN_IN_STRATUM = 10
+_MIN_IN_STRATUM = 5
 _MIN_BATCH = 4
 _OUT_OF_RISK_SET = -1e4
 """Stands for the logarithm of 0, which would make gradients undefined."""
@@ -50,13 +50,13 @@ class Survival(Task):
         times, events = _times_and_events(labels).T
         if len(set(times[events == 1])) < 2:
             raise Refusal(
-                f"Survival needs events at two or more times, but the usable slides have "
-                f"{count(int(events.sum()), 'event')}. Check cohort.event_column: an event is 1, and censoring 0."
+                f"Survival needs events at two or more times. These slides have {count(int(events.sum()), 'event')}. "
+                "Add patients, or check cohort.event_column: an event is 1, and censoring 0."
             )
-        if (events == 0).sum() >= _MIN_IN_STRATUM:
+        if (events == 0).sum() >= min(_MIN_IN_STRATUM, events.sum()):
             return ["event" if event else "censored" for event in events]
         middle = np.median(np.unique(times[events == 1]))
-        return ["early" if time <= middle else "late" for time in times]
+        return ["early event" if is_early else "late or censored" for is_early in (times <= middle) & (events == 1)]
 
     @classmethod
     def contradicts(cls, known: str, label: str) -> bool:
@@ -120,7 +120,7 @@ class Survival(Task):
         return SurvivalSample(times, events.astype(bool), risks, table["patient_id"].to_pylist())
 
     def describe(self, row: Row) -> str:
-        return f"{row['predicted']} (hazard ratio {np.exp(row['risk']):.2f})"
+        return f"{row['predicted']} (hazard ratio {np.exp(min(row['risk'], 700)):.3g})"
 
     def errors(self, rows: Sequence[Row]) -> list[float]:
         """Ranks early events with a low risk first, together with long survival despite a high risk."""

@@ -13,7 +13,7 @@ from cdnet.config.evaluation import MilSettings
 from cdnet.config.settings import load_settings
 from cdnet.mil import bags as bags_module
 from cdnet.mil import batches, fitting, linear, stack, stepping
-from cdnet.mil.blending import blend
+from cdnet.mil.blending import add_to_covariates, blend
 from cdnet.mil.networks import NETWORKS
 from cdnet.mil.recipes import recipes_for
 from cdnet.tasks.classification import Classification
@@ -168,15 +168,22 @@ def test_a_blend_prefers_the_part_that_predicts():
     assert shares[0] == pytest.approx(0.5**0.5, abs=0.05) and 0 < shares[1] < 0.05
 
 
+def test_features_must_earn_their_share_beside_the_covariates():
+    features, covariates = logits = np.random.default_rng(0).normal(0, 0.5, (2, 2000, 1))
+    assert add_to_covariates(Regression(), logits[:, :5], features[:5, 0])[1] > 0.8
+    shares = add_to_covariates(Regression(), logits, (features + covariates)[:, 0])
+    assert shares[0] == pytest.approx(shares[1], rel=0.05)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "epochs"), [("dsmil", 40), ("gated_attention", 6), ("light_attention", 60)])
+@pytest.mark.parametrize(("kind", "epochs"), [("dsmil", 20), ("gated_attention", 3), ("light_attention", 40)])
 def test_attention_finds_the_twentieth_of_patches_that_decides_the_class(kind, epochs):
     rng, labels = np.random.default_rng(0), np.arange(160) % 2
     bags = rng.normal(size=(160, 60, 128)).astype(np.float32)
     bags[labels == 1, :3, :32] += 2
     bags[..., -1] = 7  # a constant feature
     members = members_of(np.arange(160) // 2 % 4, 1)
-    fitted = fit_classes(bags, labels, members, classifier=kind, epochs=epochs, outputs="one")
+    fitted = fit_classes(bags, labels, members, classifier=kind, epochs=epochs, outputs="one", batch_size=8, lr=2e-3)
     held = bags[members.validates[0] & (labels == 1)]
     assert np.mean([fitted.stack.score(bag, np.arange(1))[1][0, :3].sum() for bag in held]) > 0.5  # Flat gives 0.05.
 

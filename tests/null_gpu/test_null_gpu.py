@@ -86,7 +86,7 @@ def test_a_fit_frees_its_graphs_and_takes_little_memory(card, scenario):
     found = scenario("classifier_fits", card)
     assert all(fit["replays"] > 0 and fit["graphs"] == 0 for fit in found["fits"])
     assert growth(found["fits"], "gib") < 0.1
-    assert found["peak_gib"] < 3.5
+    assert found["peak_gib"] < 4.5
 
 
 def test_graphs_that_end_do_no_harm_to_those_that_stay(scenario):

@@ -123,7 +123,11 @@ def test_numbers_fall_into_two_to_five_ordered_strata_whatever_their_ties(values
 
 
 def test_survival_needs_events_and_copes_without_censoring():
-    assert set(Survival.strata([survival_label(time, True) for time in range(9)])) == {"early", "late"}
+    assert set(Survival.strata([survival_label(time, True) for time in range(9)])) == {
+        "early event",
+        "late or censored",
+    }
+    assert Survival.strata(["1", "2", "3", *["4+"] * 4]).count("event") == 3
     with pytest.raises(Refusal, match="an event is 1"):
         Survival.strata([survival_label(time, False) for time in range(9)])
 

@@ -167,3 +167,25 @@ def test_every_setting_of_the_question_changes_the_evaluations_key(lab, monkeypa
         key("survival", cohort__time_column="purity"),
     ]
     assert len(set(keys)) == len(keys) and key("survival") in keys
+
+
+def test_new_slides_may_rename_the_outcome_but_not_change_a_covariates_unit(lab):
+    model = lab.evaluate("survival", mil__classifier="mean_pooling", cohort__covariates=["age"]).model
+    lab.rows = [{{"days": "months", "dead": "status"}.get(key, key): row[key] for key in row} for row in lab.rows]
+    lab.rows[2]["age"] = 12
+    renamed = {"cohort.time_column": "months", "cohort.event_column": "status"}
+    result = lab.call(lambda **given: cdnet.predict(model, **given), renamed)
+    assert result.metrics["c_index"].value > 0.75
+    assert "age is 12, outside the training range" in result.flagged[lab.rows[2]["slide_id"]]
+    lab.rows[2]["age"] = 60 * 365
+    with pytest.raises(cdnet.Refusal, match="same unit as in training"):
+        lab.predict(model)
+
+
+def test_a_validation_set_that_is_too_small_is_named(lab):
+    for row in lab.rows:
+        row["split"] = {0: "test", 1: "train" if row["dead"] else "val"}.get(int(row["patient_id"][1:]) % 3, "train")
+    with pytest.raises(cdnet.Refusal, match=r"validation set is too small .* have 0 events"):
+        lab.evaluate("survival")
+    result = lab.evaluate("classification", mil__classifier="mean_pooling", task__sensitivity=0.95)
+    assert "A sensitivity of 0.95 cannot be fixed on only" in Path(result.report).read_text()
