@@ -154,11 +154,12 @@ class _Trainer:
         for index in range(len(self._bags)):
             bag = self._bags[index]
             covariates = None if self._covariates is None else self._covariates[index]
-            groups = [own for own in (members.validates[:, index], tests[:, index]) if own.any()]
-            for chosen in groups or [np.ones(len(members), bool)]:
-                score = ensemble.score(bag, chosen, covariates)
-                logits[:, chosen, index] = score.by_part
-                spreads[index] = score.attention_spread
+            chosen = members.validates[:, index] | tests[:, index]
+            if not chosen.any():  # A slide that the sheet gives for training is validated by no member.
+                chosen[:] = True
+            score = ensemble.score(bag, chosen, covariates)
+            logits[:, chosen, index] = score.by_part
+            spreads[index] = score.attention_spread
         return logits, spreads
 
     def _shares(self, logits: np.ndarray, members: Members, networks: int) -> dict[str, np.ndarray]:

@@ -128,10 +128,11 @@ class _Training:
         self.stack.network.train()
         for indices in np.array_split(order, math.ceil(len(order) / recipe.batch_size)):
             batch = self._batches.take(indices, recipe.sub_bag, rng)
-            if learning := np.flatnonzero(self._members.trains[:, indices].any(1) & active).tolist():
+            learns = self._members.trains[:, indices] & active[:, None]
+            if learns.any():
                 columns = self._on_device(indices)
                 labels = (part.index_select(1, columns) for part in (self._targets, self._training_weights))
-                self._stepper.train(tuple(learning), Step(*batch, *labels))
+                self._stepper.train(learns, Step(*batch, *labels))
 
     def _validate(self, member: int) -> Tensor:
         """Returns the member's loss on all its validation bags together, as Cox's loss needs."""

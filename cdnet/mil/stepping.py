@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.func import vmap
@@ -33,6 +34,10 @@ class Step(NamedTuple):
     """(K, B, T)."""
     weights: Tensor
     """(K, B). It is 0 for a bag that the member does not train on."""
+
+    def select(self, bags: Tensor) -> "Step":
+        bags = bags.to(self.features.device)
+        return Step(*(part.index_select(axis, bags) for part, axis in zip(self, (0, 0, 1, 1), strict=True)))
 
 
 class _ModelBatch(NamedTuple):
@@ -70,11 +75,15 @@ class Stepper:
         self._gradients = torch.empty_like(weights)
         self._known: dict[MemberIndices, _ModelBatch] = {}
 
-    def train(self, members: MemberIndices, step: Step) -> None:
-        turns = math.ceil(len(members) / self._stack.most_members(step.features))
-        for first in range(turns):
-            batch = self._batch(members[first::turns])
-            self._adam(batch.state, self._gradient(batch.rows, step))
+    def train(self, learns: np.ndarray, step: Step) -> None:
+        """`learns`, (K, B), says which members learn from which bags of the step."""
+        members = np.flatnonzero(learns.any(1))
+        for some in np.array_split(members, math.ceil(len(members) / self._stack.most_members(step.features))):
+            # Neighbouring members share an outer fold, so none of them needs that fold's test bags.
+            needed = np.flatnonzero(learns[some].any(0))
+            own_step = step if len(needed) == learns.shape[1] else step.select(torch.from_numpy(needed))
+            batch = self._batch(tuple(some.tolist()))
+            self._adam(batch.state, self._gradient(batch.rows, own_step))
 
     def _batch(self, members: MemberIndices) -> _ModelBatch:
         if members not in self._known:
@@ -135,11 +144,12 @@ class RecordedStepper(Stepper):
         self._inputs: dict[tuple[int, int], Step] = {}
         self._recordings: dict[tuple[int, int, int], _Recording] = {}
 
-    def train(self, members: MemberIndices, step: Step) -> None:
+    def train(self, learns: np.ndarray, step: Step) -> None:
+        members = tuple(np.flatnonzero(learns.any(1)).tolist())
         bags, patches = step.mask.shape
         # A large batch keeps the GPU busy, and its graph would be too big.
         if bags * patches > _MAX_RECORDED_PATCHES or len(members) > self._stack.most_members(step.features):
-            super().train(members, step)
+            super().train(learns, step)
             return
         multiple = max(64 // bags, 2 ** patches.bit_length() // 4, 1)
         shape = bags, math.ceil(patches / multiple) * multiple

@@ -202,6 +202,7 @@ def _evaluate(
     found.feature_map = feature_map(bags.moments[0][bag_of], slides)
     (folder / assessment.FILE).write_bytes(found.dump())
 
-    score = done.model.ensemble.score
+    # One outer fold's members attend much as all of them do, at a fraction of the cost.
+    score = partial(done.model.ensemble.score, members=done.model.fold_of == 0)
     model_card.complete(folder / MODEL, run, slides, bags, bag_cases, found, lambda bag: score(bag).attention)
     return found.results()
