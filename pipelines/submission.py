@@ -128,7 +128,6 @@ def _as_pairs(settings: Settings, preset: str, config: Path | None, typed: Seque
     defaults = dict(flatten(load_settings(preset).model_dump(mode="json")))
     typed_keys = {key for pair in typed for key in read_pair(pair, Settings.model_fields, defaults)}
     given_keys = typed_keys | (read_file(config, defaults).keys() if config else set())
-    typed_keys |= {"task.kind"} if "kind" in settings.task.model_fields_set else set()  # It may be from --config.
     pairs = []
     for key, value in flatten(settings.model_dump(mode="json")):
         # Here a default differs from the same value given: each classifier has its own, and a kind confirms the labels.

@@ -140,5 +140,5 @@ def test_a_vital_status_is_refused_or_warned_of(tmp_path, title, labels):
 @pytest.mark.parametrize("pairs", [[], ["task.kind=classification"]])
 def test_only_the_users_own_choice_of_task_reaches_a_saved_file_and_a_cluster(tmp_path, pairs):
     (tmp_path / "c.yaml").write_text(as_yaml(load_settings("tiny", pairs=pairs)))
-    sent = _as_pairs(load_settings("tiny", tmp_path / "c.yaml"), "tiny", [])
+    sent = _as_pairs(load_settings("tiny", tmp_path / "c.yaml"), "tiny", tmp_path / "c.yaml", [])
     assert ("kind" in load_settings("tiny", pairs=shlex.split(sent)).task.model_fields_set) == bool(pairs)

@@ -11,12 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cdnet.artifacts.cautions import about_scanners
-from cdnet.cohort.splits import Case
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
-from cdnet.graph.plan import PlannedSlide
 from cdnet.planning.prepare import prepare
-from cdnet.planning.request import Request, new_plan
+from cdnet.planning.request import Request
 from tests.cohort.checking import check, column
 from tests.support import write_sheet
 
@@ -191,10 +189,9 @@ def test_frozen_sections_that_follow_the_class_are_pointed_out(tmp_path):
     assert "a frozen section is found in 20 of the 20 b slides" in result["warnings"][0]
 
 
-def test_a_resolution_that_follows_the_class_is_pointed_out(tmp_path):
-    plan = new_plan(Request("run", str(tmp_path), load_settings()))
-    plan.slides = [PlannedSlide(slide_id=s, content=s, case=Case(s, s, c)) for s, c in zip(SLIDES, LABELS, strict=True)]
+def test_a_resolution_that_follows_the_class_is_pointed_out():
+    labels = dict(zip(SLIDES, LABELS, strict=True))
     by_class = [{"slide_id": s, "mpp": 0.25 if c == "a" else 0.5} for s, c in zip(SLIDES, LABELS, strict=True)]
     mixed = [{"slide_id": s, "mpp": (0.25, 0.5)[n % 2]} for n, s in enumerate(SLIDES)]
-    assert "0.25 µm per pixel is found in 20 of the 20 a slides" in about_scanners(plan, by_class)[0]
-    assert not about_scanners(plan, mixed)
+    assert "0.25 µm per pixel is found in 20 of the 20 a slides" in about_scanners(labels, by_class)[0]
+    assert not about_scanners(labels, mixed)
