@@ -15,6 +15,7 @@ from cdnet.mil import bags as bags_module
 from cdnet.mil import batches, fitting, linear, stack, stepping
 from cdnet.mil.blending import add_to_covariates, blend
 from cdnet.mil.networks import NETWORKS
+from cdnet.mil.networks.base import Dropout
 from cdnet.mil.recipes import recipes_for
 from cdnet.tasks.classification import Classification
 from cdnet.tasks.regression import Regression
@@ -35,7 +36,7 @@ def logits(fitted, bags):
 
 @pytest.fixture
 def no_dropout(monkeypatch):
-    monkeypatch.setattr(torch.nn.Dropout, "forward", lambda self, x: x)
+    monkeypatch.setattr(Dropout, "forward", lambda self, x: x)
 
 
 @pytest.mark.gpu

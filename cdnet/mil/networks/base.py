@@ -3,6 +3,7 @@
 from math import inf
 from typing import ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 
@@ -46,6 +47,13 @@ class MilNetwork(nn.Module):
     def forward(self, features: Tensor, mask: Tensor) -> Scores:
         """Scores standardised `features`, (B, N, F). `mask`, (B, N), is false for rows that only pad a bag."""
         raise NotImplementedError
+
+
+class Dropout(nn.Dropout):
+    """On a CPU, comparing uniform numbers is several times as fast as the Bernoulli draws of torch's own dropout."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * (torch.rand_like(x) >= self.p) / (1 - self.p) if self.training else x
 
 
 def make_orthogonal(network: nn.Module) -> None:

@@ -7,7 +7,7 @@ A narrow hidden layer is pooled beside the features. As in nnMIL, each step sees
 import torch
 from torch import Tensor, nn
 
-from cdnet.mil.networks.base import MilNetwork, Scores, over_patches
+from cdnet.mil.networks.base import Dropout, MilNetwork, Scores, over_patches
 
 HIDDEN = 64
 GATE = 32
@@ -19,11 +19,11 @@ class LightAttention(MilNetwork):
 
     def __init__(self, width: int, outputs: int) -> None:
         super().__init__(width, outputs)
-        self.feature_dropout = nn.Dropout(0.4)
+        self.feature_dropout = Dropout(0.4)
         self.hidden = nn.Linear(width, HIDDEN)
         self.gates = nn.Linear(width, 2 * GATE)
         self.attention = nn.Linear(GATE, 1)
-        self.dropout = nn.Dropout(0.25)
+        self.dropout = Dropout(0.25)
         self.bag = nn.Linear(width + HIDDEN, outputs)
 
     def forward(self, features: Tensor, mask: Tensor) -> Scores:

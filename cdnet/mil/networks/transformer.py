@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cdnet.mil.networks.base import MilNetwork, Scores, over_patches
+from cdnet.mil.networks.base import Dropout, MilNetwork, Scores, over_patches
 
 WIDTH = 64
 HEADS = 4
@@ -26,7 +26,7 @@ class Transformer(MilNetwork):
         self.blocks = nn.ModuleList(Block() for _ in range(BLOCKS))
         self.norm = nn.LayerNorm(WIDTH)
         self.attention = nn.Linear(WIDTH, 1)
-        self.dropout = nn.Dropout(0.25)
+        self.dropout = Dropout(0.25)
         self.bag = nn.Linear(WIDTH, outputs)
 
     def forward(self, features: Tensor, mask: Tensor) -> Scores:
