@@ -1,6 +1,7 @@
 """K copies of one network that run together, each with its own weights and its own standardisation."""
 
 import math
+import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +20,8 @@ Layers = dict[str, Tensor]
 _MAX_CPU_ACTIVATIONS = 2**20
 _MAX_GPU_ACTIVATIONS = 2**27
 _PATCHES_AT_ONCE = 4096
+_ONE_CALL_AT_A_TIME = threading.Lock()
+"""`functional_call` puts the weights into the shared network while it runs, and heat maps are drawn in threads."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,8 @@ class Stack:
         def one(own_layers: Layers, standardisation: Standardisation) -> Scores:
             return functional_call(self.network, own_layers, (standardisation.apply(features), mask), tie_weights=False)
 
-        return vmap(one, randomness="different")(layers, self.standardisation.select(members))
+        with _ONE_CALL_AT_A_TIME:
+            return vmap(one, randomness="different")(layers, self.standardisation.select(members))
 
     def most_members(self, features: Tensor) -> int:
         """Returns how many members may read a batch at once. The limit keeps memory from growing with K."""

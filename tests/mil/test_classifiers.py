@@ -1,6 +1,7 @@
 """The networks, their ensembles and their stored files."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import get_args
 
@@ -127,3 +128,10 @@ def test_a_version_1_classifier_scores_as_it_did(tmp_path):
     save_file(tensors, tmp_path / "c", {"cdnet": json.dumps({"version": 99, "classifier": "new"})})
     with pytest.raises(Refusal, match="version"):
         classifier_file.load(tmp_path / "c")
+
+
+def test_threads_may_score_with_one_ensemble_as_heat_maps_do():
+    ensemble, bags = random_ensemble("dsmil"), torch.randn(60, 200, 12).numpy()
+    with ThreadPoolExecutor(4) as pool:
+        together = [score.logits for score in pool.map(ensemble.score, bags)]
+    np.testing.assert_array_equal(together, [ensemble.score(bag).logits for bag in bags])
