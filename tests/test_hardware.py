@@ -6,7 +6,8 @@ import torch
 from cdnet import compute, hardware
 from cdnet.errors import Refusal
 from cdnet.slide_io.devices import devices
-from tests.mil.test_classifiers import MilSettings, fit, toy
+from tests.mil.reference import fit_classes
+from tests.mil.test_training import toy
 from tests.models.helpers import textured
 from tests.pretrain.helpers import quick, run, write_pack
 
@@ -32,7 +33,7 @@ def in_a_pod(monkeypatch):
 STEPS = {
     "pretrain": lambda folder: run([write_pack(folder / "a.parquet", textured(16))], quick(), folder),
     "embed": lambda folder: devices(),
-    "evaluate": lambda folder: fit(*toy(), MilSettings(epochs=1)),
+    "evaluate": lambda folder: fit_classes(*toy(), epochs=1),
 }
 
 

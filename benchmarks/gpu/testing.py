@@ -13,7 +13,7 @@ from benchmarks.rates import DEVICE, ON_GPU
 from cdnet.parallel import usable_cores
 
 _MARKER = re.compile(r"^\s*(@|pytestmark\b.*)pytest\.mark\.gpu\b", re.MULTILINE)
-_QUICK_TESTS = "test_classifiers_stepped_together_follow_the_reference_loop"
+_QUICK_TESTS = "test_members_stepped_together_follow_the_reference_loop"
 """The others take over a minute on a CPU. They are still collected, which shows that they can be imported."""
 _GIB_A_PROCESS, _MOST_PROCESSES = 8, 8
 

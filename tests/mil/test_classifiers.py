@@ -1,6 +1,7 @@
 """The networks, their ensembles and their stored files."""
 
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import get_args
@@ -130,8 +131,13 @@ def test_a_version_1_classifier_scores_as_it_did(tmp_path):
         classifier_file.load(tmp_path / "c")
 
 
-def test_threads_may_score_with_one_ensemble_as_heat_maps_do():
-    ensemble, bags = random_ensemble("dsmil"), torch.randn(60, 200, 12).numpy()
+def test_threads_may_score_with_one_ensemble_as_heat_maps_do(monkeypatch):
+    def slowly(*arguments, forward=Dsmil.forward):
+        time.sleep(0.003)
+        return forward(*arguments)
+
+    monkeypatch.setattr(Dsmil, "forward", slowly)
+    ensemble, bags = random_ensemble("dsmil"), torch.randn(20, 9, 12).numpy()
     with ThreadPoolExecutor(4) as pool:
         together = [score.logits for score in pool.map(ensemble.score, bags)]
     np.testing.assert_array_equal(together, [ensemble.score(bag).logits for bag in bags])
