@@ -10,10 +10,10 @@ from cdnet.artifacts import scoring
 from cdnet.artifacts.assessment import Assessment, Comparison, FeatureMap, Figures, Site, Subgroup
 from cdnet.artifacts.model import ModelCard
 from cdnet.cohort.text import normalize_name
+from cdnet.config.selection import is_number
 from cdnet.errors import Refusal
 from cdnet.graph.plan import PlannedSlide
 from cdnet.mil.bags import evenly_spaced
-from cdnet.mil.covariates import is_number
 from cdnet.mil.projection import project
 from cdnet.statistics.classification import ClassificationSample
 from cdnet.statistics.sample import Sample

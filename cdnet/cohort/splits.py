@@ -106,9 +106,9 @@ def check_split(cases: Sequence[Case], scheme: Scheme, every_class_tested: bool,
         for label in classes:
             if trained[label] < 2 or (every_class_tested and not tested[label]):
                 raise Refusal(
-                    f"Class {label} has too few patients to split {scheme}: {trained[label]} for "
-                    f"training and {tested[label]} for testing. Each class needs at least 2 patients for training "
-                    f"and 1 for testing. {_too_few_advice(scheme, inherited)}"
+                    f"Class {label} has too few patients to split {scheme}: {trained[label]} for training and "
+                    f"{tested[label]} for testing. Each class needs at least 2 patients for training and 1 for "
+                    f"testing. {_too_few_advice(scheme, inherited)}"
                 )
         if not tested:
             raise Refusal(f"No usable slide is in the {split} set when the cohort is split {scheme}. Add slides to it.")

@@ -96,6 +96,9 @@ class CohortSettings(Section):
         return pattern
 
 
+DEFAULT_TARGET = CohortSettings().target
+
+
 class SplitSettings(Section):
     by: Literal["patient", "site", "sheet"] | None = None
     """How to split. Default: sheet if the sheet has a split column and outer_folds is not set, otherwise patient."""

@@ -25,7 +25,7 @@ def parse_filter(text: str) -> Filter:
     values = tuple(map(str.strip, found[3].split("|"))) if found else ()
     if not found or not all(values):
         raise ValueError(f"{text!r} is not a condition such as project=LUAD|LUSC, stage!=IV or age>=50")
-    if found[2] in COMPARISONS and not _is_number(found[3]):
+    if found[2] in COMPARISONS and not is_number(found[3]):
         raise ValueError(f"{found[2]} needs one number, which {text!r} does not give. List texts, as in stage=I|II")
     return Filter(found[1].strip(), found[2].replace("==", "="), values)
 
@@ -38,7 +38,7 @@ def parse_merge(text: str) -> tuple[str, str]:
     return found[1].strip(), found[2].strip()
 
 
-def _is_number(text: str) -> bool:
+def is_number(text: str) -> bool:
     try:
         return math.isfinite(float(text))
     except ValueError:

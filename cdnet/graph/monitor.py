@@ -6,12 +6,12 @@ from contextlib import contextmanager, suppress
 
 from cdnet.cluster.pushgateway import Pushgateway
 from cdnet.cohort.text import normalize_column
+from cdnet.config.cohort import DEFAULT_TARGET
 from cdnet.config.settings import Settings
 from cdnet.errors import Refusal
 from cdnet.events import Event
 from cdnet.graph import history, metrics
 from cdnet.graph.order import COMMANDS, Command
-from cdnet.graph.plan import DEFAULT_TARGET
 from cdnet.graph.run import Run
 from cdnet.store.copies import with_uris
 from cdnet.store.uris import absolute

@@ -7,15 +7,12 @@ from typing import NamedTuple, Self
 from pydantic import BaseModel, Field
 
 from cdnet.cohort.splits import Case, Scheme
-from cdnet.config.cohort import CohortSettings
 from cdnet.config.pretrain import TRAINED, PretrainSettings
 from cdnet.config.settings import Settings
 from cdnet.config.variants import Variant
 from cdnet.exchange.origin import Origin
 from cdnet.graph.order import COMMANDS, Command, Phase, runs_for_each_target, runs_in_children, stage_names
 from cdnet.store.records import Record
-
-DEFAULT_TARGET = CohortSettings().target
 
 
 class RunRecord(Record):

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from cdnet.cohort.text import normalize_value
+from cdnet.config.selection import is_number
 from cdnet.errors import Refusal
 from cdnet.wording import examples
 
@@ -88,10 +89,3 @@ def covariates_of(names: Sequence[str], slides: Sequence[Clinical]) -> list[Cova
 def encode(covariates: Sequence[Covariate], values: Clinical, slide_id: str) -> np.ndarray:
     """Returns one slide's covariates as a vector, (D,)."""
     return np.array([number for each in covariates for number in each.encode(values.get(each.name), slide_id)])
-
-
-def is_number(text: str) -> bool:
-    try:
-        return bool(np.isfinite(float(text)))
-    except ValueError:
-        return False

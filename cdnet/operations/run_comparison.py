@@ -28,7 +28,7 @@ def compare(first: Run, second: Run) -> dict[str, Any]:
     earlier, later = (rows_for(table, shared) for table in (earlier, later))
 
     differences = {}
-    old_task, task = _task(first), _task(second)
+    old_task, task = _task(first, earlier), _task(second, later)
     if shared and task.asks_the_same(old_task):
         for metric in task.HEADLINE:
             differences[metric] = asdict(task.sample(later).minus(old_task.sample(earlier), metric))
@@ -63,8 +63,8 @@ def _test_rows(run: Run) -> pa.Table:
     return tables.read_table(local_path(run.require_file(uri))).filter(pc.field("split") == "test")
 
 
-def _task(run: Run) -> Task:
+def _task(run: Run, predictions: pa.Table) -> Task:
     """Returns as much of the run's task as its headline metrics need. Its model may be gone."""
     settings = run.settings.task
-    columns = _test_rows(run).column_names
+    columns = predictions.column_names
     return TASKS[settings.kind]([name.removeprefix("p_") for name in columns if name.startswith("p_")], settings)

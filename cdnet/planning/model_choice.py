@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from cdnet.artifacts.model import ModelCard
 from cdnet.cohort.text import normalize_column
+from cdnet.config.cohort import DEFAULT_TARGET
 from cdnet.errors import Refusal
-from cdnet.graph.plan import DEFAULT_TARGET
 from cdnet.graph.run import Run
 from cdnet.promotion.registry import Registry, only_registry, registries, require_registries
 from cdnet.store.outputs import open_storage

@@ -10,10 +10,9 @@ from cdnet.cohort.joining import JoinedRows, join
 from cdnet.cohort.sheet import Row, Sheet, read_sheet
 from cdnet.cohort.survival import refuse_two_outcomes
 from cdnet.cohort.text import normalize_column
-from cdnet.config.cohort import CohortSettings
+from cdnet.config.cohort import DEFAULT_TARGET, CohortSettings
 from cdnet.config.settings import Settings
 from cdnet.errors import Refusal
-from cdnet.graph.plan import DEFAULT_TARGET
 from cdnet.graph.run import Run
 from cdnet.store.uris import absolute, local_file
 from cdnet.wording import count, examples

@@ -9,8 +9,9 @@ from typing import Literal
 from pydantic import Field
 
 from cdnet.cohort.text import normalize_column
+from cdnet.config.cohort import DEFAULT_TARGET
 from cdnet.errors import Refusal
-from cdnet.graph.plan import DEFAULT_TARGET, Plan
+from cdnet.graph.plan import Plan
 from cdnet.statistics.estimate import Estimate
 from cdnet.store.outputs import open_storage
 from cdnet.store.project import Journal

@@ -62,7 +62,9 @@ class Ordinal(TaskWithClasses):
         return calibration(minimize(cross_entropy, start, bounds=bounds).x)
 
     def probabilities(self, calibration: Calibration, logits: np.ndarray) -> np.ndarray:
-        at_most = (1 + np.tanh((calibration.offsets - calibration.scale * logits) / 2)) / 2  # the logistic function
+        from scipy.special import expit
+
+        at_most = expit(calibration.offsets - calibration.scale * logits)
         return np.diff(at_most, axis=1, prepend=0, append=1)
 
     def decide(self, predictions: Predictions) -> np.ndarray:

@@ -101,7 +101,9 @@ class Survival(Task):
         return Predictions.of(calibration.scale * (logits - calibration.threshold))
 
     def probabilities(self, calibration: Calibration, logits: np.ndarray) -> np.ndarray:
-        sooner = (1 + np.tanh(self.predict(calibration, logits).values / 2)) / 2  # the logistic function
+        from scipy.special import expit
+
+        sooner = expit(self.predict(calibration, logits).values)
         return np.hstack([1 - sooner, sooner])
 
     def columns(self, labels: Sequence[str | None], predictions: Predictions) -> dict[str, pa.Array]:

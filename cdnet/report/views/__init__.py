@@ -3,8 +3,9 @@
 A kind also has a part of the report's page, in `templates/results`.
 """
 
+from cdnet.config.cohort import DEFAULT_TARGET
 from cdnet.config.task import Kind
-from cdnet.report.views.base import UNNAMED, View
+from cdnet.report.views.base import View
 from cdnet.report.views.classification import ClassificationView
 from cdnet.report.views.ordinal import OrdinalView
 from cdnet.report.views.regression import RegressionView
@@ -21,4 +22,4 @@ _VIEWS: dict[Kind, type[View]] = {
 
 
 def view_of(task: Task, calibration: Calibration, target: str | None) -> View:
-    return _VIEWS[task.settings.kind](task, calibration, target or UNNAMED)
+    return _VIEWS[task.settings.kind](task, calibration, target or DEFAULT_TARGET)

@@ -6,14 +6,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from cdnet.config.cohort import CohortSettings
 from cdnet.report.tile_map import PatchScores
 from cdnet.statistics.estimate import TITLES
 from cdnet.tasks.base import Row, Task
 from cdnet.tasks.predictions import Calibration
-
-UNNAMED = CohortSettings().target
-"""The default target, whose name says nothing."""
 
 
 @dataclass(frozen=True)

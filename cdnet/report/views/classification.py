@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from cdnet.config.cohort import DEFAULT_TARGET
 from cdnet.report.tile_map import PatchScores
-from cdnet.report.views.base import UNNAMED, View
+from cdnet.report.views.base import View
 from cdnet.statistics.classification import precision_recall_curve, roc_curve
 from cdnet.statistics.estimate import TITLES
 from cdnet.tasks.base import Row
@@ -28,7 +29,7 @@ class ClassificationView(View):
     def title(self) -> str:
         classes = self.task.classes
         names = " vs ".join(classes) if len(classes) <= _MAX_NAMED else f"{len(classes)} classes"
-        return names if self.target == UNNAMED else f"{self.target}: {names}"
+        return names if self.target == DEFAULT_TARGET else f"{self.target}: {names}"
 
     @property
     def purpose(self) -> str:
