@@ -17,7 +17,7 @@ import imagecodecs
 import numpy as np
 import torch
 
-from cdnet.config.tiling import ReadingSettings, TilingSettings
+from cdnet.config.tiling import MIN_FOCUS, ReadingSettings, TilingSettings
 from cdnet.geometry import TILE_MPP, TILE_PX
 from cdnet.slides.direct import read_tiles
 from cdnet.slides.focus import measure_focus
@@ -140,7 +140,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("slides", nargs="+", metavar="SLIDE[=MPP]")
     parser.add_argument("--tiles", type=int, default=100, help="the most tiles to take from each slide")
-    parser.add_argument("--min-focus", type=float, default=TilingSettings().min_focus)
+    parser.add_argument("--min-focus", type=float, default=MIN_FOCUS)
     args = parser.parse_args()
     torch.set_num_threads(1)
     tiles = {}

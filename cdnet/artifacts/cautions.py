@@ -1,6 +1,6 @@
 """The sentences that tell a reader how a result was obtained, and what may make it misleading."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from cdnet.artifacts.assessment import Assessment, Comparison
 from cdnet.artifacts.dependence import Dependence
@@ -98,7 +98,14 @@ def cautions(
     if error and trivial and error > _SUSPICIOUS_ERROR * trivial:
         yield "The errors far exceed the labels' own spread. Check that they are in the unit that the model learnt."
     if lost:
-        yield f"The results leave out {count(lost, 'slide')} that had no tissue or could not be processed."
+        yield f"The results leave out {count(lost, 'slide')} that had no usable tissue or could not be processed."
+
+
+def about_focus(slides: Rows, scored: Collection[str]) -> Iterator[str]:
+    """Warns of the mostly blurred slides among those that count. `slides` are the rows of the slide table."""
+    blurred = [row["slide_id"] for row in slides if row.get("blurred") and row["slide_id"] in scored]
+    if blurred:
+        yield f"The results include {count(len(blurred), 'mostly blurred slide')}: {examples(blurred)}."
 
 
 def about_covariates(card: ModelCard, found: Assessment) -> Iterator[str]:

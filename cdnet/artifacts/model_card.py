@@ -25,7 +25,7 @@ from cdnet.mil.trust import Checks
 from cdnet.report.markdown import render_model_card
 from cdnet.report.views import view_of
 
-VERSION = 9
+VERSION = 10
 FILE = "MODEL_CARD.md"
 
 

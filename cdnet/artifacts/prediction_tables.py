@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cdnet.artifacts import scoring
+from cdnet.artifacts.slide_table import Row, describe_blur
 from cdnet.mil.trust import FLAGS, Trust
 from cdnet.report.sheets import write_csv
 
@@ -27,24 +27,35 @@ _CHECK_COLUMNS = {
     "disagreement": pa.float64(),
     "n_patches": pa.int64(),
     "attended_distance": pa.float64(),
+    "blurred": pa.bool_(),
+    "blurred_share": pa.float64(),
 }
 
-Row = dict[str, Any]
+
+def focus_check(slide: Row) -> Row:
+    """Returns the outcome of the check on focus, from a row of the slide table. It is null if the row does not say."""
+    is_blurred = slide.get("blurred")
+    reasons = [f"mostly blurred: {describe_blur(slide)}"] if is_blurred else []
+    return {"blurred": is_blurred, "blurred_share": slide.get("blurred_share"), "reasons": reasons}
 
 
-def with_trust(table: pa.Table, trusts: Sequence[Trust]) -> pa.Table:
+def with_trust(table: pa.Table, trusts: Sequence[Trust], focus_checks: Sequence[Row]) -> pa.Table:
     """Appends the outcome of each slide's checks."""
-    rows = [vars(trust) | trust.flags | _flag(trust.reasons) for trust in trusts]
+    rows = [
+        vars(trust) | trust.flags | focus | _flag(focus["reasons"] + trust.reasons)
+        for trust, focus in zip(trusts, focus_checks, strict=True)
+    ]
     return _with_columns(table, rows, _CHECK_COLUMNS)
 
 
-def unscored_row(slide_id: str, patient: str | None, status: str, reason: str) -> Row:
+def unscored_row(slide: Row, patient: str | None) -> Row:
     """Returns the row of a slide that was empty or failed. The row, wording included, is part of a cache key."""
-    return {
-        "slide_id": slide_id,
+    focus = focus_check(slide)
+    return focus | {
+        "slide_id": slide["slide_id"],
         "patient_id": patient,
-        **_flag([f"not scored: {reason}"]),
-        "little_tissue": True if status == "empty" else None,
+        **_flag([f"not scored: {slide['reason']}"]),
+        "little_tissue": True if slide["status"] == "empty" and not focus["blurred"] else None,
         "n_tiles": 0,
         "n_patches": 0,
     }

@@ -50,7 +50,14 @@ def render(findings: Findings, extras: Extras) -> str:
         patient_counts=Counter((split, stratum) for split, stratum, _ in patients),
         scales=Counter(row["mpp_source"] for row in findings.slides if row["mpp_source"]),
         problems=[row for row in findings.slides if row["status"] != "ok" or row["n_damaged"] or row["note"]],
+        quality=_by_blur(findings.slides),
     )
+
+
+def _by_blur(slides: Rows) -> Rows:
+    """Returns the slides that were embedded, the most blurred first. Version 1 of the table says nothing of focus."""
+    embedded = [row for row in slides if row.get("n_patches")]
+    return sorted(embedded, key=lambda row: (not row["blurred"], -(row["blurred_share"] or 0), row["slide_id"]))
 
 
 def _training_charts(findings: Findings, training: Training) -> dict[str, object]:

@@ -1,6 +1,6 @@
 """Scores slides with a stored model, and flags those on which it should not be trusted."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
@@ -12,9 +12,10 @@ from cdnet.artifacts import assessment, model, prediction_tables, scoring
 from cdnet.artifacts.assessing import Assessor
 from cdnet.artifacts.feature_set import Features
 from cdnet.artifacts.maps import slide_rows
-from cdnet.artifacts.prediction_tables import FILES, Row, unscored_row
+from cdnet.artifacts.prediction_tables import FILES, focus_check, unscored_row
 from cdnet.artifacts.run_features import each_bag, features_of, origin_of
 from cdnet.artifacts.slide_bags import bag_of_each, covariates_of_bag, group_slides
+from cdnet.artifacts.slide_table import Row
 from cdnet.artifacts.unjudged import UNJUDGED, has_unjudged_patches
 from cdnet.cohort.joining import unfit_for_patient
 from cdnet.cohort.matching import short_name
@@ -34,7 +35,7 @@ from cdnet.store.uris import join, local_paths
 from cdnet.tasks.predictions import Predictions
 from cdnet.wording import count, examples
 
-VERSION = 6
+VERSION = 7
 
 
 class Predicted(TypedDict):
@@ -75,7 +76,9 @@ class PredictStage(Stage[Predicted]):
             card.check_classifier(uri)
         slides = [slide for slide in run.plan.slides if slide.slide_id in features.bags]
         splits = _splits(run, card, slides)
-        unscored = _unscored(run, features)
+        rows = slide_rows(features)
+        focus = [focus_check(rows.get(slide.slide_id, {})) for slide in slides]
+        unscored = _unscored(run, features, rows.values())
         set_aside = _set_aside(run, slides, unscored)
         classifier, reference_file = local_paths([join(uri, model.CLASSIFIER), join(uri, model.REFERENCE)])
 
@@ -88,7 +91,7 @@ class PredictStage(Stage[Predicted]):
                 )
             scored = _score(run, slides, set_aside, card, classifier, checks)
             table = scoring.slide_table(task, slides, splits, scored.model, scored.attention_spread)
-            table = prediction_tables.with_trust(table, scored.trusts)
+            table = prediction_tables.with_trust(table, scored.trusts, focus)
             counts = [slide.slide_id not in set_aside for slide in slides]
             counted = list(compress(slides, counts)), list(compress(splits, counts))
             patients = scoring.patient_table(task, *counted, scored.model[np.array(counts, bool)])
@@ -106,9 +109,8 @@ class PredictStage(Stage[Predicted]):
             inputs.append((name, features.bags[name].content, features.in_regions(name), *about))
         model_files = [file_digest(file) for file in (classifier, reference_file) if file.is_file()]
         limits = run.settings.predict.model_dump(include={"min_tiles", "false_alarms", "max_disagreement"})
-        key = digest(
-            VERSION, inputs, splits, unscored, set_aside, card, model_files, limits, run.settings.cohort.subgroups
-        )
+        subgroups = run.settings.cohort.subgroups
+        key = digest(VERSION, inputs, focus, splits, unscored, set_aside, card, model_files, limits, subgroups)
         output, computed = run.store.ensure("predict", key, write)
 
         verdicts = tables.read_table(output.path(scoring.PREDICTIONS)).select(["slide_id", "flagged", "reason"])
@@ -148,9 +150,9 @@ def _splits(run: Run, card: model.ModelCard, slides: Sequence[PlannedSlide]) -> 
     return splits
 
 
-def _unscored(run: Run, features: Features) -> list[Row]:
+def _unscored(run: Run, features: Features, slides: Iterable[Row]) -> list[Row]:
     """Returns a row for each slide that ended empty or failed."""
-    lost = [row for row in slide_rows(features).values() if row["status"] != "ok"]
+    lost = [row for row in slides if row["status"] != "ok"]
     lost += [{"slide_id": name, "status": "empty", "reason": "its features have no tiles."} for name in features.empty]
     planned = {slide.slide_id: slide.patient for slide in run.plan.slides}
     # A plan for stored features lists only the slides that have some.
@@ -163,7 +165,7 @@ def _unscored(run: Run, features: Features) -> list[Row]:
             return named
         return absent.get(normalize_name(code.slide), code.patient)
 
-    return [unscored_row(row["slide_id"], patient_of(row["slide_id"]), row["status"], row["reason"]) for row in lost]
+    return [unscored_row(row, patient_of(row["slide_id"])) for row in lost]
 
 
 def _set_aside(run: Run, scored: Sequence[PlannedSlide], unscored: Sequence[Row]) -> dict[str, str]:

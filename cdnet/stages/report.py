@@ -32,7 +32,7 @@ from cdnet.store import tables
 from cdnet.store.keys import digest
 from cdnet.store.uris import join, local_path, local_paths
 
-VERSION = 7
+VERSION = 8
 FILE = "report.html"
 _PICTURES = 8
 _SHEET_SETTINGS = {
@@ -125,6 +125,7 @@ def _findings(run: Run, results: Mapping[str, Any]) -> Findings:
         cautions=[
             *cautions.cautions(plan, card, lineage, tested, found, dependence, _lost(flow)),
             *cautions.about_scanners({row["slide_id"]: row["stratum"] for row in rows}, slides),
+            *cautions.about_focus(slides, {row["slide_id"] for row in rows}),
             *cautions.about_frozen_model(len(seen), sum(row.get("flagged", False) for row in rows)),
             *results.get("unchecked", ()),
         ],

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from cdnet.errors import Refusal, check_version
 
-VERSIONS = {"slides": 1, "tiles": 2, "features": 2, "predictions": 1, "patients": 1, "tile_scores": 1}
+VERSIONS = {"slides": 2, "tiles": 2, "features": 2, "predictions": 1, "patients": 1, "tile_scores": 1}
 
 _LOCATION = {"slide_id": pa.string(), "x": pa.int64(), "y": pa.int64(), "size": pa.int32()}
 
@@ -34,6 +34,11 @@ SLIDES = _schema(
         "path": pa.string(),
         "preview": pa.string(),
         "bounds": pa.list_(pa.int64()),
+        "n_patches": pa.int64(),
+        "n_sharp": pa.int64(),
+        "n_blurred": pa.int64(),
+        "blurred_share": pa.float64(),
+        "blurred": pa.bool_(),
     },
 )
 PATCH_COLUMNS = {2: "patches_2x2", 4: "patches_4x4"}
