@@ -29,11 +29,10 @@ from cdnet.config.settings import Settings, load_settings
 from cdnet.errors import Refusal
 from cdnet.executors import local
 from cdnet.executors.local import LocalExecutor
-from cdnet.geometry import CONTEXT_FACTOR, TILE_MPP, TILE_PX
+from cdnet.geometry import CONTEXT_FACTOR, IMAGE_PX, TILE_MPP, TILE_PX
 from cdnet.models.description import describe_trained
 from cdnet.models.encoder import Encoder
 from cdnet.models.folder import save_encoder
-from cdnet.models.network import IMAGE_PX
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
 from cdnet.pretrain import jpeg

@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any, Self, TypedDict
 
 from cdnet.artifacts.lineage import Lineage
-from cdnet.config.encoders import DESCRIPTION_FILE, WEIGHTS_FILE, PatchLayout, parse_frozen
+from cdnet.config.encoders import DESCRIPTION_FILE, WEIGHTS_FILE, parse_frozen
+from cdnet.config.layout import PatchLayout
 from cdnet.errors import Refusal
 from cdnet.graph.run import Run
 from cdnet.store.keys import digest, file_digest
 from cdnet.store.outputs import Output
 from cdnet.store.uris import absolute, is_bucket, is_file, join, local_path, local_paths
 
-VERSION = 1
+VERSION = 2
 FILES = (DESCRIPTION_FILE, WEIGHTS_FILE)
 
 
@@ -123,18 +124,13 @@ def layouts(name: str) -> list[PatchLayout]:
     for part in parts(name):
         if not _is_folder(part):
             spec = parse_frozen(part)
-            found.append(PatchLayout(spec.grid, pyramid=spec.pyramid))
+            found.append(PatchLayout(spec.mpp, direct=True, pyramid=spec.pyramid))
             continue
         try:
             found += map(PatchLayout.of, described(part))
         except (ValueError, LookupError, TypeError) as error:
             raise Refusal(f"The {DESCRIPTION_FILE} of the encoder {part} is damaged: {error!r}") from None
     return found
-
-
-def tile_px(name: str) -> int:
-    """Returns the width in pixels at which tiles are read for the encoder."""
-    return max(layout.tile_px for layout in layouts(name))
 
 
 def lineage(run: Run, name: str) -> Lineage:

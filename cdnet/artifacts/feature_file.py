@@ -1,6 +1,5 @@
 """Writing one slide's features, in bounded memory."""
 
-import math
 from pathlib import Path
 from typing import Self
 
@@ -12,23 +11,33 @@ from torch import Tensor
 
 from cdnet.artifacts.embedder import Embedder
 from cdnet.artifacts.encoders import StoredEncoder
+from cdnet.geometry import TileSpec
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.slide_io.reading import SlideFault
-from cdnet.slides.patches import patch_corners
+from cdnet.slides.placement import Placement
 from cdnet.store import tables
 
-_TILES_PER_ROW_GROUP = 1024
+_ROW_GROUP_ROWS = 8192
 
 
 class FeatureWriter:
-    """Writes a row for each patch that tiling kept, with that patch's own corner and size."""
+    """Writes a row for each patch that is kept, with that patch's own corner and size. No other patch is encoded."""
 
-    def __init__(self, path: Path, tiled: TiledSlide, encoder: StoredEncoder, embedder: Embedder) -> None:
+    def __init__(
+        self,
+        path: Path,
+        tiled: TiledSlide,
+        spec: TileSpec,
+        placement: Placement,
+        encoder: StoredEncoder,
+        embedder: Embedder,
+    ) -> None:
         self._tiled = tiled
+        self._spec = spec
+        self._placement = placement
         self._encoder = encoder
         self._embedder = embedder
-        self._tile_numbers = {(x, y): number for number, (x, y) in enumerate(tiled.corners().tolist())}
-        self._kept: np.ndarray | None = None  # Which patches are tissue. The first features tell their grid.
+        self._tile_numbers = {(x, y): number for number, (x, y) in enumerate(placement.xy.tolist())}
         self._schema = tables.features(embedder.width(encoder), encoder.content)
         self._file = pq.ParquetWriter(path, self._schema, compression="none", use_dictionary=["slide_id", "size"])
         self._xy: list[np.ndarray] = []
@@ -42,10 +51,14 @@ class FeatureWriter:
             self._flush()
 
     def add(self, xy: np.ndarray, pixels: Tensor) -> None:
+        wanted = self._placement.kept[[self._tile_numbers[x, y] for x, y in xy.tolist()]]
+        if not wanted.any():
+            return
         # Features stay on the device until a group is full, so a GPU is not waited for at every batch.
-        self._features.append(self._embedder.embed(self._encoder, pixels))
-        self._xy.append(xy)  # This comes second, so that an encoder's error leaves the lists equally long.
-        if sum(map(len, self._xy)) >= _TILES_PER_ROW_GROUP:
+        self._features.append(self._embedder.embed(self._encoder, self._spec, pixels, wanted))
+        # This comes second, so that an encoder's error leaves the lists equally long.
+        self._xy.append(self._placement.patch_corners(xy, wanted))
+        if sum(map(len, self._xy)) >= _ROW_GROUP_ROWS:
             self._flush()
 
     def _flush(self) -> None:
@@ -54,19 +67,11 @@ class FeatureWriter:
         xy = np.concatenate(self._xy)
         features = torch.cat(self._features).cpu().numpy()
         self._xy, self._features = [], []
-        grid = math.isqrt(features.shape[1])
-        if self._kept is None:
-            self._kept = self._tiled.kept_patches(grid)
-        kept = self._kept[[self._tile_numbers[x, y] for x, y in xy.tolist()]]
-        tile_size = self._tiled.facts["size"]
-        self._write(patch_corners(xy, tile_size, grid)[kept], tile_size // grid, features[kept])
-
-    def _write(self, xy: np.ndarray, size: int, features: np.ndarray) -> None:
         finite = np.isfinite(features).all(axis=1)
         if not finite.all():
             x, y = xy[finite.argmin()]
             raise SlideFault(f"the encoder gave NaN or infinity for the patch at ({x}, {y})")
         slide_ids = pa.repeat(self._tiled.slide.slide_id, len(xy))
         vectors = pa.FixedSizeListArray.from_arrays(features.ravel(), features.shape[1])
-        columns = [slide_ids, xy[:, 0], xy[:, 1], np.full(len(xy), size), vectors]
+        columns = [slide_ids, xy[:, 0], xy[:, 1], np.full(len(xy), self._placement.patch_size), vectors]
         self._file.write_table(pa.table(columns, schema=self._schema))

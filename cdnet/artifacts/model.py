@@ -9,13 +9,14 @@ from cdnet.artifacts import encoders
 from cdnet.artifacts.compatibility import check_origin
 from cdnet.artifacts.lineage import Lineage
 from cdnet.config.cohort import CohortSettings
-from cdnet.config.encoders import PatchLayout
 from cdnet.config.evaluation import MilSettings
+from cdnet.config.layout import PatchLayout, tile_spec
 from cdnet.config.settings import Settings
 from cdnet.config.task import TaskSettings
 from cdnet.config.tiling import TilingSettings
 from cdnet.errors import Refusal
 from cdnet.exchange.origin import Origin
+from cdnet.geometry import TILE_UM, TileSpec
 from cdnet.mil.covariates import Covariate
 from cdnet.store.keys import file_digest
 from cdnet.store.records import Record
@@ -117,7 +118,14 @@ class ModelCard(Record):
         return encoders.described(uri) if self.encoder else []
 
     def rows_per_tile(self, uri: str) -> int:
-        return max((PatchLayout.of(part).rows for part in self.encoder_parts(uri)), default=1)
+        """Returns how many rows of features an area the size of a standard tile gives."""
+        spec = self.grid(uri)
+        return max(1, round((TILE_UM / spec.patch_um / (1 - spec.overlap)) ** 2)) if spec else 1
+
+    def grid(self, uri: str) -> TileSpec | None:
+        """Returns the grid of the training features, unless they were imported."""
+        networks = [PatchLayout.of(part) for part in self.encoder_parts(uri)]
+        return tile_spec(networks, self.tiling or TilingSettings()) if networks else None
 
     def save(self, folder: Path, encoder: encoders.StoredEncoder | None) -> None:
         (folder / CARD).write_bytes(self.dump())

@@ -11,17 +11,18 @@ import pyarrow.parquet as pq
 
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.run import Run
-from cdnet.graph.tiled_slide import INDEX, TiledSlide
+from cdnet.graph.tiled_slide import INDEX, MASK, TiledSlide
 from cdnet.slides.jobs import TileIndex
 from cdnet.store import tables
 from cdnet.store.keys import digest
 
-VERSION = 3
+VERSION = 4
 PREVIEW = "preview.jpg"
 
 
 def key(run: Run, slide: PlannedSlide) -> str:
-    return digest(VERSION, slide.slide_id, slide.content, slide.mpp, slide.regions_content, run.settings.tiling)
+    settings = run.settings.tiling.for_index()
+    return digest(VERSION, slide.slide_id, slide.content, slide.mpp, slide.regions_content, settings)
 
 
 def stored(run: Run, slides: Sequence[PlannedSlide]) -> list[TiledSlide]:
@@ -56,6 +57,9 @@ def facts_of(index: TileIndex) -> dict[str, Any]:
     # Packs are reused wherever the grid is the same, and other levels give other pixels at the same corners.
     facts["grid"] = digest(index.size, corners, *index.corrected_levels)
     facts["patches"] = digest([hashlib.sha256(kept.tobytes()).hexdigest() for kept in index.patches.values()])
+    facts["mask"] = index.mask and digest(
+        index.mask.step, hashlib.sha256(index.mask.grey_levels().tobytes()).hexdigest()
+    )
     facts["n_tiles"] = len(index.xy)
     facts["n_patches"] = {str(grid): int(kept.sum()) for grid, kept in index.patches.items()}
     return facts
@@ -66,5 +70,7 @@ def write(folder: Path, slide_id: str, index: TileIndex) -> None:
     columns = [pa.repeat(slide_id, n_tiles), *index.xy.T, np.full(n_tiles, index.size), index.tissue]
     columns += [list(index.patches.get(grid, [])) for grid in tables.PATCH_COLUMNS]
     pq.write_table(pa.table(columns, schema=tables.TILES), folder / INDEX)
+    if index.mask:
+        index.mask.save(folder / MASK)
     if index.preview:
         (folder / PREVIEW).write_bytes(index.preview)

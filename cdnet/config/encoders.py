@@ -1,17 +1,18 @@
 """How encoders that need no training are named: `MODEL@SCALE`, or a folder."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Any, NamedTuple, Self
 
-from cdnet.config.pretrain import REGIONS, TRAINED
+from cdnet.config.layout import COARSEST_MPP, FINEST_MPP
+from cdnet.config.pretrain import TRAINED
 from cdnet.errors import Refusal
-from cdnet.geometry import CONTEXT_FACTOR, TILE_MPP, TILE_PX
+from cdnet.geometry import TILE_MPP
 
 DESCRIPTION_FILE, WEIGHTS_FILE = "encoder.json", "encoder.safetensors"
 """The files in a stored encoder's folder."""
 _PYRAMID = "-pyramid"
-_SCALES = "@20x, @10x or @5x (or in µm per pixel: @0.5, @1 or @2)"
+_SCALES = "a magnification such as @20x, or µm per pixel such as @0.5"
 
 # timm's default `resnet18` has other weights than torchvision's, which the paper used.
 _ALIASES = dict.fromkeys(("resnet18", "resnet18-imagenet"), "resnet18.tv_in1k")
@@ -24,56 +25,19 @@ class FrozenSpec:
     source: str
     """What `timm.create_model` takes: a timm name, `hf-hub:OWNER/NAME` or `local-dir:FOLDER`."""
 
-    grid: int
-    """The patches of 224 px along a tile's side."""
+    mpp: float
+    """The scale, in µm per pixel."""
 
     pyramid: bool = False
-    """Whether slides are read at that scale, from their smaller levels, in place of being read at 20× and averaged."""
-
-    @property
-    def mpp(self) -> float:
-        return grid_mpp(self.grid)
+    """Whether a slide's smaller levels are read without being checked against the full scan."""
 
     @property
     def name(self) -> str:
         """The one spelling that stands for all the ways of naming this encoder."""
         suffix = _PYRAMID if self.pyramid else ""
-        return f"{self.source.removeprefix('hf-hub:')}@{10 / self.mpp:g}x{suffix}"
-
-
-class PatchLayout(NamedTuple):
-    """Describes how one network divides a tile into patches."""
-
-    grid: int
-    """The images that the network sees along the tile's side."""
-    kind: str = ""
-    pyramid: bool = False
-
-    @classmethod
-    def of(cls, part: dict[str, Any]) -> Self:
-        """Reads the layout from one of the `parts` in encoder.json."""
-        scaling = part["preprocessing"]
-        grid = round(grid_mpp(1) / scaling["mpp"])
-        return cls(grid, part["architecture"]["kind"], scaling.get("pyramid", False))
-
-    @property
-    def tile_px(self) -> int:
-        """The side, in pixels, at which the tile must be read."""
-        return TILE_PX // CONTEXT_FACTOR * self.grid if self.pyramid else TILE_PX
-
-    @property
-    def rows(self) -> int:
-        """The number of vectors that the network gives for a tile."""
-        return (self.grid * REGIONS.get(self.kind, 1)) ** 2
-
-
-def grid_mpp(grid: int) -> float:
-    """Returns the µm per pixel at which a tile holds `grid` × `grid` patches of 224 px."""
-    return TILE_MPP * CONTEXT_FACTOR / grid
-
-
-GRID_BY_MPP = {grid_mpp(grid): grid for grid in (1, 2, 4)}
-"""The scales that an encoder may have."""
+        magnification = 10 / self.mpp
+        scale = f"{magnification:g}x" if magnification == round(magnification, 1) else f"{self.mpp:g}"
+        return f"{self.source.removeprefix('hf-hub:')}@{scale}{suffix}"
 
 
 def parse_frozen(name: str) -> FrozenSpec:
@@ -98,8 +62,8 @@ def parse_frozen(name: str) -> FrozenSpec:
     if not model:
         raise Refusal(f"The encoder '{name}' names no model. Write MODEL@SCALE, as in 'resnet18@20x'.")
     scale = scale.lower()
-    grid = _grid(name, scale.removesuffix(_PYRAMID))
-    return FrozenSpec(_source(model), grid, pyramid=scale.endswith(_PYRAMID) and grid < CONTEXT_FACTOR)
+    mpp = _mpp(name, scale.removesuffix(_PYRAMID))
+    return FrozenSpec(_source(model), mpp, pyramid=scale.endswith(_PYRAMID) and mpp > TILE_MPP)
 
 
 def _source(model: str) -> str:
@@ -111,12 +75,12 @@ def _source(model: str) -> str:
     return f"hf-hub:{repository}" if "/" in repository else _ALIASES.get(model.lower(), model)
 
 
-def _grid(name: str, scale: str) -> int:
-    try:
+def _mpp(name: str, scale: str) -> float:
+    with suppress(ValueError, ZeroDivisionError):
         mpp = 10 / float(scale[:-1]) if scale.endswith(("x", "×")) else float(scale)
-        return GRID_BY_MPP[mpp]
-    except (ValueError, ZeroDivisionError, KeyError):
-        raise Refusal(
-            f"The encoder '{name}' asks for the scale '{scale}'. Tiles are read at {TILE_MPP} µm per pixel and cut "
-            f"into whole 224 px patches, so the scale must be {_SCALES}."
-        ) from None
+        if FINEST_MPP <= mpp <= COARSEST_MPP:
+            return mpp
+    raise Refusal(
+        f"The encoder '{name}' asks for the scale '{scale}'. Give {_SCALES}. "
+        f"The range is {10 / FINEST_MPP:g}x to {10 / COARSEST_MPP:g}x, which is {FINEST_MPP} to {COARSEST_MPP:g} µm."
+    )

@@ -1,6 +1,6 @@
 """Settings for cutting slides into tiles, and for reading the tiles."""
 
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -8,7 +8,10 @@ from cdnet.config.section import Section
 
 
 class TilingSettings(Section):
-    """The settings that change which tiles a slide gives."""
+    """The settings that change which tiles and patches a slide gives."""
+
+    READ_TIME: ClassVar[set[str]] = {"patch_px", "overlap"}
+    """These take effect when a slide is embedded, so they do not change its tile index."""
 
     mpp: float | None = Field(None, gt=0)
     """µm per level-0 pixel for slides that state no scale. The sheet's `mpp` column overrides any slide's."""
@@ -21,6 +24,16 @@ class TilingSettings(Section):
 
     coloured_ink: bool = True
     """Look for blue, green and red pen ink. Turn this off if a stain of such a colour is mistaken for ink."""
+
+    patch_px: int | None = Field(None, ge=32, le=1024)
+    """A patch's side in pixels, at the scale of a published encoder. Default: the encoder's own input size."""
+
+    overlap: float = Field(0.0, ge=0, le=0.9)
+    """The fraction of a patch's side that it shares with its neighbour. It needs a published encoder."""
+
+    def for_index(self) -> dict[str, Any]:
+        """Returns the settings that decide a slide's tile index."""
+        return self.model_dump(exclude=self.READ_TIME)
 
 
 class ReadingSettings(Section):

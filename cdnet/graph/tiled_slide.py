@@ -1,15 +1,20 @@
 """A slide with its tile index: the work item of every stage that follows tiling."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from cdnet.config.tiling import TilingSettings
+from cdnet.geometry import TILE_UM, TileSpec
 from cdnet.graph.plan import PlannedSlide
+from cdnet.slides.mask import SlideMask
+from cdnet.slides.placement import Placement, place, standard_placement
 from cdnet.store import tables
 from cdnet.store.outputs import Output
 
-INDEX = "tiles.parquet"
+INDEX, MASK = "tiles.parquet", "mask.png"
 
 
 @dataclass(frozen=True)
@@ -40,14 +45,27 @@ class TiledSlide:
         index = tables.read_table(self.output.path(INDEX))
         return np.stack([index["x"].to_numpy(), index["y"].to_numpy()], 1)
 
-    def kept_patches(self, grid: int) -> np.ndarray:
-        """Returns which patches of each tile get a row of features, (N, grid²), in the order of `corners`."""
+    def mask(self) -> SlideMask:
+        assert self.output
+        return SlideMask.load(self.output.path(MASK))
+
+    def placement(self, spec: TileSpec, tiling: TilingSettings) -> Placement:
+        """Returns where a grid's tiles and kept patches lie. It may raise `TooManyPatches`."""
+        if spec.is_standard:
+            return standard_placement(self.corners(), self.facts["size"], self._kept_patches(spec.grid))
+        return place(spec, self.mask(), self.facts["mpp"], self.facts["bounds"], tiling.min_tissue, tiling.max_ink)
+
+    def n_patches(self, spec: TileSpec) -> int:
+        """Counts the patches of tissue from the manifest alone. For a grid that is not standard, it is an estimate."""
+        if spec.is_standard:
+            return self.n_tiles if spec.grid == 1 else self.facts["n_patches"][str(spec.grid)]
+        area = self.facts["n_patches"]["4"] * (TILE_UM / 4) ** 2
+        return math.ceil(area / (spec.patch_um * (1 - spec.overlap)) ** 2)
+
+    def _kept_patches(self, grid: int) -> np.ndarray:
         if grid == 1:
-            return np.ones((self.n_tiles, 1), bool)
+            return np.ones((self.n_tiles, 1, 1), bool)
         assert self.output
         column = tables.read_table(self.output.path(INDEX))[tables.PATCH_COLUMNS[grid]]
         kept = column.combine_chunks().flatten().to_numpy(zero_copy_only=False)
-        return kept.reshape(-1, grid * grid)
-
-    def n_patches(self, grid: int) -> int:
-        return self.n_tiles if grid == 1 else self.facts["n_patches"][str(grid)]
+        return kept.reshape(-1, grid, grid)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from cdnet.errors import Refusal
+from cdnet.geometry import IMAGE_PX
 from cdnet.models.encoder import Encoder
 from cdnet.models.layers import TOKEN_PX, Block, attention_weights
-from cdnet.models.network import IMAGE_PX
 from cdnet.models.vit import ViT
 
 _CELLS = IMAGE_PX // TOKEN_PX

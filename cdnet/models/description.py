@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from cdnet.config.encoders import grid_mpp
+from cdnet.config.layout import COARSEST_MPP, FINEST_MPP
 from cdnet.config.pretrain import PretrainSettings, Size
 from cdnet.config.section import Section
 from cdnet.errors import Refusal
+from cdnet.geometry import IMAGE_PX, TILE_UM
 from cdnet.models import hugging_face
 from cdnet.models.cdnet import CDNet
 from cdnet.models.network import UNIT_MEAN, UNIT_STD, EncoderNetwork
@@ -18,7 +19,7 @@ from cdnet.models.regions import RegionalCDNet
 from cdnet.models.vit import ViT
 from cdnet.models.wrapped import WrappedNetwork
 
-VERSION = 1
+VERSION = 2
 
 TRANSFORMER_SIZES: dict[Size, dict[str, int]] = {
     "tiny": {"width": 96, "heads": 3, "depth": 2},
@@ -36,8 +37,11 @@ _SCALINGS = {
 
 
 class Preprocessing(Section):
-    mpp: float
-    """µm per pixel of the 224 px image that the network sees. CD-Net also sees the same tissue at 0.5."""
+    mpp: float = Field(ge=FINEST_MPP, le=COARSEST_MPP)
+    """µm per pixel of the image that the network sees. CD-Net also sees the same tissue at 0.5."""
+
+    input_px: int = Field(IMAGE_PX, ge=32, le=1024, exclude_if=lambda px: px == IMAGE_PX)
+    """The side of that image."""
 
     mean: tuple[float, float, float] = UNIT_MEAN
     """Subtracted from RGB values in [0, 1]."""
@@ -45,8 +49,11 @@ class Preprocessing(Section):
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = UNIT_STD
     """Divides the values after that."""
 
+    direct: bool = Field(False, exclude_if=lambda direct: not direct)
+    """If true, slides are read at `mpp`. Otherwise they are read at 0.5 and averaged."""
+
     pyramid: bool = Field(False, exclude_if=lambda pyramid: not pyramid)
-    """If true, slides are read at `mpp` from their smaller levels. Otherwise they are read at 0.5 and averaged."""
+    """If true, slides are read at `mpp` from their smaller levels, with no check against the full scan."""
 
 
 class Transformer(Section):
@@ -139,7 +146,7 @@ def describe_trained(settings: PretrainSettings) -> EncoderPart:
         {
             "name": settings.encoder,
             "architecture": {"kind": settings.kind, **sizes},
-            "preprocessing": {"mpp": grid_mpp(settings.grid), "mean": mean, "std": std},
+            "preprocessing": {"mpp": TILE_UM / settings.grid / IMAGE_PX, "mean": mean, "std": std},
             "recipe": settings.recipe(),
         }
     )

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
-from cdnet.config.encoders import GRID_BY_MPP, FrozenSpec, PatchLayout
-from cdnet.errors import Refusal
-from cdnet.geometry import TILE_PX
+from cdnet.config.encoders import FrozenSpec
+from cdnet.config.layout import PatchLayout, smallest_tile, tile_spec
+from cdnet.config.tiling import TilingSettings
+from cdnet.geometry import TILE_PX, TileSpec
 from cdnet.models.description import Description, EncoderPart
 from cdnet.models.folding import fold_batch_norms
 from cdnet.models.inference import Inference, tile_features
-from cdnet.models.network import IMAGE_PX, UNIT_MEAN, UNIT_STD, EncoderNetwork
+from cdnet.models.network import UNIT_MEAN, UNIT_STD, EncoderNetwork
 from cdnet.models.wrapped import WrappedNetwork
 
 TIMM_INPUT = {"input_size": (3, TILE_PX, TILE_PX), "mean": UNIT_MEAN, "std": UNIT_STD, "crop_pct": 1.0}
@@ -21,22 +23,38 @@ TIMM_INPUT = {"input_size": (3, TILE_PX, TILE_PX), "mean": UNIT_MEAN, "std": UNI
 
 
 class Encoder(nn.Module):
-    """One network, or the late fusion of several, over tiles of 896 px at 0.5 µm per pixel."""
+    """One network, or the late fusion of several.
+
+    If its patches divide the standard tile, it takes such tiles, of 896 px at 0.5 µm per pixel.
+    Otherwise it takes single patches, of its own size and scale.
+    """
 
     def __init__(self, parts: Sequence[EncoderPart], networks: Sequence[EncoderNetwork]) -> None:
         super().__init__()
         self.description = Description(parts=list(parts))
         self.networks = cast(Sequence[EncoderNetwork], nn.ModuleList(networks))
-        self._grids = [_grid(part) for part in parts]
-        self._inferences: dict[int, Inference] = {}
+        self.layouts = [PatchLayout.of(part.model_dump()) for part in parts]
+        self._inferences: dict[tuple[int, int], Inference] = {}
         self.name = "+".join(part.name for part in parts)
         self.width = sum(network.feature_width for network in networks)
         self.n_weights = sum(weight.numel() for weight in self.parameters())
-        self.grid = max(grid * network.regions for grid, network in zip(self._grids, networks, strict=True))
-        """The patches along a tile's side."""
-        self.tile_px = max(PatchLayout.of(part.model_dump()).tile_px for part in parts)
-        """The side, in pixels, at which the pipeline reads tiles for this encoder. It also takes finer tiles."""
         self.eval()
+
+    @cached_property
+    def spec(self) -> TileSpec:
+        """The tiles that it takes."""
+        spec = tile_spec(self.layouts, TilingSettings())
+        return spec if spec.is_standard else smallest_tile(self.layouts, TilingSettings())
+
+    @property
+    def grid(self) -> int:
+        """The patches along a tile's side."""
+        return self.spec.grid
+
+    @cached_property
+    def _grids(self) -> list[int]:
+        """For each network, the images that it sees along a tile's side."""
+        return [self.grid // layout.span(self.spec, None) for layout in self.layouts]
 
     def forward(self, tiles: Tensor) -> Tensor:
         """Embeds tiles (B, 3, 896, 896) of uint8, or of floats in [0, 1].
@@ -44,8 +62,8 @@ class Encoder(nn.Module):
         Returns (B, width) if a tile is one patch, and otherwise (B, grid², width).
         """
         self._check_shape(tiles)
-        pairs = zip(self.networks, self._grids, strict=True)
-        features = join_patches([tile_features(network, grid, tiles) for network, grid in pairs])
+        parts = zip(self.networks, self._grids, self.layouts, strict=True)
+        features = join_patches([tile_features(one, grid, layout.input_px, tiles) for one, grid, layout in parts])
         return features[:, 0] if self.grid == 1 else features
 
     @torch.inference_mode()
@@ -61,19 +79,27 @@ class Encoder(nn.Module):
             self.eval()
         if len(tiles) == 0:
             return torch.empty((0, self.grid**2, self.width), device=self.networks[0].device)
-        return join_patches([self._inference(number).embed(tiles) for number in range(len(self.networks))])
+        return join_patches([self._inference(number, grid).embed(tiles) for number, grid in enumerate(self._grids)])
+
+    @torch.inference_mode()
+    def embed_images(self, images: Tensor) -> Tensor:
+        """Does what `embed` does for an encoder of one network, on uint8 squares that are each one of its images."""
+        return self._inference(0, 1).embed(images)
 
     def _check_shape(self, tiles: Tensor) -> None:
-        shapes = [(3, px, px) for px in (IMAGE_PX, 2 * IMAGE_PX, TILE_PX) if px >= self.tile_px]
-        if tiles.shape[1:] not in shapes:
-            raise ValueError(f"An encoder takes tiles of shape (B, 3, {TILE_PX}, {TILE_PX}), not {tuple(tiles.shape)}.")
+        sides = [self.spec.px]
+        if self.spec.is_standard:  # The same tissue may come at a finer scale.
+            sides += [px for px in (TILE_PX // 2, TILE_PX) if px > self.spec.px]
+        if tiles.shape[1:] not in [(3, px, px) for px in sides]:
+            px = sides[-1]
+            raise ValueError(f"This encoder takes tiles of shape (B, 3, {px}, {px}), not {tuple(tiles.shape)}.")
 
-    def _inference(self, number: int) -> Inference:
+    def _inference(self, number: int, grid: int) -> Inference:
         network = self.networks[number]
-        known = self._inferences.get(number)
+        known = self._inferences.get((number, grid))
         if known is None or known.network is not network:
-            self._inferences[number] = Inference(self.description.parts[number], network, self._grids[number])
-        return self._inferences[number]
+            self._inferences[number, grid] = Inference(self.description.parts[number], network, grid)
+        return self._inferences[number, grid]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Frees the CUDA graphs of the old weights. PyTorch calls this for every move to another device or type."""
@@ -94,13 +120,6 @@ def join_patches(features: Sequence[Tensor]) -> Tensor:
         grid = part.unflatten(1, (side, 1, side, 1))
         joined.append(grid.expand(-1, -1, repeats, -1, repeats, -1).flatten(1, 4))
     return torch.cat(joined, -1)
-
-
-def _grid(part: EncoderPart) -> int:
-    mpp = part.preprocessing.mpp
-    if mpp not in GRID_BY_MPP:
-        raise Refusal(f"The encoder '{part.name}' needs {mpp} µm per pixel, and cdnet can give only 0.5, 1 or 2.")
-    return GRID_BY_MPP[mpp]
 
 
 def freeze_for_cpu(encoder: Encoder) -> Encoder:

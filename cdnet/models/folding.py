@@ -5,7 +5,7 @@ from torch import Tensor, fx, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from cdnet import compute
-from cdnet.models.network import IMAGE_PX
+from cdnet.geometry import IMAGE_PX
 from cdnet.models.wrapped import pooled_output
 
 _ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.Hardswish: "hardswish", nn.SiLU: "swish"}

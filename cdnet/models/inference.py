@@ -7,10 +7,11 @@ from torch import Tensor
 
 from cdnet import compute
 from cdnet.cuda_graphs import FixedBatches
+from cdnet.geometry import IMAGE_PX
 from cdnet.hardware import note_work
 from cdnet.models import gpu
 from cdnet.models.description import EncoderPart
-from cdnet.models.network import IMAGE_PX, EncoderNetwork, shrink
+from cdnet.models.network import EncoderNetwork, resize
 from cdnet.models.precision import FLOAT16_TOLERANCE, error_over_spread, precision_on
 from cdnet.models.wrapped import WrappedNetwork
 
@@ -32,7 +33,7 @@ class Inference:
         self.network = network
         self._part = part
         self._images_per_tile = grid**2
-        self._features = partial(tile_features, network, grid)
+        self._features = partial(tile_features, network, grid, part.preprocessing.input_px)
         self._graphs: FixedBatches | None = None
         self._recorded_weights: list[Tensor] = []
         self._float16_is_proven = False
@@ -85,7 +86,8 @@ class Inference:
     def _tiles_at_once(self) -> int:
         on_cpu = _CPU_DETAIL_BATCH if self.network.uses_detail else _CPU_BATCH
         images = on_cpu if self.network.device.type == "cpu" else _GPU_BATCH
-        return max(1, images // self._images_per_tile)
+        relative_area = max(1, self._part.preprocessing.input_px / IMAGE_PX) ** 2
+        return max(1, int(images / relative_area / self._images_per_tile))
 
     def _current_graphs(self) -> FixedBatches:
         """Returns the CUDA graphs. They read weights by address, so they are made anew if a weight was replaced."""
@@ -102,18 +104,18 @@ def _addresses(tensors: list[Tensor]) -> list[int]:
     return [tensor.data_ptr() for tensor in tensors]
 
 
-def tile_features(network: EncoderNetwork, grid: int, tiles: Tensor) -> Tensor:
+def tile_features(network: EncoderNetwork, grid: int, px: int, tiles: Tensor) -> Tensor:
     """Turns tiles (B, 3, side, side) into (B, patches, width). The network sees `grid` × `grid` images of each tile."""
     # A wrapped network gets batches of every size, and each new size would be compiled anew.
     cut = _cut if isinstance(network, WrappedNetwork) else _compiled_cut
-    features = network.features(cut(tiles, grid), tiles if network.uses_detail else None)
+    features = network.features(cut(tiles, grid, px), tiles if network.uses_detail else None)
     return features.reshape(len(tiles), (grid * network.regions) ** 2, -1)
 
 
-def _cut(tiles: Tensor, grid: int) -> Tensor:
-    """Cuts tiles into images (B·grid², 3, 224, 224), which are channels last in memory if the tiles are."""
-    image = shrink(tiles, tiles.shape[2] // (grid * IMAGE_PX))
-    image = image.unflatten(2, (grid, IMAGE_PX)).unflatten(4, (grid, IMAGE_PX))
+def _cut(tiles: Tensor, grid: int, px: int) -> Tensor:
+    """Cuts tiles into images (B·grid², 3, px, px), which are channels last in memory if the tiles are."""
+    image = resize(tiles, grid * px)
+    image = image.unflatten(2, (grid, px)).unflatten(4, (grid, px))
     return image.permute(0, 2, 4, 3, 5, 1).flatten(0, 2).permute(0, 3, 1, 2)
 
 

@@ -7,11 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cdnet.geometry import CONTEXT_FACTOR, TILE_PX
-
-IMAGE_PX = TILE_PX // CONTEXT_FACTOR
-"""The side of the image that a network sees. CD-Net also sees the same tissue at 20×."""
-
 Colour = Sequence[float]
 UNIT_MEAN = (0.0, 0.0, 0.0)
 UNIT_STD = (1.0, 1.0, 1.0)
@@ -36,6 +31,15 @@ def shrink(tiles: Tensor, factor: int) -> Tensor:
         return sums / factor**2 * unit_scale(tiles)
     floats = tiles if tiles.is_floating_point() else tiles.float()
     return F.avg_pool2d(floats, factor) * unit_scale(tiles)
+
+
+def resize(images: Tensor, px: int) -> Tensor:
+    """Brings square images to this side: by block means if that fits, and otherwise by a cubic filter."""
+    factor, remainder = divmod(images.shape[2], px)
+    if not remainder:
+        return shrink(images, factor)
+    floats = images.float() * unit_scale(images)
+    return F.interpolate(floats, px, mode="bicubic", antialias=True).clamp(0, 1)
 
 
 class EncoderNetwork(nn.Module):

@@ -11,10 +11,11 @@ from torch import nn
 
 from cdnet.config.encoders import FrozenSpec
 from cdnet.errors import Refusal
+from cdnet.geometry import IMAGE_PX
 from cdnet.models import hugging_face
 from cdnet.models.baselines import timm_arguments
 from cdnet.models.description import EncoderPart, HuggingFace, Preprocessing, Timm
-from cdnet.models.network import IMAGE_PX, EncoderNetwork
+from cdnet.models.network import EncoderNetwork
 from cdnet.models.wrapped import WrappedNetwork, pooled_output
 
 _SWIGLU = {"mlp_layer": "SwiGLUPacked"}
@@ -122,6 +123,6 @@ def _width(model: nn.Module, spec: FrozenSpec) -> int:
 def _part(
     spec: FrozenSpec, architecture: Timm | HuggingFace, model: nn.Module, mean: Any, std: Any
 ) -> tuple[EncoderPart, EncoderNetwork]:
-    scaling = Preprocessing(mpp=spec.mpp, mean=mean, std=std, pyramid=spec.pyramid)
+    scaling = Preprocessing(mpp=spec.mpp, mean=mean, std=std, direct=True, pyramid=spec.pyramid)
     part = EncoderPart(name=spec.name, architecture=architecture, preprocessing=scaling, recipe={"source": spec.source})
     return part, WrappedNetwork(model, architecture.width, scaling.mean, scaling.std)

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cdnet.geometry import IMAGE_PX
 from cdnet.models.gpu import compiled_when_fast
 from cdnet.models.layers import TOKEN_PX, Block, embed_tokens, initialise, keep_of_layer, linear, resize_positions
-from cdnet.models.network import IMAGE_PX, UNIT_MEAN, UNIT_STD, Colour, EncoderNetwork
+from cdnet.models.network import UNIT_MEAN, UNIT_STD, Colour, EncoderNetwork
 
 Fusion = tuple[nn.Linear, Tensor]
 """The fully connected layer that feeds one context block, and the detail tokens (B·n, 16, 24) that it reads."""

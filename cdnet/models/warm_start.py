@@ -9,11 +9,12 @@ from torch import Tensor
 from cdnet.config.encoders import parse_frozen
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.errors import Refusal
+from cdnet.geometry import IMAGE_PX
 from cdnet.models import published
 from cdnet.models.cdnet import CDNet
 from cdnet.models.description import describe_trained
 from cdnet.models.layers import TOKEN_PX
-from cdnet.models.network import IMAGE_PX, EncoderNetwork
+from cdnet.models.network import EncoderNetwork
 from cdnet.models.vit import ViT
 
 _OUR_NAMES = {

@@ -67,7 +67,7 @@ def _latest(run: Run) -> tuple[str, set[_Tissue]] | None:
 
 
 def _recipe(plan: Plan) -> object:
-    return plan.project, plan.settings.pretrain.recipe(), plan.settings.tiling
+    return plan.project, plan.settings.pretrain.recipe(), plan.settings.tiling.for_index()
 
 
 def _targets(plan: Plan) -> set[str]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from cdnet.artifacts import encoders
+from cdnet.artifacts.grids import check_grids
 from cdnet.artifacts.lineage import Lineage, refuse_overlap
 from cdnet.artifacts.model import ModelCard
 from cdnet.artifacts.run_features import features_of
@@ -79,6 +80,8 @@ def _make_plan(request: Request, listener: Listener, dry: bool) -> Run:
     elif plan.pretrainings:
         split.exclude_test_slides(run, request.project)
     apply_encoder_policy(run)
+    if plan.pretrainings and not plan.encoders:  # Other encoders are checked once they have been fetched.
+        check_grids(run)
     return run
 
 

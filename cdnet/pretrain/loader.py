@@ -15,9 +15,8 @@ from torch import Tensor
 
 from cdnet import compute
 from cdnet.config.pretrain import PretrainSettings
-from cdnet.geometry import CONTEXT_FACTOR
+from cdnet.geometry import CONTEXT_FACTOR, IMAGE_PX
 from cdnet.models import gpu
-from cdnet.models.network import IMAGE_PX
 from cdnet.pretrain import views_cpu, views_gpu
 from cdnet.pretrain.jpeg import HOST_DECODER, BatchDecoder, decode
 from cdnet.pretrain.packs import Packs

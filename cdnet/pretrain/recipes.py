@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from cdnet.config.pretrain import PretrainSettings
-from cdnet.models.network import IMAGE_PX
+from cdnet.geometry import IMAGE_PX
 
 BLUR_RADIUS = 6
 LUMA = (0.299, 0.587, 0.114)

@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cdnet.geometry import CONTEXT_FACTOR
+from cdnet.geometry import CONTEXT_FACTOR, IMAGE_PX
 from cdnet.models.gpu import compiled_when_fast
 from cdnet.models.layers import cut_squares
-from cdnet.models.network import IMAGE_PX
 from cdnet.pretrain.recipes import (
     BLUR_RADIUS,
     BRIGHTNESS,

@@ -18,7 +18,7 @@ from cdnet.graph.run import Run
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.slide_io.devices import devices
 from cdnet.slide_io.slide_cache import CHANGED, LocalSlide, SlideCache, is_unchanged, with_slide_uri
-from cdnet.slides.jobs import ReadJob, SlideEnd, TileBatch
+from cdnet.slides.jobs import LevelRule, ReadJob, SlideEnd, TileBatch
 from cdnet.store.outputs import Attempt
 
 if TYPE_CHECKING:
@@ -47,6 +47,9 @@ class ReadOrder:
     xy: np.ndarray
     outputs: Mapping[str, Callable[[Path], AbstractContextManager[TileWriter]]]
     """For each output's key, a function that opens its writer in a folder."""
+    size: int
+    """The side of a tile, in level-0 pixels."""
+    levels: LevelRule | None = None
 
 
 @dataclass
@@ -92,7 +95,7 @@ def read_into(
                 if slide.path:
                     order = orders[slide.number]
                     readable.append(slide)
-                    jobs.append(ReadJob(slide.path, order.xy, order.tiled.facts["size"]))
+                    jobs.append(ReadJob(slide.path, order.xy, order.size, order.levels))
                 else:
                     cache.release(slide.folder)
                     writers.end(slide, SlideEnd(slide.number, 0, CHANGED, ""))

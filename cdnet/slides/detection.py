@@ -10,6 +10,7 @@ from cdnet.geometry import TILE_UM
 from cdnet.parallel import thread_pool
 from cdnet.slides.glass import glass_colour
 from cdnet.slides.jobs import MAX_TILES, IndexJob, TileIndex
+from cdnet.slides.mask import SlideMask
 from cdnet.slides.overview import LevelNotHeld, Overview
 from cdnet.slides.patches import GRIDS, is_on_slide, patch_shares
 from cdnet.slides.preview import draw_preview
@@ -107,8 +108,10 @@ def _without_zoom(overview: np.ndarray, zoom: int) -> np.ndarray:
 def select_tiles(source: MaskInput, masks: Masks, rules: Rules) -> TileIndex:
     """Returns the finished index. A kept tile has at least one patch in each grid, so no encoder's bag is empty."""
     index = source.index
-    tissue = _by_tile(masks.tissue if source.region is None else masks.tissue & source.region, source)
-    ink = _by_tile(masks.ink, source)
+    in_regions = masks.tissue if source.region is None else masks.tissue & source.region
+    mask = SlideMask(in_regions, masks.ink, index.size / source.mask_px)
+    tissue = _by_tile(mask.tissue, source)
+    ink = _by_tile(mask.ink, source)
     tissue_share = tissue.mean(axis=(2, 3), dtype=np.float32)
     ink_share = ink.mean(axis=(2, 3), dtype=np.float32)
     enough = tissue_share >= rules.min_tissue
@@ -128,7 +131,8 @@ def select_tiles(source: MaskInput, masks: Masks, rules: Rules) -> TileIndex:
     kept[passed] = has_patches
 
     tile_px = source.mask_px * len(source.overview) / len(source.small)
-    index = replace(index, preview=draw_preview(source.overview, tile_px, kept, inked), n_inked=int(inked.sum()))
+    preview = draw_preview(source.overview, tile_px, kept, inked)
+    index = replace(index, preview=preview, mask=mask, n_inked=int(inked.sum()))
     if kept.any():
         patches = {grid: in_grid[has_patches] for grid, in_grid in patches.items()}
         return replace(index, status="ok", xy=xy[has_patches], tissue=tissue_share[kept], patches=patches)

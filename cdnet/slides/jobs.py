@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
+
+from cdnet.geometry import TILE_PX
+from cdnet.slides.mask import SlideMask
 
 if TYPE_CHECKING:
     import torch
@@ -47,6 +50,7 @@ class TileIndex:
     """(N,) share of each tile that is tissue."""
     patches: dict[int, np.ndarray] = field(default_factory=dict)
     """For each of `patches.GRIDS`, (N, grid²): which patches of each tile are kept. Empty if there are no tiles."""
+    mask: SlideMask | None = None
     n_inked: int = 0
     """The number of tissue tiles that were dropped for pen ink."""
     preview: bytes | None = None
@@ -59,11 +63,36 @@ class TileIndex:
     """The number and downsample of each level in use, if they are not what OpenSlide reports."""
 
 
+class LevelRule(NamedTuple):
+    """Which pyramid levels may be read. A step is the side of a level's pixel."""
+
+    step: float
+    """The largest step that is fine enough."""
+    trusted_step: float
+    """A level with a larger step than this is read only if it shows the same picture as a trusted one."""
+    probes: tuple[tuple[int, int], ...] = ()
+    """Points in the tissue at which the two are compared."""
+
+
+class TileSource(NamedTuple):
+    """All that decides how a slide's tiles are decoded: squares of `size` become tiles of `px`."""
+
+    path: str
+    size: int
+    px: int = TILE_PX
+    levels: LevelRule | None = None
+    """By default, the coarsest level that has `px` pixels along a tile."""
+
+
 @dataclass(frozen=True)
 class ReadJob:
     path: str
     xy: np.ndarray
     size: int
+    levels: LevelRule | None = None
+
+    def source(self, px: int) -> TileSource:
+        return TileSource(self.path, self.size, px, self.levels)
 
 
 @dataclass(frozen=True)

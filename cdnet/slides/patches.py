@@ -1,4 +1,4 @@
-"""Which patches of a slide's tiles are tissue.
+"""Which patches of a slide's standard tiles are tissue.
 
 A tile is what is read. An encoder cuts it into `grid` × `grid` patches, and each patch gives one row of features.
 A patch is kept by the same rules as a tile.
@@ -6,7 +6,9 @@ A patch is kept by the same rules as a tile.
 
 import numpy as np
 
-GRIDS = (2, 4)
+from cdnet.geometry import STANDARD_GRIDS
+
+GRIDS = STANDARD_GRIDS[1:]
 """The patches along a tile's side that an encoder may have, besides 1. With 1, the patch is the tile."""
 
 

@@ -18,7 +18,7 @@ from cdnet.slides.chunks import CHUNK_TILES, Chunk, DecodedChunk, split_into_chu
 from cdnet.slides.gpu.libraries import load_libraries
 from cdnet.slides.jobs import ReadJob
 from cdnet.slides.readers.shared_cache import SHARED_CACHE_BYTES
-from cdnet.slides.tiles import close_reader, read_into_slot
+from cdnet.slides.tiles import as_tiles, close_reader, read_into_slot
 from cdnet.slides.workers import TaskFailed, Workers
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Prefetcher:
         Leaving before the end closes the prefetcher, since only that stops the work in progress.
         """
         total = sum(len(job.xy) for job in jobs)
-        chunk_tiles = max(1, min(CHUNK_TILES, total // self._n_workers))
+        chunk_tiles = max(1, min(CHUNK_TILES, _SLOT_BYTES // (px * px * 3), total // self._n_workers))
         chunks = (chunk for number, job in enumerate(jobs) for chunk in split_into_chunks(number, job, chunk_tiles))
         try:
             for decoded in map_ahead(self._pool, partial(self._decode, px), chunks, self._ahead):
@@ -92,7 +92,7 @@ class Prefetcher:
     def _decode(self, px: int, chunk: Chunk) -> DecodedChunk:
         if len(chunk.rows) == 0 or chunk.job_number in self._errors:
             return DecodedChunk(chunk, error=self._errors.get(chunk.job_number))
-        decoded = self._gpu.read(chunk) if self._gpu and px == TILE_PX else None
+        decoded = self._gpu.read(chunk, px) if self._gpu else None
         if decoded:
             return decoded
         decoded = self._decode_on_cpu(chunk, px)
@@ -112,13 +112,13 @@ class Prefetcher:
         cache_number = self._earlier_jobs + chunk.job_number
         try:
             intact, reader = self._workers.call(
-                read_into_slot, cache_number, job.path, job.size, self._choice, px, chunk.xy, slot, self._shared_cache
+                read_into_slot, cache_number, job.source(px), self._choice, chunk.xy, slot, self._shared_cache
             )
         except TaskFailed as failure:
             first_error = self._errors.setdefault(chunk.job_number, str(failure))
             return DecodedChunk(chunk, error=first_error, slot=slot_number)
         rows = chunk.rows[intact]
-        pixels = memory.reshape(-1, px, px, 3)[: len(rows)]
+        pixels = as_tiles(memory, len(rows), px)
         return DecodedChunk(chunk, rows, pixels, damaged=len(intact) - len(rows), reader=reader, slot=slot_number)
 
     def _upload(self, decoded: DecodedChunk) -> DecodedChunk:

@@ -32,8 +32,7 @@ class TileStreamer:
     def stream(self, jobs: Sequence[ReadJob], px: int = TILE_PX) -> Generator[TileBatch | SlideEnd]:
         """Yields each job's batches and then its `SlideEnd`, job after job. Only a job's last batch may be short.
 
-        A `px` below 896 gives the same squares of tissue at a coarser scale, from the smallest level that has it.
-        Leaving before the end closes the streamer.
+        Every tile has `px` pixels a side. Leaving before the end closes the streamer.
         """
         batcher = _Batcher(self._batch_size, self._device, px)
         damaged, error, readers = 0, None, set()

@@ -8,6 +8,8 @@ from itertools import count, pairwise
 import numpy as np
 
 from cdnet.geometry import TILE_PX
+from cdnet.slides.jobs import LevelRule, TileSource
+from cdnet.slides.levels import choose_level
 from cdnet.slides.readers.base import Damaged
 from cdnet.slides.readers.choose import best_level, open_reader
 from cdnet.slides.readers.shared_cache import SharedTileCache
@@ -21,11 +23,14 @@ TILE_SHAPE = (TILE_PX, TILE_PX, 3)
 class TileReader:
     """Turns squares of `size` level-0 pixels into tiles of `px`. Several threads may use it at once."""
 
-    def __init__(self, slide: Slide, size: int, choice: str = "auto", px: int = TILE_PX) -> None:
+    def __init__(
+        self, slide: Slide, size: int, choice: str = "auto", px: int = TILE_PX, levels: LevelRule | None = None
+    ) -> None:
         step = size / px
         self.size = size
         self._px = px
-        self.reader = open_reader(slide, best_level(slide, step), step, choice)
+        level = choose_level(slide, levels, choice) if levels else best_level(slide, step)
+        self.reader = open_reader(slide, level, step, choice)
         self.ratio = step / self.reader.step
 
     def expect(self, xy: np.ndarray, shared: SharedTileCache | None = None) -> None:
@@ -56,25 +61,30 @@ class TileReader:
 
 
 @lru_cache(maxsize=1)
-def current_reader(path: str, size: int, choice: str, px: int = TILE_PX) -> TileReader:
+def current_reader(source: TileSource, choice: str = "auto") -> TileReader:
     """Returns a slide's reader in a worker process, which keeps one slide open at a time."""
-    return TileReader(Slide(path, lazy=True), size, choice, px)
+    return TileReader(Slide(source.path, lazy=True), source.size, choice, source.px, source.levels)
 
 
 def close_reader() -> None:
     current_reader.cache_clear()
 
 
+def as_tiles(memory: np.ndarray, count: int, px: int) -> np.ndarray:
+    """Returns the start of some bytes as `count` tiles."""
+    return memory[: count * px * px * 3].reshape(count, px, px, 3)
+
+
 def read_into_slot(
-    cache_number: int, path: str, size: int, choice: str, px: int, xy: np.ndarray, slot: Slot, shared_cache: Slot
+    cache_number: int, source: TileSource, choice: str, xy: np.ndarray, slot: Slot, shared_cache: Slot
 ) -> tuple[np.ndarray, str]:
     """Runs in a worker, and writes the intact tiles one after another into the slot.
 
     Returns which tiles were intact, and the reader's name.
     """
-    tiles = current_reader(path, size, choice, px)
+    tiles = current_reader(source, choice)
     tiles.expect(xy, SharedTileCache(shared_cache.array(), cache_number))
-    out = slot.array().reshape(-1, px, px, 3)
+    out = as_tiles(slot.array(), len(xy), source.px)
     intact = np.zeros(len(xy), bool)
     for row, (x, y) in enumerate(xy.tolist()):
         with suppress(Damaged):

@@ -1,6 +1,5 @@
 """Stores a Parquet file of features for each slide and encoder, from one read of the slide."""
 
-import math
 from collections.abc import Collection, Sequence
 from contextlib import closing
 from functools import partial
@@ -9,8 +8,10 @@ from typing import NamedTuple
 
 from cdnet.artifacts import encoders, packs, tile_index
 from cdnet.artifacts.encoders import StoredEncoder
-from cdnet.config.encoders import PatchLayout
-from cdnet.config.pretrain import REGIONS
+from cdnet.artifacts.grids import row_layouts
+from cdnet.config.layout import PatchLayout, tile_spec
+from cdnet.config.tiling import TilingSettings
+from cdnet.geometry import IMAGE_PX, TileSpec
 from cdnet.graph.costs import READ_CORE_SECONDS, START_SECONDS, Cost, Forecast
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.results import TaskResult, tally
@@ -20,14 +21,15 @@ from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.parallel import map_concurrently
 from cdnet.slide_io import devices
 from cdnet.slide_io.reading import ReadOrder, read_into
+from cdnet.slides.placement import Placement, TooManyPatches
 from cdnet.stages import fuse, pretrain, resolve_encoder
 from cdnet.store.keys import digest
 from cdnet.store.outputs import Output
 
-VERSION = 2
+VERSION = 3
 FILE = "features.parquet"
 
-# These are rough figures for one image or one vector, on an H100 or a recent x86 core.
+# These are rough figures for one image of 224 px or one vector, on an H100 or a recent x86 core.
 _GPU_SECONDS = 1 / 8000
 _CORE_SECONDS = {"tiny": 0.02, "small": 0.15, "medium": 0.24}
 _VECTOR_BYTES = 1.6e3
@@ -42,11 +44,11 @@ class RowForecast(NamedTuple):
     """What is left to do for one encoder."""
 
     networks: list[PatchLayout]
+    spec: TileSpec
     missing: list[TiledSlide]
 
     def n_patches(self, slides: Sequence[TiledSlide]) -> int:
-        grid = math.isqrt(max(network.rows for network in self.networks))
-        return sum(tiled.n_patches(grid) for tiled in slides)
+        return sum(tiled.n_patches(self.spec) for tiled in slides)
 
 
 class EmbedStage(ShardedStage):
@@ -74,11 +76,13 @@ class EmbedStage(ShardedStage):
         work = tally(files, len(rows) * len(forecast.slides) - files)
         if not files:
             return Cost(work)
-        images = vectors = 0
+        images = vectors = 0.0
         for row in rows:
             for network in row.networks:
-                images += network.grid**2 * sum(tiled.n_tiles for tiled in row.missing)
-                vectors += row.n_patches(row.missing) * (2 if network.kind in REGIONS else 1)  # It is twice as wide.
+                patches = row.n_patches(row.missing)
+                span = network.span(row.spec, run.settings.tiling.patch_px)
+                images += patches / span**2 * (network.input_px / IMAGE_PX) ** 2
+                vectors += patches * (2 if network.regions > 1 else 1)  # Such a vector is twice as wide.
         reads = list({tiled.slide_id: tiled for row in rows for tiled in row.missing}.values())
         reading = sum(tiled.n_tiles for tiled in reads) * READ_CORE_SECONDS / forecast.cores
         per_image = _GPU_SECONDS if forecast.gpus else _CORE_SECONDS[run.settings.pretrain.size] / forecast.cores
@@ -88,18 +92,24 @@ class EmbedStage(ShardedStage):
     def keys(self, run: Run, encoders: Collection[str]) -> set[str]:
         """Which encoder a run will use may be unknown yet, so this names the features of all of them."""
         slides = tile_index.stored(run, run.plan.slides)
-        return {f"embed/{key(tiled, encoder)}" for tiled in slides for encoder in encoders}
+        return {f"embed/{key(run, tiled, encoder)}" for tiled in slides for encoder in encoders}
 
 
 STAGE = EmbedStage()
 
 
-def key(tiled: TiledSlide, encoder_digest: str) -> str:
-    return digest(VERSION, tiled.identity, tiled.facts["patches"], encoder_digest)
+def key(run: Run, tiled: TiledSlide, encoder_digest: str) -> str:
+    # The slide's own scale is in its tiles' size, whether or not it came from `tiling.mpp`.
+    settings = run.settings.tiling.model_dump(include={"min_tissue", "max_ink", *TilingSettings.READ_TIME})
+    return digest(VERSION, tiled.identity, tiled.facts["patches"], tiled.facts["mask"], settings, encoder_digest)
+
+
+def spec_of(run: Run, encoder: StoredEncoder) -> TileSpec:
+    return tile_spec(encoders.layouts(encoder.uri), run.settings.tiling)
 
 
 def find_all(run: Run, slides: Sequence[TiledSlide], encoder: StoredEncoder) -> list[Output | None]:
-    return run.store.find_all("embed", [key(tiled, encoder.content) for tiled in slides])
+    return run.store.find_all("embed", [key(run, tiled, encoder.content) for tiled in slides])
 
 
 def encoders_of(run: Run) -> list[StoredEncoder]:
@@ -115,14 +125,12 @@ def forecast_rows(run: Run, slides: Sequence[TiledSlide]) -> list[RowForecast]:
     trained = {name: output.uri() for name, output in packs.trained_encoders(run, slides).items() if output}
     rows = []
     for parts in run.plan.encoder_rows:
-        networks = []
-        for part in parts:
-            settings = to_train.get(part)
-            networks += [PatchLayout(settings.grid, settings.kind)] if settings else encoders.layouts(part)
         can_exist = all(part in trained for part in parts if part in to_train)
         encoder = encoders.find(run, encoders.row_name(parts, trained)) if can_exist else None
         outputs = find_all(run, slides, encoder) if encoder else [None] * len(slides)
-        rows.append(RowForecast(networks, [tiled for tiled, output in zip(slides, outputs, strict=True) if not output]))
+        missing = [tiled for tiled, output in zip(slides, outputs, strict=True) if not output]
+        networks = row_layouts(run, parts)
+        rows.append(RowForecast(networks, tile_spec(networks, run.settings.tiling), missing))
     return rows
 
 
@@ -133,34 +141,44 @@ def _jobs(run: Run, slides: Sequence[PlannedSlide]) -> list[EmbedJob]:
 
 def _unfinished(run: Run, jobs: Sequence[EmbedJob]) -> list[EmbedJob]:
     """Returns the jobs without the features that are in the store."""
-    keys = [key(job.tiled, encoder.content) for job in jobs for encoder in job.encoders]
+    keys = [key(run, job.tiled, encoder.content) for job in jobs for encoder in job.encoders]
     found = dict(zip(keys, run.store.find_all("embed", keys), strict=True))
     left = []
     for tiled, wanted in jobs:
-        if missing := [encoder for encoder in wanted if not found[key(tiled, encoder.content)]]:
+        if missing := [encoder for encoder in wanted if not found[key(run, tiled, encoder.content)]]:
             left.append(EmbedJob(tiled, missing))
     return left
 
 
 def _embed(run: Run, jobs: Sequence[EmbedJob], device: str) -> dict[str, str]:
-    """Does the jobs on one device. Encoders that take their tiles at the same size share one read."""
+    """Does the jobs on one device. Encoders whose tiles are the same share one read."""
     from cdnet.artifacts.embedder import Embedder
     from cdnet.artifacts.feature_file import FeatureWriter
 
-    def open_writer(tiled: TiledSlide, encoder: StoredEncoder, folder: Path) -> FeatureWriter:
-        return FeatureWriter(folder / FILE, tiled, encoder, embedder)
+    def open_writer(tiled: TiledSlide, encoder: StoredEncoder, placement: Placement, folder: Path) -> FeatureWriter:
+        return FeatureWriter(folder / FILE, tiled, specs[encoder], placement, encoder, embedder)
 
-    def order(job: EmbedJob) -> ReadOrder:
-        writers = {key(job.tiled, one.content): partial(open_writer, job.tiled, one) for one in job.encoders}
-        return ReadOrder(job.tiled, job.tiled.corners(), writers)
+    def order(job: EmbedJob) -> ReadOrder | None:
+        tiled = job.tiled
+        writers = {}
+        for encoder in job.encoders:
+            try:
+                placement = tiled.placement(specs[encoder], tiling)
+            except TooManyPatches as error:
+                failures[tiled.slide_id] = str(error)
+                return None
+            writers[key(run, tiled, encoder.content)] = partial(open_writer, tiled, encoder, placement)
+        levels = placement.level_rule(specs[encoder], tiled.facts["mpp"])
+        return ReadOrder(tiled, placement.xy, writers, placement.size, levels)
 
-    used = {encoder for job in jobs for encoder in job.encoders}
-    tile_px = {encoder: encoders.tile_px(encoder.uri) for encoder in used}
+    tiling = run.settings.tiling
+    specs = {encoder: spec_of(run, encoder) for encoder in dict.fromkeys(one for job in jobs for one in job.encoders)}
     failures: dict[str, str] = {}
-    with closing(Embedder(device)) as embedder:
-        for px in sorted(set(tile_px.values())):
-            at_this_size = [EmbedJob(tiled, [one for one in wanted if tile_px[one] == px]) for tiled, wanted in jobs]
+    with closing(Embedder(device, tiling.patch_px)) as embedder:
+        for read in dict.fromkeys(spec.without_patches() for spec in specs.values()):
+            sharing = [encoder for encoder, spec in specs.items() if spec.without_patches() == read]
+            of_this_read = [EmbedJob(tiled, [one for one in wanted if one in sharing]) for tiled, wanted in jobs]
             # After a crash, the same jobs come again, and some are done.
-            orders = map_concurrently(order, _unfinished(run, at_this_size))
-            failures |= read_into(run, "embed", orders, embedder.batch_size, device, px)
+            orders = list(filter(None, map_concurrently(order, _unfinished(run, of_this_read))))
+            failures |= read_into(run, "embed", orders, embedder.batch_size(read), device, read.px)
     return failures

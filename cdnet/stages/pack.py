@@ -83,7 +83,9 @@ def _order(settings: PretrainSettings, tiled: TiledSlide) -> ReadOrder:
 
     rng = np.random.default_rng(int(tiled.slide.content, 16))
     rows = rng.choice(tiled.n_tiles, packs.n_tiles(settings, tiled), replace=False)
-    return ReadOrder(tiled, tiled.corners()[np.sort(rows)], {packs.key(settings, tiled): open_writer})
+    return ReadOrder(
+        tiled, tiled.corners()[np.sort(rows)], {packs.key(settings, tiled): open_writer}, tiled.facts["size"]
+    )
 
 
 def _check_warm_starts(run: Run) -> None:

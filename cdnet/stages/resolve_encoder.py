@@ -2,6 +2,7 @@
 
 from cdnet.artifacts import encoders
 from cdnet.artifacts.encoders import EncoderList
+from cdnet.artifacts.grids import check_grids
 from cdnet.config.encoders import parse_frozen
 from cdnet.graph.costs import Forecast
 from cdnet.graph.results import TaskResult
@@ -12,6 +13,7 @@ from cdnet.graph.stage import Stage
 class ResolveEncoderStage(Stage[EncoderList]):
     def run(self, run: Run) -> TaskResult:
         stored = [encoders.obtain(run, name) for name in run.plan.encoders]
+        check_grids(run)
         return TaskResult(results=encoders.register(run, stored))
 
     def estimate(self, run: Run, forecast: Forecast) -> None:

@@ -15,6 +15,7 @@ from cdnet.errors import Refusal
 from cdnet.slide_io import ranged
 from cdnet.slides.directories import Tag, directories
 from cdnet.slides.gpu.plans import plan_chunk
+from cdnet.slides.jobs import TileSource
 from cdnet.slides.readers.base import Damaged, same_picture
 from cdnet.slides.readers.codestream import Codestream, Irregular, join
 from cdnet.slides.readers.reduced import ReducedReader
@@ -61,8 +62,8 @@ def planned(path):
     """What would be sent to a GPU."""
     current_reader.cache_clear()
     with suppress(Refusal):
-        if isinstance(current_reader(str(path), 1792, "auto").reader, ReducedReader):
-            return [plan_chunk(str(path), 256, np.zeros((1, 2), int), how) for how in ("joined", "nvtiff")]
+        if isinstance(current_reader(TileSource(str(path), 1792)).reader, ReducedReader):
+            return [plan_chunk(TileSource(str(path), 256), np.zeros((1, 2), int), how) for how in ("joined", "nvtiff")]
     return []
 
 

@@ -20,7 +20,7 @@ from cdnet.slides.gpu.libraries import Libraries, call, create, load_libraries
 from cdnet.slides.gpu.masks import GpuMasks, gpu_backend
 from cdnet.slides.gpu.plans import plan_chunk
 from cdnet.slides.gpu.streams import CudaStream
-from cdnet.slides.jobs import IndexJob, ReadJob, SlideEnd
+from cdnet.slides.jobs import IndexJob, ReadJob, SlideEnd, TileSource
 from cdnet.slides.stream import TileStreamer, stream_tiles
 from cdnet.slides.tissue import ArrayBackend, cpu_backend, find_tissue
 from tests.slides.drawing import GLASS, damage, error, glass, grid, index, paint, read, stream, texture, write_slide
@@ -44,7 +44,7 @@ def files(tmp_path_factory):
 def assert_decoder_matches_cpu(path, xy, size, method):
     libraries = Libraries(FakeNvTiff(), FakeNvJpeg2k())
     decoder = DecoderStream(libraries, CudaStream(torch.device("cpu")))
-    tiles = decoder.decode(plan_chunk(path, size, np.array(xy), method)).numpy()
+    tiles = decoder.decode(plan_chunk(TileSource(path, size), np.array(xy), method)).numpy()
     decoder.close()
     assert max(map(error, tiles, read(path, xy, mpp=448 / size))) < 1
     assert not libraries.nvtiff.live and not libraries.nvjpeg2k.live
@@ -80,7 +80,7 @@ def test_damage_and_edges_are_left_to_the_cpu(tmp_path, codec, method, how):
     planned, reported = [], []
     for x in (0, 896, 1792):
         with compute.recording(lambda fact: None) as used:
-            planned.append(plan_chunk(path, 896, np.array([(x, 0)]), method) is not None)
+            planned.append(plan_chunk(TileSource(path, 896), np.array([(x, 0)]), method) is not None)
         reported.append(bool(used.fallbacks))
     assert planned == [False, True, False]
     assert reported == [True, False, False]
@@ -174,7 +174,7 @@ def test_a_real_slides_encoding_does_not_depend_on_its_tiles(shared, tmp_path):
     """Kakadu writes each tile's own length into a comment in its header."""
     path = shared / "data/slides/tcga-cr-7395-01a-01-ts1.svs"
     other = damage(str(shutil.copyfile(path, tmp_path / "other.svs")), [(row, 8) for row in range(14)], "empty")
-    assert plans.encoding_of(str(path), 1792) == plans.encoding_of(other, 1792) is not None
+    assert plans.encoding_of(TileSource(str(path), 1792)) == plans.encoding_of(TileSource(other, 1792)) is not None
 
 
 def test_masks_made_beside_the_workers_give_the_same_index(files, monkeypatch):
@@ -210,7 +210,7 @@ def test_a_missing_cupy_is_reported_if_there_is_a_gpu(monkeypatch, has_gpu):
 def test_nvjpeg2000_parses_joined_codestreams(files, method):
     if (libraries := load_libraries()) is None:
         pytest.skip("needs the cuda13 extra, but no GPU")
-    library, joined = libraries.nvjpeg2k, plan_chunk(files["33005"], 1792, grid(1, 1), method).joined
+    library, joined = libraries.nvjpeg2k, plan_chunk(TileSource(files["33005"], 1792), grid(1, 1), method).joined
     handle, parsed = create(library, "nvjpeg2kCreateSimple"), create(library, "nvjpeg2kStreamCreate")
     [(data, count)], facts = joined.codestreams, (ctypes.c_uint32 * 7)()
     call(library, "nvjpeg2kStreamParse", handle, data, ctypes.c_size_t(len(data)), 0, 0, parsed)

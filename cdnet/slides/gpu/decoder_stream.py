@@ -1,13 +1,12 @@
 """One set of GPU decoders on a CUDA stream of its own, which turns a `DecodePlan` into finished tiles."""
 
 from contextlib import ExitStack
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from cdnet.geometry import TILE_PX
 from cdnet.slides.gpu.libraries import Libraries
 from cdnet.slides.gpu.nvjpeg2000 import NvJpeg2000
 from cdnet.slides.gpu.nvtiff import NvTiff
@@ -15,7 +14,6 @@ from cdnet.slides.gpu.plans import DecodePlan
 from cdnet.slides.gpu.streams import CudaStream
 from cdnet.slides.readers.jpeg2000 import FROM_YCBCR
 from cdnet.slides.resample import resampling_matrix
-from cdnet.slides.tiles import TILE_SHAPE
 
 _AT_ONCE = 4
 """How many tiles are held as floats at a time, which bounds the GPU memory."""
@@ -38,14 +36,14 @@ class DecoderStream:
         return NvJpeg2000(self._libraries.nvjpeg2k, self.stream, self._cleanup)
 
     def decode(self, plan: DecodePlan) -> torch.Tensor:
-        """Returns uint8 tiles of shape (N, 896, 896, 3), once the GPU has finished them."""
+        """Returns uint8 tiles of shape (N, px, px, 3), once the GPU has finished them."""
         count = len(plan.boxes)
         side = max(max(box.width, box.height) for box in plan.boxes)
         with self.stream.finishing():
             decoded = torch.zeros((count, side, side, 3), dtype=torch.uint8, device=self.stream.device)
             library = self._nvjpeg2000 if plan.joined else self._nvtiff
             library.decode(plan, decoded)
-            tiles = decoded.new_empty((count, *TILE_SHAPE))
+            tiles = decoded.new_empty((count, plan.px, plan.px, 3))
             for start in range(0, count, _AT_ONCE):
                 some = slice(start, start + _AT_ONCE)
                 tiles[some] = self._finish(decoded[some], plan, some)
@@ -69,12 +67,13 @@ class DecoderStream:
             pixels = _to_rgb(pixels)
         side = pixels.shape[-1]
         starts = plan.starts[some]
-        is_exact = plan.ratio == 1 and side == TILE_PX and set(starts) == {(0, 0)}
+        is_exact = plan.ratio == 1 and side == plan.px and set(starts) == {(0, 0)}
         if not is_exact:
+            matrix = partial(self._matrix, plan.px, side, plan.ratio, pixels.device, pixels.dtype)
             across, down = [], []
             for box, (x, y) in zip(plan.boxes[some], starts, strict=True):
-                across.append(self._matrix(box.width // plan.pooling, side, x, plan.ratio, pixels.device, pixels.dtype))
-                down.append(self._matrix(box.height // plan.pooling, side, y, plan.ratio, pixels.device, pixels.dtype))
+                across.append(matrix(box.width // plan.pooling, x))
+                down.append(matrix(box.height // plan.pooling, y))
             pixels = torch.stack(down)[:, None] @ pixels @ torch.stack(across)[:, None].mT
         return pixels.round().clamp(0, 255).permute(0, 2, 3, 1)
 
@@ -86,8 +85,8 @@ def _to_rgb(ycbcr: torch.Tensor) -> torch.Tensor:
 
 
 def _matrix(
-    length: int, padded: int, start: float, ratio: float, device: torch.device, dtype: torch.dtype
+    px: int, padded: int, ratio: float, device: torch.device, dtype: torch.dtype, length: int, start: float
 ) -> torch.Tensor:
-    """Returns the (896, padded) matrix that resamples the first `length` pixels of one axis."""
-    matrix = np.pad(resampling_matrix(length, start, ratio, TILE_PX), ((0, 0), (0, padded - length)))
+    """Returns the (px, padded) matrix that resamples the first `length` pixels of one axis."""
+    matrix = np.pad(resampling_matrix(length, start, ratio, px), ((0, 0), (0, padded - length)))
     return torch.from_numpy(matrix).to(device, dtype)

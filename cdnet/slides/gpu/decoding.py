@@ -16,7 +16,7 @@ from cdnet.slides.gpu.decoder_stream import DecoderStream
 from cdnet.slides.gpu.libraries import Libraries
 from cdnet.slides.gpu.plans import DecodePlan, Encoding, Method, encoding_of, plan_chunk, plan_trial
 from cdnet.slides.gpu.streams import stream_for
-from cdnet.slides.jobs import ReadJob
+from cdnet.slides.jobs import TileSource
 from cdnet.slides.readers.base import same_picture
 from cdnet.slides.tiles import close_reader
 from cdnet.slides.workers import TaskFailed, Workers
@@ -56,10 +56,10 @@ class GpuDecoding:
         self._hung = False
         self._lock = threading.Lock()
 
-    def read(self, chunk: Chunk) -> DecodedChunk | None:
+    def read(self, chunk: Chunk, px: int) -> DecodedChunk | None:
         """Returns the decoded chunk, or None to leave it to the CPU."""
         try:
-            return self._read(chunk)
+            return self._read(chunk, chunk.job.source(px))
         except _DECODING_ERRORS as error:
             if chunk.job_number not in self._failed_jobs and not self._stopped:
                 compute.fall_back(f"The CPU reads some slides, because GPU decoding failed on them: {error}")
@@ -88,47 +88,50 @@ class GpuDecoding:
             for decoder in self._decoders:
                 decoder.close()
 
-    def _read(self, chunk: Chunk) -> DecodedChunk | None:
-        chosen = self._method_for(chunk)
+    def _read(self, chunk: Chunk, source: TileSource) -> DecodedChunk | None:
+        chosen = self._method_for(chunk, source)
         if chosen is None or chunk.job_number in self._failed_jobs:
             return None
         decoder = self._take_decoder(wait=not chosen.shares_with_cpu)
         if decoder is None:
             return None
         try:
-            plan = self._planners.call(plan_chunk, chunk.job.path, chunk.job.size, chunk.xy, chosen.method)
+            plan = self._planners.call(plan_chunk, source, chunk.xy, chosen.method)
             if plan is None:
                 return None
             return DecodedChunk(chunk, chunk.rows, self._decode(decoder, plan), reader=_NAMES[chosen.method])
         finally:
             self._idle.put(decoder)
 
-    def _method_for(self, chunk: Chunk) -> ChosenMethod | None:
+    def _method_for(self, chunk: Chunk, source: TileSource) -> ChosenMethod | None:
         with self._lock:
             if self._stopped or len(chunk.job.xy) < FEWEST_TILES:
                 return None
             if chunk.job_number not in self._by_job:
-                self._by_job[chunk.job_number] = self._trials.submit(self._choose, chunk.job)
+                self._by_job[chunk.job_number] = self._trials.submit(self._choose, source, chunk.job.xy)
         return self._by_job[chunk.job_number].result()
 
-    def _choose(self, job: ReadJob) -> ChosenMethod | None:
+    def _choose(self, source: TileSource, xy: np.ndarray) -> ChosenMethod | None:
         """Returns the method for a slide's encoding. A failed trial is not remembered, as the slide may be at fault."""
-        encoding = self._planners.call(encoding_of, job.path, job.size)
+        encoding = self._planners.call(encoding_of, source)
         if encoding is None:
-            compute.fall_back("The CPU reads some slides, because the GPU decodes only JPEG and JPEG 2000 TIFFs.")
+            compute.fall_back(
+                "The CPU reads some slides, because the GPU decodes only JPEG and JPEG 2000 TIFFs, "
+                "in tiles of a moderate size."
+            )
             return None
         if encoding not in self._by_encoding:
             is_jpeg = encoding.compression == tiff.JPEG
-            method = self._first_correct_method(job, ("nvtiff",) if is_jpeg else JPEG2000_METHODS)
+            method = self._first_correct_method(source, xy, ("nvtiff",) if is_jpeg else JPEG2000_METHODS)
             if method is None:
                 return None
             self._by_encoding[encoding] = ChosenMethod(method, shares_with_cpu=not is_jpeg)
         return self._by_encoding[encoding]
 
-    def _first_correct_method(self, job: ReadJob, methods: tuple[Method, ...]) -> Method | None:
+    def _first_correct_method(self, source: TileSource, xy: np.ndarray, methods: tuple[Method, ...]) -> Method | None:
         """Compares one tile with OpenSlide's, because GPU decoders can give wrong colours without an error."""
-        candidates = np.asarray(job.xy)[:_TRIAL_CANDIDATES]
-        trial = self._planners.call(plan_trial, job.path, job.size, candidates, methods)
+        candidates = np.asarray(xy)[:_TRIAL_CANDIDATES]
+        trial = self._planners.call(plan_trial, source, candidates, methods)
         if trial is None:
             raise RuntimeError("their stored tiles are damaged, or laid out in an uncommon way.")
         decoder = self._take_decoder(wait=True)

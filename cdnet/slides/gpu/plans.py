@@ -11,18 +11,21 @@ import numpy as np
 
 from cdnet import compute
 from cdnet.slides import tiff
+from cdnet.slides.jobs import LevelRule, TileSource
 from cdnet.slides.readers.base import Damaged
 from cdnet.slides.readers.codestream import ZERO_RUN, Codestream, Irregular, MainHeader, join
 from cdnet.slides.readers.jpeg2000 import Jpeg2000
 from cdnet.slides.readers.reduced import ReducedReader
 from cdnet.slides.resample import window
 from cdnet.slides.slide import Box
-from cdnet.slides.tiles import TILE_SHAPE, TileReader, current_reader
+from cdnet.slides.tiles import TileReader, current_reader
 
 Method = Literal["joined-reduced", "joined", "nvtiff"]
 """nvJPEG2000 on joined codestreams, at reduced or at full size, or nvTIFF on the file."""
 
 _JOINED_TILES = 128
+_LARGEST_TILE_PX = 2400
+"""A chunk of tiles that are larger on their level would take more GPU memory than a decoder stream may have."""
 _START_OF_SCAN = b"\xff\xda"
 _LONGEST_JPEG_HEADER = 4096
 _JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
@@ -45,6 +48,8 @@ class DecodePlan:
     """How to make a chunk's tiles: decode `boxes`, take block means by `pooling`, and resample."""
 
     path: str
+    px: int
+    """The side of a finished tile."""
     directory_offset: int
     boxes: list[Box]
     """The box under each tile, in decoded pixels."""
@@ -76,10 +81,10 @@ class Encoding:
     tile_header: MainHeader | bytes
 
 
-def encoding_of(path: str, size: int) -> Encoding | None:
+def encoding_of(source: TileSource) -> Encoding | None:
     """Returns a slide's encoding, or None if no GPU decoder reads the slide."""
-    reader = current_reader(path, size, "auto").reader
-    if not isinstance(reader, ReducedReader):
+    reader = current_reader(source).reader
+    if not isinstance(reader, ReducedReader) or source.size / reader.level.downsample > _LARGEST_TILE_PX:
         return None
     stored = reader.stored
     header: MainHeader | bytes
@@ -99,36 +104,38 @@ def encoding_of(path: str, size: int) -> Encoding | None:
     )
 
 
-def plan_trial(path: str, size: int, xy: np.ndarray, methods: Sequence[Method]) -> TrialTile | None:
+def plan_trial(source: TileSource, xy: np.ndarray, methods: Sequence[Method]) -> TrialTile | None:
     """Plans a trial on the first of these tiles that a GPU could decode."""
     for corner in xy:
         plans = {}
         for method in methods:
             with suppress(Damaged, Irregular):
-                plan = _plan(path, size, corner[None], method)
+                plan = _plan(source, corner[None], method)
                 if plan:
                     plans[method] = plan
         if plans:
-            slide = current_reader(path, size, "auto").reader.slide
-            expected = np.empty(TILE_SHAPE, np.uint8)
+            reader = current_reader(source).reader
+            step = reader.level.downsample
+            expected = np.empty((source.px, source.px, 3), np.uint8)
+            reference = TileReader(reader.slide, source.size, "openslide", source.px, LevelRule(step, step))
             with suppress(Damaged):
-                TileReader(slide, size, "openslide").read(int(corner[0]), int(corner[1]), expected)
+                reference.read(int(corner[0]), int(corner[1]), expected)
                 return TrialTile(expected, plans)
     return None
 
 
-def plan_chunk(path: str, size: int, xy: np.ndarray, method: Method) -> DecodePlan | None:
+def plan_chunk(source: TileSource, xy: np.ndarray, method: Method) -> DecodePlan | None:
     """Returns None for a chunk that hangs over the edge, may be damaged or does not suit the method."""
     try:
-        return _plan(path, size, xy, method)
+        return _plan(source, xy, method)
     except (Damaged, Irregular):
         compute.fall_back("The CPU reads some tiles, because their data is missing, damaged or laid out unusually.")
         return None
 
 
-def _plan(path: str, size: int, xy: np.ndarray, method: Method) -> DecodePlan | None:
+def _plan(source: TileSource, xy: np.ndarray, method: Method) -> DecodePlan | None:
     """Returns None at the slide's edge. Raises `Damaged`, or `Irregular` if the method does not suit the data."""
-    tiles = current_reader(path, size, "auto")
+    tiles = current_reader(source)
     reader = tiles.reader
     assert isinstance(reader, ReducedReader)
     stored = reader.stored
@@ -136,7 +143,7 @@ def _plan(path: str, size: int, xy: np.ndarray, method: Method) -> DecodePlan | 
     reduction = reader.reduction if method == "joined-reduced" else 1
     pooling = reader.reduction // reduction
     shift = reader.shift if reduction > 1 else 0
-    boxes, starts = zip(*(window(x, y, size, reader.step, shift) for x, y in xy.tolist()), strict=True)
+    boxes, starts = zip(*(window(x, y, source.size, reader.step, shift) for x, y in xy.tolist()), strict=True)
     full_boxes = [box.times(reader.reduction) for box in boxes]
     if not all(box.is_inside(stored.width, stored.height) for box in full_boxes):
         return None
@@ -157,7 +164,8 @@ def _plan(path: str, size: int, xy: np.ndarray, method: Method) -> DecodePlan | 
             tile_size = stored.tile_width // reduction, stored.tile_height // reduction
             joined = _join(streams, tile_size, _grids(cells, spans))
     return DecodePlan(
-        path=path,
+        path=source.path,
+        px=source.px,
         directory_offset=stored.directory_offset,
         boxes=[box.times(pooling) for box in boxes],
         pooling=pooling,

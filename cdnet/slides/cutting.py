@@ -1,0 +1,24 @@
+"""Cuts chosen patches out of decoded tiles, on the tiles' device."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cdnet.geometry import TileSpec
+
+
+def cut(tiles: Tensor, spec: TileSpec, places: np.ndarray, span: int = 1) -> Tensor:
+    """Returns squares of `span` patches a side, (M, 3, side, side), channels last in memory.
+
+    `tiles` is (B, 3, px, px). Each row of `places`, (M, 3), has the tile, the row and the column of a square's first
+    patch, in ascending order, as `np.argwhere` gives them.
+    """
+    side = span * spec.patch_px
+    if side == spec.px and len(places) == len(tiles):
+        return tiles
+    offsets = np.array(spec.offsets)
+    tile, y, x = torch.from_numpy(np.stack([places[:, 0], *offsets[places[:, 1:].T]])).to(tiles.device)
+    # This view holds the square at every pixel, so that one operation copies all the chosen ones.
+    rows = tiles.permute(0, 2, 3, 1).flatten(2)
+    squares = rows.unfold(1, side, 1).unfold(2, 3 * side, 3)
+    return squares[tile, y, x].unflatten(2, (side, 3)).permute(0, 3, 1, 2)
