@@ -30,7 +30,8 @@ class TileReader:
         self.size = size
         self._px = px
         level = choose_level(slide, levels, choice) if levels else best_level(slide, step)
-        self.reader = open_reader(slide, level, step, choice)
+        # A decoder's own reduction is a crude filter, so it goes no further than the encoder's scale.
+        self.reader = open_reader(slide, level, min(step, levels.step) if levels else step, choice)
         self.ratio = step / self.reader.step
 
     def expect(self, xy: np.ndarray, shared: SharedTileCache | None = None) -> None:

@@ -128,9 +128,9 @@ def test_weights_load_fully_or_not_at_all(damage, message, tmp_path):
 @pytest.mark.parametrize(
     ("file", "damage", "message"),
     [
-        ("encoder.json", lambda data: data.replace(b'"version": 1', b'"version": 2'), "format version 2"),
+        ("encoder.json", lambda data: data.replace(b'"version": 2', b'"version": 3'), "format version 3"),
         ("encoder.json", lambda data: data.replace(b'"kind": "cdnet"', b'"kind": "other"'), "architecture.*kind"),
-        ("encoder.json", lambda data: data.replace(b'"mpp": 2.0', b'"mpp": 0.3'), "0.3 µm"),
+        ("encoder.json", lambda data: data.replace(b'"mpp": 2.0', b'"mpp": 0.03'), "mpp.*0.25"),
         ("encoder.json", lambda data: b"[]", "no format version"),
         ("encoder.json", lambda data: data[:20], "cannot be read"),
         ("encoder.safetensors", lambda data: data[:-9], "cannot be read"),

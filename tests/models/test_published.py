@@ -33,24 +33,26 @@ def context(tiles, mean, std):
 
 
 @pytest.mark.parametrize(
-    ("name", "source", "grid"),
+    ("name", "source", "mpp"),
     [
-        ("resnet18@20x", "resnet18.tv_in1k", 4),
-        ("resnet18-imagenet@5X", "resnet18.tv_in1k", 1),
-        ("vit_small_patch16_224.dino@0.5", "vit_small_patch16_224.dino", 4),
-        ("MahmoodLab/UNI@10x", "hf-hub:MahmoodLab/UNI", 2),
-        ("hf-hub:owner/name@main@2", "hf-hub:owner/name@main", 1),
-        ("/models/mine@1.0", "local-dir:/models/mine", 2),
+        ("resnet18@20x", "resnet18.tv_in1k", 0.5),
+        ("resnet18-imagenet@5X", "resnet18.tv_in1k", 2),
+        ("vit_small_patch16_224.dino@0.5", "vit_small_patch16_224.dino", 0.5),
+        ("resnet18@0.75", "resnet18.tv_in1k", 0.75),
+        ("resnet18@2.5x", "resnet18.tv_in1k", 4),
+        ("MahmoodLab/UNI@10x", "hf-hub:MahmoodLab/UNI", 1),
+        ("hf-hub:owner/name@main@2", "hf-hub:owner/name@main", 2),
+        ("/models/mine@1.0", "local-dir:/models/mine", 1),
     ],
 )
-def test_names(name, source, grid):
-    assert parse_frozen(name) == FrozenSpec(source, grid)
+def test_names(name, source, mpp):
+    assert parse_frozen(name) == FrozenSpec(source, mpp)
     assert parse_frozen(parse_frozen(name).name) == parse_frozen(name)
 
 
 def test_the_pyramid_is_asked_for_by_name_and_is_no_different_at_20x():
     assert parse_frozen("resnet18@2-Pyramid").name == "resnet18.tv_in1k@5x-pyramid"
-    assert parse_frozen("resnet18@10x-pyramid") == FrozenSpec("resnet18.tv_in1k", 2, pyramid=True)
+    assert parse_frozen("resnet18@10x-pyramid") == FrozenSpec("resnet18.tv_in1k", 1, pyramid=True)
     assert parse_frozen("resnet18@20x-pyramid") == parse_frozen("resnet18@20x")
 
 
@@ -58,8 +60,10 @@ def test_the_pyramid_is_asked_for_by_name_and_is_no_different_at_20x():
     ("name", "advice"),
     [
         ("resnet18", "resnet18@20x"),
-        ("resnet18@40x", "@20x, @10x or @5x"),
-        ("resnet18@0x", "@20x, @10x or @5x"),
+        ("resnet18@60x", "40x to 2.5x"),
+        ("resnet18@20", "such as @20x"),
+        ("resnet18@nan", "40x to 2.5x"),
+        ("resnet18@0x", "40x to 2.5x"),
         ("cdnet", "pretrain.encoder=cdnet"),
         ("cdnet_small@20x", "pretrain.encoder=cdnet"),
         ("vit@5x", "pretrain.encoder=vit@5x"),
