@@ -6,6 +6,7 @@ Each slide must be sharp. Its tiles are blurred, compressed and rescaled here, a
 """
 
 import argparse
+import io
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ import cv2
 import imagecodecs
 import numpy as np
 import torch
+from PIL import Image
 
 from cdnet.config.tiling import MIN_FOCUS, ReadingSettings, TilingSettings
 from cdnet.geometry import TILE_MPP, TILE_PX
@@ -36,8 +38,10 @@ def jpeg(tile: np.ndarray, quality: int = 70) -> np.ndarray:
     return imagecodecs.jpeg8_decode(imagecodecs.jpeg8_encode(tile, level=quality))
 
 
-def jpeg2000(tile: np.ndarray, decibels: int = 30) -> np.ndarray:
-    return imagecodecs.jpeg2k_decode(imagecodecs.jpeg2k_encode(tile, level=decibels, reversible=False))
+def jpeg2000(tile: np.ndarray, ratio: int = 80) -> np.ndarray:
+    file = io.BytesIO()
+    Image.fromarray(tile).save(file, "JPEG2000", quality_layers=[ratio], irreversible=True, mct=1)
+    return np.array(Image.open(file))
 
 
 def noisy(tile: np.ndarray) -> np.ndarray:
@@ -67,7 +71,7 @@ def scanned_at_10x(tile: np.ndarray) -> np.ndarray:
 TREATMENTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "sharp": lambda tile: tile,
     "sharp, JPEG 30": partial(jpeg, quality=30),
-    "sharp, JPEG 2000 at 30 dB": jpeg2000,
+    "sharp, JPEG 2000 at 80:1": jpeg2000,
     "sharp, pale": lambda tile: jpeg(pale(tile)),
     "sharp, brown": lambda tile: jpeg(as_dab(tile)),
     "sharp, 10× scan": scanned_at_10x,

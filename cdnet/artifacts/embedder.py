@@ -15,6 +15,7 @@ from cdnet.models.cpu import WorkerThreads
 from cdnet.models.encoder import Encoder, freeze_for_cpu
 from cdnet.models.folder import load_encoder
 from cdnet.slides.cutting import cut
+from cdnet.slides.focus import measure_focus
 from cdnet.store.uris import local_path
 
 _GPU_BATCH = 256
@@ -44,6 +45,15 @@ class Embedder:
 
     def width(self, encoder: StoredEncoder) -> int:
         return sum(network.width for network in _networks(encoder, self._device))
+
+    def focus(self, spec: TileSpec, tiles: Tensor, wanted: np.ndarray, scan_mpp: float) -> np.ndarray:
+        """Returns the focus, (M,), of the patches that are true in `wanted`, in that order."""
+
+        def measure(places: Tensor) -> Tensor:
+            return measure_focus(cut(tiles, spec, places.numpy()), spec.mpp, scan_mpp)
+
+        places = torch.from_numpy(np.argwhere(wanted))
+        return (self._workers.run(measure, places, 0) if self._workers else measure(places)).cpu().numpy()
 
     def embed(self, encoder: StoredEncoder, spec: TileSpec, tiles: Tensor, wanted: np.ndarray) -> Tensor:
         """Returns the features, (M, width), of the patches that are true in `wanted`, (B, grid, grid), in that order.

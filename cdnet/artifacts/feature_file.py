@@ -1,7 +1,7 @@
 """Writing one slide's features, in bounded memory."""
 
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +11,11 @@ from torch import Tensor
 
 from cdnet.artifacts.embedder import Embedder
 from cdnet.artifacts.encoders import StoredEncoder
+from cdnet.config.tiling import MIN_FOCUS
 from cdnet.geometry import TileSpec
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.slide_io.reading import SlideFault
+from cdnet.slides.focus import why_unmeasurable
 from cdnet.slides.placement import Placement
 from cdnet.store import tables
 
@@ -31,17 +33,21 @@ class FeatureWriter:
         placement: Placement,
         encoder: StoredEncoder,
         embedder: Embedder,
+        min_focus: float,
     ) -> None:
         self._tiled = tiled
         self._spec = spec
         self._placement = placement
         self._encoder = encoder
         self._embedder = embedder
+        self._min_focus = min_focus
         self._tile_numbers = {(x, y): number for number, (x, y) in enumerate(placement.xy.tolist())}
         self._schema = tables.features(embedder.width(encoder), encoder.content)
         self._file = pq.ParquetWriter(path, self._schema, compression="none", use_dictionary=["slide_id", "size"])
         self._xy: list[np.ndarray] = []
         self._features: list[Tensor] = []
+        self.facts: dict[str, Any] = {"n_patches": 0, "n_sharp": 0, "n_blurred": 0}
+        self.facts["why_unmeasurable"] = why_unmeasurable(spec.patch_px, spec.mpp, tiled.facts["mpp"])
 
     def __enter__(self) -> Self:
         return self
@@ -52,14 +58,25 @@ class FeatureWriter:
 
     def add(self, xy: np.ndarray, pixels: Tensor) -> None:
         wanted = self._placement.kept[[self._tile_numbers[x, y] for x, y in xy.tolist()]]
+        if wanted.any():
+            wanted[wanted.copy()] = self._check_focus(pixels, wanted)
         if not wanted.any():
             return
-        # Features stay on the device until a group is full, so a GPU is not waited for at every batch.
+        # Features stay on the device until a group is full, so a GPU encodes while the next batch is gathered.
         self._features.append(self._embedder.embed(self._encoder, self._spec, pixels, wanted))
         # This comes second, so that an encoder's error leaves the lists equally long.
         self._xy.append(self._placement.patch_corners(xy, wanted))
         if sum(map(len, self._xy)) >= _ROW_GROUP_ROWS:
             self._flush()
+
+    def _check_focus(self, pixels: Tensor, tissue: np.ndarray) -> np.ndarray:
+        """Counts the sharp and the blurred ones among the patches of tissue, and returns which of those to keep."""
+        focus = self._embedder.focus(self._spec, pixels, tissue, self._tiled.facts["mpp"])
+        limit = self._min_focus or MIN_FOCUS  # A blurred slide is flagged even if all its patches are kept.
+        self.facts["n_patches"] += len(focus)
+        self.facts["n_sharp"] += int(np.sum(focus >= limit))
+        self.facts["n_blurred"] += int(np.sum(focus < limit))
+        return ~(focus < self._min_focus)  # This keeps a patch that cannot be judged, whose focus is NaN.
 
     def _flush(self) -> None:
         if not self._xy:

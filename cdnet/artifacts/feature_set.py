@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from cdnet.artifacts.encoders import StoredEncoder
 from cdnet.artifacts.imported_features import open_imported, parquet_reader
 from cdnet.artifacts.lineage import Lineage
-from cdnet.config.tiling import TilingSettings
+from cdnet.config.tiling import StoredTiling, TilingSettings
 from cdnet.errors import Corrupt, Refusal
 from cdnet.exchange.origin import Origin, common_origin
 from cdnet.graph.run import Run
@@ -41,7 +41,7 @@ class FeatureSet(Record):
 
     FORMAT = "feature set"
     encoder: StoredEncoder
-    tiling: TilingSettings
+    tiling: StoredTiling
     slides: str
     members: list[SlideEntry]
 

@@ -13,7 +13,7 @@ from cdnet.config.evaluation import MilSettings
 from cdnet.config.layout import PatchLayout, tile_spec
 from cdnet.config.settings import Settings
 from cdnet.config.task import TaskSettings
-from cdnet.config.tiling import TilingSettings
+from cdnet.config.tiling import StoredTiling, TilingSettings
 from cdnet.errors import Refusal
 from cdnet.exchange.origin import Origin
 from cdnet.geometry import TILE_UM, TileSpec
@@ -51,7 +51,7 @@ class ModelCard(Record):
     mil: MilSettings
     encoder: str | None
     """The digest of the encoder in the same folder; None if the features were made elsewhere."""
-    tiling: TilingSettings | None
+    tiling: StoredTiling | None
     within_regions: bool = False
     """Whether most of its training slides were tiled only within the regions of `cohort.regions`."""
     learnt_from: Lineage
@@ -111,7 +111,10 @@ class ModelCard(Record):
         """Refuses stored features that were made differently from the model's training features."""
         check_origin(Origin(maker=self.encoder) if self.encoder else self.origin, origin, warn)
         if tiling:
-            self._check_tiling(tiling, set(TilingSettings.model_fields))
+            names = set(TilingSettings.model_fields)
+            if self.tiling and tiling.min_focus > self.tiling.min_focus:
+                names.remove("min_focus")  # These features have only patches that the model would keep too.
+            self._check_tiling(tiling, names)
 
     def encoder_parts(self, uri: str) -> list[dict[str, Any]]:
         """Returns the description of each network in the encoder, or none if the features were imported."""

@@ -1,16 +1,18 @@
 """Settings for cutting slides into tiles, and for reading the tiles."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from cdnet.config.section import Section
+
+MIN_FOCUS = 0.1
 
 
 class TilingSettings(Section):
     """The settings that change which tiles and patches a slide gives."""
 
-    READ_TIME: ClassVar[set[str]] = {"patch_px", "overlap"}
+    READ_TIME: ClassVar[set[str]] = {"patch_px", "overlap", "min_focus"}
     """These take effect when a slide is embedded, so they do not change its tile index."""
 
     mpp: float | None = Field(None, gt=0)
@@ -31,9 +33,20 @@ class TilingSettings(Section):
     overlap: float = Field(0.0, ge=0, le=0.9)
     """The fraction of a patch's side that it shares with its neighbour. It needs a published encoder."""
 
+    min_focus: float = Field(MIN_FOCUS, ge=0, le=1)
+    """A patch with less focus is left out as blurred. Sharp tissue has about 1, and a limit of 0 keeps every patch."""
+
     def for_index(self) -> dict[str, Any]:
         """Returns the settings that decide a slide's tile index."""
         return self.model_dump(exclude=self.READ_TIME)
+
+
+def _keeping_blur_unless_stated(stored: Any) -> Any:
+    return {"min_focus": 0} | stored if isinstance(stored, dict) else stored
+
+
+StoredTiling = Annotated[TilingSettings, BeforeValidator(_keeping_blur_unless_stated)]
+"""The settings of a stored model or feature set. Those of 0.3.0 and earlier were made with every blurred patch."""
 
 
 class ReadingSettings(Section):

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import cv2
 import numpy as np
@@ -39,6 +39,7 @@ class PackWriter:
     def __init__(self, path: Path, slide_id: str, quality: int) -> None:
         self._path = path
         self._quality = quality
+        self.facts: dict[str, Any] = {}
         self._schema = pa.schema(
             [pa.field(name, kind, nullable=False) for name, kind in _COLUMNS.items()],
             metadata={"format": "cdnet-pack", "version": str(VERSION), "slide_id": slide_id, "quality": str(quality)},

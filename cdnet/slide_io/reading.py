@@ -7,7 +7,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -31,6 +31,9 @@ _CONCURRENT_COMMITS = 4
 
 class TileWriter(Protocol):
     """Writes one output of one slide, such as its pack or its features, from batches of tiles."""
+
+    facts: dict[str, Any]
+    """What it has found out, for its output's manifest."""
 
     def add(self, xy: np.ndarray, pixels: "Tensor") -> None: ...
 
@@ -70,9 +73,11 @@ class _SlideInProgress:
 
     def commit(self, end: SlideEnd) -> None:
         with closing(self):
-            for attempt in self.attempts:
+            for attempt, writer in zip(self.attempts, self.writers, strict=True):
                 rows = sum(pq.read_metadata(file).num_rows for file in attempt.folder.glob("*.parquet"))
-                attempt.commit(n_tiles=self.n_tiles, n_damaged=end.damaged, reader=end.reader, rows=rows)
+                attempt.commit(
+                    n_tiles=self.n_tiles, n_damaged=end.damaged, reader=end.reader, rows=rows, **writer.facts
+                )
 
 
 def read_into(

@@ -156,7 +156,7 @@ def _embed(run: Run, jobs: Sequence[EmbedJob], device: str) -> dict[str, str]:
     from cdnet.artifacts.feature_file import FeatureWriter
 
     def open_writer(tiled: TiledSlide, encoder: StoredEncoder, placement: Placement, folder: Path) -> FeatureWriter:
-        return FeatureWriter(folder / FILE, tiled, specs[encoder], placement, encoder, embedder)
+        return FeatureWriter(folder / FILE, tiled, specs[encoder], placement, encoder, embedder, tiling.min_focus)
 
     def order(job: EmbedJob) -> ReadOrder | None:
         tiled = job.tiled

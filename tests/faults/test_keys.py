@@ -40,6 +40,7 @@ CHANGES = {
         pretrain.head_width=64 pretrain.bottleneck_width=16 pretrain.simclr_learning_rate=0.01
         pretrain.simclr_weight_decay=0.1 pretrain.simclr_temperature=0.2 pretrain.warm_start={regions}
     """,
+    "embed": "tiling.min_focus=0.05",
     "evaluate": """
         cohort.label_column=grade cohort.patient_column=donor cohort.site_column=clinic
         cohort.patient_pattern=.+

@@ -124,6 +124,7 @@ def test_the_command_shares_slides_between_two_gpus_and_says_what_did_the_work(t
     for number in range(6):
         write_slide(tmp_path / f"slides/{number}.svs", paint(glass(1792), number, 0, 1500, 896))
     options = [f"--{name}={tmp_path / name}" for name in ("slides", "encoder", "store")]
+    options.append("--set=tiling.min_focus=0")  # The null GPU computes no values, so no patch looks sharp.
     command = python("-m", "cdnet", "embed", *options, "--json", variables=machine("T4", gpus=2))
     result = printed(subprocess.run(**command, capture_output=True, timeout=900))
     assert result["work"]["embed"] == {"computed": 6, "cached": 0, "failed": 0}
