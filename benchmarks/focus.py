@@ -1,17 +1,22 @@
 """How much blur the measure of focus catches, how much sharp tissue it loses, and what it costs.
 
     python -m benchmarks.focus SLIDE[=MPP] ...
+    python -m benchmarks.focus SLIDE ... --cost ENCODER
 
 Each slide must be sharp. Its tiles are blurred, compressed and rescaled here, and its tissue patches are judged.
 """
 
 import argparse
 import io
+import os
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import cv2
 import imagecodecs
@@ -19,6 +24,9 @@ import numpy as np
 import torch
 from PIL import Image
 
+from benchmarks.embedding import embed_anew, tiled_run
+from cdnet.artifacts.embedder import Embedder
+from cdnet.config.settings import load_settings
 from cdnet.config.tiling import MIN_FOCUS, ReadingSettings, TilingSettings
 from cdnet.geometry import TILE_MPP, TILE_PX
 from cdnet.slides.direct import read_tiles
@@ -127,17 +135,24 @@ def print_shares(tiles: dict[str, list[tuple[np.ndarray, np.ndarray]]], limit: f
             print(f"{treatment:26}", *(f"{100 * np.mean(found[grid, treatment, name]):12.1f}" for name in tiles))
 
 
-def print_cost(tile: np.ndarray) -> None:
-    """Prints one core's time for a patch. The batches are too many to stay in its cache."""
-    for grid, (side, across) in GRIDS.items():
-        patches = cut(tile, side, across)[torch.arange(8) % across**2].contiguous(memory_format=torch.channels_last)
-        batches = [patches.clone() for _ in range(100_000_000 // patches.numel())]
-        mpp = TILE_MPP * TILE_PX / across / side
-        measure_focus(patches, mpp, TILE_MPP)
+def print_cost(paths: list[str], encoder: str) -> None:
+    """Prints the CPU time that measuring takes while the slides are embedded, with its share of the whole."""
+    seconds, measure = [], Embedder.focus
+
+    def timed(*arguments: Any) -> np.ndarray:
         start = time.process_time()
-        for batch in batches:
-            measure_focus(batch, mpp, TILE_MPP)
-        print(f"{grid}: {(time.process_time() - start) / len(batches) / len(patches) * 1000:.3f} ms for each patch")
+        focus = measure(*arguments)
+        seconds.append(time.process_time() - start)
+        return focus
+
+    with tempfile.TemporaryDirectory() as store, mock.patch.object(Embedder, "focus", timed):
+        run = tiled_run(paths, Path(encoder), Path(store), load_settings())
+        embed_anew(run)  # This loads the encoder.
+        seconds.clear()
+        start = sum(os.times()[:4])
+        embed_anew(run)
+        whole = sum(os.times()[:4]) - start
+    print(f"{encoder}: {sum(seconds):.2f} of {whole:.1f} CPU seconds, or {sum(seconds) / whole:.1%}")
 
 
 def main() -> None:
@@ -145,15 +160,17 @@ def main() -> None:
     parser.add_argument("slides", nargs="+", metavar="SLIDE[=MPP]")
     parser.add_argument("--tiles", type=int, default=100, help="the most tiles to take from each slide")
     parser.add_argument("--min-focus", type=float, default=MIN_FOCUS)
+    parser.add_argument("--cost", action="append", metavar="ENCODER", help="time the measure beside this encoder")
     args = parser.parse_args()
-    torch.set_num_threads(1)
+    if args.cost:
+        for encoder in args.cost:
+            print_cost(args.slides, encoder)
+        return
     tiles = {}
     for slide in args.slides:
         path, _, mpp = slide.partition("=")
         tiles[Path(path).stem] = list(tissue_tiles(path, float(mpp) if mpp else None, args.tiles))
     print_shares(tiles, args.min_focus)
-    print()
-    print_cost(next(iter(tiles.values()))[0][0])
 
 
 if __name__ == "__main__":

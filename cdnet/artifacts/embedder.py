@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -46,14 +46,14 @@ class Embedder:
     def width(self, encoder: StoredEncoder) -> int:
         return sum(network.width for network in _networks(encoder, self._device))
 
-    def focus(self, spec: TileSpec, tiles: Tensor, wanted: np.ndarray, scan_mpp: float) -> np.ndarray:
-        """Returns the focus, (M,), of the patches that are true in `wanted`, in that order."""
-
-        def measure(places: Tensor) -> Tensor:
-            return measure_focus(cut(tiles, spec, places.numpy()), spec.mpp, scan_mpp)
-
-        places = torch.from_numpy(np.argwhere(wanted))
-        return (self._workers.run(measure, places, 0) if self._workers else measure(places)).cpu().numpy()
+    def focus(self, spec: TileSpec, tiles: Tensor, scan_mpp: float) -> np.ndarray:
+        """Returns the focus of every patch of the tiles, (B, grid, grid)."""
+        # A view copies no pixels. It needs even steps, so an overlapping patch may be a few pixels off its place.
+        side = spec.patch_px
+        step = spec.offsets[-1] // (spec.grid - 1) if spec.grid > 1 else side
+        views = tiles.unfold(2, side, step).unfold(3, side, step)[:, :, : spec.grid, : spec.grid].movedim(1, 3)
+        measure = partial(measure_focus, mpp=spec.mpp, scan_mpp=scan_mpp)
+        return (self._workers.run(measure, views, 0) if self._workers else measure(views)).cpu().numpy()
 
     def embed(self, encoder: StoredEncoder, spec: TileSpec, tiles: Tensor, wanted: np.ndarray) -> Tensor:
         """Returns the features, (M, width), of the patches that are true in `wanted`, (B, grid, grid), in that order.

@@ -58,8 +58,7 @@ class FeatureWriter:
 
     def add(self, xy: np.ndarray, pixels: Tensor) -> None:
         wanted = self._placement.kept[[self._tile_numbers[x, y] for x, y in xy.tolist()]]
-        if wanted.any():
-            wanted[wanted.copy()] = self._check_focus(pixels, wanted)
+        wanted = self._without_blur(pixels, wanted)
         if not wanted.any():
             return
         # Features stay on the device until a group is full, so a GPU encodes while the next batch is gathered.
@@ -69,14 +68,14 @@ class FeatureWriter:
         if sum(map(len, self._xy)) >= _ROW_GROUP_ROWS:
             self._flush()
 
-    def _check_focus(self, pixels: Tensor, tissue: np.ndarray) -> np.ndarray:
-        """Counts the sharp and the blurred ones among the patches of tissue, and returns which of those to keep."""
-        focus = self._embedder.focus(self._spec, pixels, tissue, self._tiled.facts["mpp"])
+    def _without_blur(self, pixels: Tensor, tissue: np.ndarray) -> np.ndarray:
+        """Counts the sharp and the blurred ones among the patches of tissue, and returns those to keep."""
+        focus = self._embedder.focus(self._spec, pixels, self._tiled.facts["mpp"])
         limit = self._min_focus or MIN_FOCUS  # A blurred slide is flagged even if all its patches are kept.
-        self.facts["n_patches"] += len(focus)
-        self.facts["n_sharp"] += int(np.sum(focus >= limit))
-        self.facts["n_blurred"] += int(np.sum(focus < limit))
-        return ~(focus < self._min_focus)  # This keeps a patch that cannot be judged, whose focus is NaN.
+        self.facts["n_patches"] += int(tissue.sum())
+        self.facts["n_sharp"] += int(np.sum(focus[tissue] >= limit))
+        self.facts["n_blurred"] += int(np.sum(focus[tissue] < limit))
+        return tissue & ~(focus < self._min_focus)  # This keeps a patch that cannot be judged, whose focus is NaN.
 
     def _flush(self) -> None:
         if not self._xy:

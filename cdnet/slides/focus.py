@@ -51,7 +51,7 @@ def why_unmeasurable(side_px: int, mpp: float, scan_mpp: float) -> str | None:
 
 
 def measure_focus(patches: Tensor, mpp: float, scan_mpp: float) -> Tensor:
-    """Returns the focus of uint8 patches, (M, 3, side, side). Sharp tissue has about 1, and blurred tissue near 0.
+    """Returns the focus of uint8 patches, (..., 3, side, side). Sharp tissue has about 1, and blurred tissue near 0.
 
     `mpp` is the scale of these pixels, and `scan_mpp` that of the slide's full scan.
     The focus is NaN where it cannot be judged, so that `focus < limit` is true only of blurred patches.
@@ -60,28 +60,28 @@ def measure_focus(patches: Tensor, mpp: float, scan_mpp: float) -> Tensor:
 
     side = patches.shape[-1]
     if why_unmeasurable(side, mpp, scan_mpp):
-        return torch.full((len(patches),), math.nan, device=patches.device)
-    green = patches[:, 1]  # Both haematoxylin and eosin absorb it, and JPEG keeps it best.
+        return torch.full(patches.shape[:-3], math.nan, device=patches.device)
+    green = patches[..., 1, :, :]  # Both haematoxylin and eosin absorb it, and JPEG keeps it best.
     width = max(1, round(_STRIP_UM / mpp))
-    profiles = torch.cat([_profiles(green, width), _profiles(green.mT, width)], dim=1)
+    profiles = torch.cat([_profiles(green, width), _profiles(green.mT, width)], dim=-2)
     filters, band_sizes = _filters(side, mpp, scan_mpp, str(patches.device))
-    power = (profiles @ filters).square().mean(dim=1)
-    fine, *coarser = (band.mean(dim=1) for band in power.split(band_sizes, dim=1))
+    power = (profiles @ filters).square().mean(dim=-2)
+    fine, *coarser = (band.mean(dim=-1) for band in power.split(band_sizes, dim=-1))
     coarse = torch.stack(coarser).amax(dim=0)
     focus = (fine - _NOISE_POWER).clamp(min=0) / coarse
     return focus.masked_fill(coarse < _MIN_COARSE_POWER, math.nan)
 
 
 def _profiles(pictures: Tensor, width: int) -> Tensor:
-    """Returns the brightness along evenly spaced strips of `width` rows, (M, strips, side)."""
-    strips = max(_MIN_STRIPS, _ROWS // width)
-    spacing = pictures.shape[1] // strips
-    first = (pictures.shape[1] - (strips - 1) * spacing - width) // 2
-    rows = [pictures[:, first + row :: spacing][:, :strips] for row in range(width)]
-    total = rows[0].float()
-    for row in rows[1:]:
-        total += row
-    return total / width
+    """Returns the brightness along evenly spaced strips of `width` rows, (..., strips, side)."""
+    import torch
+
+    side = pictures.shape[-2]
+    count = max(_MIN_STRIPS, _ROWS // width)
+    spacing = side // count
+    first = (side - (count - 1) * spacing - width) // 2
+    strips = pictures[..., first:, :].unfold(-2, width, spacing).mT
+    return strips.to(torch.float32, memory_format=torch.contiguous_format).sum(dim=-2) / width
 
 
 @lru_cache(maxsize=16)

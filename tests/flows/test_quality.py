@@ -107,7 +107,7 @@ def test_a_limit_of_zero_keeps_every_patch_and_still_flags_the_slide(lab):
     result = cdnet.embed(lab.slides / "s02.svs", lab.encoder, store=lab.store, settings=settings).json
     assert members(result["feature_set"]) == {"s02": 8}
     assert by_slide(result["slides"])["s02"]["blurred"]
-    with pytest.raises(cdnet.Refusal, match="trained with tiling.min_focus=0.1"):
+    with pytest.raises(cdnet.Refusal, match=r"trained with tiling.min_focus=0.1"):
         cdnet.predict(None, features=result["feature_set"], store=lab.store)
 
 
