@@ -67,11 +67,11 @@ class LevelRule(NamedTuple):
     """Which pyramid levels may be read. A step is the side of a level's pixel."""
 
     step: float
-    """The largest step that is fine enough."""
+    """The step of the encoder's scale. Neither a level nor a decoder's own, crude reduction may go beyond it."""
     trusted_step: float
     """A level with a larger step than this is read only if it shows the same picture as a trusted one."""
     probes: tuple[tuple[int, int], ...] = ()
-    """Points in the tissue at which the two are compared."""
+    """Points at which the two are compared."""
 
 
 class TileSource(NamedTuple):

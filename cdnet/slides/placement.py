@@ -4,13 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cdnet.geometry import TILE_MPP, TileSpec
-from cdnet.slides.jobs import LevelRule
+from cdnet.geometry import TileSpec
 from cdnet.slides.mask import SlideMask
 
 MAX_PLACES = 16_000_000
 """The most patches that a grid may have in a slide's scanned area, counting those on glass."""
-_PROBES = 3
 
 
 class TooManyPatches(Exception):
@@ -33,16 +31,6 @@ class Placement:
         """Returns the corners, (M, 2), of the patches that are true in `chosen`, (B, grid, grid), of B tiles."""
         tile, row, column = np.nonzero(chosen)
         return tile_xy[tile] + np.stack([self.offsets[column], self.offsets[row]], axis=1)
-
-    def level_rule(self, spec: TileSpec, mpp: float) -> LevelRule:
-        """Returns which levels the tiles may be read from, with a few places at which a level can be checked."""
-        step = spec.level_mpp / mpp
-        if not spec.checks_level or spec.level_mpp <= TILE_MPP or not len(self.xy):
-            return LevelRule(step, step)
-        corners = self.patch_corners(self.xy, self.kept)
-        chosen = np.unique((np.arange(_PROBES) * 2 + 1) * len(corners) // (2 * _PROBES))
-        centres = corners[chosen] + self.patch_size // 2
-        return LevelRule(step, TILE_MPP / mpp, tuple((x, y) for x, y in centres.tolist()))
 
 
 def standard_placement(xy: np.ndarray, size: int, kept: np.ndarray) -> Placement:

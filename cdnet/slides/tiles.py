@@ -9,9 +9,8 @@ import numpy as np
 
 from cdnet.geometry import TILE_PX
 from cdnet.slides.jobs import LevelRule, TileSource
-from cdnet.slides.levels import choose_level
+from cdnet.slides.levels import open_checked_reader
 from cdnet.slides.readers.base import Damaged
-from cdnet.slides.readers.choose import best_level, open_reader
 from cdnet.slides.readers.shared_cache import SharedTileCache
 from cdnet.slides.resample import resample, window
 from cdnet.slides.slide import Slide
@@ -29,9 +28,7 @@ class TileReader:
         step = size / px
         self.size = size
         self._px = px
-        level = choose_level(slide, levels, choice) if levels else best_level(slide, step)
-        # A decoder's own reduction is a crude filter, so it goes no further than the encoder's scale.
-        self.reader = open_reader(slide, level, min(step, levels.step) if levels else step, choice)
+        self.reader = open_checked_reader(slide, levels or LevelRule(step, step), choice)
         self.ratio = step / self.reader.step
 
     def expect(self, xy: np.ndarray, shared: SharedTileCache | None = None) -> None:

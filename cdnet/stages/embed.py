@@ -154,6 +154,7 @@ def _embed(run: Run, jobs: Sequence[EmbedJob], device: str) -> dict[str, str]:
     """Does the jobs on one device. Encoders whose tiles are the same share one read."""
     from cdnet.artifacts.embedder import Embedder
     from cdnet.artifacts.feature_file import FeatureWriter
+    from cdnet.slides.levels import level_rule
 
     def open_writer(tiled: TiledSlide, encoder: StoredEncoder, placement: Placement, folder: Path) -> FeatureWriter:
         return FeatureWriter(folder / FILE, tiled, specs[encoder], placement, encoder, embedder)
@@ -168,7 +169,7 @@ def _embed(run: Run, jobs: Sequence[EmbedJob], device: str) -> dict[str, str]:
                 failures[tiled.slide_id] = str(error)
                 return None
             writers[key(run, tiled, encoder.content)] = partial(open_writer, tiled, encoder, placement)
-        levels = placement.level_rule(specs[encoder], tiled.facts["mpp"])
+        levels = level_rule(specs[encoder], tiled.mask(), tiled.facts["mpp"], tiled.facts["bounds"][:2])
         return ReadOrder(tiled, placement.xy, writers, placement.size, levels)
 
     tiling = run.settings.tiling

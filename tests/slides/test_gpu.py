@@ -20,8 +20,9 @@ from cdnet.slides.gpu.libraries import Libraries, call, create, load_libraries
 from cdnet.slides.gpu.masks import GpuMasks, gpu_backend
 from cdnet.slides.gpu.plans import plan_chunk
 from cdnet.slides.gpu.streams import CudaStream
-from cdnet.slides.jobs import IndexJob, ReadJob, SlideEnd, TileSource
+from cdnet.slides.jobs import IndexJob, LevelRule, ReadJob, SlideEnd, TileSource
 from cdnet.slides.stream import TileStreamer, stream_tiles
+from cdnet.slides.tiles import current_reader
 from cdnet.slides.tissue import ArrayBackend, cpu_backend, find_tissue
 from tests.slides.drawing import GLASS, damage, error, glass, grid, index, paint, read, stream, texture, write_slide
 from tests.slides.fake_libraries import FakeNvJpeg2k, FakeNvTiff
@@ -67,6 +68,17 @@ def assert_decoder_matches_cpu(path, xy, size, method):
 def test_a_decoder_stream_gives_the_tiles_of_the_cpu(files, name, size, method, monkeypatch):
     monkeypatch.setattr(plans, "_JOINED_TILES", 50)
     assert_decoder_matches_cpu(files[name], [(0, 0), (777, 51)], size, method)
+
+
+@pytest.mark.parametrize(("name", "method"), [("pyramid", "nvtiff"), ("33005", "joined-reduced")])
+@pytest.mark.parametrize(("size", "px", "step"), [(832, 728, 1), (1792, 224, 8)])
+def test_a_decoder_stream_gives_any_grid(files, name, method, size, px, step):
+    source = TileSource(files[name], size, px, LevelRule(step, step))
+    decoder = DecoderStream(Libraries(FakeNvTiff(), FakeNvJpeg2k()), CudaStream(torch.device("cpu")))
+    [tile] = decoder.decode(plan_chunk(source, np.array([(192, 51)]), method)).numpy()
+    decoder.close()
+    current_reader(source).read(192, 51, expected := np.empty((px, px, 3), np.uint8))
+    assert error(tile, expected) < 1.5
 
 
 def test_a_decoder_stream_reads_real_subsampled_jpeg2000(shared):

@@ -11,7 +11,7 @@ import numpy as np
 
 from cdnet import compute
 from cdnet.slides import tiff
-from cdnet.slides.jobs import LevelRule, TileSource
+from cdnet.slides.jobs import TileSource
 from cdnet.slides.readers.base import Damaged
 from cdnet.slides.readers.codestream import ZERO_RUN, Codestream, Irregular, MainHeader, join
 from cdnet.slides.readers.jpeg2000 import Jpeg2000
@@ -114,10 +114,9 @@ def plan_trial(source: TileSource, xy: np.ndarray, methods: Sequence[Method]) ->
                 if plan:
                     plans[method] = plan
         if plans:
-            reader = current_reader(source).reader
-            step = reader.level.downsample
+            slide = current_reader(source).reader.slide
             expected = np.empty((source.px, source.px, 3), np.uint8)
-            reference = TileReader(reader.slide, source.size, "openslide", source.px, LevelRule(step, step))
+            reference = TileReader(slide, source.size, "openslide", source.px, source.levels)
             with suppress(Damaged):
                 reference.read(int(corner[0]), int(corner[1]), expected)
                 return TrialTile(expected, plans)
