@@ -16,7 +16,7 @@ import timm
 import torch
 from slide2vec.encoders import TorchTileEncoder, register_encoder
 
-PATCH_PX = 224
+INPUT_PX = 224
 PRECISION = "bf16" if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 8 else "fp32"
 """The same as cdnet's."""
 
@@ -26,23 +26,25 @@ def model(name: str) -> slide2vec.Model:
     """Any timm model, added in the way that slide2vec documents for custom encoders."""
     network = timm.create_model(name, pretrained=True, num_classes=0)
     width, scaling = network.head_hidden_size, {key: network.pretrained_cfg[key] for key in ("mean", "std")}
-    about = {"encode_dim": width, "input_size": PATCH_PX, "supports_variable_input_size": False}
+    about = {"encode_dim": width, "input_size": INPUT_PX, "supports_variable_input_size": False}
 
     @register_encoder(name, **about, supported_spacing_um=None, default_spacing_um=0.5, precision=PRECISION)
     class Encoder(TorchTileEncoder):
         def __init__(self, *, output_variant: str | None = None) -> None:
-            super().__init__(network, encode_dim=width, input_size=PATCH_PX, **scaling, output_variant=output_variant)
+            super().__init__(network, encode_dim=width, input_size=INPUT_PX, **scaling, output_variant=output_variant)
 
     return slide2vec.Model.from_preset(name)
 
 
-def pipeline(out: str, encoder: str, mpp: float, tuning: dict[str, Any], tilers: int = 1) -> slide2vec.Pipeline:
+def pipeline(
+    out: str, encoder: str, mpp: float, patch_px: int, tuning: dict[str, Any], tilers: int = 1
+) -> slide2vec.Pipeline:
     torch.set_num_threads(tuning["model_threads"])
     backend, workers = tuning["reader"]
     batch_size, supertiles = tuning["batches"]
     # Its default tolerance of 5% refuses a scan of 0.526 µm per pixel, which it will not enlarge.
     tiling = hs2p.TilingConfig(
-        requested_spacing_um=mpp, requested_tile_size_px=PATCH_PX, tolerance=0.06, overlap=0.0, backend=backend
+        requested_spacing_um=mpp, requested_tile_size_px=patch_px, tolerance=0.06, overlap=0.0, backend=backend
     )
     preprocessing = slide2vec.PreprocessingConfig(
         tiling=tiling,
@@ -68,7 +70,7 @@ def whole(slides: list[str], **options: Any) -> dict[str, Any]:
 def place(slides: list[str], xy: list[list[int]], size: float, **options: Any) -> dict[str, Any]:
     """Writes the coordinates of the patches of `size` at the corners `xy`, for each slide, and returns them."""
     chosen, out = pipeline(**options), Path(options["out"])
-    unfiltered = hs2p.FilterConfig(ref_tile_size=PATCH_PX, a_t=0, a_h=0)
+    unfiltered = hs2p.FilterConfig(ref_tile_size=options["patch_px"], a_t=0, a_h=0)
     quick = replace(chosen.preprocessing, preview=hs2p.PreviewConfig(), filter=unfiltered)
     slide2vec.Pipeline(chosen.model, quick, execution=chosen.execution).run(slides, tiling_only=True)
     for about in out.glob("tiles/*.meta.json"):

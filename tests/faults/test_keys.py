@@ -67,6 +67,8 @@ OF_OTHER_QUESTIONS = {
     *("cohort.event_values", "cohort.merge_labels", "cohort.drop_labels", "cohort.filters"),
 }
 """These change the labels or what is asked of them, so they need sheets of their own: tests/tasks tries their keys."""
+OF_PUBLISHED_ENCODERS = {"tiling.patch_px", "tiling.overlap"}
+"""The lab pre-trains its encoder, so tests/flows/test_embedding.py tries their keys."""
 PAIR = {pair.partition("=")[0]: pair for pairs in CHANGES.values() for pair in pairs.split()}
 STAGE = {pair.partition("=")[0]: stage for stage, pairs in CHANGES.items() for pair in pairs.split()}
 
@@ -125,7 +127,9 @@ def first_miss(lab, monkeypatch):
 
 def test_every_setting_is_classed():
     """If this fails for a new setting, add it to CHANGES."""
-    assert sorted({*STAGE, *OF_OTHER_QUESTIONS}) == sorted(dict(flatten(Settings().model_dump())))
+    assert sorted({*STAGE, *OF_OTHER_QUESTIONS, *OF_PUBLISHED_ENCODERS}) == sorted(
+        dict(flatten(Settings().model_dump()))
+    )
 
 
 def test_each_setting_changes_the_key_of_its_stage_and_none_before(pairs, first_miss):

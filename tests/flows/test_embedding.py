@@ -15,6 +15,7 @@ from cdnet.artifacts import encoders
 from cdnet.models.encoder import Encoder
 from tests.models.helpers import publish, relative_error
 from tests.slides.drawing import PURPLE, glass, paint, write_slide
+from tests.support import refused
 
 
 @pytest.fixture(scope="module")
@@ -94,10 +95,15 @@ def test_a_smaller_level_is_read_only_if_it_matches_the_full_scan(lab, tmp_path,
     assert any("smaller level differs" in text for text in result.json["compute"]["embed"]["fallbacks"]) == bool(fault)
 
 
+def test_a_new_grid_reuses_the_tiling_and_not_the_features(lab, tmp_path):
+    for number, settings in enumerate(({}, {"tiling.patch_px": 448}, {"tiling.overlap": 0.25})):
+        work = cdnet.embed(lab / "a.svs", f"{lab}/model@5x", store=tmp_path, settings=settings).json["work"]
+        assert (work["tile"]["computed"], work["embed"]["computed"]) == (number == 0, 1)
+
+
 def test_a_grid_that_cdnet_cannot_have_is_refused_before_tiling(lab, tmp_path):
-    with pytest.raises(cdnet.Refusal, match="keeps the grid that it is trained on"):
-        cdnet.pretrain(lab / "a.svs", store=tmp_path, settings={"tiling.overlap": 0.5})
-    assert not (tmp_path / "tile").exists()
+    message = refused("pretrain", "--slides", lab / "a.svs", "--store", tmp_path, "--set", "tiling.overlap=0.5")
+    assert "keeps the grid" in " ".join(message.split()) and not (tmp_path / "tile").exists()
 
 
 def test_an_encoders_error_on_its_first_batch_is_the_one_that_is_raised(lab, tmp_path, monkeypatch):
