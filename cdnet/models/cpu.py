@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from cdnet.allocator import keep_freed_memory
 from cdnet.parallel import usable_cores
 
-_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _MAX_WORKERS = 8
 """More workers would wait for Python's global lock. With more cores, each worker gets several PyTorch threads."""
 _SMALL_NETWORK_WEIGHTS = 5_000_000
@@ -22,7 +22,7 @@ _SMALL_NETWORK_WEIGHTS = 5_000_000
 
 def is_fast(x: Tensor) -> bool:
     """Returns whether oneDNN's operators apply: in eager float32 on the CPU, with no gradient wanted."""
-    if not _ONEDNN or torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if not HAS_ONEDNN or torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
     return x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 

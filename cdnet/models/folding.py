@@ -1,35 +1,22 @@
 """Speeds up a convolutional network on the CPU, by running a convolution, its batch norm and activation as one."""
 
-import torch
+from typing import Any
+
 from torch import Tensor, fx, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from cdnet import compute
-from cdnet.models.network import IMAGE_PX
-from cdnet.models.wrapped import pooled_output
+from cdnet.models.packed import PackedConvolution
+from cdnet.models.rewriting import try_rewrite
 
 _ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.Hardswish: "hardswish", nn.SiLU: "swish"}
-_ROUNDING = 2e-5
-"""The most by which float32 arithmetic in another order moves an output, relative to its length."""
 
 
-@torch.no_grad()
-def fold_batch_norms(model: nn.Module) -> nn.Module:
+def fold_batch_norms(model: nn.Module, side: int) -> nn.Module:
     """Returns a faster copy of the model for inference, or the model itself if the copy gives other numbers."""
     if not any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
         return model
-    generator = torch.Generator().manual_seed(0)
-    probe = torch.randn(1, IMAGE_PX, IMAGE_PX, 3, generator=generator).permute(0, 3, 1, 2)
-    try:
-        folded = _fold(model)
-        expected = pooled_output(model, probe)
-        if (pooled_output(folded, probe) - expected).norm() <= _ROUNDING * expected.norm():
-            return folded
-        reason = "that changes its features"
-    except Exception as error:  # Tracing runs another library's code on proxies for tensors, so it may raise anything.
-        reason = f"{type(error).__name__}: {error}"
-    compute.fall_back(f"The encoder runs more slowly, because its batch norms cannot be folded ({reason}).")
-    return model
+    folded = try_rewrite(_fold, model, side, "its batch norms cannot be folded")
+    return model if folded is None else folded
 
 
 class _Tracer(fx.Tracer):
@@ -57,7 +44,7 @@ def _fold(model: nn.Module) -> nn.Module:
                 break
             user.replace_all_uses_with(node)
             folded.graph.erase_node(user)
-        convolution.reorder_weight()
+        convolution.pack()
         node.target = f"folded_{node.name}"
         folded.add_module(node.target, convolution)
     folded.delete_all_unused_submodules()
@@ -72,7 +59,6 @@ class _FusedConvolution(nn.Module):
         super().__init__()
         self._layer = layer
         self._activation = "none"
-        self._geometry = layer.padding, layer.stride, layer.dilation, layer.groups
 
     def absorb(self, following: nn.Module | None) -> bool:
         """Takes on the work of the layer that follows, if it can, and returns whether it did."""
@@ -86,10 +72,11 @@ class _FusedConvolution(nn.Module):
         self._activation = _ACTIVATIONS.get(type(activation), "none")
         return True
 
-    def reorder_weight(self) -> None:
-        """Puts the weight into oneDNN's layout. Call it after the last `absorb`."""
-        self._weight = torch.ops.mkldnn._reorder_convolution_weight(self._layer.weight, *self._geometry)
+    def pack(self) -> None:
+        """Call this after the last `absorb`."""
+        layer: Any = self._layer
+        geometry = layer.padding, layer.stride, layer.dilation, layer.groups
+        self._convolution = PackedConvolution(layer.weight, layer.bias, geometry, self._activation)
 
     def forward(self, x: Tensor) -> Tensor:
-        arguments = self._weight, self._layer.bias, *self._geometry, self._activation
-        return torch.ops.mkldnn._convolution_pointwise(x, *arguments, [], "")
+        return self._convolution(x)
