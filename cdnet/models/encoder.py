@@ -11,6 +11,7 @@ from cdnet.config.encoders import GRID_BY_MPP, FrozenSpec, PatchLayout
 from cdnet.errors import Refusal
 from cdnet.geometry import TILE_PX
 from cdnet.models.description import Description, EncoderPart
+from cdnet.models.fast_vit import speed_up_vit
 from cdnet.models.folding import fold_batch_norms
 from cdnet.models.inference import Inference, tile_features
 from cdnet.models.network import IMAGE_PX, UNIT_MEAN, UNIT_STD, EncoderNetwork
@@ -104,10 +105,10 @@ def _grid(part: EncoderPart) -> int:
 
 
 def freeze_for_cpu(encoder: Encoder) -> Encoder:
-    """Speeds up the encoder's convolutional networks, in place. It then cannot be moved, trained or saved."""
+    """Speeds up the encoder's published networks, in place. It then cannot be moved, trained or saved."""
     for network in encoder.networks:
         if isinstance(network, WrappedNetwork):
-            network.model = fold_batch_norms(network.model)
+            network.model = fold_batch_norms(speed_up_vit(network.model, IMAGE_PX), IMAGE_PX)
     return encoder
 
 

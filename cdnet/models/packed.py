@@ -31,7 +31,9 @@ class PackedConvolution:
         if layout not in self._by_layout:
             self._by_layout[layout] = _pack(self._weight, self._geometry, x.shape)
         weight = self._by_layout[layout]
-        return torch.ops.mkldnn._convolution_pointwise.default(x, weight, self._bias, *self._geometry, *self._activation)
+        return torch.ops.mkldnn._convolution_pointwise.default(
+            x, weight, self._bias, *self._geometry, *self._activation
+        )
 
 
 @cache

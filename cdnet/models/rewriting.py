@@ -13,7 +13,9 @@ _ROUNDING = 2e-5
 
 
 @torch.no_grad()
-def try_rewrite(rewrite: Callable[[nn.Module], nn.Module], model: nn.Module, side: int, problem: str) -> nn.Module | None:
+def try_rewrite(
+    rewrite: Callable[[nn.Module], nn.Module], model: nn.Module, side: int, problem: str
+) -> nn.Module | None:
     """Returns the rewritten copy of the model if both agree on an image with this side. Otherwise it warns."""
     generator = torch.Generator().manual_seed(0)
     probe = torch.randn(1, side, side, 3, generator=generator).permute(0, 3, 1, 2)

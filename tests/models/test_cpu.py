@@ -7,12 +7,16 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
+from timm.layers import SwiGLUPacked
+from timm.models.vision_transformer import ResPostBlock, VisionTransformer
 from torch import nn
 
-from cdnet.models import cpu
+from cdnet import compute
+from cdnet.models import cpu, fast_vit
 from cdnet.models.folding import fold_batch_norms
 from cdnet.models.network import shrink
-from cdnet.models.wrapped import WrappedNetwork
+from cdnet.models.packed import POINTWISE, PackedConvolution
+from cdnet.models.wrapped import WrappedNetwork, pooled_output
 from tests.models.helpers import relative_error, roughen, textured
 
 IMAGES = textured(3, 64) / 255
@@ -36,7 +40,7 @@ def norms(model):
 def test_a_folded_network_has_no_norms_and_the_same_features(name):
     torch.manual_seed(0)
     model = used(timm.create_model(name, num_classes=0))
-    before, folded = model(IMAGES), fold_batch_norms(model)
+    before, folded = model(IMAGES), fold_batch_norms(model, 64)
     assert norms(model) and not norms(folded)
     assert relative_error(folded(IMAGES), before) < 1e-5 and torch.equal(model(IMAGES), before)
 
@@ -71,7 +75,7 @@ class Odd(nn.Module):
 @pytest.mark.parametrize("how", ["branches", "activates first", "looks at values", "writes in place"])
 def test_what_cannot_be_folded_keeps_its_features(how):
     model = used(Odd(how))
-    assert relative_error(fold_batch_norms(model)(IMAGES), model(IMAGES)) < 1e-5
+    assert relative_error(fold_batch_norms(model, 64)(IMAGES), model(IMAGES)) < 1e-5
 
 
 def test_a_published_transformer_gives_its_own_features():
@@ -81,6 +85,71 @@ def test_a_published_transformer_gives_its_own_features():
     with torch.no_grad():
         got = WrappedNetwork(model, 64, mean.tolist(), std.tolist()).encode(textured(3, 64))
     assert relative_error(got, expected) < 1e-5
+
+
+@pytest.fixture
+def fallbacks(monkeypatch):
+    texts = []
+    monkeypatch.setattr(compute, "fall_back", texts.append)
+    return texts
+
+
+def small_vit(**changes):
+    torch.manual_seed(0)
+    arguments = {"img_size": 64, "embed_dim": 48, "depth": 3, "num_heads": 3, "num_classes": 0} | changes
+    return roughen(VisionTransformer(**arguments)).eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    ("changes", "last_tokens"),
+    [
+        ({}, 1),
+        ({"qkv_bias": False, "pre_norm": True, "act_layer": "gelu_tanh"}, 1),
+        ({"init_values": 0.5, "reg_tokens": 4, "no_embed_class": True, "dynamic_img_size": True}, 1),
+        ({"patch_size": 14}, 1),
+        ({"mlp_layer": SwiGLUPacked, "act_layer": nn.SiLU, "global_pool": ""}, 17),
+        ({"global_pool": "avg"}, 17),
+        ({"global_pool": "map"}, 17),
+        ({"qk_norm": True}, 17),
+        ({"block_fn": ResPostBlock}, 17),
+    ],
+)
+def test_a_rewritten_transformer_has_the_same_features(changes, last_tokens, fallbacks):
+    model = small_vit(**changes)
+    before, fast = pooled_output(model, IMAGES), fast_vit.speed_up_vit(model, 64)
+    assert fallbacks == [] and not any(type(layer) is nn.Linear for layer in fast.blocks[0].modules())
+    assert fast.forward_features(IMAGES).shape[1] == last_tokens
+    for count in (3, 1):
+        assert relative_error(pooled_output(fast, IMAGES[:count]), before[:count]) < 1e-5
+    assert torch.equal(pooled_output(model, IMAGES), before)
+
+
+def test_a_very_large_transformer_keeps_one_copy_of_its_weights(monkeypatch):
+    monkeypatch.setattr(fast_vit, "_MAX_PACKED_WEIGHTS", 1000)
+    model = small_vit()
+    fast = fast_vit.speed_up_vit(model, 64)
+    assert fast.blocks[0].mlp.fc1.weight is model.blocks[0].mlp.fc1.weight
+    assert fast.forward_features(IMAGES).shape[1] == 1 and relative_error(fast(IMAGES), model(IMAGES)) < 1e-5
+
+
+def test_a_transformer_that_a_rewrite_would_change_is_kept_with_a_warning(fallbacks):
+    model = small_vit()
+    model.blocks[-1].attn.register_forward_hook(lambda layer, inputs, output: 2 * output)
+    assert fast_vit.speed_up_vit(model, 64) is model
+    assert ["changes its features" in text for text in fallbacks] == [True]
+
+
+def test_a_packed_weight_is_not_converted_again_for_any_shape(capfd):
+    weight = torch.randn(256, 144, 1, 1)
+    convolution = PackedConvolution(weight, None, POINTWISE)
+    inputs = [torch.randn(4, side, side, 144).permute(0, 3, 1, 2) for side in (1, 7)]
+    for x in inputs:
+        assert relative_error(convolution(x), F.conv2d(x, weight)) < 1e-5
+    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+        for x in inputs:
+            convolution(x)
+    log = capfd.readouterr().out
+    assert log.count(",convolution,") == 2 and ",reorder," not in log
 
 
 @pytest.mark.parametrize("factor", [2, 4])
