@@ -14,7 +14,7 @@ from cdnet.models.packed import POINTWISE, PackedConvolution
 from cdnet.models.rewriting import try_rewrite
 
 _MAX_PACKED_WEIGHTS = 400_000_000
-"""Packed weights are a second copy, so a model larger than a ViT-L goes without them."""
+"""Packing takes one or two more copies of the weights, so a model larger than a ViT-L goes without them."""
 
 
 def speed_up_vit(model: nn.Module, side: int) -> nn.Module:
