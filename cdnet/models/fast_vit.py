@@ -46,7 +46,7 @@ def _rewrite(original: nn.Module, packs: bool) -> nn.Module:
         for block in whole_blocks:
             _pack_linear_layers(block)
         if type(model.patch_embed) is PatchEmbed:
-            model.patch_embed.proj = _PatchProjection(model.patch_embed.proj)
+            model.patch_embed.add_module("proj", _PatchProjection(model.patch_embed.proj))
     return model
 
 
