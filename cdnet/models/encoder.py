@@ -13,7 +13,6 @@ from cdnet.config.layout import PatchLayout, smallest_tile, tile_spec
 from cdnet.config.tiling import TilingSettings
 from cdnet.geometry import TILE_PX, TileSpec
 from cdnet.models.description import Description, EncoderPart
-from cdnet.models.fast_vit import speed_up_vit
 from cdnet.models.folding import fold_batch_norms
 from cdnet.models.inference import Inference, tile_features
 from cdnet.models.network import UNIT_MEAN, UNIT_STD, EncoderNetwork
@@ -127,6 +126,8 @@ def freeze_for_cpu(encoder: Encoder) -> Encoder:
     """Speeds up the encoder's published networks, in place. It then cannot be moved, trained or saved."""
     for part, network in zip(encoder.description.parts, encoder.networks, strict=True):
         if isinstance(network, WrappedNetwork):
+            from cdnet.models.fast_vit import speed_up_vit  # It imports timm, which is slow and imports this module.
+
             side = part.preprocessing.input_px
             network.model = fold_batch_norms(speed_up_vit(network.model, side), side)
     return encoder
