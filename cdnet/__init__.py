@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cdnet.api import Bag, Result, embed, evaluate, predict, read_features, run, study
+from cdnet.api import Bag, Result, embed, evaluate, export_outlines, export_patches, predict, read_features, run, study
 from cdnet.errors import Refusal
 
 if TYPE_CHECKING:
@@ -24,6 +24,8 @@ __all__ = [
     "class_attention",
     "embed",
     "evaluate",
+    "export_outlines",
+    "export_patches",
     "load_encoder",
     "predict",
     "read_features",

@@ -6,8 +6,9 @@ The rest of the package is imported only when it is needed, so that `import cdne
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack
 
 from cdnet.errors import Refusal
@@ -19,7 +20,10 @@ if TYPE_CHECKING:
 
     from cdnet.config.variants import Vary
     from cdnet.graph.order import Command
+    from cdnet.planning.request import Request
     from cdnet.statistics.estimate import Estimate
+
+    _Export = Callable[[Request, Listener], dict[str, Any]]
 
 Uri = str | os.PathLike[str]
 Sources = Uri | Iterable[Uri]
@@ -226,6 +230,35 @@ def predict(
     return _carry_out("predict", options, **inputs, features_encoder=features_encoder, patch_um=patch_um)
 
 
+def export_outlines(slides: Sources, *, out: Uri, labels: Sources | None = None, **options: Unpack[Options]) -> Result:
+    """Writes each slide's tissue outlines to `out`, as SLIDE_ID.geojson. It never replaces an edited file."""
+    from cdnet.operations.outlines import export_outlines
+
+    return _carry_out("tile", options, partial(export_outlines, out=os.fspath(out)), slides=slides, labels=labels)
+
+
+def export_patches(
+    slides: Sources | None = None,
+    *,
+    out: Uri,
+    scale: str | float | None = None,
+    encoder: Uri | None = None,
+    features: Uri | None = None,
+    format: str = "png",
+    labels: Sources | None = None,
+    **options: Unpack[Options],
+) -> Result:
+    """Writes patches to `out` as `png` or `jpeg` pictures, with a table.
+
+    The grid comes from a `scale` such as `"20x"` or 0.5, from an `encoder`, or from a set of stored `features`.
+    """
+    from cdnet.operations.patches import export_patches
+
+    grid = {"encoder": encoder and os.fspath(encoder), "scale": None if scale is None else str(scale)}
+    export = partial(export_patches, out=os.fspath(out), format_=format, **grid)
+    return _carry_out("tile", options, export, slides=slides, features=features, labels=labels)
+
+
 def read_features(feature_set: Uri, slide_id: str) -> Bag:
     """Returns one slide's patches and their features."""
     from cdnet.artifacts.feature_set import open_features
@@ -242,7 +275,8 @@ def _require_slides_or_features(slides: Sources | None, features: Uri | None) ->
         raise Refusal("Give either slides (--slides) or features (--features).")
 
 
-def _carry_out(command: Command, options: Options, **inputs: Any) -> Result:
+def _carry_out(command: Command, options: Options, export: _Export | None = None, **inputs: Any) -> Result:
+    """Carries out a command, or else an export that starts from that command's request."""
     from cdnet.operations.commands import carry_out, make_request
     from cdnet.terminal import Terminal
 
@@ -251,7 +285,10 @@ def _carry_out(command: Command, options: Options, **inputs: Any) -> Result:
     listener = options.pop("listener", None)
     dry = options.pop("dry_run", False)
     request = make_request(command, **options, **inputs)
+    if export and dry:
+        raise Refusal("An export has no dry run.")
+    operation = export or partial(carry_out, dry=dry)
     if listener:
-        return Result(carry_out(request, listener, dry))
+        return Result(operation(request, listener))
     with Terminal() as terminal:
-        return Result(carry_out(request, terminal, dry))
+        return Result(operation(request, terminal))

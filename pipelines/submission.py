@@ -25,7 +25,7 @@ from cdnet.planning.targets import check_targets
 from cdnet.store.backends import PREFIXES
 from cdnet.wording import flag
 
-_PATH_SETTINGS = ("cohort.regions", "storage.gdc_folder", "predict.out")
+_PATH_SETTINGS = ("cohort.regions", "cohort.masks", "storage.gdc_folder", "predict.out")
 _PATH_PREFIXES = (*PREFIXES, "local-dir:", "/", ".", "~")
 
 

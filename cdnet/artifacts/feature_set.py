@@ -34,6 +34,8 @@ class SlideEntry(BaseModel):
     content: str
     in_regions: bool | None = None
     """Whether only the regions of `cohort.regions` were tiled. None in a set that does not say."""
+    mask_is_edited: bool = False
+    """Whether the tissue came from a file in `cohort.masks` that a user drew or corrected."""
 
 
 class FeatureSet(Record):
@@ -79,6 +81,9 @@ class Features:
 
     def in_regions(self, slide_id: str) -> bool | None:
         return self.members[slide_id].in_regions if self.members else None
+
+    def mask_is_edited(self, slide_id: str) -> bool:
+        return bool(self.members) and self.members[slide_id].mask_is_edited
 
     def lineage(self, run: Run) -> Lineage:
         return Lineage.of_encoder(run, self.encoder.uri if self.encoder else None, self.maker)

@@ -21,7 +21,7 @@ PREVIEW = "preview.jpg"
 
 
 def key(run: Run, slide: PlannedSlide) -> str:
-    return digest(VERSION, slide.slide_id, slide.content, slide.mpp, slide.regions_content, run.settings.tiling)
+    return digest(VERSION, slide.slide_id, slide.content, slide.mpp, slide.annotations_content, run.settings.tiling)
 
 
 def stored(run: Run, slides: Sequence[PlannedSlide]) -> list[TiledSlide]:

@@ -42,7 +42,9 @@ class CohortSettings(Section):
     keep_frozen: bool = False
     """Give a patient's label to their frozen sections too. Normal-tissue slides never get it."""
     regions: str | None = None
-    """A folder of QuPath files named SLIDE_ID.geojson; a slide that has one is tiled inside its regions only."""
+    """A folder of SLIDE_ID.geojson (QuPath) or SLIDE_ID.xml (ASAP). A slide is tiled only inside its regions."""
+    masks: str | None = None
+    """A folder of such files, as `cdnet outlines` writes them. A slide's file replaces its tissue detection."""
     max_failed_fraction: float = Field(0.1, ge=0, le=1)
     """The run fails if more than this fraction of the slides fail. One failure is always allowed, unless this is 0."""
 

@@ -12,6 +12,7 @@ from cdnet.config.settings import Settings
 from cdnet.config.variants import Variant
 from cdnet.exchange.origin import Origin
 from cdnet.graph.order import COMMANDS, Command, Phase, runs_for_each_target, runs_in_children, stage_names
+from cdnet.store.keys import digest
 from cdnet.store.records import Record
 
 
@@ -36,6 +37,10 @@ class PlannedSlide(BaseModel):
     mpp: float | None = None
     regions: str | None = None
     regions_content: str | None = None
+    mask: str | None = None
+    mask_content: str | None = None
+    mask_is_edited: bool = False
+    """Whether it has a mask that is not simply what `cdnet outlines` found on the whole slide."""
     patient: str | None = None
     tissue: str | None = None
     """What the sheet says the sample is, such as normal or frozen."""
@@ -52,6 +57,11 @@ class PlannedSlide(BaseModel):
     def size(self) -> int:
         """The bytes in all its files."""
         return sum(stamp[0] for stamp in self.stamps.values())
+
+    @property
+    def annotations_content(self) -> str | None:
+        """A digest of its regions and its mask, if it has either."""
+        return digest(self.regions_content, self.mask_content) if self.mask else self.regions_content
 
 
 class PlannedTarget(BaseModel):

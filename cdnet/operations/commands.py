@@ -17,6 +17,7 @@ from cdnet.graph.order import Command
 from cdnet.operations.dry_run import dry_run
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
+from cdnet.store.uris import is_bucket, local_path
 from cdnet.wording import flag
 
 _SEVERAL = ("slides", "labels", "encoder")
@@ -59,8 +60,7 @@ def make_request(
 
 def carry_out(request: Request, listener: Listener, dry: bool = False) -> dict[str, Any]:
     """Runs the command's stages in this process, and returns what `--json` prints."""
-    if not (request.slides or request.features):
-        raise Refusal("`slides` (--slides) is empty.")
+    require_slides(request)
     run = prepare(request, listener, dry)
     if dry:
         return dry_run(run)
@@ -70,3 +70,15 @@ def carry_out(request: Request, listener: Listener, dry: bool = False) -> dict[s
         error.result = run.result(*history.children(run))
         raise
     return run.result(*history.children(run))
+
+
+def require_slides(request: Request) -> None:
+    if not (request.slides or request.features):
+        raise Refusal("`slides` (--slides) is empty.")
+
+
+def output_folder(out: str) -> Path:
+    """Returns the folder that `--out` names, which need not exist yet."""
+    if not out or is_bucket(out) or local_path(out).is_file():
+        raise Refusal(f"--out must be a folder on this machine, not {out!r}.")
+    return local_path(out)

@@ -11,7 +11,7 @@ from cdnet.store.uris import is_file, is_intact, join
 from cdnet.wording import count
 
 _Tissue = tuple[str, float | None, str | None]
-"""A slide's content, scale override and regions."""
+"""A slide's content, scale override, and regions and mask."""
 
 
 def apply_encoder_policy(run: Run) -> None:
@@ -75,4 +75,4 @@ def _targets(plan: Plan) -> set[str]:
 
 
 def _training(plan: Plan) -> set[_Tissue]:
-    return {(slide.content, slide.mpp, slide.regions_content) for slide in plan.slides if slide.pretrains}
+    return {(slide.content, slide.mpp, slide.annotations_content) for slide in plan.slides if slide.pretrains}

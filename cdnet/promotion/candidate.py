@@ -91,7 +91,7 @@ class Candidate:
                 label = normalize_name(slide.case.label)
                 covariates = [slide.clinical.get(covariate.name) for covariate in self.card.covariates]
                 about = label, slide.case.validates, *covariates
-                digests.append(digest(slide.content, slide.mpp, slide.regions_content, *about))
+                digests.append(digest(slide.content, slide.mpp, slide.annotations_content, *about))
         return sorted(digests)
 
 

@@ -5,14 +5,13 @@ import filecmp
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 
-from cdnet.cohort.text import normalize_name
 from cdnet.config.storage import StorageSettings
 from cdnet.errors import Refusal
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.run import Run
 from cdnet.parallel import map_concurrently, thread_pool
+from cdnet.slide_io.annotation_files import AnnotationFiles
 from cdnet.slide_io.sources import FoundSlide, slides_in
 from cdnet.slides.discover import EXTENSIONS, gather
 from cdnet.slides.unread import unread_files
@@ -20,9 +19,8 @@ from cdnet.store import uris
 from cdnet.store.backends import storage_at
 from cdnet.store.backends.failures import ObjectGone
 from cdnet.store.fingerprints import Fingerprints
-from cdnet.store.keys import digest, file_digest
+from cdnet.store.keys import digest
 from cdnet.store.storage import ObjectInfo
-from cdnet.wording import examples
 
 _CHECKSUM_THREADS = 8
 
@@ -49,7 +47,7 @@ def take(found: Sequence[FoundSlide], run: Run, remember: bool, only_same_size: 
     With `only_same_size`, only files of equal size are read. The digests then tell these slides apart, which is enough
     for a first dry run, but match nothing that is stored.
     """
-    regions = _region_files(found, run)
+    annotations = AnnotationFiles(found, run)
     fingerprints = Fingerprints(run.store.storage, _existing_objects(found), remember, only_same_size)
 
     def describe(source: FoundSlide) -> PlannedSlide:
@@ -62,10 +60,7 @@ def take(found: Sequence[FoundSlide], run: Run, remember: bool, only_same_size: 
             slide.content = digest([fingerprints.of(info) for info in objects])
             if not slide.size:
                 slide.content = digest("empty", source.path)  # Failed downloads are not copies of one slide.
-            region_file = regions.get(source.slide_id)
-            if region_file:
-                slide.regions = uris.join(uris.absolute(str(run.settings.cohort.regions)), region_file.name)
-                slide.regions_content = file_digest(region_file)
+            annotations.attach_to(slide)
         except (OSError, ObjectGone) as error:
             slide.unreadable = f"unreadable: {error}"
         return slide
@@ -128,26 +123,3 @@ def _existing_objects(slides: Sequence[FoundSlide]) -> Iterator[ObjectInfo]:
 def _are_identical(one: str, other: str) -> bool:
     """Compares two files of equal size and checksum. A remote file is not fetched for this, and counts as equal."""
     return uris.is_bucket(one) or uris.is_bucket(other) or filecmp.cmp(one, other, shallow=False)
-
-
-def _region_files(slides: Sequence[FoundSlide], run: Run) -> dict[str, Path]:
-    """Returns each slide's GeoJSON file in `cohort.regions`, by slide id."""
-    uri = run.settings.cohort.regions
-    if not uri:
-        return {}
-    by_name = {}
-    for path in sorted(uris.local_path(uri).glob("*")):
-        if path.suffix.lower() in (".geojson", ".json") and not path.name.startswith("."):
-            by_name[normalize_name(path.stem)] = path
-    regions = {}
-    for slide in slides:
-        # QuPath names an export after the image, extension included.
-        file = by_name.get(normalize_name(slide.slide_id)) or by_name.get(normalize_name(Path(slide.path).name))
-        if file:
-            regions[slide.slide_id] = file
-    if not regions:
-        raise Refusal(f"cohort.regions is {uri}, which holds no file named SLIDE_ID.geojson for any of the slides.")
-    without = [slide.slide_id for slide in slides if slide.slide_id not in regions]
-    if without:
-        run.warn(f"{uri} has no regions for these slides, so they are tiled whole: {examples(without)}")
-    return regions

@@ -20,7 +20,9 @@ class IndexJob:
     mpp: float | None = None
     """A scale that overrides the slide's metadata."""
     regions: str | None = None
-    """A QuPath GeoJSON file. Only tissue inside its annotations counts."""
+    """A file of annotations. Only tissue inside them counts."""
+    mask: str | None = None
+    """A file of annotations that outline the tissue, which is then not detected."""
     held_width: int | None = None
     """If the file is a partial copy, the width of the largest level whose stored tiles it holds."""
     fallback_mpp: float | None = None

@@ -1,73 +1,67 @@
-"""Regions of interest from QuPath's GeoJSON."""
+"""Turns a file of annotations into pixels: the regions that restrict the tissue, or a mask that replaces it."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import shapely
 from shapely.errors import ShapelyError
-from shapely.geometry import shape
 
 from cdnet.errors import Refusal
+from cdnet.slides.annotations import Annotation
+from cdnet.slides.asap import read_asap
+from cdnet.slides.geojson import read_geojson
+from cdnet.slides.outlines import INK_CLASS
+from cdnet.slides.polygons import fill
+from cdnet.slides.tissue import Masks
 
-_FURTHEST_PX = 1e9
 _BAD_DOCUMENT = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError, ShapelyError)
-"""The errors that JSON of the wrong structure raises, in this module or in shapely's parser."""
+"""The errors that a file of the wrong structure raises, in our readers or in shapely's."""
 
 
-def region_mask(path: str, step: float, height: int, width: int) -> np.ndarray:
-    """Returns which pixels of an overview lie in the regions. QuPath and the overview have the same origin.
+def region_mask(path: str, step: float, height: int, width: int, origin: tuple[int, int] = (0, 0)) -> np.ndarray:
+    """Returns which pixels of an overview lie in the regions. If the file only cuts areas out, the rest is kept.
 
-    Annotations of an ignored class, whose name ends in `*`, are cut out. If there are no others, the rest is kept.
+    The overview starts at `origin`, the corner of the scanned area, and each of its pixels is `step` level-0 pixels.
     """
-    wanted: list[shapely.Geometry] = []
-    ignored: list[shapely.Geometry] = []
-    try:
-        for class_name, geometry in _annotations(json.loads(Path(path).read_bytes())):
-            areas = ignored if class_name.endswith("*") else wanted
-            areas.extend(_areas(geometry))
-    except (OSError, *_BAD_DOCUMENT) as error:
-        raise Refusal(f"the regions in {path} are not readable QuPath GeoJSON: {error}.") from error
-    if not wanted and not ignored:
+    annotations = _read(path, origin)
+    if not annotations:
         raise Refusal(f"the regions in {path} include no annotation with an area.")
-    scanned = shapely.box(0, 0, width * step, height * step)
-    if wanted and not shapely.intersects(wanted, scanned).any():
-        raise Refusal(f"the regions in {path} all lie off the slide. They must be in its full-resolution pixels.")
-    region = shapely.difference(shapely.union_all(wanted or [scanned]), shapely.union_all(ignored))
-    x = (np.arange(width) + 0.5) * step
-    y = (np.arange(height) + 0.5) * step
-    return shapely.contains_xy(region, x[None, :], y[:, None])
+    inside = ~_covered([one for one in annotations if one.is_cut_out], step, height, width)
+    if wanted := [one for one in annotations if not one.is_cut_out]:
+        _refuse_off_slide(path, wanted, width * step, height * step)
+        inside &= _covered(wanted, step, height, width)
+    return inside
 
 
-def _annotations(document: Any) -> Iterator[tuple[str, shapely.Geometry]]:
-    """Yields the class name and the geometry of each annotation."""
-    items = document if isinstance(document, list) else document.get("features", [document])
-    for item in items:
-        feature = item if item["type"] == "Feature" else {"geometry": item}
-        properties = feature.get("properties") or {}
-        kind = properties.get("objectType", properties.get("object_type", "annotation"))
-        if kind == "annotation" and feature["geometry"]:
-            geometry = shape(feature["geometry"])
-            if not (np.abs(shapely.get_coordinates(geometry)) < _FURTHEST_PX).all():
-                raise ValueError("a coordinate is not a number of pixels")
-            yield _class_name(properties), geometry
+def drawn_masks(path: str, step: float, height: int, width: int, origin: tuple[int, int] = (0, 0)) -> Masks:
+    """Returns the tissue and the ink that a file outlines. Tissue that is drawn over detected ink replaces it."""
+    annotations = _read(path, origin)
+    wanted = [one for one in annotations if not one.is_cut_out]
+    inked = [one for one in annotations if one.class_name == INK_CLASS]
+    cut_out = [one for one in annotations if one.is_cut_out and one.class_name != INK_CLASS]
+    if wanted:
+        _refuse_off_slide(path, wanted, width * step, height * step)
+    tissue = _covered(wanted, step, height, width) & ~_covered(cut_out, step, height, width)
+    return Masks(tissue, _covered(inked, step, height, width) & ~tissue)
 
 
-def _class_name(properties: dict[str, Any]) -> str:
-    classification = properties.get("classification") or ""
-    if isinstance(classification, str):
-        return classification
-    return classification.get("name") or ": ".join(classification.get("names", []))
+def _read(path: str, origin: tuple[int, int]) -> list[Annotation]:
+    file = Path(path)
+    is_xml = file.suffix.lower() == ".xml"
+    try:
+        data = file.read_bytes()
+        return list(read_asap(data, origin) if is_xml else read_geojson(data))
+    except (OSError, *_BAD_DOCUMENT) as error:
+        expected = "ASAP XML" if is_xml else "QuPath GeoJSON"
+        raise Refusal(f"{path} is not readable {expected}: {error}.") from error
 
 
-def _areas(geometry: shapely.Geometry) -> Iterator[shapely.Geometry]:
-    """Yields the polygons in a geometry. Hand-drawn outlines often cross themselves, so each is made valid."""
-    if geometry.geom_type == "Polygon":
-        valid = shapely.make_valid(geometry, method="structure", keep_collapsed=False)
-        if valid.area:
-            yield valid
-    else:
-        for part in getattr(geometry, "geoms", []):
-            yield from _areas(part)
+def _refuse_off_slide(path: str, annotations: Sequence[Annotation], width: float, height: float) -> None:
+    scanned = shapely.box(0, 0, width, height)
+    if not shapely.intersects([one.area for one in annotations], scanned).any():
+        raise Refusal(f"the annotations in {path} all lie off the slide. They must be in its full-resolution pixels.")
+
+
+def _covered(annotations: Sequence[Annotation], step: float, height: int, width: int) -> np.ndarray:
+    return fill([one.area for one in annotations], step, height, width)

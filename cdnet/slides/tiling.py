@@ -43,7 +43,7 @@ def indexer(tiling: TilingSettings, reading: ReadingSettings, slides: int) -> It
         def index(job: IndexJob) -> TileIndex:
             job = replace(job, fallback_mpp=tiling.mpp)
             try:
-                if not (gpu and gpu.usable):
+                if job.mask or not (gpu and gpu.usable):
                     return workers.call(index_slide, job, reading.reader, threads, rules)
                 source = workers.call(read_mask_input, job, reading.reader, threads)
             except TaskFailed as failure:

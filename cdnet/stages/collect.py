@@ -94,6 +94,7 @@ def _write_feature_set(
                 rows=rows,
                 content=file.manifest.digests[embed.FILE],
                 in_regions=bool(tiled.slide.regions),
+                mask_is_edited=tiled.slide.mask_is_edited,
             )
             for tiled, file, rows in zip(slides, files, map_concurrently(_count_rows, files), strict=True)
         ]
@@ -106,6 +107,7 @@ def _write_feature_set(
         (folder / FILE).write_bytes(feature_set.dump())
 
     inputs = [(file.uri(), bool(tiled.slide.regions)) for tiled, file in zip(slides, files, strict=True)]
-    key = digest(FeatureSet.VERSION, encoder, run.settings.tiling, slide_table, inputs)
+    edited = [tiled.slide_id for tiled in slides if tiled.slide.mask_is_edited]
+    key = digest(FeatureSet.VERSION, encoder, run.settings.tiling, slide_table, inputs, *edited)
     output, _ = run.store.ensure("feature_set", key, write)
     return output.uri(FILE)

@@ -78,15 +78,16 @@ def _index_slides(
 
     def index_one(slide: PlannedSlide) -> str | None:
         """Returns why the slide failed, if it did."""
-        regions = slide.regions and str(uris.local_path(slide.regions))
-        job = IndexJob(slide.path, slide.mpp, regions)
+        regions, mask = (uri and str(uris.local_path(uri)) for uri in (slide.regions, slide.mask))
+        job = IndexJob(slide.path, slide.mpp, regions, mask)
         found = index_remote(slide, job, index, cache) if uris.is_bucket(slide.path) else index(job)
         if found.status == "failed":
             return str(found.reason)
         if not is_unchanged(slide):
             return CHANGED
-        if regions and file_digest(Path(regions)) != slide.regions_content:
-            return "its regions changed during the run"
+        for file, content in ((regions, slide.regions_content), (mask, slide.mask_content)):
+            if file and file_digest(Path(file)) != content:
+                return f"its annotations in {Path(file).name} changed during the run"
         keep(slide, found)
         return None
 

@@ -6,6 +6,7 @@ import shlex
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,6 +16,7 @@ from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
+from cdnet.slides.outlines import as_geojson
 from tests.cohort.checking import check, column
 from tests.support import write_sheet
 
@@ -157,13 +159,15 @@ def test_years_and_batches_are_not_taken_for_patients(tmp_path, form):
     assert column(result, "patient_id") == {name: name for name in names}
 
 
-def plan_with(folder, suffixes, outlined=()):
+def plan_with(folder, suffixes, outlined=(), setting="cohort.regions", unedited=()):
     slides = empty_slides(folder, [name + suffix for name, suffix in zip(SLIDES, suffixes, strict=True)])
     (folder / "regions").mkdir()
     for name in outlined:
         (folder / "regions" / f"{name}.geojson").write_text("{}")
+    for name in unedited:
+        (folder / "regions" / f"{name}.geojson").write_bytes(as_geojson(*np.zeros((2, 1, 1), bool), 28, True))
     sheet = write_sheet(folder / "l.csv", table(slide=SLIDES, patient=PEOPLE, label=LABELS))
-    settings = load_settings(pairs=[f"cohort.regions={folder / 'regions'}"] if outlined else [])
+    settings = load_settings(pairs=[f"{setting}={folder / 'regions'}"] if outlined else [])
     return prepare(Request("run", str(folder / "store"), settings, slides, str(sheet)), lambda _: None, dry=True).plan
 
 
@@ -176,6 +180,17 @@ def test_regions_that_give_the_label_away_are_refused(tmp_path, in_a, in_b, refu
             plan_with(*given)
     else:
         assert not plan_with(*given).warnings
+
+
+@pytest.mark.parametrize("classes", ["a", "ab"])
+def test_edited_masks_that_give_the_label_away_are_refused_among_unedited_ones(tmp_path, classes):
+    edited = [slide for slide, label in zip(SLIDES[:8], LABELS, strict=False) if label in classes]
+    given = tmp_path, [".svs"] * 40, edited, "cohort.masks", set(SLIDES) - set(edited)
+    if classes == "a":
+        with pytest.raises(Refusal, match="corrected on 4 of the 20 a slides and 0 of the 20 b slides"):
+            plan_with(*given)
+    else:
+        assert [slide.slide_id for slide in plan_with(*given).slides if slide.mask_is_edited] == edited
 
 
 def test_a_file_format_that_follows_the_class_is_pointed_out(tmp_path):

@@ -25,6 +25,7 @@ STAGES = ("tile", "pack", "encoder", "embed", "evaluate", "report", "predict", "
 CHANGES = {
     "tile": """
         tiling.mpp=0.45 tiling.min_tissue=0.3 tiling.max_ink=0.1 tiling.coloured_ink=false cohort.regions={regions}
+        cohort.masks={regions}
     """,
     "pack": """
         pretrain.tiles_per_slide=1 pretrain.pack_quality=80 split.test_fraction=0.5

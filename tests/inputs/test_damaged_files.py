@@ -17,6 +17,7 @@ from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
 from cdnet.slides.regions import region_mask
 from tests.cohort.test_exchange import FEATURES, XY, imported, write_h5
+from tests.slides.test_annotations import annotation, asap
 
 TABLE = [("slide_id", "patient", "label", "mpp", "set"), ("a", "p", "x", 0.25, "train"), ("b", "q", "y", 0.5, "test")]
 SQUARE = [[0, 0], [500, 0], [500, 500], [0, 500], [0, 0]]
@@ -45,6 +46,7 @@ FILES = {
     "m.txt": (text("id\tfilename\tmd5\tsize\n1\ta.svs\tff\t10\n2\tb.svs\tee\t20\n"), read_manifest),
     "c.yaml": (text("mil: &a\n  epochs: 3\n  lr: 0.1\nsplit: {by: site}\n"), lambda path: load_settings(config=path)),
     "r.json": (text(regions()), lambda path: region_mask(str(path), 100, 10, 10)),
+    "r.xml": (text(asap(annotation(SQUARE))), lambda path: region_mask(str(path), 100, 10, 10)),
     "a.pt": (lambda path: torch.save(torch.from_numpy(FEATURES), path), imported),
     "a.h5": (
         lambda path: write_h5(path, {"tile_size_um": 256.0, "cdnet_mpp": 0.5}, feats=FEATURES, coords=XY),

@@ -97,12 +97,13 @@ def test_real_slides_are_found_and_tiled_as_on_disk(gcs, plan, shared, tmp_path)
     assert gcs.downloaded(f"{root}/{names[0]}") < (folder / names[0]).stat().st_size / 20
 
 
-def test_regions_in_a_bucket_count_and_the_estimate_tells_the_download(gcs, plan, slides, tmp_path):
+@pytest.mark.parametrize("setting", ["cohort.regions", "cohort.masks"])
+def test_annotations_in_a_bucket_count_and_the_estimate_tells_the_download(gcs, plan, slides, tmp_path, setting):
     uri = gcs.upload(slides / "sound.svs", f"{(root := gcs.bucket())}/a.svs")
     square = {"type": "Polygon", "coordinates": [[[896, 896], [1792, 896], [1792, 1792], [896, 1792], [896, 896]]]}
     gcs.put(f"{root}/regions/a.geojson", json.dumps({"type": "Feature", "geometry": square}).encode())
     encoders = ["resnet18@5x", "resnet18@20x"]
-    run = plan("embed", tmp_path, uri, pairs=[f"cohort.regions={root}/regions"], encoders=encoders, execute=False)
+    run = plan("embed", tmp_path, uri, pairs=[f"{setting}={root}/regions"], encoders=encoders, execute=False)
     run_stages(run, "tile")
     [tiled] = tile_index.stored(run, run.plan.slides)
     assert tiled.corners().tolist() == [[896, 896]]

@@ -34,7 +34,7 @@ def store(uri: str) -> str:
 
 def slides(sources: Sequence[str], store: str, settings: Settings) -> str:
     """Lists all the slides, and tiles the first few without storing anything."""
-    cohort = settings.cohort.model_copy(update={"regions": None})  # The first few may have no regions.
+    cohort = settings.cohort.model_copy(update={"regions": None, "masks": None})  # The first few may have none.
     settings = settings.model_copy(update={"cohort": cohort})
     files = inventory.find(sources, settings.storage)
     run = Run(new_plan(Request("tile", store, settings)), lambda _: None)
