@@ -65,7 +65,8 @@ def _from_slides(request: Request, listener: Listener, encoder: str | None, scal
         stored = encoders.obtain(Run(new_plan(request), listener), encoders.check(encoder))
         networks = encoders.layouts(stored.uri)
     else:
-        networks = [PatchLayout(parse_scale(str(scale)), input_px=tiling.patch_px or IMAGE_PX, direct=True)]
+        mpp = parse_scale(str(scale).lower(), "--scale")
+        networks = [PatchLayout(mpp, input_px=tiling.patch_px or IMAGE_PX, direct=True)]
     spec = tile_spec(networks, tiling)
     run = prepare(request, listener)
     execute(run)
@@ -111,9 +112,7 @@ def _take_slides(run: Run, request: Request, paths: Mapping[str, str]) -> None:
     except Refusal as refusal:
         if request.slides:
             raise
-        raise Refusal(
-            f"{refusal} If the slides have moved since they were embedded, name them with --slides."
-        ) from None
+        raise Refusal(f"{refusal} If the embedded slides have moved, name them with --slides.") from None
     found = [slide for slide in found if slide.slide_id in paths]
     if not found:
         raise Refusal(f"None of these slides is in {request.features}.")

@@ -22,7 +22,7 @@ from cdnet.graph.results import TaskResult, tally
 from cdnet.graph.run import Run
 from cdnet.parallel import thread_pool, usable_cores
 from cdnet.report.sheets import write_csv
-from cdnet.slide_io.reading import SlideFault
+from cdnet.slide_io.reading import SlideFault, why_unread
 from cdnet.slide_io.slide_cache import CHANGED, SlideCache, with_slide_uri
 from cdnet.slides.cutting import cut
 from cdnet.slides.jobs import ReadJob, SlideEnd
@@ -64,9 +64,7 @@ class PictureFolder:
         self._format = _FORMATS[format_.lower()]
         self._table = path / _TABLE
         if self._table.exists() and not _is_our_table(self._table):
-            raise Refusal(
-                f"{self._table} would be replaced, and it is not cdnet's own. Move it, or name another --out."
-            )
+            raise Refusal(f"{self._table} would be replaced, and is not cdnet's own. Move it, or name another --out.")
 
     def export(self, run: Run, spec: TileSpec, slides: Sequence[SlidePatches]) -> TaskResult:
         missing = [patches for patches in slides if not self._holds(patches, spec)]
@@ -115,7 +113,7 @@ class PictureFolder:
 
     def _write_table(self, draft: Path) -> int:
         """Joins the rows of every slide in the folder, also those of earlier exports. Returns their number."""
-        parts = sorted(file for file in self._path.glob(f"*/{_ROWS}"))
+        parts = sorted(self._path.glob(f"*/{_ROWS}"))
         n_rows = 0
         with draft.open("wb") as table:
             if not all(part.parent.name.isascii() for part in parts):

@@ -10,6 +10,7 @@ from cdnet.geometry import TILE_UM
 from cdnet.parallel import thread_pool
 from cdnet.slides.glass import glass_colour
 from cdnet.slides.jobs import MAX_TILES, IndexJob, TileIndex
+from cdnet.slides.mask import SlideMask
 from cdnet.slides.overview import LevelNotHeld, Overview
 from cdnet.slides.patches import GRIDS, is_on_slide, patch_shares
 from cdnet.slides.preview import draw_preview
@@ -46,6 +47,8 @@ class MaskInput:
     glass: tuple[int, int, int]
     region: np.ndarray | None = None
     is_damaged: bool = False
+    drawn: Masks | None = None
+    """The masks from the slide's file in `cohort.masks`, which take the place of `find_tissue`."""
 
     def tissue_arguments(self, rules: Rules) -> tuple[np.ndarray, tuple[int, int, int], float, bool]:
         """Returns the arguments of `find_tissue`, without the backend."""
@@ -57,7 +60,7 @@ def index_slide(job: IndexJob, choice: str, threads: int, rules: Rules) -> TileI
     source = read_mask_input(job, choice, threads)
     if isinstance(source, TileIndex):
         return source
-    masks = find_tissue(*source.tissue_arguments(rules), cpu_backend())
+    masks = source.drawn or find_tissue(*source.tissue_arguments(rules), cpu_backend())
     return select_tiles(source, masks, rules)
 
 
@@ -84,18 +87,29 @@ def read_mask_input(job: IndexJob, choice: str, threads: int) -> MaskInput | Til
             overview = Overview(slide, size / mask_px / zoom, choice, pool, job.held_width)
 
         small = _without_zoom(overview.pixels, zoom)
-        region = None
-        if job.regions:
-            from cdnet.slides.regions import region_mask  # Every worker would otherwise wait for shapely to load.
-
-            region = region_mask(job.regions, size / mask_px, *small.shape[:2])
+        region, drawn = _read_annotations(job, size / mask_px, small, (bounds.x, bounds.y))
         index = replace(index, note="; ".join([*scale.notes, *overview.notes]) or None)
-        return MaskInput(index, overview.pixels, small, mask_px, glass_colour(small), region, overview.is_damaged)
+        glass = glass_colour(small)
+        return MaskInput(index, overview.pixels, small, mask_px, glass, region, overview.is_damaged, drawn)
     except LevelNotHeld as missing:
         return replace(index, wanted_width=missing.args[0])
     except Refusal as refusal:
         preview = draw_preview(overview.pixels) if overview else None
         return replace(index, reason=str(refusal), preview=preview)
+
+
+def _read_annotations(
+    job: IndexJob, step: float, small: np.ndarray, origin: tuple[int, int]
+) -> tuple[np.ndarray | None, Masks | None]:
+    """Returns the slide's regions and its drawn masks, at the size of `small`. Either is None if it has no file."""
+    if not (job.regions or job.mask):
+        return None, None
+    from cdnet.slides.regions import drawn_masks, region_mask  # Every worker would otherwise wait for shapely to load.
+
+    height, width, _ = small.shape
+    region = region_mask(job.regions, step, height, width, origin) if job.regions else None
+    drawn = drawn_masks(job.mask, step, height, width, origin) if job.mask else None
+    return region, drawn
 
 
 def _without_zoom(overview: np.ndarray, zoom: int) -> np.ndarray:
@@ -107,8 +121,10 @@ def _without_zoom(overview: np.ndarray, zoom: int) -> np.ndarray:
 def select_tiles(source: MaskInput, masks: Masks, rules: Rules) -> TileIndex:
     """Returns the finished index. A kept tile has at least one patch in each grid, so no encoder's bag is empty."""
     index = source.index
-    tissue = _by_tile(masks.tissue if source.region is None else masks.tissue & source.region, source)
-    ink = _by_tile(masks.ink, source)
+    in_regions = masks.tissue if source.region is None else masks.tissue & source.region
+    mask = SlideMask(in_regions, masks.ink, index.size / source.mask_px)
+    tissue = _by_tile(mask.tissue, source)
+    ink = _by_tile(mask.ink, source)
     tissue_share = tissue.mean(axis=(2, 3), dtype=np.float32)
     ink_share = ink.mean(axis=(2, 3), dtype=np.float32)
     enough = tissue_share >= rules.min_tissue
@@ -128,7 +144,8 @@ def select_tiles(source: MaskInput, masks: Masks, rules: Rules) -> TileIndex:
     kept[passed] = has_patches
 
     tile_px = source.mask_px * len(source.overview) / len(source.small)
-    index = replace(index, preview=draw_preview(source.overview, tile_px, kept, inked), n_inked=int(inked.sum()))
+    preview = draw_preview(source.overview, tile_px, kept, inked)
+    index = replace(index, preview=preview, mask=mask, n_inked=int(inked.sum()))
     if kept.any():
         patches = {grid: in_grid[has_patches] for grid, in_grid in patches.items()}
         return replace(index, status="ok", xy=xy[has_patches], tissue=tissue_share[kept], patches=patches)
@@ -144,6 +161,8 @@ def select_tiles(source: MaskInput, masks: Masks, rules: Rules) -> TileIndex:
     elif tissue_share.any():
         most = tissue_share.max()
         reason = f"too little tissue: at most {most:.0%} of a tile (tiling.min_tissue is {rules.min_tissue:g})."
+    elif source.drawn and not masks.tissue.any():
+        reason = "its file in cohort.masks outlines no tissue."
     elif source.region is not None:
         reason = "no tissue found inside its regions."
     elif masks.tissue.any():

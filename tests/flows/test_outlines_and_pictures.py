@@ -12,9 +12,12 @@ import torch
 from PIL import Image
 
 import cdnet
+from cdnet.geometry import TileSpec
+from cdnet.slides.mask import SlideMask
+from cdnet.slides.placement import place, placement_of, standard_placement
 from tests.ops.commands import refusal, result
 from tests.prediction.conftest import untrained
-from tests.slides.drawing import damage, error, glass, paint, write_leica, write_slide
+from tests.slides.drawing import damage, error, glass, grid, paint, write_leica, write_slide
 from tests.slides.test_annotations import feature, square
 from tests.support import by_slide, rows
 
@@ -107,6 +110,18 @@ def test_the_pictures_of_a_feature_set_give_its_features(home, tmp_path):
     write_leica(moved, glass(T), x=0, y=0, side=T)
     with pytest.raises(cdnet.Refusal, match="1 of 1 failed"):
         cdnet.export_patches(moved, features=features, out=tmp_path / "other", **options)
+
+
+@pytest.mark.parametrize("spec", [TileSpec(128, 256, 7, 0.5), TileSpec(256, 224, 1, 0.25), TileSpec(112, 224, 4)])
+@pytest.mark.parametrize("share", [0, 0.1])
+def test_a_placement_is_found_again_from_its_corners(spec, share):
+    random = np.random.default_rng(0)
+    mask = SlideMask(random.random((90, 120)) < share, np.zeros((90, 120), bool), 55.5)
+    placed = place(spec, mask, 0.2521, (70, 30, 6660, 4995), 0.15, 0)
+    if spec.is_standard:
+        placed = standard_placement(grid(3, 2, 1777)[: len(placed.xy)] + (70, 30), 1777, placed.kept[:6])
+    again = placement_of(random.permutation(placed.patch_corners(placed.xy, placed.kept)), spec, 0.2521, (70, 30))
+    np.testing.assert_equal(vars(again), vars(placed))
 
 
 def test_damaged_tiles_are_left_out_of_the_pictures_with_a_warning(tmp_path):
