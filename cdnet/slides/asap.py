@@ -27,7 +27,7 @@ def read_asap(data: bytes, origin: tuple[int, int]) -> Iterator[Annotation]:
 
     elements = root.findall("Annotations/Annotation")
     parents = {group.get("Name", ""): _group_of(group) for group in root.iterfind("AnnotationGroups/Group")}
-    cut_out = _cut_out_groups({*parents, *map(_group_of, elements)})
+    cut_out = _cut_out_groups({*parents, *parents.values(), *map(_group_of, elements)})
     for element in elements:
         if element.get("Type") in _WITHOUT_AREA:
             continue

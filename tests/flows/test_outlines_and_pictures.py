@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 import cdnet
+from cdnet.artifacts.feature_set import open_features
 from cdnet.geometry import TileSpec
 from cdnet.slides.mask import SlideMask
 from cdnet.slides.placement import place, placement_of, standard_placement
@@ -93,7 +94,10 @@ def test_the_pictures_of_a_feature_set_give_its_features(home, tmp_path):
     slide = shutil.copy(home / "slides/a.scn", tmp_path)
     options = {"store": tmp_path / "store", "settings": {"reading.workers": 1}}
     encoder = untrained("vit@20x", tmp_path / "vit")
-    features = cdnet.embed(slide, encoder, **options).feature_set
+    (tmp_path / "a.geojson").write_text(json.dumps(feature(square(1, 0, 3, unit=200))))
+    masked = options | {"settings": {"reading.workers": 1, "cohort.masks": tmp_path}}
+    features = cdnet.embed(slide, encoder, **masked).feature_set
+    assert open_features(features).mask_is_edited("a")
     moved = Path(slide).rename(tmp_path / "store/a.scn")
     with pytest.raises(cdnet.Refusal, match="name them with --slides"):
         cdnet.export_patches(features=features, out=tmp_path / "out", **options)
@@ -104,7 +108,7 @@ def test_the_pictures_of_a_feature_set_give_its_features(home, tmp_path):
     pictures = np.stack([Image.open(tmp_path / f"out/a/a_x{x}_y{y}.png") for x, y in bag.xy[:3]])
     again = cdnet.load_encoder(encoder).embed_images(torch.from_numpy(pictures).permute(0, 3, 1, 2))
     assert again[:, 0].numpy() == pytest.approx(bag.features[:3], abs=1e-3)
-    same = cdnet.export_patches(moved, encoder=encoder, out=tmp_path / "out", **options)
+    same = cdnet.export_patches(moved, encoder=encoder, out=tmp_path / "out", **masked)
     assert same.json["work"]["patches"]["cached"] == 1
 
     write_leica(moved, glass(T), x=0, y=0, side=T)
@@ -119,7 +123,7 @@ def test_a_placement_is_found_again_from_its_corners(spec, share):
     mask = SlideMask(random.random((90, 120)) < share, np.zeros((90, 120), bool), 55.5)
     placed = place(spec, mask, 0.2521, (70, 30, 6660, 4995), 0.15, 0)
     if spec.is_standard:
-        placed = standard_placement(grid(3, 2, 1777)[: len(placed.xy)] + (70, 30), 1777, placed.kept[:6])
+        placed = standard_placement(np.add(grid(3, 2, 1777), (70, 30))[: len(placed.xy)], 1777, placed.kept[:6])
     again = placement_of(random.permutation(placed.patch_corners(placed.xy, placed.kept)), spec, 0.2521, (70, 30))
     np.testing.assert_equal(vars(again), vars(placed))
 
