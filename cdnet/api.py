@@ -254,8 +254,13 @@ def export_patches(
     """
     from cdnet.operations.patches import export_patches
 
-    grid = {"encoder": encoder and os.fspath(encoder), "scale": None if scale is None else str(scale)}
-    export = partial(export_patches, out=os.fspath(out), format_=format, **grid)
+    export = partial(
+        export_patches,
+        out=os.fspath(out),
+        format_=format,
+        encoder=None if encoder is None else os.fspath(encoder),
+        scale=None if scale is None else str(scale),
+    )
     return _carry_out("tile", options, export, slides=slides, features=features, labels=labels)
 
 
@@ -275,7 +280,7 @@ def _require_slides_or_features(slides: Sources | None, features: Uri | None) ->
         raise Refusal("Give either slides (--slides) or features (--features).")
 
 
-def _carry_out(command: Command, options: Options, export: _Export | None = None, **inputs: Any) -> Result:
+def _carry_out(command: Command, options: Options, export: _Export | None = None, /, **inputs: Any) -> Result:
     """Carries out a command, or else an export that starts from that command's request."""
     from cdnet.operations.commands import carry_out, make_request
     from cdnet.terminal import Terminal

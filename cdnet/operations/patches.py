@@ -55,7 +55,7 @@ def export_patches(
     refuse_too_many(run, failures)
     result = {"work": {}} if request.features else run.result()
     result["work"]["patches"] = exported.work
-    return result | exported.results | {"failures": failures}
+    return {**result, **exported.results, "failures": failures}
 
 
 def _from_slides(request: Request, listener: Listener, encoder: str | None, scale: str | None) -> _Selection:
