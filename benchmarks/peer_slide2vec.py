@@ -22,18 +22,24 @@ PRECISION = "bf16" if torch.cuda.is_available() and torch.cuda.get_device_capabi
 
 
 @cache
-def model(name: str) -> slide2vec.Model:
+def model(name: str, patch_px: int) -> slide2vec.Model:
     """Any timm model, added in the way that slide2vec documents for custom encoders."""
     network = timm.create_model(name, pretrained=True, num_classes=0)
     width, scaling = network.head_hidden_size, {key: network.pretrained_cfg[key] for key in ("mean", "std")}
-    about = {"encode_dim": width, "input_size": INPUT_PX, "supports_variable_input_size": False}
+    about = {"encode_dim": width, "input_size": patch_px, "supports_variable_input_size": False}
 
-    @register_encoder(name, **about, supported_spacing_um=None, default_spacing_um=0.5, precision=PRECISION)
+    @register_encoder(
+        f"{name}-{patch_px}", **about, supported_spacing_um=None, default_spacing_um=0.5, precision=PRECISION
+    )
     class Encoder(TorchTileEncoder):
         def __init__(self, *, output_variant: str | None = None) -> None:
             super().__init__(network, encode_dim=width, input_size=INPUT_PX, **scaling, output_variant=output_variant)
 
-    return slide2vec.Model.from_preset(name)
+        def get_normalization_transform(self) -> Any:
+            """slide2vec would run the model at the patch's size. Resizing, as cdnet does, gives both the same work."""
+            return super().get_normalization_transform() if patch_px == INPUT_PX else self.get_transform()
+
+    return slide2vec.Model.from_preset(f"{name}-{patch_px}")
 
 
 def pipeline(
@@ -59,7 +65,7 @@ def pipeline(
         num_preprocessing_workers=tilers,
         precision=PRECISION,
     )
-    return slide2vec.Pipeline(model(encoder), preprocessing, execution=execution)
+    return slide2vec.Pipeline(model(encoder, patch_px), preprocessing, execution=execution)
 
 
 def whole(slides: list[str], **options: Any) -> dict[str, Any]:

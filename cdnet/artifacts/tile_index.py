@@ -22,7 +22,7 @@ PREVIEW = "preview.jpg"
 
 def key(run: Run, slide: PlannedSlide) -> str:
     settings = run.settings.tiling.for_index()
-    return digest(VERSION, slide.slide_id, slide.content, slide.mpp, slide.regions_content, settings)
+    return digest(VERSION, slide.slide_id, slide.content, slide.mpp, slide.annotations_content, settings)
 
 
 def stored(run: Run, slides: Sequence[PlannedSlide]) -> list[TiledSlide]:

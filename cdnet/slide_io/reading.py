@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from cdnet.config.tiling import ReadingSettings
 from cdnet.geometry import TILE_PX
+from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.run import Run
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.slide_io.devices import devices
@@ -194,14 +195,21 @@ class _OutputWriters:
 
 def _finish_writing(order: ReadOrder, state: _SlideInProgress, end: SlideEnd) -> str | None:
     """Closes the writers of a slide that was read well. Otherwise returns the reason why it fails."""
-    if end.error or state.problem:
-        return end.error or state.problem
-    if not is_unchanged(order.tiled.slide):
-        return CHANGED
-    if end.damaged > state.n_tiles:
-        return f"unreadable: {end.damaged:,} of its {len(order.xy):,} tiles are damaged"
+    if problem := end.error or state.problem or why_unread(order.tiled.slide, end, len(order.xy)):
+        return problem
     try:
         state.open_writers.close()
     except SlideFault as error:
         return str(error)
+    return None
+
+
+def why_unread(slide: PlannedSlide, end: SlideEnd, n_tiles: int) -> str | None:
+    """Returns why a read of so many tiles counts as failed, if it does."""
+    if end.error:
+        return end.error
+    if not is_unchanged(slide):
+        return CHANGED
+    if 2 * end.damaged > n_tiles:
+        return f"unreadable: {end.damaged:,} of its {n_tiles:,} tiles are damaged"
     return None

@@ -28,11 +28,16 @@ _GLASS_CAST = 1
 """An encoder's features change even if the colour of plain glass is off by this many grey levels."""
 
 
-def level_rule(spec: TileSpec, mask: SlideMask, mpp: float, origin: Sequence[int]) -> LevelRule:
-    """Returns which levels a grid may be read from. `origin` is the corner of the scanned area."""
+def level_rule(spec: TileSpec, mask: SlideMask | None, mpp: float, origin: Sequence[int]) -> LevelRule:
+    """Returns which levels a grid may be read from. `origin` is the corner of the scanned area.
+
+    Without a mask no level can be checked, so the full scan is read.
+    """
     step = spec.level_mpp / mpp
     if not spec.checks_level or spec.level_mpp <= TILE_MPP:
         return LevelRule(step, step)
+    if not mask:
+        return LevelRule(step, TILE_MPP / mpp)
     near, far = (cv2.dilate(mask.tissue.astype(np.uint8), np.ones((px, px), np.uint8)) for px in (_NEAR_PX, _FAR_PX))
     points = np.concatenate([_spread(far > near, _GLASS_PROBES), _spread(mask.tissue, _TISSUE_PROBES)])
     probes = ((points + 0.5) * mask.step).astype(int) + origin
