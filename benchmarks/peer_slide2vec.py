@@ -35,9 +35,11 @@ def model(name: str, patch_px: int) -> slide2vec.Model:
         def __init__(self, *, output_variant: str | None = None) -> None:
             super().__init__(network, encode_dim=width, input_size=INPUT_PX, **scaling, output_variant=output_variant)
 
-        def get_normalization_transform(self) -> Any:
+        def encode_tiles(self, batch: torch.Tensor) -> torch.Tensor:
             """slide2vec would run the model at the patch's size. Resizing, as cdnet does, gives both the same work."""
-            return super().get_normalization_transform() if patch_px == INPUT_PX else self.get_transform()
+            if patch_px != INPUT_PX:
+                batch = torch.nn.functional.interpolate(batch, INPUT_PX, mode="bilinear", antialias=True)
+            return super().encode_tiles(batch)
 
     return slide2vec.Model.from_preset(f"{name}-{patch_px}")
 
