@@ -3,14 +3,12 @@
 import torch
 from torch import Tensor
 
+from cdnet.config.known_encoders import KNOWN, name_of_repository
 from cdnet.models import gpu
 from cdnet.models.description import EncoderPart, HuggingFace, Timm
 
 FLOAT16_TOLERANCE = 0.01
 """How far float16 may move features, as `error_over_spread` measures it."""
-
-# Published models whose makers run them in bfloat16, though their configuration does not say so.
-_BFLOAT16_REPOSITORIES = ("hf-hub:mahmoodlab/uni2-h",)
 
 
 def precision_on(device: torch.device, part: EncoderPart) -> torch.dtype:
@@ -40,5 +38,5 @@ def error_over_spread(features: Tensor, exact: Tensor) -> float:
 
 
 def _is_published_for_bfloat16(part: EncoderPart) -> bool:
-    repository = part.recipe.get("source", "").partition("@")[0].lower()
-    return part.recipe.get("precision") == "bfloat16" or repository in _BFLOAT16_REPOSITORIES
+    name = name_of_repository(part.recipe.get("source", ""))  # Version 1 of encoder.json may have only the source.
+    return part.recipe.get("precision", name and KNOWN[name].precision) == "bfloat16"

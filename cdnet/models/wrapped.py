@@ -36,5 +36,10 @@ def pooled_output(model: nn.Module, image: Tensor) -> Tensor:
     output = model(image)
     prefix = getattr(model, "num_prefix_tokens", 0)
     if output.ndim == 3 and prefix:
-        return torch.cat([output[:, 0], output[:, prefix:].mean(1)], 1)
+        return class_and_mean(output, prefix)
     return output
+
+
+def class_and_mean(tokens: Tensor, prefix: int) -> Tensor:
+    """Joins the class token to the mean of the image tokens, which follow the first `prefix` tokens."""
+    return torch.cat([tokens[:, 0], tokens[:, prefix:].mean(1)], 1)
