@@ -12,6 +12,7 @@ from kfp import compiler
 
 from cdnet.cluster.package import Package
 from cdnet.config.encoders import parse_frozen
+from cdnet.config.known_encoders import short_name
 from cdnet.config.pretrain import TRAINED
 from cdnet.config.settings import Settings, flatten, load_settings
 from cdnet.config.study import choose
@@ -105,7 +106,10 @@ def _check_encoders(package: Package, lines: str, trainable: Collection[str] = (
         for name in _split_fusion(line):
             if not name or name.lower() in trainable:
                 continue
-            if name.startswith(_PATH_PREFIXES) or ("/" in name and "@" not in name):
+            head, _, folder = name.partition(":")
+            if folder and short_name(head):
+                package.check_reachable("--encoder", folder)
+            elif name.startswith(_PATH_PREFIXES) or ("/" in name and "@" not in name):
                 package.check_reachable("--encoder", name.removeprefix("local-dir:"))
             else:
                 parse_frozen(name)
@@ -115,7 +119,8 @@ def _split_fusion(name: str) -> list[str]:
     """Splits `A+B` into its encoders. A `+` after a folder is part of the folder's name, unless an encoder follows."""
     parts: list[str] = []
     for text in map(str.strip, name.split("+")):
-        is_encoder = text.startswith(_PATH_PREFIXES) or re.fullmatch(r"[^/]*@[\d.]+x?(-pyramid)?", text)
+        has_scale = re.fullmatch(r"[^/]*@[\d.]+x?(-pyramid)?", text)
+        is_encoder = text.startswith(_PATH_PREFIXES) or has_scale or short_name(text)
         if parts and parts[-1].startswith(_PATH_PREFIXES) and not is_encoder:
             parts[-1] += f"+{text}"
         else:

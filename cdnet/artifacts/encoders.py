@@ -1,4 +1,4 @@
-"""What `--encoder` may name: a stored encoder's folder, a published model at a scale, or two joined by `+`."""
+"""What `--encoder` may name: a stored encoder's folder, a published model, or two joined by `+`."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, Self, TypedDict
 
 from cdnet.artifacts.lineage import Lineage
-from cdnet.config.encoders import DESCRIPTION_FILE, WEIGHTS_FILE, parse_frozen
+from cdnet.config.encoders import DESCRIPTION_FILE, WEIGHTS_FILE, FrozenSpec, parse_frozen
+from cdnet.config.known_encoders import KNOWN, short_name
 from cdnet.config.layout import PatchLayout
 from cdnet.errors import Refusal
 from cdnet.graph.run import Run
 from cdnet.store.keys import digest, file_digest
 from cdnet.store.outputs import Output
-from cdnet.store.uris import absolute, is_bucket, is_file, join, local_path, local_paths
+from cdnet.store.uris import absolute, is_bucket, is_file, is_folder, join, local_path, local_paths
 
 VERSION = 2
 FILES = (DESCRIPTION_FILE, WEIGHTS_FILE)
@@ -69,7 +70,7 @@ def parts(name: str) -> list[str]:
         return [name]
     pluses = [index for index, character in enumerate(name) if character == "+"]
     # A folder is looked for first, since its path may hold both an @ and a +.
-    cuts = [cut for cut in pluses if _is_folder(name[:cut])] or [cut for cut in pluses if "@" in name[:cut]]
+    cuts = [cut for cut in pluses if _is_folder(name[:cut])] or [cut for cut in pluses if _is_published(name[:cut])]
     return [name[: cuts[0]], name[cuts[0] + 1 :]] if cuts else [name]
 
 
@@ -81,7 +82,8 @@ def check(name: str) -> str:
             checked.append(absolute(part))
         elif is_bucket(part) or ("@" not in part and _looks_like_a_path(part)):
             raise Refusal(
-                f"{part} is not an encoder: there is no {DESCRIPTION_FILE} in it. Give a run's `encoder` or `model`."
+                f"{part} is not an encoder: there is no {DESCRIPTION_FILE} in it. Give a run's `encoder` or `model`. "
+                "A published model's folder is written NAME:FOLDER, as in 'uni:/models/UNI', or FOLDER@SCALE."
             )
         else:
             parse_frozen(part)
@@ -113,7 +115,9 @@ def obtain(run: Run, name: str) -> StoredEncoder:
             lineage(run, name).save(folder)
         else:
             run.note(f"Fetching {name}.")
-            save_encoder(frozen_encoder(parse_frozen(name)), folder)
+            spec = parse_frozen(name)
+            _warn_of_a_lookalike(run, spec)
+            save_encoder(frozen_encoder(spec), folder)
 
     return StoredEncoder.of(run.store.ensure("encoder", _key(name, halves), write)[0])
 
@@ -150,11 +154,29 @@ def _key(name: str, halves: Sequence[StoredEncoder | None]) -> str:
     if halves:
         return digest(VERSION, [half and half.content for half in halves])
     spec = parse_frozen(name)
-    files = []
-    if spec.source.startswith("local-dir:"):
-        files = sorted(local_path(spec.source.removeprefix("local-dir:")).glob("*.*"))
+    files = sorted(spec.folder.glob("*.*")) if spec.folder else []
     fields = {field: value for field, value in asdict(spec).items() if value}  # An unused option changes no key.
     return digest(VERSION, fields, [file_digest(file) for file in files if file.is_file()])
+
+
+def _warn_of_a_lookalike(run: Run, spec: FrozenSpec) -> None:
+    """A folder's name does not prove what it holds, so a likeness to a known encoder's name gets only a warning."""
+    if not spec.folder or spec.known:
+        return
+    for name, known in KNOWN.items():
+        if short_name(spec.folder.name) == name or spec.folder.name == known.repository.partition("/")[2]:
+            run.warn(
+                f"{spec.folder} is loaded as its own files describe it. If it is a copy of {known.repository}, write "
+                f"'{name}:{spec.folder}' to be sure of that model's pooling, normalisation and precision."
+            )
+
+
+def _is_published(name: str) -> bool:
+    """Returns whether the text is the whole of a published model's name."""
+    head, colon, folder = name.partition(":")
+    if short_name(head) and (not colon or is_folder(folder)):
+        return True
+    return "@" in name
 
 
 def _is_folder(name: str) -> bool:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-ENCODER = "A stored encoder's folder, a published model such as resnet18@20x, or two joined by +."
+ENCODER = "A stored encoder's folder, a published model such as uni or resnet18@20x, or two joined by +."
 SHEETS = "CSV, TSV, .xlsx, a GDC manifest or a clinical export. Repeatable."
 
 Slides = Annotated[

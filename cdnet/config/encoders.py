@@ -1,9 +1,12 @@
-"""How encoders that need no training are named: `MODEL@SCALE`, or a folder."""
+"""How encoders that need no training are named: a short name, `MODEL@SCALE`, or a folder."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
+from pathlib import Path
 
+from cdnet.config.known_encoders import KNOWN, UNSUPPORTED, KnownEncoder, name_of_repository, origin_of, short_name
 from cdnet.config.layout import COARSEST_MPP, FINEST_MPP
 from cdnet.config.pretrain import TRAINED
 from cdnet.errors import Refusal
@@ -12,6 +15,7 @@ from cdnet.geometry import TILE_MPP
 DESCRIPTION_FILE, WEIGHTS_FILE = "encoder.json", "encoder.safetensors"
 """The files in a stored encoder's folder."""
 _PYRAMID = "-pyramid"
+_FOLDER = "local-dir:"
 _SCALES = "a magnification such as @20x, or µm per pixel such as @0.5"
 
 # timm's default `resnet18` has other weights than torchvision's, which the paper used.
@@ -31,20 +35,53 @@ class FrozenSpec:
     pyramid: bool = False
     """Whether a slide's smaller levels are read without being checked against the full scan."""
 
+    short_name: str | None = None
+    """The model's key in `KNOWN`, if it has one."""
+
+    @property
+    def known(self) -> KnownEncoder | None:
+        return KNOWN[self.short_name] if self.short_name else None
+
+    @property
+    def folder(self) -> Path | None:
+        """The folder that holds the model, if the source is one."""
+        return Path(os.path.expanduser(self.source.removeprefix(_FOLDER))) if self.source.startswith(_FOLDER) else None
+
     @property
     def name(self) -> str:
         """The one spelling that stands for all the ways of naming this encoder."""
         suffix = _PYRAMID if self.pyramid else ""
         magnification = 10 / self.mpp
         scale = f"{magnification:g}x" if magnification == round(magnification, 1) else f"{self.mpp:g}"
-        return f"{self.source.removeprefix('hf-hub:')}@{scale}{suffix}"
+        model = self.source.removeprefix("hf-hub:")
+        if self.short_name and self.folder:
+            model = f"{self.short_name}:{self.source.removeprefix(_FOLDER)}"
+        return f"{model}@{scale}{suffix}"
 
 
 def parse_frozen(name: str) -> FrozenSpec:
-    """Parses a name like `resnet18@5x`, `resnet18@10x-pyramid`, `MahmoodLab/UNI@0.5` or `local-dir:FOLDER@20x`."""
-    model, at, scale = (part.strip() for part in name.rpartition("@"))
-    if not at:
-        model = scale
+    """Parses a name like `uni`, `uni:FOLDER`, `resnet18@5x`, `MahmoodLab/UNI@0.5` or `local-dir:FOLDER@20x`."""
+    model, scale = _model_and_scale(name)
+    _refuse_trained(name, model)
+    source, short = _identified(name, model)
+    if scale is None:
+        if not short:
+            raise _no_scale(name, model)
+        return FrozenSpec(source, KNOWN[short].mpp, short_name=short)
+    if not model:
+        raise Refusal(f"The encoder '{name}' names no model. Write MODEL@SCALE, as in 'resnet18@20x'.")
+    mpp = _mpp(name, scale.removesuffix(_PYRAMID))
+    return FrozenSpec(source, mpp, pyramid=scale.endswith(_PYRAMID) and mpp > TILE_MPP, short_name=short)
+
+
+def _model_and_scale(name: str) -> tuple[str, str | None]:
+    model, at, scale = name.rpartition("@")
+    if not at or "/" in scale:  # A folder's path may hold an @.
+        return name.strip(), None
+    return model.strip(), scale.strip().lower()
+
+
+def _refuse_trained(name: str, model: str) -> None:
     family = model.lower().partition("_")[0]
     trained = [known for known in TRAINED if known.partition("@")[0] == family]
     if trained and (family.startswith("cdnet") or "_" not in model):  # timm's `vit_small...` is published
@@ -52,25 +89,50 @@ def parse_frozen(name: str) -> FrozenSpec:
             f"'{name}' has no published weights: it is pre-trained on your slides. Leave out --encoder and use "
             f"--set pretrain.encoder={' or '.join(trained)}, or give --encoder the folder of an earlier run's encoder."
         )
-    if not at and (similar := get_close_matches(model.lower(), TRAINED, n=1, cutoff=0.8)):
-        raise Refusal(f"There is no encoder '{name}'. Did you mean {similar[0]}, which is pre-trained on your slides?")
-    if not at:
+
+
+def _identified(name: str, model: str) -> tuple[str, str | None]:
+    """Returns the model's source, and its short name if it has one."""
+    head, colon, folder = model.partition(":")
+    short = short_name(head)
+    if short in UNSUPPORTED:
         raise Refusal(
-            f"The encoder '{name}' is not an encoder folder and names no scale. A published model must be told "
-            f"what magnification to see: add {_SCALES}, as in '{model}@20x'."
+            f"cdnet cannot run '{name}', because {UNSUPPORTED[short]}. "
+            "Compute its features with another tool, and give them to --features."
         )
-    if not model:
-        raise Refusal(f"The encoder '{name}' names no model. Write MODEL@SCALE, as in 'resnet18@20x'.")
-    scale = scale.lower()
-    mpp = _mpp(name, scale.removesuffix(_PYRAMID))
-    return FrozenSpec(_source(model), mpp, pyramid=scale.endswith(_PYRAMID) and mpp > TILE_MPP)
+    if short and colon and not folder:
+        raise Refusal(f"The encoder '{name}' names no folder. Write '{short}:FOLDER', or just '{short}' for the Hub.")
+    if short:
+        return f"{_FOLDER}{folder}" if folder else f"hf-hub:{KNOWN[short].repository}", short
+
+    source = _source(model)
+    if source.startswith(_FOLDER):
+        return source, name_of_repository(origin_of(Path(source.removeprefix(_FOLDER))))
+    if colon and head not in ("hf-hub", "hf_hub"):
+        raise Refusal(f"In the encoder '{name}', '{head}' is not a short name.{_suggestion(head)}")
+    return source, name_of_repository(source)
+
+
+def _no_scale(name: str, model: str) -> Refusal:
+    if similar := get_close_matches(model.lower(), TRAINED, n=1, cutoff=0.8):
+        return Refusal(f"There is no encoder '{name}'. Did you mean {similar[0]}, which is pre-trained on your slides?")
+    return Refusal(
+        f"The encoder '{name}' is not an encoder folder or a short name, and names no scale.{_suggestion(model)} "
+        f"Any other published model must be told what magnification to see: add {_SCALES}, as in '{model}@20x'."
+    )
+
+
+def _suggestion(text: str) -> str:
+    text = text.lower()
+    similar = [name for name in KNOWN if name.startswith(f"{text}-")] or get_close_matches(text, KNOWN, 1, 0.7)
+    return f" Did you mean {' or '.join(similar)}?" if similar else ""
 
 
 def _source(model: str) -> str:
-    if model.startswith("local-dir:"):
+    if model.startswith(_FOLDER):
         return model
     if model.startswith(("/", "./", "../", "~")):
-        return f"local-dir:{model}"
+        return f"{_FOLDER}{model}"
     repository = model.removeprefix("hf-hub:").removeprefix("hf_hub:")
     return f"hf-hub:{repository}" if "/" in repository else _ALIASES.get(model.lower(), model)
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from cdnet.config.known_encoders import Pooling
 from cdnet.config.layout import COARSEST_MPP, FINEST_MPP
 from cdnet.config.pretrain import PretrainSettings, Size
 from cdnet.config.section import Section
@@ -108,9 +109,10 @@ class HuggingFace(Section):
     kind: Literal["transformers"] = "transformers"
     width: PositiveInt
     config: dict[str, Any]
+    pooling: Pooling = "class"
 
     def build(self, scaling: Preprocessing) -> EncoderNetwork:
-        return WrappedNetwork(hugging_face.build(self.config), self.width, scaling.mean, scaling.std)
+        return WrappedNetwork(hugging_face.build(self.config, self.pooling), self.width, scaling.mean, scaling.std)
 
 
 class EncoderPart(Section):

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from cdnet.config.known_encoders import Pooling
 from cdnet.errors import Refusal
-from cdnet.models.network import IMAGE_PX, UNIT_MEAN, UNIT_STD, Colour
+from cdnet.geometry import IMAGE_PX
+from cdnet.models.network import UNIT_MEAN, UNIT_STD, Colour
 from cdnet.models.wrapped import class_and_mean
 from cdnet.wording import examples
 

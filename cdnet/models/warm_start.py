@@ -37,7 +37,7 @@ def check_warm_start(settings: PretrainSettings) -> None:
 @torch.no_grad()
 def start_from(network: ViT, name: str) -> None:
     """Loads a published ViT, named without its scale, into the context stream, and zeroes CD-Net's fusion layers."""
-    _, theirs = published.fetch(parse_frozen(f"{name}@5x"))
+    _, theirs = published.fetch(parse_frozen(f"{name}@5x"), IMAGE_PX)
     weights = {_renamed(key): value for key, value in theirs.state_dict().items()}
     ours = {key: value for key, value in network.state_dict().items() if key.startswith(ViT.CONTEXT_WEIGHTS)}
     if _shapes(weights) != _shapes(ours):

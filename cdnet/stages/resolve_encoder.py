@@ -24,7 +24,7 @@ class ResolveEncoderStage(Stage[EncoderList]):
         sources = [parse_frozen(part).source for part in parts if not encoders.find(run, part)]
         for source in sources:
             if ":" not in source:  # A source with a scheme is on Hugging Face or in a folder.
-                from cdnet.models.published import registered_config
+                from cdnet.models.timm_models import registered_config
 
                 registered_config(source)
 

@@ -1,3 +1,4 @@
+import huggingface_hub.constants
 import pytest
 import torch
 
@@ -23,3 +24,18 @@ def as_if_on_a_gpu(monkeypatch):
     )
     monkeypatch.setattr("cdnet.models.detail._kernels_work", lambda device: False)
     monkeypatch.setattr("cdnet.cuda_graphs.GraphRecorder.record", lambda recorder, function: function)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """An offline Hugging Face cache. Gives the folder for a repository's files."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+    def repository(name):
+        root = tmp_path / f"models--{name.replace('/', '--')}"
+        (root / "refs").mkdir(parents=True)
+        (root / "refs/main").write_text("0" * 40)
+        return root / "snapshots" / ("0" * 40)
+
+    return repository

@@ -158,7 +158,7 @@ def test_a_folder_that_cannot_be_loaded_is_refused_with_its_cause(tmp_path):
     ("given", "name"),
     [
         ("UNI", "MahmoodLab/UNI@20x"),
-        ("mahmoodlab/uni@0.5", "MahmoodLab/UNI@20x"),
+        ("MahmoodLab/UNI@0.5", "MahmoodLab/UNI@20x"),
         ("uni_v2", "MahmoodLab/UNI2-h@20x"),
         ("Virchow2@10x-pyramid", "paige-ai/Virchow2@10x-pyramid"),
         ("hoptimus1", "bioptimus/H-optimus-1@20x"),

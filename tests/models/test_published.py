@@ -1,4 +1,3 @@
-import huggingface_hub.constants
 import pytest
 import timm
 import torch
@@ -11,21 +10,6 @@ from cdnet.errors import Refusal
 from cdnet.models.encoder import frozen_encoder
 from cdnet.models.folder import load_encoder, save_encoder
 from tests.models.helpers import publish, relative_error, textured
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """An offline Hugging Face cache. Gives the folder for a repository's files."""
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-
-    def repository(name):
-        root = tmp_path / f"models--{name.replace('/', '--')}"
-        (root / "refs").mkdir(parents=True)
-        (root / "refs/main").write_text("0" * 40)
-        return root / "snapshots" / ("0" * 40)
-
-    return repository
 
 
 def context(tiles, mean, std):
@@ -85,17 +69,6 @@ def test_imagenet_resnet_has_torchvisions_weights_and_imagenet_scaling(hub):
     wanted = model(context(tiles, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
     assert sum(parameter.numel() for parameter in encoder.parameters()) == 11_176_512
     assert relative_error(encoder.embed(tiles)[:, 0], wanted) < 1e-4
-
-
-def test_virchow_gets_its_cards_layers_and_pooling(hub, tmp_path):
-    stored = {"depth": 1, "global_pool": "", "mlp_ratio": 2}
-    layers = {"mlp_layer": timm.layers.SwiGLUPacked, "act_layer": torch.nn.SiLU}
-    model = publish(hub("paige-ai/Virchow"), "vit_tiny_patch16_224", stored=stored, **stored, **layers)
-    save_encoder(frozen_encoder(parse_frozen("paige-ai/Virchow@5x")), tmp_path / "saved")
-    tiles = textured(1)
-    tokens = model(context(tiles, (0.4, 0.5, 0.6), (0.2, 0.3, 0.4)))
-    wanted = torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1)
-    assert relative_error(load_encoder(tmp_path / "saved").embed(tiles)[:, 0], wanted) < 1e-4
 
 
 def test_a_model_built_for_another_size_still_sees_the_stated_scale(tmp_path):
