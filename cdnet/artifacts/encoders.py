@@ -11,6 +11,7 @@ from cdnet.config.encoders import DESCRIPTION_FILE, WEIGHTS_FILE, FrozenSpec, pa
 from cdnet.config.known_encoders import KNOWN, short_name
 from cdnet.config.layout import PatchLayout
 from cdnet.errors import Refusal
+from cdnet.geometry import IMAGE_PX
 from cdnet.graph.run import Run
 from cdnet.store.keys import digest, file_digest
 from cdnet.store.outputs import Output
@@ -128,7 +129,8 @@ def layouts(name: str) -> list[PatchLayout]:
     for part in parts(name):
         if not _is_folder(part):
             spec = parse_frozen(part)
-            found.append(PatchLayout(spec.mpp, direct=True, pyramid=spec.pyramid))
+            input_px = spec.known.input_px if spec.known else IMAGE_PX
+            found.append(PatchLayout(spec.mpp, input_px=input_px, direct=True, pyramid=spec.pyramid))
             continue
         try:
             found += map(PatchLayout.of, described(part))

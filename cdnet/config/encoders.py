@@ -45,7 +45,9 @@ class FrozenSpec:
     @property
     def folder(self) -> Path | None:
         """The folder that holds the model, if the source is one."""
-        return Path(os.path.expanduser(self.source.removeprefix(_FOLDER))) if self.source.startswith(_FOLDER) else None
+        if not self.source.startswith(_FOLDER):
+            return None
+        return Path(os.path.expanduser(self.source.removeprefix(_FOLDER)))  # noqa: PTH111 (pathlib's fails on ~unknown)
 
     @property
     def name(self) -> str:
@@ -64,8 +66,13 @@ def parse_frozen(name: str) -> FrozenSpec:
     model, scale = _model_and_scale(name)
     _refuse_trained(name, model)
     source, short = _identified(name, model)
+    if short in UNSUPPORTED:
+        raise Refusal(
+            f"cdnet cannot run '{name}', because {UNSUPPORTED[short]}. "
+            "Compute its features with another tool, and give them to --features."
+        )
     if scale is None:
-        if not short:
+        if not short or not short_name(model.partition(":")[0]):  # Only a short name implies its scale.
             raise _no_scale(name, model)
         return FrozenSpec(source, KNOWN[short].mpp, short_name=short)
     if not model:
@@ -95,22 +102,19 @@ def _identified(name: str, model: str) -> tuple[str, str | None]:
     """Returns the model's source, and its short name if it has one."""
     head, colon, folder = model.partition(":")
     short = short_name(head)
-    if short in UNSUPPORTED:
-        raise Refusal(
-            f"cdnet cannot run '{name}', because {UNSUPPORTED[short]}. "
-            "Compute its features with another tool, and give them to --features."
-        )
     if short and colon and not folder:
         raise Refusal(f"The encoder '{name}' names no folder. Write '{short}:FOLDER', or just '{short}' for the Hub.")
-    if short:
-        return f"{_FOLDER}{folder}" if folder else f"hf-hub:{KNOWN[short].repository}", short
+    if short and folder:
+        return f"{_FOLDER}{folder}", short
+    if short in KNOWN:
+        return f"hf-hub:{KNOWN[short].repository}", short
 
     source = _source(model)
     if source.startswith(_FOLDER):
         return source, name_of_repository(origin_of(Path(source.removeprefix(_FOLDER))))
     if colon and head not in ("hf-hub", "hf_hub"):
         raise Refusal(f"In the encoder '{name}', '{head}' is not a short name.{_suggestion(head)}")
-    return source, name_of_repository(source)
+    return source, short or name_of_repository(source)
 
 
 def _no_scale(name: str, model: str) -> Refusal:

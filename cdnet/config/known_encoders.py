@@ -100,6 +100,14 @@ UNSUPPORTED: dict[str, str] = {
 }
 """Well-known encoders that cdnet cannot build, with the reason."""
 
+_UNSUPPORTED_REPOSITORIES = {
+    "mahmoodlab/conch": "conch",
+    "mahmoodlab/conchv1_5": "conch-v1.5",
+    "histai/hibou-b": "hibou-b",
+    "histai/hibou-l": "hibou-l",
+    "xiangjx/musk": "musk",
+}
+
 # Other tools' spellings, without their punctuation.
 _ALIASES = {
     "univ1": "uni",
@@ -124,9 +132,10 @@ def _letters(text: str) -> str:
 
 
 def name_of_repository(source: str) -> str | None:
-    """Returns the short name of `OWNER/NAME` or `hf-hub:OWNER/NAME@REVISION`, if it has one."""
+    """Returns the key of `KNOWN` or `UNSUPPORTED` for `OWNER/NAME` or `hf-hub:OWNER/NAME@REVISION`."""
     repository = source.removeprefix("hf-hub:").partition("@")[0].lower()
-    return next((name for name, known in KNOWN.items() if known.repository.lower() == repository), None)
+    names = {known.repository.lower(): name for name, known in KNOWN.items()}
+    return (names | _UNSUPPORTED_REPOSITORIES).get(repository)
 
 
 def origin_of(folder: Path) -> str:

@@ -38,5 +38,7 @@ def error_over_spread(features: Tensor, exact: Tensor) -> float:
 
 
 def _is_published_for_bfloat16(part: EncoderPart) -> bool:
-    name = name_of_repository(part.recipe.get("source", ""))  # Version 1 of encoder.json may have only the source.
-    return part.recipe.get("precision", name and KNOWN[name].precision) == "bfloat16"
+    if "precision" in part.recipe:
+        return part.recipe["precision"] == "bfloat16"
+    name = name_of_repository(part.recipe.get("source", ""))  # Version 1 of encoder.json has only UNI2-h's source.
+    return name in KNOWN and KNOWN[name].precision == "bfloat16"

@@ -50,7 +50,8 @@ def _fetch(spec: FrozenSpec, timm_input_px: int | None) -> tuple[EncoderPart, En
     config = json.loads(config_file.read_bytes())
     if "architecture" not in config:  # Only timm's format has this field.
         return _from_transformers(spec, repository, revision or None, config)
-    return _from_timm(spec, f"{scheme}:{place}", *_hub.load_model_config_from_path(config_file.parent), timm_input_px)
+    config, architecture, arguments = _hub.load_model_config_from_path(config_file.parent)
+    return _from_timm(spec, f"{scheme}:{place}", config, architecture, arguments, timm_input_px)
 
 
 def _from_timm(

@@ -14,7 +14,7 @@ from tests.docs.pages import CHANGELOG, MANUAL, ROOT, Page
 
 SETTINGS = dict(flatten(Settings().model_dump()))
 SETTING = rf"(?<![\w./-])(?:{'|'.join(Settings.model_fields)})\.(?!(?:json|yaml|py|md|parquet)\b)[a-z_]+\b"
-PROGRAMS = ("kubectl", "gdc-client", "pip", "pytest", "make", "apt-get")
+PROGRAMS = ("kubectl", "gdc-client", "pip", "pytest", "make", "apt-get", "hf")
 
 each_page = pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
 

@@ -2,6 +2,7 @@
 
 import json
 from fractions import Fraction
+from types import SimpleNamespace
 
 import pytest
 import timm
@@ -14,6 +15,7 @@ from cdnet.errors import Refusal
 from cdnet.models import published
 from cdnet.models.encoder import frozen_encoder
 from cdnet.models.folder import load_encoder, save_encoder
+from cdnet.store.outputs import Store
 from tests.docs.pages import ROOT, Page
 from tests.models.helpers import publish, relative_error
 
@@ -193,6 +195,7 @@ def test_a_clone_is_known_by_its_origin(url, known, tmp_path):
     [
         ("CONCH", "`conch` package.*--features"),
         ("hibou_l@20x", "never runs"),
+        ("MahmoodLab/conchv1_5@20x", "never runs"),
         ("ctranspath:/models/c", "stem"),
         ("virchov2", "Did you mean virchow2"),
         ("kaiko", "kaiko-vit"),
@@ -213,8 +216,18 @@ def test_short_names_join_in_a_fusion(tmp_path):
         assert encoders.parts("+".join(halves)) == halves
 
 
+def test_a_folder_with_a_known_name_gets_a_warning_and_a_key_of_its_own(tmp_path):
+    publish(tmp_path / "Lunit", "vit_tiny_patch16_224", stored=SMALL, **SMALL)
+    warnings = []
+    run = SimpleNamespace(store=Store(str(tmp_path / "store")), note=print, warn=warnings.append)
+    plain, named = (encoders.obtain(run, f"{prefix}{tmp_path}/Lunit@20x") for prefix in ("", "lunit:"))
+    assert len(warnings) == 1 and f"'lunit:{tmp_path}/Lunit'" in warnings[0]
+    means = [tuple(encoders.described(one.uri)[0]["preprocessing"]["mean"]) for one in (plain, named)]
+    assert means == [(0.4, 0.5, 0.6), LUNIT[0]]
+
+
 def test_the_docs_have_the_same_table():
-    rows = Page(ROOT / "docs/encoders.md").rows
+    rows = list(Page(ROOT / "docs/encoders.md").rows)
     columns = ("Repository", "Input", "Scale", "Feature", "On a GPU", "Licence", "Checked against")
     assert {row["Short name"]: [row[column] for column in columns] for row in rows if "Short name" in row} == {
         f"`{name}`": [

@@ -1,5 +1,4 @@
 import pytest
-import timm
 import torch
 import torch.nn.functional as F
 from hypothesis import given
@@ -7,6 +6,7 @@ from hypothesis import strategies as st
 
 from cdnet.config.encoders import FrozenSpec, parse_frozen
 from cdnet.errors import Refusal
+from cdnet.models import published
 from cdnet.models.encoder import frozen_encoder
 from cdnet.models.folder import load_encoder, save_encoder
 from tests.models.helpers import publish, relative_error, textured
@@ -30,7 +30,7 @@ def context(tiles, mean, std):
     ],
 )
 def test_names(name, source, mpp):
-    assert parse_frozen(name) == FrozenSpec(source, mpp)
+    assert (parse_frozen(name).source, parse_frozen(name).mpp) == (source, mpp)
     assert parse_frozen(parse_frozen(name).name) == parse_frozen(name)
 
 
@@ -75,11 +75,13 @@ def test_imagenet_resnet_has_torchvisions_weights_and_imagenet_scaling(hub):
     assert relative_error(encoder.embed(tiles)[:, 0], wanted) < 1e-4
 
 
-def test_a_model_built_for_another_size_still_sees_the_stated_scale(tmp_path):
-    publish(tmp_path, "vit_tiny_patch16_384", depth=1)
-    encoder = frozen_encoder(parse_frozen(f"{tmp_path}@5x"))
-    assert encoder.networks[0].model.patch_embed.img_size == (224, 224)
-    assert encoder.embed(textured(1)).shape == (1, 1, 192)
+def test_a_model_gets_its_own_input_size_unless_the_caller_needs_another(tmp_path):
+    model, image = publish(tmp_path, "vit_tiny_patch16_384", (0, 0, 0), (1, 1, 1), depth=1), torch.rand(1, 3, 384, 384)
+    spec = parse_frozen(f"{tmp_path}@20x")
+    encoder = frozen_encoder(spec)
+    assert (encoder.spec.patch_px, encoder.spec.patch_um) == (384, 192)
+    assert relative_error(encoder.networks[0].encode(image), model(image)) < 1e-4
+    assert published.fetch(spec, 224)[1].model.patch_embed.img_size == (224, 224)
 
 
 def test_a_model_is_never_given_random_weights(hub):
@@ -88,7 +90,7 @@ def test_a_model_is_never_given_random_weights(hub):
     publish(weightless, "resnet10t")
     (weightless / "model.safetensors").unlink()
     for name, reason in {
-        "owner/short": "Missing key",
+        "owner/short": "lacks weights",
         "owner/weightless": "cannot be loaded",
         "owner/absent": "cannot be loaded",
         "resnet1": "Similar names",

@@ -223,6 +223,7 @@ def test_the_prediction_and_study_pipelines_are_checked_against_their_own_parame
     assert "no table '3'" in refusal(*options, "--parameter", "table=3")
     assert "cannot reach --encoder ./mine" in refusal(*options, "--parameter", "encoders=cdnet\nvit@5x+./mine")
     assert "cannot reach" in refusal(*options, "--parameter", "encoders=local-dir:/home/uni@20x")
+    assert "cannot reach --encoder /home/UNI" in refusal(*options, "--parameter", "encoders=phikon+uni:/home/UNI")
 
 
 def test_a_server_that_predates_retry_policies_is_named_as_too_old(api):
