@@ -279,9 +279,7 @@ def main() -> None:
             whole_commands(args, tunings, home)
     print()
     for case, tuning in tunings.items():
-        print(
-            f"{ENCODERS[case.encoder]} at {case.scale}, {case.patch_px} px: on the first slide, slide2vec was fastest with {tuning}"
-        )
+        print(f"{case.ours}, {case.patch_px} px: on the first slide, slide2vec was fastest with {tuning}")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from cdnet.config.encoders import DESCRIPTION_FILE, WEIGHTS_FILE
+from cdnet.config.layout import PatchLayout, tile_spec
 from cdnet.config.pretrain import REGIONS
+from cdnet.config.tiling import TilingSettings
 from cdnet.errors import Refusal, check_version
 from cdnet.models.description import TRANSFORMER_SIZES, VERSION, Description
 from cdnet.models.encoder import TIMM_INPUT, Encoder
@@ -35,6 +37,9 @@ def write_timm_config(folder: Path) -> None:
     kind = shape.pop("kind")
     sizes = [size for size, known in TRANSFORMER_SIZES.items() if shape == known]
     config: dict[str, Any] = {"architecture": "cdnet_encoder", "num_classes": 0, "pretrained_cfg": TIMM_INPUT}
+    if not others and not tile_spec([PatchLayout.of(part.model_dump())], TilingSettings()).is_standard:
+        px = part.preprocessing.input_px
+        config["pretrained_cfg"] = TIMM_INPUT | {"input_size": (3, px, px)}
     if kind.startswith("cdnet") and sizes and not others:
         arguments = part.preprocessing.model_dump(include={"mean", "std"})
         if kind in REGIONS:

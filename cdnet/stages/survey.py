@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from cdnet.artifacts import tile_index
+from cdnet.artifacts.grids import enlarged_slides
 from cdnet.artifacts.slide_table import SlideTable, write_slide_table
 from cdnet.graph.estimates import estimate
 from cdnet.graph.failures import stop_before_training, warn_of_slides
@@ -20,7 +21,9 @@ class SurveyStage(Stage[SlideTable]):
         table = write_slide_table(run)
         describe_tiling(run, tile_index.stored(run, run.plan.slides), run.failures(), "slides")
         stop_before_training(run, table)
-        estimate(run, tile_index.usable(run, run.plan.slides))
+        usable = tile_index.usable(run, run.plan.slides)
+        warn_of_slides(run, enlarged_slides(run, usable), "is enlarged", table=None)
+        estimate(run, usable)
         return TaskResult(results=table)
 
 

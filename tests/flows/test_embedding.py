@@ -101,6 +101,11 @@ def test_a_new_grid_reuses_the_tiling_and_not_the_features(lab, tmp_path):
         assert (work["tile"]["computed"], work["embed"]["computed"]) == (number == 0, 1)
 
 
+def test_a_slide_that_is_coarser_than_the_encoder_is_named(lab, capsys):
+    cdnet.embed(lab / "a.svs", f"{lab}/model@40x", store=lab / "store", settings={"tiling.patch_px": 896})
+    assert "a is enlarged: scanned at 0.5 µm per pixel" in " ".join(capsys.readouterr().err.split())
+
+
 def test_a_grid_that_cdnet_cannot_have_is_refused_before_tiling(lab, tmp_path):
     message = refused("pretrain", "--slides", lab / "a.svs", "--store", tmp_path, "--set", "tiling.overlap=0.5")
     assert "keeps the grid" in " ".join(message.split()) and not (tmp_path / "tile").exists()
