@@ -111,10 +111,12 @@ class ModelCard(Record):
         """Refuses stored features that were made differently from the model's training features."""
         check_origin(Origin(maker=self.encoder) if self.encoder else self.origin, origin, warn)
         if tiling:
-            names = set(TilingSettings.model_fields)
-            if self.tiling and tiling.min_focus > self.tiling.min_focus:
-                names.remove("min_focus")  # These features have only patches that the model would keep too.
-            self._check_tiling(tiling, names)
+            self._check_tiling(tiling, set(TilingSettings.model_fields) - {"min_focus"})
+        if tiling and self.tiling and tiling.min_focus < self.tiling.min_focus:
+            warn(
+                f"The model was trained with tiling.min_focus={self.tiling.min_focus:g}, and these features were made "
+                f"with {tiling.min_focus:g}, so they may include blurred patches. To leave those out, give the slides."
+            )
 
     def encoder_parts(self, uri: str) -> list[dict[str, Any]]:
         """Returns the description of each network in the encoder, or none if the features were imported."""

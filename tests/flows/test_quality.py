@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,7 +18,7 @@ from tests.prediction.planting import command, read_csv
 from tests.slides.drawing import PINK, PURPLE, glass, paint, write_slide
 from tests.support import by_slide, write_sheet
 
-QUICK = {"mil.classifier": "mean_pooling", "mil.folds": 2, "mil.site_folds": 0, "predict.heatmaps": False}
+QUICK = {"mil.classifier": "mean_pooling", "mil.folds": 2, "cohort.split_column": "side", "predict.heatmaps": False}
 BLURRED_COLUMNS = {"s00": 1, "s01": 3, "s02": 4}
 """How many of a slide's four columns of patches are blurred."""
 
@@ -33,8 +34,8 @@ def lab(tmp_path_factory):
             width += 100 * (width == 896)
             picture[:, :width] = cv2.GaussianBlur(picture, (0, 0), 4)[:, :width]
         write_slide(home / f"slides/{name}.svs", picture)
-    rows = [(name, f"p{n}", "ab"[n % 2]) for n, name in enumerate(names)]
-    labels = write_sheet(home / "labels.csv", [("slide_id", "patient_id", "label"), *rows])
+    rows = [(name, f"p{n}", "ab"[n % 2], "test" if 1 <= n <= 6 else "train") for n, name in enumerate(names)]
+    labels = write_sheet(home / "labels.csv", [("slide_id", "patient_id", "label", "side"), *rows])
     publish(home / "model", "test_resnet")
     lab = SimpleNamespace(home=home, slides=home / "slides", labels=labels, store=home / "store")
     lab.encoder = f"{home}/model@20x"
@@ -107,8 +108,10 @@ def test_a_limit_of_zero_keeps_every_patch_and_still_flags_the_slide(lab):
     result = cdnet.embed(lab.slides / "s02.svs", lab.encoder, store=lab.store, settings=settings).json
     assert members(result["feature_set"]) == {"s02": 8}
     assert by_slide(result["slides"])["s02"]["blurred"]
-    with pytest.raises(cdnet.Refusal, match=r"trained with tiling.min_focus=0.1"):
-        cdnet.predict(None, features=result["feature_set"], store=lab.store)
+    options = "--store", lab.store, "--set", "predict.heatmaps=false"
+    predicted = as_json("predict", "--features", result["feature_set"], *options)
+    assert predicted["flagged"]["s02"].startswith("mostly blurred")
+    assert "so they may include blurred patches" in predicted["stderr"]
 
 
 def test_a_model_from_before_the_check_keeps_every_patch(lab):
@@ -117,6 +120,15 @@ def test_a_model_from_before_the_check_keeps_every_patch(lab):
     assert ModelCard.model_validate(stored).tiling.min_focus == 0
 
 
+@pytest.mark.slow
+def test_the_promotion_gate_passes_on_the_flags_of_the_model_in_use(lab, tmp_path):
+    store = shutil.copytree(lab.store, tmp_path / "store")
+    options = "--encoder", f"{lab.home}/model@10x", "--set", "tiling.patch_px=224", "--set", "retrain.min_patients=2"
+    result = as_json("run", *lab.inputs, *options, "--store", store)
+    assert "With the model in use: s01 is flagged: mostly blurred: 6 of 8" in result["stderr"]
+
+
+@pytest.mark.slow
 def test_a_study_compares_its_encoders_on_the_same_slides(lab):
     """At 2.5×, focus cannot be judged, so that encoder alone would keep the blurred slide."""
     encoders = "--encoder", f"{lab.home}/model@4", "--encoder", lab.encoder

@@ -28,12 +28,12 @@ def glass(width, height=None, colour=GLASS):
     return np.full((height or width, width, 3), colour, np.uint8)
 
 
-def texture(width, height, colour=PINK, contrast=18, seed=0):
+def texture(width, height, colour=PINK, contrast=18, seed=0, in_focus=True):
     """Returns a picture of blobs of about the size of nuclei. A faint ripple makes it count as in focus at 20×."""
     noise = np.random.default_rng(seed).normal(0, contrast, (height // 12 + 2, width // 12 + 2, 1))
     coarse = np.clip(noise + colour, 0, 255).astype(np.uint8)
     blobs = cv2.resize(coarse, None, fx=12, fy=12, interpolation=cv2.INTER_CUBIC)[:height, :width]
-    wave = np.round(contrast / 6 * np.sin(np.arange(max(width, height)) * np.pi / 5)).astype(np.int16)
+    wave = np.round(in_focus * contrast / 6 * np.sin(np.arange(max(width, height)) * np.pi / 5)).astype(np.int16)
     ripple = wave[:height, None] + wave[:width]
     return cv2.add(blobs, cv2.merge([ripple] * blobs.shape[2]), dtype=cv2.CV_8U)
 

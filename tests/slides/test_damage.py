@@ -17,7 +17,7 @@ from cdnet.slides.slide import Box, Slide
 from cdnet.slides.tiles import TILE_SHAPE, TileReader
 from tests.slides.drawing import cells, damage, error, glass, grid, index, read, stream, texture, write_slide
 
-PICTURE = texture(3 * 896, 896)
+PICTURE = texture(3 * 896, 896, in_focus=False)  # With fine detail, damage could miss what an overview decodes.
 ON_A_SEAM = [(1, 3)]
 """Pixels 768 to 1024 across: under the first two tiles."""
 
