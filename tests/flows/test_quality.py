@@ -40,8 +40,10 @@ def lab(tmp_path_factory):
     lab = SimpleNamespace(home=home, slides=home / "slides", labels=labels, store=home / "store")
     lab.encoder = f"{home}/model@20x"
     lab.settings = [part for name, value in QUICK.items() for part in ("--set", f"{name}={value}")]
-    lab.inputs = ["--slides", lab.slides, "--labels", labels, "--store", lab.store, *lab.settings]
-    lab.run = as_json("run", *lab.inputs, "--encoder", lab.encoder, "--set", "tiling.patch_px=224")
+    lab.inputs = ["--slides", lab.slides, "--labels", labels, *lab.settings]
+    lab.run = as_json(
+        "run", *lab.inputs, "--store", lab.store, "--encoder", lab.encoder, "--set", "tiling.patch_px=224"
+    )
     return lab
 
 
@@ -122,7 +124,7 @@ def test_a_model_from_before_the_check_keeps_every_patch(lab):
 
 @pytest.mark.slow
 def test_the_promotion_gate_passes_on_the_flags_of_the_model_in_use(lab, tmp_path):
-    store = shutil.copytree(lab.store, tmp_path / "store")
+    store = shutil.copytree(lab.store, tmp_path / "store")  # A promotion would change the other tests' model.
     options = "--encoder", f"{lab.home}/model@10x", "--set", "tiling.patch_px=224", "--set", "retrain.min_patients=2"
     result = as_json("run", *lab.inputs, *options, "--store", store)
     assert "With the model in use: s01 is flagged: mostly blurred: 6 of 8" in result["stderr"]
@@ -132,7 +134,7 @@ def test_the_promotion_gate_passes_on_the_flags_of_the_model_in_use(lab, tmp_pat
 def test_a_study_compares_its_encoders_on_the_same_slides(lab):
     """At 2.5×, focus cannot be judged, so that encoder alone would keep the blurred slide."""
     encoders = "--encoder", f"{lab.home}/model@4", "--encoder", lab.encoder
-    result = as_json("study", *lab.inputs, *encoders, "--set", "tiling.patch_px=96")
+    result = as_json("study", *lab.inputs, "--store", lab.store, *encoders, "--set", "tiling.patch_px=96")
     coarse, fine = map(members, result["feature_sets"])
     assert coarse.keys() == fine.keys() and "s02" not in coarse
     assert by_slide(result["slides"])["s02"]["reason"].startswith("with another encoder of the study, blurred")
