@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 Uri = str | os.PathLike[str]
 Sources = Uri | Iterable[Uri]
+_SLIDES_OR_FEATURES = "Give either slides (--slides) or features (--features)."
 
 
 class Options(TypedDict, total=False):
@@ -177,7 +178,8 @@ def study(
     """
     from cdnet.config.study import choose
 
-    _require_slides_or_features(slides, features)
+    if (slides is None) == (features is None):
+        raise Refusal(_SLIDES_OR_FEATURES)
     if not labels:
         raise Refusal("A study needs `labels` (--labels).")
     names = [encoder] if isinstance(encoder, str) else list(encoder)
@@ -191,6 +193,7 @@ def evaluate(
     features: Uri,
     labels: Sources,
     *,
+    slides: Sources | None = None,
     features_encoder: str | None = None,
     patch_um: float | None = None,
     **options: Unpack[Options],
@@ -198,9 +201,10 @@ def evaluate(
     """Trains and tests the slide classifier on stored features.
 
     `features_encoder` and `patch_um` say what made the features, if their files do not.
+    With `slides`, the report has heat maps of imported features too.
     """
     declared = {"features_encoder": features_encoder, "patch_um": patch_um}
-    return _carry_out("evaluate", options, features=features, labels=labels, **declared)
+    return _carry_out("evaluate", options, features=features, labels=labels, slides=slides, **declared)
 
 
 def predict(
@@ -216,10 +220,12 @@ def predict(
 ) -> Result:
     """Classifies `slides`, or their stored `features`. The sheet `labels` may name patients, labels and scales.
 
+    With both, the features are classified and their heat maps are drawn on the slides.
     With None for `model`, it takes the project's model in use, which `target` names if there are several.
     `features_encoder` and `patch_um` are as for `evaluate`.
     """
-    _require_slides_or_features(slides, features)
+    if slides is None and features is None:
+        raise Refusal(_SLIDES_OR_FEATURES)
     if features is not None and options.get("dry_run"):
         raise Refusal("--dry-run estimates tiling and embedding, and --features needs neither.")
     inputs = {"slides": slides, "features": features, "labels": labels, "model": model, "target": target}
@@ -235,11 +241,6 @@ def read_features(feature_set: Uri, slide_id: str) -> Bag:
     if slide_id not in features.members:
         raise Refusal(f"{feature_set} is not a feature set, or has no slide {slide_id!r}.")
     return Bag(*placed_bag(features, slide_id))
-
-
-def _require_slides_or_features(slides: Sources | None, features: Uri | None) -> None:
-    if (slides is None) == (features is None):
-        raise Refusal("Give either slides (--slides) or features (--features).")
 
 
 def _carry_out(command: Command, options: Options, **inputs: Any) -> Result:

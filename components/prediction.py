@@ -16,6 +16,9 @@ def new_slides(
     shards: int,
     gpus: int,
     target: str = "",
+    features: str = "",
+    features_encoder: str = "",
+    patch_um: float = 0.0,
 ) -> str:
     """Checks the model, lists the slides and stores the run's plan."""
     from dataclasses import replace
@@ -25,7 +28,10 @@ def new_slides(
     from cdnet.config import DEFAULT_PRESET
 
     with task.reporting():
-        request = request_from(slides, labels, store, project, DEFAULT_PRESET, settings, "", shards, gpus, "predict")
+        request = request_from(
+            slides, labels, store, project, DEFAULT_PRESET, settings, "", shards, gpus, "predict", features.strip()
+        )
+        request = replace(request, features_encoder=features_encoder.strip() or None, patch_um=patch_um or None)
         return task.start(replace(request, model=model.strip() or None, target=target.strip() or None))
 
 

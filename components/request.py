@@ -33,7 +33,7 @@ def request_from(
     for name, value in (("slides", slides or features), ("labels", labels), ("store", store)):
         if not value.strip() and (name, goal) != ("labels", "predict"):
             raise Refusal(f"The pipeline's `{name}` parameter is empty.")
-    if features and slides.strip():
+    if features and slides.strip() and goal != "predict":
         raise Refusal("Give either the pipeline's `slides` or its `features`, and not both.")
     try:
         pairs = shlex.split(os.environ.get(SETTINGS_VARIABLE, "")) + shlex.split(settings)

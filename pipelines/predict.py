@@ -21,7 +21,7 @@ class PredictionOutputs(NamedTuple):
 def build(cluster: Cluster) -> Any:
     @dsl.pipeline(name="cdnet-predict")
     def pipeline(
-        slides: str,
+        slides: str = "",
         model: str = "",
         labels: str = "",
         store: str = cluster.default_store,
@@ -29,6 +29,9 @@ def build(cluster: Cluster) -> Any:
         settings: str = "",
         shards: int = cluster.parallelism,
         target: str = "",
+        features: str = "",
+        features_encoder: str = "",
+        patch_um: float = 0.0,
     ) -> PredictionOutputs:
         """Classifies slides with a stored model, flags those not to trust, and draws heat maps. For research only.
 
@@ -41,6 +44,9 @@ def build(cluster: Cluster) -> Any:
             settings: Overrides such as `predict.top_tiles=0`.
             shards: How many tasks share the tiling and the embedding.
             target: The label column whose model in use to take, if the project has several.
+            features: Stored features to classify. The slides are then optional, and only for the heat maps.
+            features_encoder: The encoder that made the features, if their files do not say.
+            patch_um: The side of their patches in µm, if their files do not say.
         """
         first = prediction.new_slides(
             slides=slides,
@@ -49,6 +55,9 @@ def build(cluster: Cluster) -> Any:
             store=store,
             project=project,
             target=target,
+            features=features,
+            features_encoder=features_encoder,
+            patch_um=patch_um,
             settings=settings,
             shards=shards,
             gpus=cluster.training_gpus,

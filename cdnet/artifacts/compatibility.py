@@ -8,9 +8,8 @@ from cdnet.exchange.origin import Origin
 
 def check_origin(trained_on: Origin, given: Origin, warn: Callable[[str], None]) -> None:
     """Refuses features of another encoder or scale, and features that omit something that the model records."""
-    if trained_on.maker and trained_on.maker == given.maker:
-        return  # The digest covers the scale too.
-    _check_encoder(trained_on, given, warn)
+    if not (trained_on.maker and trained_on.maker == given.maker):
+        _check_encoder(trained_on, given, warn)
     _check_scale(trained_on, given, warn)
 
 

@@ -1,4 +1,4 @@
-"""Finding features outside a feature set: Parquet files, or the files of CLAM, TRIDENT or STAMP."""
+"""Finding features outside a feature set: Parquet files, or another tool's file for each slide."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -8,15 +8,22 @@ from typing import NamedTuple
 import numpy as np
 
 from cdnet.errors import Refusal
+from cdnet.exchange.files import (
+    HDF5,
+    ONE_SLIDE_A_FILE,
+    PARQUET,
+    TENSOR,
+    has_suffix,
+    is_from_another_tool,
+    refuse_stand_ins,
+    refuse_unread_kinds,
+)
 from cdnet.exchange.origin import Origin
 from cdnet.mil.bags import BagInfo, Reader, index_bags
 from cdnet.mil.parquet_bags import parquet_parts
 from cdnet.store import integrity, tables
 from cdnet.store.uris import join, local_path, require_text
-
-_PARQUET = (".parquet", ".pq")
-_HDF5 = (".h5", ".hdf5")
-_TENSOR = (".pt",)
+from cdnet.wording import examples
 
 
 class ImportedFeatures(NamedTuple):
@@ -33,17 +40,17 @@ def open_imported(uri: str) -> ImportedFeatures:
     root = local_path(uri)
     if not root.exists():
         raise Refusal(f"There are no features at {uri}: no such file or folder.")
-    files = _feature_files(root)
+    files = _visible_files(root)
+    parquet = [file for file in files if has_suffix(file, PARQUET)]
     if root.is_file() and not is_from_another_tool(root):  # A single Parquet file may have any name.
+        refuse_unread_kinds(files)
         parquet = files
-    else:
-        parquet = [file for file in files if file.suffix.lower() in _PARQUET]
-    if parquet:
-        stated = {file: Origin(maker=tables.table_facts(file).get("encoder")) for file in parquet}
-    else:
-        stated = _other_tools_origins(files)
+    refuse_stand_ins(parquet)
+    stated = {file: _parquet_origin(file) for file in parquet} or _other_tools_origins(files)
+    if not stated:
+        _refuse_contents(files or [root])
 
-    paths = {join(uri, str(file.relative_to(root))): file for file in stated}
+    paths = {require_text(join(uri, str(file.relative_to(root)))): file for file in stated}
     integrity.check(paths.items())
     origins = {name: stated[file] for name, file in paths.items()}
     one_per_encoder = {(origin.encoder, origin.maker): name for name, origin in origins.items()}
@@ -58,7 +65,8 @@ def open_imported(uri: str) -> ImportedFeatures:
     bags = index_bags(list(paths), reader)
     if not bags:
         raise Refusal(
-            f"{uri} holds no features. Give a feature set, Parquet files, or a CLAM, TRIDENT or STAMP folder."
+            f"{uri} holds no features. Give a feature set, Parquet files, or a folder with a file for each slide: "
+            f"{', '.join(kind[0] for kind in ONE_SLIDE_A_FILE)}."
         )
     empty = [] if parquet else sorted({file.stem for file in stated} - bags.keys())
     return ImportedFeatures(bags, paths, origins, empty)
@@ -73,42 +81,60 @@ def parquet_reader(path_of: Callable[[str], Path]) -> Reader:
     return read
 
 
-def is_from_another_tool(file: Path) -> bool:
-    return file.suffix.lower() in _HDF5 + _TENSOR
+def _parquet_origin(file: Path) -> Origin:
+    facts = tables.table_facts(file)
+    patch_um, mpp = (float(facts[name]) if name in facts else None for name in ("patch_um", "patch_mpp"))
+    return Origin(maker=facts.get("encoder"), patch_um=patch_um, mpp=mpp)
 
 
-def _feature_files(root: Path) -> list[Path]:
-    """Returns the files that may hold features. Hidden files and folders, such as drafts, are skipped."""
+def _visible_files(root: Path) -> list[Path]:
+    """Returns the files in the folder and below it. Hidden files and folders, such as drafts, are skipped."""
     if root.is_file():
         return [root]
     found = []
     for folder, children, names in os.walk(root):
         children[:] = [name for name in children if not name.startswith(".")]
-        for name in names:
-            if not name.startswith(".") and name.lower().endswith(_PARQUET + _HDF5 + _TENSOR):
-                found.append(Path(require_text(f"{folder}/{name}")))
+        found += [Path(folder, name) for name in names if not name.startswith(".")]
     return sorted(found)
 
 
 def _other_tools_origins(files: Sequence[Path]) -> dict[Path, Origin]:
-    """Returns each file's origin. CLAM writes every slide twice, so a tensor counts only if it has no HDF5 file."""
-    from cdnet.exchange import clam, layouts  # These import h5py.
+    """Returns the origin of each file of the first kind that holds features."""
+    from cdnet.exchange import layouts  # This imports h5py.
 
+    for kind in ONE_SLIDE_A_FILE:
+        candidates = [file for file in files if has_suffix(file, kind)]
+        refuse_stand_ins(candidates)
+        origins = {file: origin for file in candidates if (origin := layouts.origin(file))}
+        if origins:
+            return origins | _tensors_without_hdf5(files, origins) if kind == HDF5 else origins
+    return {}
+
+
+def _tensors_without_hdf5(files: Sequence[Path], in_hdf5: dict[Path, Origin]) -> dict[Path, Origin]:
+    """CLAM writes every slide twice, so a file in `pt_files` counts only if its slide has no HDF5 file."""
+    from cdnet.exchange import clam  # This imports h5py.
+
+    slide_ids = {file.stem for file in in_hdf5}
+    sibling = next(iter(in_hdf5.values()))
     origins = {}
     for file in files:
-        if file.suffix.lower() in _HDF5 and (origin := layouts.origin(file)):
-            origins[file] = origin
-    in_hdf5 = {file.stem for file in origins}
-    sibling = next(iter(origins.values()), Origin())
-
-    for file in files:
-        if file.suffix.lower() not in _TENSOR or file.stem in in_hdf5:
-            continue
-        if not in_hdf5 or file.parent.name == "pt_files":
+        if has_suffix(file, TENSOR) and file.parent.name == "pt_files" and file.stem not in slide_ids:
             size = clam.patch_size(file)
             same_size = size == sibling.level0_px
             origins[file] = sibling if same_size else Origin(sibling.encoder, sibling.maker, level0_px=size)
     return origins
+
+
+def _refuse_contents(files: Sequence[Path]) -> None:
+    """Says why none of these files is read, if one of them shows that."""
+    from cdnet.exchange import hdf5  # This imports h5py.
+
+    refuse_unread_kinds(files)
+    for file in files:
+        if has_suffix(file, HDF5):
+            names = examples(hdf5.contents(file)) or "nothing"
+            raise Refusal(f"{file} holds no features: it has {names}, and no dataset named `features` or `feats`.")
 
 
 def _other_tools_reader(paths: dict[str, Path]) -> Reader:

@@ -1,16 +1,21 @@
 """Computes a model's attention and prediction maps for slides whose features are stored."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from cdnet.artifacts import model
 from cdnet.artifacts.feature_set import Features
 from cdnet.errors import Refusal
+from cdnet.graph.plan import PlannedSlide
 from cdnet.report.tile_map import Bounds, PatchMap
 from cdnet.report.views import view_of
+from cdnet.slide_io.slide_cache import CHANGED, SlideCache, is_unchanged
+from cdnet.slides.workers import TaskFailed, Workers
 from cdnet.store import tables
 from cdnet.store.uris import join, local_path
 
@@ -42,8 +47,39 @@ def placed_bag(features: Features, slide_id: str) -> tuple[np.ndarray, int, np.n
     return xy, table["size"][0].as_py(), bag.copy()
 
 
+@dataclass(frozen=True)
+class SlideView:
+    """A slide's scored patches, with the pictures to show them on."""
+
+    patches: PatchMap
+    bounds: Bounds
+    overview: np.ndarray
+    top: dict[int, np.ndarray]
+    """The pixels of the top patches, by row, best first."""
+    doubts: tuple[str, ...] = ()
+    """Reasons to doubt that the patches are drawn in the right places."""
+
+    @classmethod
+    def read(cls, path: str, patches: PatchMap, most: int, workers: Workers, reader: str) -> Self:
+        """Reads the overview and up to `most` top patches, or raises `TaskFailed`."""
+        from cdnet.slides.thumbnail import read_thumbnails
+
+        corners = {row: patches.xy[row].tolist() for row in patches.top(most).tolist()}
+        seen = workers.call(read_thumbnails, path, corners, patches.size, reader)
+        return cls(patches, seen.bounds, seen.overview, seen.squares)
+
+
+@contextmanager
+def local_slide(cache: SlideCache, slide: PlannedSlide) -> Iterator[str]:
+    """Gives the local path of a slide. Raises `TaskFailed` if it has changed since it was listed."""
+    with cache.whole(slide) as path:
+        if not (path and is_unchanged(slide)):
+            raise TaskFailed(CHANGED)
+        yield path
+
+
 class Maps:
-    """One model's maps of the slides in one feature set. `rows` is that set's `slide_rows`."""
+    """One model's maps of the slides in one source of features. `rows` is that source's `slide_rows`."""
 
     def __init__(self, model_uri: str, features: Features, rows: Mapping[str, dict[str, Any]]) -> None:
         self.card = model.ModelCard.at(model_uri)
@@ -60,7 +96,11 @@ class Maps:
 
     def patch_map(self, slide_id: str, predicted: str | float, members: np.ndarray | slice = slice(None)) -> PatchMap:
         """`predicted` is from the predictions table, since it may also depend on covariates or on other slides."""
-        xy, size, bag = placed_bag(self._features, slide_id)
+        return self.score_patches(*placed_bag(self._features, slide_id), predicted, members)
+
+    def score_patches(
+        self, xy: np.ndarray, size: int, bag: np.ndarray, predicted: str | float, members: np.ndarray | slice
+    ) -> PatchMap:
         attention = self._ensemble.score(bag, members).attention * len(bag)
         scores = self.view.patch_scores(self._ensemble.patch_logits(bag, members), predicted)
         return PatchMap(xy, size, dict(zip(self.view.output_names, attention, strict=True)), scores)
@@ -79,13 +119,15 @@ class Maps:
         self, slide_id: str, predicted: str | float, members: np.ndarray | slice = slice(None)
     ) -> bytes | None:
         """Returns a small JPEG of the attention that explains that prediction."""
+        import simplejpeg
+
         from cdnet.report.heatmap import thumbnail
 
         preview = self.preview(slide_id)
         if not preview:
             return None
-        patches = self.patch_map(slide_id, predicted, members)
-        return thumbnail(*preview, patches.xy, patches.size, patches.attention)
+        jpeg, bounds = preview
+        return thumbnail(simplejpeg.decode_jpeg(jpeg), bounds, self.patch_map(slide_id, predicted, members))
 
 
 def _scanned_area(path: str) -> Bounds | None:

@@ -1,7 +1,7 @@
 """Recognising version 1 of the features table, which has a row for every patch of a tile, glass included."""
 
 from cdnet.artifacts.feature_set import Features
-from cdnet.artifacts.imported_features import is_from_another_tool
+from cdnet.exchange.files import is_from_another_tool
 from cdnet.store import tables
 
 UNJUDGED = "were made by cdnet 0.3.0 or earlier, which kept patches of glass and ink and those outside the regions"

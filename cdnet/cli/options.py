@@ -14,11 +14,15 @@ Slides = Annotated[
         "--slides", metavar="SRC", help="A slide, a folder, a gs:// or s3:// prefix, or a GDC manifest. Repeatable."
     ),
 ]
+MapSlides = Annotated[
+    list[str] | None,
+    Option("--slides", metavar="SRC", help="The slides of imported features, to draw heat maps on. Repeatable."),
+]
 Labels = Annotated[list[str], Option("--labels", metavar="SHEET", help=f"With slide_id and label. {SHEETS}")]
 Sheet = Annotated[list[str] | None, Option("--labels", metavar="SHEET", help=f"With slide_id and any mpp. {SHEETS}")]
 Features = Annotated[
     str,
-    Option("--features", metavar="SRC", help="A feature set, Parquet files, or a CLAM, TRIDENT or STAMP folder."),
+    Option("--features", metavar="SRC", help="A feature set, Parquet files, or a folder with a file for each slide."),
 ]
 FeaturesEncoder = Annotated[
     str | None,

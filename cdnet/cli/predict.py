@@ -30,7 +30,7 @@ def predict(
     context: typer.Context,
     model: Annotated[str | None, Option(metavar="URI", help="A run's model. Unset: the store's model in use.")] = None,
     slides: Annotated[list[str] | None, Option(metavar="SRC", help="A slide, or a folder of them. Repeatable.")] = None,
-    features: Annotated[str | None, Option(metavar="SRC", help="Stored features, in place of slides.")] = None,
+    features: Annotated[str | None, Option(metavar="SRC", help="Score these; --slides is for maps.")] = None,
     labels: Annotated[list[str] | None, Option(metavar="SHEET", help="Patients, labels to score, or mpp.")] = None,
     out: Annotated[str | None, Option(metavar="DIR", help="Copy tables, maps and report here.")] = None,
     target: Target = None,

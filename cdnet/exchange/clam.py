@@ -1,6 +1,5 @@
 """CLAM: `h5_files/SLIDE.h5`, the bare features again in `pt_files/SLIDE.pt`, and patch sizes in `patches/SLIDE.h5`."""
 
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,7 +7,6 @@ import h5py
 import numpy as np
 
 from cdnet.cohort.splits import Case
-from cdnet.errors import Refusal
 from cdnet.exchange import hdf5
 from cdnet.exchange.origin import Origin
 from cdnet.exchange.slide import PatchGrid, SlideFeatures, Tables
@@ -21,7 +19,7 @@ def recognises(file: h5py.File) -> bool:
 
 
 def origin(file: h5py.File) -> Origin:
-    return Origin(level0_px=patch_size(Path(file.filename)))
+    return Origin(level0_px=stated_size(file))
 
 
 def slide_mpp(file: h5py.File) -> float | None:
@@ -29,34 +27,51 @@ def slide_mpp(file: h5py.File) -> float | None:
 
 
 def patch_grid(file: h5py.File, mpp: float | None, patch_um: float | None) -> PatchGrid:
-    return PatchGrid(hdf5.corners(file), patch_size(Path(file.filename)), mpp)
+    return PatchGrid(hdf5.corners(file), stated_size(file), mpp)
+
+
+def stated_size(file: h5py.File) -> int | None:
+    """Returns a patch's side in level-0 pixels. CLAM states it in the `patches` folder, and some forks in the file."""
+    return _size_on_coords(file) or patch_size(Path(file.filename))
 
 
 def patch_size(features: Path) -> int | None:
-    """Returns a patch's side in level-0 pixels, which only the slide's file in the `patches` folder states."""
-    patches = features.parent.parent / "patches" / f"{features.stem}.h5"
-    if not patches.is_file():
+    """Returns the side that the slide's file in the `patches` folder states, if there is one."""
+    patches = _patches_file(features)
+    if not patches:
         return None
-    with hdf5.opened(patches) as index:
-        coords = index["coords"]
-        side = hdf5.number(coords, "patch_size")
-        level = hdf5.number(coords, "patch_level")
-        downsample = hdf5.number(coords, "downsample")
-    if not side or (level and not downsample):
+    with hdf5.opened(patches) as file:
+        return _size_on_coords(file)
+
+
+def corners(features: Path) -> np.ndarray | None:
+    """Returns the corners for a file in `pt_files`, which has the same rows as the slide's file in `patches`."""
+    patches = _patches_file(features)
+    if not patches:
+        return None
+    with hdf5.opened(patches) as file:
+        return hdf5.corners(file)
+
+
+def _patches_file(features: Path) -> Path | None:
+    patches = features.parent.parent / "patches" / f"{features.stem}.h5"
+    return patches if patches.is_file() else None
+
+
+def _size_on_coords(file: h5py.File) -> int | None:
+    if "coords" not in file:
+        return None
+    coords = file["coords"]
+    if size := hdf5.number(coords, "patch_size_level0"):
+        return round(size)
+    side = hdf5.number(coords, "patch_size")
+    level = hdf5.number(coords, "patch_level")
+    downsample = hdf5.number(coords, "downsample")
+    # Writers disagree on whether `patch_size` is that before or after their `custom_downsample`.
+    is_resized = hdf5.number(coords, "custom_downsample") not in (None, 1)
+    if not side or level is None or (level and not downsample) or is_resized:
         return None
     return round(side * (downsample or 1))
-
-
-def read_tensor(path: Path) -> np.ndarray:
-    import torch
-
-    try:
-        tensor = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        return torch.Tensor.detach(tensor).float().numpy()
-    except Exception:  # An unpickler may raise anything.
-        raise Refusal(
-            f"{path} is damaged, or holds something other than one tensor. Replace or remove the file."
-        ) from None
 
 
 def write(folder: Path, slide: SlideFeatures) -> None:

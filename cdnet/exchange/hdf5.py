@@ -9,11 +9,14 @@ import h5py
 import numpy as np
 
 from cdnet.errors import Refusal, check_version
-from cdnet.exchange.slide import SlideFeatures
-from cdnet.mil.bags import MAX_INSTANCES
+from cdnet.exchange import shapes
+from cdnet.exchange.slide import SlideFeatures, stated_number
 
-VERSION = 1
-"""The version of the `cdnet_` attributes, which record what a layout has no field for."""
+VERSION = 2
+"""The version of the `cdnet_` attributes, which record what a layout has no field for.
+
+Version 2 adds the patches' size, scale and overlap.
+"""
 
 
 @contextmanager
@@ -31,8 +34,15 @@ def opened(path: Path) -> Iterator[h5py.File]:
 def created(path: Path, slide: SlideFeatures) -> Iterator[h5py.File]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with h5py.File(path, "x", locking=False) as file:
-        ours = {"version": VERSION, "mpp": slide.places.mpp, "encoder": slide.maker}
-        file.attrs.update({f"cdnet_{name}": value for name, value in ours.items() if value})
+        ours = {
+            "version": VERSION,
+            "mpp": slide.places.mpp,
+            "encoder": slide.origin.maker,
+            "patch_um": slide.origin.patch_um,
+            "patch_mpp": slide.origin.mpp,
+            "overlap": slide.places.overlap,
+        }
+        file.attrs.update({f"cdnet_{name}": value for name, value in ours.items() if value is not None})
         yield file
 
 
@@ -47,19 +57,16 @@ def number(holder: h5py.HLObject, name: str) -> float | None:
     """Returns an attribute that holds a size, a scale or a level. If it holds a pair, returns the first."""
     if name not in holder.attrs:
         return None
-    value = float(np.ravel(holder.attrs[name])[0])
-    if not 0 <= value < 2**31:
-        raise ValueError(f"its {name} is {value:g}")
-    return value
+    return stated_number(name, np.ravel(holder.attrs[name])[0])
 
 
 def corners(file: h5py.File) -> np.ndarray | None:
-    if "coords" not in file:
-        return None
-    values = numbers(file, "coords")
-    if values.shape[1:] != (2,) or len(values) > MAX_INSTANCES:
-        raise ValueError(f"its coords have the shape {values.shape}, and should be an x and a y for each patch")
-    return values[()]
+    return shapes.corners(numbers(file, "coords"), Path(file.filename)) if "coords" in file else None
+
+
+def contents(path: Path) -> list[str]:
+    with opened(path) as file:
+        return list(map(str, file))
 
 
 def numbers(file: h5py.File, name: str) -> h5py.Dataset:

@@ -9,18 +9,14 @@ import h5py
 import numpy as np
 
 from cdnet.cohort.splits import Case
-from cdnet.errors import Refusal
-from cdnet.exchange import clam, hdf5, stamp, trident
+from cdnet.exchange import arrays, clam, dsmil, hdf5, shapes, slide2vec, stamp, trident
+from cdnet.exchange.files import CSV, HDF5, has_suffix
 from cdnet.exchange.origin import Origin
 from cdnet.exchange.slide import UNNAMED, PatchGrid, SlideFeatures, Tables
-from cdnet.mil.bags import MAX_INSTANCES
-
-MAX_WIDTH = 65_536
-_VALUES_PER_READ = 1 << 23
 
 
 class FileLayout(Protocol):
-    """One tool's layout of feature files. Each is a module of this package."""
+    """One tool's layout of HDF5 files. Each is a module of this package."""
 
     FEATURES: str
     """The name of the HDF5 dataset that holds the features."""
@@ -47,8 +43,54 @@ LAYOUTS: dict[str, FileLayout] = {"stamp": stamp, "trident": trident, "clam": cl
 
 def origin(path: Path) -> Origin | None:
     """Returns the origin of the file's features, or None if it has none, as in a file of coordinates."""
-    if _is_tensor(path):
-        return Origin()
+    if has_suffix(path, HDF5):
+        return _hdf5_origin(path)
+    if has_suffix(path, CSV):
+        return Origin() if dsmil.recognises(path) else None
+    if path.name.endswith(slide2vec.COORDINATES):
+        return None
+    return slide2vec.origin(path) if slide2vec.recognises(path) else Origin(level0_px=clam.patch_size(path))
+
+
+def pieces(path: Path) -> Iterator[np.ndarray]:
+    """Yields the file's features in bounded float32 (n, F) pieces."""
+    if has_suffix(path, HDF5):
+        with hdf5.opened(path) as file:
+            if layout := _layout(file):
+                yield from shapes.feature_pieces(hdf5.numbers(file, layout.FEATURES), path)
+    elif has_suffix(path, CSV):
+        yield from dsmil.pieces(path)
+    else:
+        yield from shapes.feature_pieces(arrays.features(path), path)
+
+
+def patch_grid(path: Path, known_mpp: float | None, fallback_mpp: float | None, patch_um: float | None) -> PatchGrid:
+    """Returns where the patches lie. The scale is an export's, else the known one, the layout's or the fallback."""
+    if not has_suffix(path, HDF5):
+        grid = _array_grid(path)
+        return replace(grid, mpp=known_mpp or grid.mpp or fallback_mpp)
+    with hdf5.opened(path) as file:
+        layout = _layout(file)
+        if not layout:
+            return PatchGrid()
+        mpp = hdf5.number(file, "cdnet_mpp") or known_mpp or layout.slide_mpp(file) or fallback_mpp
+        grid = layout.patch_grid(file, mpp, patch_um)
+        if "cdnet_overlap" in file.attrs:
+            grid = replace(grid, overlap=hdf5.number(file, "cdnet_overlap"))
+        return grid
+
+
+def _array_grid(path: Path) -> PatchGrid:
+    if has_suffix(path, CSV):
+        return PatchGrid()
+    if slide2vec.recognises(path):
+        return slide2vec.patch_grid(path)
+    coords = arrays.coords(path)
+    xy = clam.corners(path) if coords is None else shapes.corners(coords, path)
+    return PatchGrid(xy, clam.patch_size(path))
+
+
+def _hdf5_origin(path: Path) -> Origin | None:
     with hdf5.opened(path) as file:
         layout = _layout(file)
         if not layout:
@@ -56,53 +98,16 @@ def origin(path: Path) -> Origin | None:
         found = layout.origin(file)
         if "cdnet_version" not in file.attrs:
             return found
-        # An export says 20× whatever its encoder saw, and must name an encoder even if it knows none.
+        # A layout may require an encoder and a magnification that were not known, so an export also says what was.
+        maker = hdf5.text(file, "cdnet_encoder")
+        slide_mpp = hdf5.number(file, "cdnet_mpp")
+        patch_um = hdf5.number(file, "cdnet_patch_um") or found.patch_um
+        if maker and slide_mpp and found.level0_px:  # cdnet cuts patches at the true scale, and not a nominal one.
+            patch_um = patch_um or found.level0_px * slide_mpp
         name = None if found.encoder == UNNAMED else found.encoder
-        found = replace(found, encoder=name, maker=hdf5.text(file, "cdnet_encoder"), mpp=None)
-        return found.on_slide_of(hdf5.number(file, "cdnet_mpp"))
-
-
-def pieces(path: Path) -> Iterator[np.ndarray]:
-    """Yields the file's features in bounded float32 (n, F) pieces."""
-    if _is_tensor(path):
-        yield from _in_pieces(clam.read_tensor(path), path)
-        return
-    with hdf5.opened(path) as file:
-        if layout := _layout(file):
-            yield from _in_pieces(hdf5.numbers(file, layout.FEATURES), path)
-
-
-def patch_grid(path: Path, sheet_mpp: float | None, fallback_mpp: float | None, patch_um: float | None) -> PatchGrid:
-    """Returns where the patches lie. The scale is an export's, else the sheet's, the layout's or the fallback."""
-    if _is_tensor(path):
-        return PatchGrid(mpp=sheet_mpp or fallback_mpp)
-    with hdf5.opened(path) as file:
-        layout = _layout(file)
-        if not layout:
-            return PatchGrid()
-        mpp = hdf5.number(file, "cdnet_mpp") or sheet_mpp or layout.slide_mpp(file) or fallback_mpp
-        return layout.patch_grid(file, mpp, patch_um)
-
-
-def _is_tensor(path: Path) -> bool:
-    return path.suffix.lower() == ".pt"
+        mpp = hdf5.number(file, "cdnet_patch_mpp")
+        return Origin(name, maker, patch_um, mpp, found.level0_px).on_slide_of(slide_mpp)
 
 
 def _layout(file: h5py.File) -> FileLayout | None:
     return next((layout for layout in LAYOUTS.values() if layout.recognises(file)), None)
-
-
-def _in_pieces(values: "h5py.Dataset | np.ndarray", path: Path) -> Iterator[np.ndarray]:
-    """Yields the rows in pieces. A single vector, which slide encoders write, counts as one row."""
-    if values.ndim not in (1, 2):
-        raise Refusal(f"The features in {path} are not a table of numbers with a row for each patch.")
-    if not values.size:
-        return
-    rows = len(values) if values.ndim == 2 else 1
-    width = values.shape[-1]
-    if rows > MAX_INSTANCES or width > MAX_WIDTH:
-        raise Refusal(f"{path} has {rows:,} × {width:,} features; the limit is {MAX_INSTANCES:,} × {MAX_WIDTH:,}.")
-    table = values if values.ndim == 2 else values[()][None]
-    step = _VALUES_PER_READ // width
-    for start in range(0, rows, step):
-        yield table[start : start + step].astype(np.float32, copy=False)

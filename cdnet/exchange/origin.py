@@ -9,6 +9,8 @@ from cdnet.errors import Refusal
 
 _SCALE_TOLERANCE = 0.11
 """Scanners of one magnification differ by up to this fraction. Patches of 224 and of 256 px differ by more."""
+_EXACT_TOLERANCE = 0.01
+"""cdnet cuts patches at the true scale, so its own differ only by rounding to whole pixels."""
 _OMIT = "Leave that option out."
 
 
@@ -51,7 +53,8 @@ class Origin:
 
     def is_at_another_scale(self, other: "Origin") -> bool:
         """Returns whether the two origins state different scales."""
-        return _differ(self.patch_um, other.patch_um) or _differ(self.mpp, other.mpp)
+        tolerance = _EXACT_TOLERANCE if self.maker and other.maker else _SCALE_TOLERANCE
+        return _differ(self.patch_um, other.patch_um, tolerance) or _differ(self.mpp, other.mpp, tolerance)
 
     def completed_by(self, declared: "Origin") -> "Origin":
         """Fills the gaps with what the user has declared, and refuses a declaration that contradicts the file."""
@@ -71,8 +74,6 @@ class Origin:
 def common_origin(by_slide: Mapping[str, Origin]) -> Origin:
     """Returns the origin of one encoder's features of a cohort. A mixture of scales is refused."""
     (first_slide, first), *others = by_slide.items()
-    if first.maker:  # Each of cdnet's encoders has a single scale.
-        return first
     for slide, origin in others:
         both = f"Slide {first_slide} has {first.scale}, and slide {slide} has {origin.scale}."
         if first.is_at_another_scale(origin):
@@ -94,5 +95,5 @@ def nominal_power(mpp: float) -> int:
     return min((5, 10, 20, 40, 60, 80), key=lambda power: abs(math.log(power * mpp / 10)))
 
 
-def _differ(one: float | None, other: float | None) -> bool:
-    return bool(one and other and not math.isclose(one, other, rel_tol=_SCALE_TOLERANCE))
+def _differ(one: float | None, other: float | None, tolerance: float) -> bool:
+    return bool(one and other and not math.isclose(one, other, rel_tol=tolerance))

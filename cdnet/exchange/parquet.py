@@ -31,6 +31,6 @@ def patch_grids(path: Path) -> dict[str, PatchGrid]:
     for name, rows in by_slide(table[slide].combine_chunks(), numbers):
         sizes = np.unique(rows[:, 2:])
         if len(sizes) > 1:
-            raise Refusal(f"Slide {name} has patches of {sizes[0]} and of {sizes[1]} px, but an export needs one size.")
+            raise Refusal(f"Slide {name} has patches of {sizes[0]} and of {sizes[1]} px, and must have one size.")
         found[name] = PatchGrid(rows[:, :2], int(sizes[0]) if len(sizes) else None)
     return found

@@ -1,15 +1,18 @@
 """One slide's features, in the form that every layout reads and writes."""
 
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from cdnet.errors import Refusal
-from cdnet.geometry import TILE_MPP
+from cdnet.exchange.origin import Origin
 
 _MAX_COORDINATE = 2**31 - 1
 """The largest number that CLAM's files can hold."""
+
+_USUAL_MPP = 0.5
+"""20×, at which a layout that needs a magnification describes patches whose own is not known."""
 
 UNNAMED = "features"
 """What an export calls an encoder whose name is not known."""
@@ -28,6 +31,10 @@ class PatchGrid:
     """A patch's side, in level-0 pixels."""
     mpp: float | None = None
     """µm per level-0 pixel."""
+    overlap: float | None = None
+    """The share of a patch's side that neighbours have in common."""
+    slide_size: tuple[int, int] | None = None
+    """The width and height of the slide's level 0."""
 
     def check(self, rows: int, file: str) -> None:
         if self.xy is not None and len(self.xy) != rows:
@@ -36,6 +43,8 @@ class PatchGrid:
             raise Refusal(f"{file} has impossible coords. They must be level-0 pixels.")
         if not 0 <= (self.size or 0) <= _MAX_COORDINATE:
             raise Refusal(f"{file} gives its patches an impossible size, {self.size} px.")
+        if not 0 <= (self.overlap or 0) < 1:
+            raise Refusal(f"{file} gives its patches an impossible overlap, {self.overlap:.0%} of their side.")
 
 
 @dataclass(frozen=True)
@@ -46,8 +55,17 @@ class SlideFeatures:
     places: PatchGrid
     encoder: str
     """A name that is safe for a folder."""
-    maker: str | None
-    """The digest of the encoder, if cdnet made the features."""
+    origin: Origin
+
+    @property
+    def patch_mpp(self) -> float:
+        """µm per pixel of a patch as it was cut for the encoder."""
+        return self.origin.mpp or _USUAL_MPP
+
+    @property
+    def patch_px(self) -> int:
+        """A patch's side in those pixels."""
+        return max(1, round((self.origin.patch_um or refuse_unknown_size(self.slide_id)) / self.patch_mpp))
 
     def located(self, layout: str) -> tuple[np.ndarray, int, float]:
         """Returns the corners, size and scale, for a layout that needs all three."""
@@ -70,6 +88,9 @@ def refuse_unknown_scale(slide_id: str) -> NoReturn:
     )
 
 
-def pixels_at_20x(size: int, mpp: float) -> int:
-    """Returns a patch's side at 20×, rounded to 8 px so that slides of slightly different scales agree."""
-    return max(1, round(size * mpp / TILE_MPP / 8)) * 8
+def stated_number(name: str, value: Any) -> float:
+    """Returns a size, a scale or a level that a file states. Raises `ValueError` if it is impossible."""
+    number = float(value)
+    if not (number == 0 or 1e-6 < number <= _MAX_COORDINATE):
+        raise ValueError(f"its {name} is {number:g}")
+    return number

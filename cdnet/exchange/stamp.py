@@ -10,14 +10,7 @@ from cdnet.cohort.splits import Case
 from cdnet.errors import Refusal
 from cdnet.exchange import hdf5
 from cdnet.exchange.origin import Origin
-from cdnet.exchange.slide import (
-    PatchGrid,
-    SlideFeatures,
-    Tables,
-    pixels_at_20x,
-    refuse_unknown_scale,
-    refuse_unknown_size,
-)
+from cdnet.exchange.slide import PatchGrid, SlideFeatures, Tables, refuse_unknown_scale, refuse_unknown_size
 
 FEATURES = "feats"
 _OLDEST_STRIDE = 224
@@ -31,7 +24,8 @@ def origin(file: h5py.File) -> Origin:
     side_um = _stated_um(file)
     side_px = hdf5.number(file, "tile_size_px")
     mpp = side_um / side_px if side_um and side_px else None
-    return Origin(encoder=hdf5.text(file, "extractor"), patch_um=side_um, mpp=mpp)
+    encoder = hdf5.text(file, "encoder") or hdf5.text(file, "extractor")  # The first is a slide encoder.
+    return Origin(encoder=encoder, patch_um=side_um, mpp=mpp)
 
 
 def slide_mpp(file: h5py.File) -> float | None:
@@ -67,7 +61,7 @@ def write(folder: Path, slide: SlideFeatures) -> None:
         file["coords"] = (xy * mpp).astype(np.float32)
         file.attrs.update(
             tile_size_um=size * mpp,
-            tile_size_px=pixels_at_20x(size, mpp),
+            tile_size_px=slide.patch_px,
             unit="um",
             feat_type="tile",
             extractor=slide.encoder,

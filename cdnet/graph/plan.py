@@ -123,6 +123,8 @@ class Plan(RunRecord):
     features: str | None = None
     origin: Origin | None = None
     """What made the `features`."""
+    slide_paths: dict[str, str] = {}
+    """The slides that were given beside the `features` to draw heat maps on, by the id that their features have."""
     model: str | None = None
     target: str | None = None
     """The label column that the run's model predicts."""

@@ -1,8 +1,9 @@
 """Writing features in another tool's layout."""
 
 import filecmp
+import math
 import re
-from collections import defaultdict
+import statistics
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,21 +13,21 @@ import pyarrow as pa
 
 from cdnet.artifacts.encoders import described
 from cdnet.artifacts.feature_set import Features, open_features
-from cdnet.artifacts.imported_features import is_from_another_tool
+from cdnet.artifacts.placed_features import PlacedFeatures
 from cdnet.config.encoders import DESCRIPTION_FILE
 from cdnet.errors import Refusal
 from cdnet.events import Listener
-from cdnet.exchange import layouts, parquet
+from cdnet.exchange import layouts
 from cdnet.exchange.origin import Origin
 from cdnet.exchange.slide import UNNAMED, PatchGrid, SlideFeatures
 from cdnet.graph.results import tally
 from cdnet.graph.run import Run
-from cdnet.mil.bags import BagInfo, Bags
 from cdnet.planning import split
 from cdnet.planning.request import Request, new_plan
 from cdnet.planning.sheets import read_sheets, rows_of
 from cdnet.planning.targets import require_one_target
 from cdnet.report.sheets import write_csv
+from cdnet.slides.spacing import measured_overlap
 from cdnet.store.scratch import draft_folder
 from cdnet.store.uris import is_bucket, is_file, join, local_path
 from cdnet.wording import count, examples
@@ -83,29 +84,42 @@ def slides_of(
     `scales` are the sheet's. `fallback_mpp` is used only for a slide whose scale nothing else states.
     """
     declared = declared or Origin()
-    origins = [origin.completed_by(declared) for origin in source.origins.values()]
-    encoder = _encoder_name(source, origins[0].encoder if origins else None)
-    by_file = defaultdict[str, dict[str, BagInfo]](dict)
-    for name, bag in source.bags.items():
-        by_file[bag.file][name] = bag
-    width = None
-    for file, wanted in by_file.items():
-        bags = Bags(wanted, scratch)
-        path = source.path_of(file)
-        parquet_grids = None if is_from_another_tool(path) else parquet.patch_grids(path)
-        for at, name in enumerate(wanted):
-            width = width or bags.width
-            if width != bags.width:
-                raise Refusal(f"Slide {name} has {bags.width} features per row, but other slides have {width}.")
-            mpp = source.members[name].mpp if source.members else scales.get(name)
-            if parquet_grids is None:
-                grid = layouts.patch_grid(path, mpp, fallback_mpp, declared.patch_um)
-            else:
-                grid = replace(parquet_grids.get(name, PatchGrid()), mpp=mpp or fallback_mpp)
-            if not grid.size and declared.patch_um and grid.mpp:
-                grid = replace(grid, size=round(declared.patch_um / grid.mpp))
-            grid.check(wanted[name].rows, file)
-            yield SlideFeatures(name, bags[at], grid, encoder, source.maker)
+    placed = PlacedFeatures(source, declared.patch_um)
+
+    def grid_of(name: str) -> PatchGrid:
+        return placed.grid(name, scales.get(name), fallback_mpp)
+
+    usual_um, usual_overlap = _usual_grid(map(grid_of, placed.slide_ids))
+    width = encoder = None
+    for name in placed.slide_ids:
+        bag = placed.bag(name, scratch)
+        width = width or bag.shape[1]
+        if width != bag.shape[1]:
+            raise Refusal(f"Slide {name} has {bag.shape[1]} features per row, but other slides have {width}.")
+        grid = grid_of(name)
+        if grid.overlap is None:
+            grid = replace(grid, overlap=source.tiling.overlap if source.tiling else usual_overlap)
+        origin = source.origins[name].on_slide_of(grid.mpp).completed_by(declared)
+        if not origin.patch_um and grid.size and grid.mpp and usual_um:
+            own_um = grid.size * grid.mpp
+            origin = replace(origin, patch_um=usual_um if math.isclose(own_um, usual_um, rel_tol=0.01) else own_um)
+        encoder = encoder or _encoder_name(source, origin.encoder)
+        yield SlideFeatures(name, bag, grid, encoder, origin)
+
+
+def _usual_grid(grids: Iterable[PatchGrid]) -> tuple[float | None, float | None]:
+    """Measures the patches' median side in µm and median overlap, for files that state neither.
+
+    Each slide's own values are rounded to its pixels, and would scatter a cohort over several of TRIDENT's folders.
+    """
+    sides = []
+    overlaps = []
+    for grid in grids:
+        if grid.size and grid.mpp:
+            sides.append(grid.size * grid.mpp)
+        if grid.size and grid.xy is not None and (overlap := measured_overlap(grid.xy, grid.size)) is not None:
+            overlaps.append(overlap)
+    return statistics.median(sides) if sides else None, statistics.median_low(overlaps) if overlaps else None
 
 
 def _encoder_name(source: Features, stated: str | None) -> str:

@@ -18,6 +18,7 @@ from cdnet.graph.run import Run
 from cdnet.planning import split
 from cdnet.planning.confounders import check_confounders
 from cdnet.planning.encoder_policy import apply_encoder_policy
+from cdnet.planning.map_slides import match_map_slides
 from cdnet.planning.model_choice import choose_model
 from cdnet.planning.request import Request, new_plan, refuse_survival_columns
 from cdnet.planning.sheets import caution, clinical_values, label_column_for
@@ -92,6 +93,8 @@ def _take_features(run: Run, request: Request, rows: Mapping[str, Row]) -> None:
     if not plan.origin.maker:
         run.note(f"The features are by {plan.origin}.")
     plan.slides = [PlannedSlide(slide_id=name, content=features.slide_content(name)) for name in features.bags]
+    if request.slides:
+        plan.slide_paths = match_map_slides(run, request.slides)
 
 
 def describe(run: Run, rows: Mapping[str, Row], splits: bool, card: ModelCard | None = None) -> None:

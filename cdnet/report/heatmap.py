@@ -7,10 +7,13 @@ import cv2
 import numpy as np
 import simplejpeg
 
-from cdnet.report.tile_map import Bounds
+from cdnet.report.tile_map import Bounds, PatchMap
 
 _OPACITY = 0.7
 _THUMBNAIL_PX = 320
+_SMALLEST_AVERAGED_PX = 2
+_GLASS_FROM = 225
+"""A pixel is blank glass if all its channels reach this value."""
 _STEPS = np.arange(256, dtype=np.uint8)
 VIRIDIS = cv2.applyColorMap(_STEPS, cv2.COLORMAP_VIRIDIS).reshape(256, 3)[:, ::-1]
 
@@ -50,21 +53,53 @@ def boxes(picture: np.ndarray, bounds: Bounds, xy: np.ndarray, size: int) -> np.
 def overlay(
     picture: np.ndarray, bounds: Bounds, xy: np.ndarray, size: int, values: np.ndarray, scale: ColourScale
 ) -> np.ndarray:
-    """Paints the values on a grey copy of the picture, so that the stain is not mistaken for a value."""
+    """Paints the values on a grey copy of the picture, so that the stain is not mistaken for a value.
+
+    Where patches overlap, their values are averaged.
+    """
     grey = cv2.cvtColor(cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
     paint = grey.copy()
-    order = np.argsort(values)  # Where patches share a pixel, the highest value is painted last.
-    corners = boxes(picture, bounds, xy[order], size).tolist()
-    for (left, top, right, bottom), colour in zip(corners, scale(values[order]), strict=True):
-        paint[top:bottom, left:right] = colour
+    corners = boxes(picture, bounds, xy, size)
+    is_tiny = size * max(picture.shape[:2]) < _SMALLEST_AVERAGED_PX * max(bounds[2:])
+    painted = (_highest if is_tiny else _mean)(corners, values, picture.shape[:2])
+    is_covered = ~np.isnan(painted)
+    paint[is_covered] = scale(painted[is_covered])
     return cv2.addWeighted(paint, _OPACITY, grey, 1 - _OPACITY, 0)
 
 
-def thumbnail(preview: bytes, bounds: Bounds, xy: np.ndarray, size: int, attention: np.ndarray) -> bytes:
-    """Returns a small JPEG of the attention, in any unit, painted over the slide's stored preview."""
-    attention = attention / attention.mean()
-    picture = fit(simplejpeg.decode_jpeg(preview), _THUMBNAIL_PX)
-    return jpeg(overlay(picture, bounds, xy, size, attention, ColourScale.of_attention(attention)), 75)
+def _mean(corners: np.ndarray, values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns each pixel's mean over the boxes that cover it, or NaN where none does."""
+    totals = np.zeros(shape)
+    counts = np.zeros(shape, int)
+    for (left, top, right, bottom), value in zip(corners.tolist(), values.tolist(), strict=True):
+        totals[top:bottom, left:right] += value
+        counts[top:bottom, left:right] += 1
+    return np.divide(totals, counts, out=np.full(shape, np.nan), where=counts > 0)
+
+
+def _highest(corners: np.ndarray, values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Is for patches so small that several share a pixel, where a mean would hide the one that matters."""
+    highest = np.full(shape, np.nan)
+    order = np.argsort(values)
+    for (left, top, right, bottom), value in zip(corners[order].tolist(), values[order].tolist(), strict=True):
+        highest[top:bottom, left:right] = value
+    return highest
+
+
+def share_on_glass(picture: np.ndarray, bounds: Bounds, xy: np.ndarray, size: int) -> float:
+    """Returns the share of the patches under which the picture shows nothing but blank glass."""
+    stained = cv2.integral((picture.min(axis=2) < _GLASS_FROM).astype(np.uint8))
+    left, top, right, bottom = boxes(picture, bounds, xy, size).T
+    return float(
+        np.mean(stained[bottom, right] - stained[top, right] - stained[bottom, left] + stained[top, left] == 0)
+    )
+
+
+def thumbnail(picture: np.ndarray, bounds: Bounds, patches: PatchMap) -> bytes:
+    """Returns a small JPEG of the attention, painted over a picture of the slide."""
+    attention = patches.attention / patches.attention.mean()
+    scale = ColourScale.of_attention(attention)
+    return jpeg(overlay(fit(picture, _THUMBNAIL_PX), bounds, patches.xy, patches.size, attention, scale), 75)
 
 
 def fit(picture: np.ndarray, longest_px: int) -> np.ndarray:

@@ -11,6 +11,7 @@ import shapely
 
 from cdnet.report.colours import DISTINCT
 from cdnet.report.tile_map import Bounds, PatchMap
+from cdnet.slides.spacing import measured_overlap
 
 # QuPath cannot parse a class that has no colour. Black would not show.
 _COLOURS = [tuple(bytes.fromhex(colour[1:])) for colour in DISTINCT[:-1]]
@@ -41,8 +42,10 @@ def _features(patches: PatchMap, xy: np.ndarray) -> Iterator[dict[str, Any]]:
 
     classes = {name: {"name": name, "color": colour} for name, colour in zip(scores.classes, cycle(_COLOURS))}
     columns = patches.columns()
-    for row, (x, y) in enumerate(xy.tolist()):
-        ring = [(x, y), (x + size, y), (x + size, y + size), (x, y + size), (x, y)]
+    # QuPath paints one object over another, so each overlapping patch is drawn as the part nearest to its centre.
+    side = round(size * (1 - (measured_overlap(xy, size) or 0)))
+    for row, (x, y) in enumerate((xy + (size - side) // 2).tolist()):
+        ring = [(x, y), (x + side, y), (x + side, y + side), (x, y + side), (x, y)]
         yield _feature(
             {"type": "Polygon", "coordinates": [ring]},
             objectType="tile",

@@ -9,6 +9,8 @@ SUMMARY = "summary.jpg"
 """The file that shows a slide's heat maps and top patches together."""
 _FLAT_BELOW = 1.5
 """Attention counts as flat if no patch gets this multiple of the mean."""
+_APART = 0.95
+"""Patches whose corners are this share of a side apart do not overlap, beyond rounding."""
 
 Bounds = tuple[int, int, int, int]
 """x, y, width and height of a slide's scanned area, in level-0 pixels."""
@@ -55,9 +57,18 @@ class PatchMap:
         return bool(self.attention.max() < _FLAT_BELOW)
 
     def top(self, most: int) -> np.ndarray:
-        """Returns the rows with the most attention or, if attention is flat, with the highest score."""
+        """Returns the rows with the most attention or, if attention is flat, with the highest score.
+
+        A patch that overlaps a better one is passed over, since it shows much the same tissue.
+        """
         values = self.scores.values if self.is_flat else self.attention
-        return np.lexsort((*self.xy.T, -values))[:most]
+        candidates = np.lexsort((*self.xy.T, -values))
+        chosen: list[int] = []
+        while len(candidates) and len(chosen) < most:
+            chosen.append(candidates[0])
+            distances = np.abs(self.xy[candidates] - self.xy[candidates[0]]).max(axis=1)
+            candidates = candidates[distances >= _APART * self.size]
+        return np.array(chosen, int)
 
     def columns(self) -> dict[str, np.ndarray]:
         by_output = self.attention_by_output.items()

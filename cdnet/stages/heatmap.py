@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from cdnet.artifacts.maps import Maps, slide_rows
+from cdnet.artifacts.imported_maps import ImportedMaps
+from cdnet.artifacts.maps import Maps, SlideView, local_slide, slide_rows
 from cdnet.artifacts.run_features import features_of
 from cdnet.errors import Corrupt, Refusal, Unwritable
 from cdnet.graph.failures import warn_of_slides
@@ -22,7 +23,7 @@ from cdnet.parallel import map_ahead, map_concurrently, thread_pool, usable_core
 from cdnet.report.tile_map import PatchMap
 from cdnet.report.views.base import View
 from cdnet.slide_io import inventory
-from cdnet.slide_io.slide_cache import CHANGED, SlideCache, is_unchanged
+from cdnet.slide_io.slide_cache import SlideCache
 from cdnet.slides.workers import TaskFailed, Workers
 from cdnet.stages import predict
 from cdnet.store import tables
@@ -30,7 +31,7 @@ from cdnet.store.keys import digest, file_digest
 from cdnet.store.uris import is_file, local_path
 from cdnet.wording import examples
 
-VERSION = 4
+VERSION = 5
 TABLE, GEOJSON = "tiles.parquet", "qupath.geojson"
 
 
@@ -38,7 +39,7 @@ TABLE, GEOJSON = "tiles.parquet", "qupath.geojson"
 class _MapJob:
     slide_id: str
     inputs: str
-    """A digest of the features and the model."""
+    """A digest of the features, their coordinates and the model."""
     predicted: str | float
     """The slide's prediction, which the caption also states."""
     caption: list[str]
@@ -67,23 +68,27 @@ class HeatmapStage(Stage[Heatmaps]):
         if not run.settings.predict.heatmaps:
             return TaskResult()
         features = features_of(run)
-        if not features.slides_table:
-            run.note("Heat maps need a feature set, which says where the patches and the slides are. None are drawn.")
+        if not (features.slides_table or run.plan.slide_paths):
+            run.note("No heat maps are drawn. To draw them for these features, give their slides too, with --slides.")
             return TaskResult()
         maps = Maps(run.plan.model, features, slide_rows(features))
-        slides = _slides_to_read(run, maps)
+        imported = None if features.slides_table else ImportedMaps(run, maps, run.plan.slide_paths)
+        slides = imported.slides if imported else _slides_to_read(run, maps)
         model = file_digest(maps.classifier), maps.view
         top_tiles = run.settings.predict.top_tiles
+        rows = tables.read_table(local_path(predict.STAGE.output(run)["predictions"])).to_pylist()
         jobs = []
-        for row in tables.read_table(local_path(predict.STAGE.output(run)["predictions"])).to_pylist():
+        for row in sorted(rows, key=lambda row: features.bags[row["slide_id"]].file):
             name = row["slide_id"]
-            inputs = digest(features.bags[name].content, model)
+            if imported and name not in run.plan.slide_paths:
+                continue
+            inputs = digest(features.bags[name].content, model, imported and imported.key(name))
             caption = _caption(maps.view, row)
             jobs.append(_MapJob(name, inputs, row["predicted"], caption, top_tiles, slides.get(name)))
 
         outputs = run.store.find_all("heatmap", [job.key for job in jobs])
         cached = {job.slide_id: output.uri() for job, output in zip(jobs, outputs, strict=True) if output}
-        drawn, problems = _draw_all(run, maps, [job for job in jobs if job.slide_id not in cached])
+        drawn, problems = _draw_all(run, maps, imported, [job for job in jobs if job.slide_id not in cached])
         warn_of_slides(run, problems, "has no heat map", table=None)
         work = tally(len(drawn), len(cached), failed=len(problems))
         return TaskResult(work=work, results=Heatmaps(heatmaps=dict(sorted((cached | drawn).items()))))
@@ -106,7 +111,7 @@ def _slides_to_read(run: Run, maps: Maps) -> dict[str, PlannedSlide]:
     if not run.plan.features:
         return {slide.slide_id: slide for slide in run.plan.slides}
     members = features_of(run).members
-    paths = [row["path"] for name, row in maps.rows.items() if name in members]
+    paths = [run.plan.slide_paths.get(name, row["path"]) for name, row in maps.rows.items() if name in members]
     paths = list(compress(paths, map_concurrently(is_file, paths)))
     files = inventory.find(paths, run.settings.storage) if paths else []
     now = {slide.content: slide for slide in inventory.take(files, run, remember=True)}
@@ -115,7 +120,9 @@ def _slides_to_read(run: Run, maps: Maps) -> dict[str, PlannedSlide]:
     return {name: now[member.slide] for name, member in members.items() if member.slide in now}
 
 
-def _draw_all(run: Run, maps: Maps, jobs: Sequence[_MapJob]) -> tuple[dict[str, str], dict[str, str]]:
+def _draw_all(
+    run: Run, maps: Maps, imported: ImportedMaps | None, jobs: Sequence[_MapJob]
+) -> tuple[dict[str, str], dict[str, str]]:
     """Returns the folders by slide id, and why the other slides have none."""
     folders: dict[str, str] = {}
     problems: dict[str, str] = {}
@@ -131,7 +138,11 @@ def _draw_all(run: Run, maps: Maps, jobs: Sequence[_MapJob]) -> tuple[dict[str, 
 
         def draw(job: _MapJob) -> None:
             try:
-                folders[job.slide_id] = _draw(run, maps, cache, workers, job)
+                if imported:
+                    view = imported.view(job.slide_id, job.predicted, job.top_tiles, cache, workers)
+                else:
+                    job, view = _view_of_own_features(run, maps, cache, workers, job)
+                folders[job.slide_id] = _store(run, job, view)
             except (Corrupt, Unwritable):  # These are not this slide's fault.
                 raise
             except Refusal as refusal:
@@ -142,38 +153,35 @@ def _draw_all(run: Run, maps: Maps, jobs: Sequence[_MapJob]) -> tuple[dict[str, 
     return folders, problems
 
 
-def _draw(run: Run, maps: Maps, cache: SlideCache, workers: Workers, job: _MapJob) -> str:
+def _view_of_own_features(
+    run: Run, maps: Maps, cache: SlideCache, workers: Workers, job: _MapJob
+) -> tuple[_MapJob, SlideView]:
+    """Reads the slide, or else its stored preview. In that case, the job that is returned has no slide."""
     import simplejpeg
 
-    from cdnet.slides.thumbnail import Thumbnails, read_thumbnails
-
     patches = maps.patch_map(job.slide_id, job.predicted)
-    seen = None
     if job.slide:
-        corners = {row: patches.xy[row].tolist() for row in patches.top(job.top_tiles).tolist()}
         try:
-            with cache.whole(job.slide) as path:
-                if not (path and is_unchanged(job.slide)):
-                    raise TaskFailed(CHANGED)
-                seen = workers.call(read_thumbnails, path, corners, patches.size, run.settings.reading.reader)
+            with local_slide(cache, job.slide) as path:
+                return job, SlideView.read(path, patches, job.top_tiles, workers, run.settings.reading.reader)
         except TaskFailed as failure:
             run.warn(f"{job.slide_id} has no top tiles: {failure}")
-    if not seen:
-        preview = maps.preview(job.slide_id)
-        if not preview:
-            raise Refusal("neither the slide nor its stored preview and scanned area can be read.")
-        jpeg, bounds = preview
-        job = replace(job, slide=None)
-        seen = Thumbnails(bounds, simplejpeg.decode_jpeg(jpeg), {})
+    preview = maps.preview(job.slide_id)
+    if not preview:
+        raise Refusal("neither the slide nor its stored preview and scanned area can be read.")
+    jpeg, bounds = preview
+    return replace(job, slide=None), SlideView(patches, bounds, simplejpeg.decode_jpeg(jpeg), {})
 
+
+def _store(run: Run, job: _MapJob, view: SlideView) -> str:
     def write(folder: Path) -> None:
         from cdnet.report.qupath import write_geojson
         from cdnet.report.slide_sheet import pictures
 
-        for name, picture in pictures(patches, seen.overview, seen.bounds, seen.squares, job.caption):
+        for name, picture in pictures(view.patches, view.overview, view.bounds, view.top, [*job.caption, *view.doubts]):
             (folder / name).write_bytes(picture)
-        write_geojson(patches, seen.bounds, folder / GEOJSON)
-        pq.write_table(_table(job.slide_id, patches), folder / TABLE)
+        write_geojson(view.patches, view.bounds, folder / GEOJSON)
+        pq.write_table(_table(job.slide_id, view.patches), folder / TABLE)
 
     return run.store.ensure("heatmap", job.key, write)[0].uri()
 

@@ -13,6 +13,7 @@ from cdnet.artifacts.assessing import strata_of
 from cdnet.artifacts.assessment import Assessment
 from cdnet.artifacts.dependence import Dependence, has_detail_input, measure_dependence
 from cdnet.artifacts.feature_set import Features
+from cdnet.artifacts.imported_maps import ImportedMaps
 from cdnet.artifacts.lineage import Lineage
 from cdnet.artifacts.maps import Maps, preview_uri, slide_rows
 from cdnet.artifacts.model import ModelCard
@@ -74,6 +75,7 @@ def write_report(run: Run, results: Mapping[str, Any]) -> TaskResult:
     """`results` is the output of the stage that scored the slides: `evaluate` or, for a frozen model, `predict`."""
     findings = _findings(run, results)
     draws_maps = bool(findings.training) or run.settings.predict.heatmaps
+    imported = _imported_maps(run, results["model"], findings) if draws_maps else None
 
     def write(folder: Path) -> None:
         from cdnet.report.page import render
@@ -81,13 +83,14 @@ def write_report(run: Run, results: Mapping[str, Any]) -> TaskResult:
         features = features_of(run)
         extras = Extras(
             previews=list(_previews(features, findings.slides)),
-            heat_maps=dict(_heat_maps(results["model"], features, findings)) if draws_maps else {},
+            heat_maps=dict(_heat_maps(results["model"], features, findings, imported)) if draws_maps else {},
             seconds=run.seconds(),
             made_by={"Run": run.plan.run_id, "cdnet": version("cdnet")},
         )
         (folder / FILE).write_text(render(findings, extras), encoding="utf-8")
 
-    output, computed = run.store.ensure("report", digest(VERSION, findings, draws_maps), write)
+    drawn_on = [imported.key(name) for name in imported.slides] if imported else []
+    output, computed = run.store.ensure("report", digest(VERSION, findings, draws_maps, *drawn_on), write)
     return TaskResult(work=tally_one(computed), results=Reported(report=output.uri(FILE)))
 
 
@@ -201,12 +204,28 @@ def _previews(features: Features, slides: Rows) -> Iterator[tuple[str, bytes]]:
             yield slide_id, path.read_bytes()
 
 
-def _heat_maps(model: str, features: Features, findings: Findings) -> Iterator[tuple[str, bytes]]:
+def _imported_maps(run: Run, model: str, findings: Findings) -> ImportedMaps | None:
+    """Returns the maps of imported features, if their slides were given."""
+    features = features_of(run)
+    given = [row["slide_id"] for row in findings.worst_first if row["slide_id"] in run.plan.slide_paths]
+    return ImportedMaps(run, Maps(model, features, {}), given[:_PICTURES]) if given and not features.members else None
+
+
+def _heat_maps(
+    model: str, features: Features, findings: Findings, imported: ImportedMaps | None
+) -> Iterator[tuple[str, bytes]]:
     """Draws each map with the classifiers that scored the slide, since those of other folds learnt from it."""
-    if features.members:
+    maps: Maps | ImportedMaps
+    if imported:
+        maps = imported
+        shown = [row for row in findings.worst_first if row["slide_id"] in imported.slides]
+    elif features.members:
         maps = Maps(model, features, {row["slide_id"]: row for row in findings.slides})
-        folds = np.array(findings.assessment["member_folds"])
-        for row in findings.worst_first[:_PICTURES]:
-            members = folds == (row["fold"] or 0) if findings.training else slice(None)
-            if picture := maps.thumbnail(row["slide_id"], row["predicted"], members):
-                yield row["slide_id"], picture
+        shown = findings.worst_first[:_PICTURES]
+    else:
+        return
+    folds = np.array(findings.assessment["member_folds"])
+    for row in shown:
+        members = folds == (row["fold"] or 0) if findings.training else slice(None)
+        if picture := maps.thumbnail(row["slide_id"], row["predicted"], members):
+            yield row["slide_id"], picture
