@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cdnet.artifacts.embedder import Embedder
 from cdnet.artifacts.encoders import StoredEncoder
+from cdnet.artifacts.own_origin import finest_mpp
 from cdnet.geometry import TileSpec
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.slide_io.reading import SlideFault
@@ -38,7 +39,8 @@ class FeatureWriter:
         self._encoder = encoder
         self._embedder = embedder
         self._tile_numbers = {(x, y): number for number, (x, y) in enumerate(placement.xy.tolist())}
-        self._schema = tables.features(embedder.width(encoder), encoder.content)
+        patches = {"patch_um": spec.patch_um, "patch_mpp": finest_mpp(encoder)}
+        self._schema = tables.features(embedder.width(encoder), encoder.content, **patches)
         self._file = pq.ParquetWriter(path, self._schema, compression="none", use_dictionary=["slide_id", "size"])
         self._xy: list[np.ndarray] = []
         self._features: list[Tensor] = []

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -11,6 +11,8 @@ from pydantic import BaseModel
 from cdnet.artifacts.encoders import StoredEncoder
 from cdnet.artifacts.imported_features import open_imported, parquet_reader
 from cdnet.artifacts.lineage import Lineage
+from cdnet.artifacts.own_origin import own_origin
+from cdnet.config.encoders import DESCRIPTION_FILE
 from cdnet.config.tiling import TilingSettings
 from cdnet.errors import Corrupt, Refusal
 from cdnet.exchange.origin import Origin, common_origin
@@ -62,10 +64,17 @@ class Features:
     empty: list[str] = field(default_factory=list)
     """The slides whose file has no rows."""
 
+    @cached_property
+    def set_origin(self) -> Origin:
+        """The origin of a feature set. Only the digest is known if its encoder's folder has been removed."""
+        if self.encoder and self.tiling and is_file(join(self.encoder.uri, DESCRIPTION_FILE)):
+            return own_origin(self.encoder, self.tiling)
+        return Origin(maker=self.maker)
+
     def origin(self, declared: Origin, mpp_of: Callable[[str], float | None]) -> Origin:
         """Returns the slides' common origin. `declared` comes from the user, and `mpp_of` gives a slide's scale."""
         if self.encoder:
-            return Origin(maker=self.maker)
+            return self.set_origin
         return common_origin(
             {name: stated.on_slide_of(mpp_of(name)).completed_by(declared) for name, stated in self.origins.items()}
         )

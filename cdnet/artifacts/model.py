@@ -8,15 +8,15 @@ from typing import Any, Self
 from cdnet.artifacts import encoders
 from cdnet.artifacts.compatibility import check_origin
 from cdnet.artifacts.lineage import Lineage
+from cdnet.artifacts.own_origin import own_origin
 from cdnet.config.cohort import CohortSettings
 from cdnet.config.evaluation import MilSettings
-from cdnet.config.layout import PatchLayout, tile_spec
 from cdnet.config.settings import Settings
 from cdnet.config.task import TaskSettings
 from cdnet.config.tiling import TilingSettings
 from cdnet.errors import Refusal
 from cdnet.exchange.origin import Origin
-from cdnet.geometry import TILE_UM, TileSpec
+from cdnet.geometry import TILE_UM
 from cdnet.mil.covariates import Covariate
 from cdnet.store.keys import file_digest
 from cdnet.store.records import Record
@@ -107,25 +107,43 @@ class ModelCard(Record):
         if self.classifier and classifier.is_file() and file_digest(classifier) != self.classifier:
             raise Refusal(f"The classifier in {uri} is damaged, or another model's. Copy the model again.")
 
-    def check_features(self, origin: Origin, tiling: TilingSettings | None, warn: Callable[[str], None]) -> None:
+    def check_features(
+        self, uri: str, origin: Origin, tiling: TilingSettings | None, warn: Callable[[str], None]
+    ) -> None:
         """Refuses stored features that were made differently from the model's training features."""
-        check_origin(Origin(maker=self.encoder) if self.encoder else self.origin, origin, warn)
-        if tiling:
-            self._check_tiling(tiling, set(TilingSettings.model_fields))
+        if tiling:  # The origins settle `patch_px`, whose default is the same as stating the encoder's own size.
+            self._check_tiling(tiling, set(TilingSettings.model_fields) - {"patch_px"})
+        if self.encoder and origin.maker == self.encoder and not origin.patch_um:
+            # cdnet's files state no size only if they are older than the setting.
+            origin = own_origin(encoders.StoredEncoder(uri, self.encoder), tiling or TilingSettings())
+        check_origin(self.trained_on(uri), origin, warn)
+
+    def trained_on(self, uri: str) -> Origin:
+        """Returns the origin of the training features. Older models record it only in their encoder and tiling."""
+        if not self.encoder:
+            return self.origin
+        return own_origin(encoders.StoredEncoder(uri, self.encoder), self.tiling or TilingSettings())
 
     def encoder_parts(self, uri: str) -> list[dict[str, Any]]:
         """Returns the description of each network in the encoder, or none if the features were imported."""
         return encoders.described(uri) if self.encoder else []
 
-    def rows_per_tile(self, uri: str) -> int:
-        """Returns how many rows of features an area the size of a standard tile gives."""
-        spec = self.grid(uri)
-        return max(1, round((TILE_UM / spec.patch_um / (1 - spec.overlap)) ** 2)) if spec else 1
+    def rows_per_tile(self, uri: str) -> float:
+        """Returns how many rows of features an area the size of a standard tile gives.
 
-    def grid(self, uri: str) -> TileSpec | None:
-        """Returns the grid of the training features, unless they were imported."""
-        networks = [PatchLayout.of(part) for part in self.encoder_parts(uri)]
-        return tile_spec(networks, self.tiling or TilingSettings()) if networks else None
+        For imported features, each row counts as a tile.
+        """
+        if not (self.encoder and self.tiling):
+            return 1
+        patch_um = self.trained_on(uri).patch_um or TILE_UM
+        return (TILE_UM / (patch_um * (1 - self.tiling.overlap))) ** 2
+
+    def describe_patches(self, uri: str) -> str:
+        origin = self.trained_on(uri)
+        if not (self.tiling and origin.patch_um and origin.mpp):
+            return origin.scale
+        overlap = f"{self.tiling.overlap:.0%} overlap" if self.tiling.overlap else "no overlap"
+        return f"{origin.scale} ({round(origin.patch_um / origin.mpp)} px), with {overlap}"
 
     def save(self, folder: Path, encoder: encoders.StoredEncoder | None) -> None:
         (folder / CARD).write_bytes(self.dump())

@@ -16,7 +16,7 @@ from cdnet.artifacts.unjudged import UNJUDGED, has_unjudged_patches
 from cdnet.cohort.splits import Case
 from cdnet.config.evaluation import TITLES
 from cdnet.config.prediction import PredictionSettings
-from cdnet.geometry import TILE_MPP, TILE_UM
+from cdnet.geometry import TILE_UM
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.run import Run
 from cdnet.mil.bags import Bags, Subset
@@ -25,7 +25,7 @@ from cdnet.mil.trust import Checks
 from cdnet.report.markdown import render_model_card
 from cdnet.report.views import view_of
 
-VERSION = 9
+VERSION = 10
 FILE = "MODEL_CARD.md"
 
 
@@ -86,7 +86,7 @@ def complete(
         cohort={name: _counts(training, name) + _counts(tested, name) for name in names},
         sites=len({case.site for case in cases if case.site}),
         tile_um=TILE_UM,
-        tile_mpp=TILE_MPP,
+        patches=card.describe_patches(str(folder)),
         encoder_parts=card.encoder_parts(str(folder)),
         classifier=TITLES[card.mil.classifier],
         checks=checks,

@@ -22,7 +22,7 @@ def features_of(run: Run) -> Features:
 
 
 def origin_of(run: Run) -> Origin:
-    return run.plan.origin or Origin(maker=features_of(run).maker)
+    return run.plan.origin or features_of(run).set_origin
 
 
 def open_bags(run: Run, groups: Sequence[Group], may_round: bool = False) -> Bags:

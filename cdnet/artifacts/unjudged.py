@@ -7,7 +7,7 @@ from cdnet.store import tables
 UNJUDGED = "were made by cdnet 0.3.0 or earlier, which kept patches of glass and ink and those outside the regions"
 
 
-def has_unjudged_patches(features: Features, rows_per_tile: int) -> bool:
+def has_unjudged_patches(features: Features, rows_per_tile: float) -> bool:
     """Returns whether the features may include patches that are not tissue. Whole tiles were always filtered."""
     if rows_per_tile == 1:
         return False

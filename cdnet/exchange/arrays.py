@@ -121,7 +121,7 @@ def _load_tensors(path: Path) -> Any:
 def _pickled(path: Path, objects: Collection[str]) -> Refusal:
     return Refusal(
         f"{path} holds pickled Python objects ({examples(sorted(objects))}), and loading those could run code. "
-        "If you trust the file, load it yourself and save the features as a tensor, or as a NumPy array in an .npy file."
+        "If you trust the file, load it yourself and save the features as a tensor, or in an .npy file."
     )
 
 

@@ -35,7 +35,7 @@ class Checks:
     """The limits that one model's predictions are checked against. A check is skipped if its limit is None."""
 
     reference: Reference | None
-    rows_per_tile: int
+    rows_per_tile: float
     within_regions: bool
     min_tiles: int | None
     max_distance: float | None
@@ -44,7 +44,7 @@ class Checks:
 
     @classmethod
     def of(
-        cls, reference: Reference | None, rows_per_tile: int, within_regions: bool, settings: PredictionSettings
+        cls, reference: Reference | None, rows_per_tile: float, within_regions: bool, settings: PredictionSettings
     ) -> Self:
         min_tiles = settings.min_tiles
         max_distance = max_attended = None
@@ -108,7 +108,7 @@ class Checks:
             flags["little_tissue"] = n_tiles < self.min_tiles
         if flags["little_tissue"]:
             amount = count(n_tiles, "tile")
-            if self.rows_per_tile > 1:
+            if self.rows_per_tile != 1:
                 amount = f"the equivalent of {amount}"
             reasons.append(f"too little tissue: {amount}, below the minimum of {self.min_tiles:,}")
 

@@ -99,7 +99,7 @@ def slides_of(
         grid = grid_of(name)
         if grid.overlap is None:
             grid = replace(grid, overlap=source.tiling.overlap if source.tiling else usual_overlap)
-        origin = source.origins[name].on_slide_of(grid.mpp).completed_by(declared)
+        origin = (source.origins.get(name) or source.set_origin).on_slide_of(grid.mpp).completed_by(declared)
         if not origin.patch_um and grid.size and grid.mpp and usual_um:
             own_um = grid.size * grid.mpp
             origin = replace(origin, patch_um=usual_um if math.isclose(own_um, usual_um, rel_tol=0.01) else own_um)

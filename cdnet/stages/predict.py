@@ -71,7 +71,7 @@ class PredictStage(Stage[Predicted]):
         card = model.ModelCard.at(uri)
         task = card.task
         if run.plan.features:
-            card.check_features(origin_of(run), features.tiling, run.warn)
+            card.check_features(uri, origin_of(run), features.tiling, run.warn)
             card.check_classifier(uri)
         slides = [slide for slide in run.plan.slides if slide.slide_id in features.bags]
         splits = _splits(run, card, slides)

@@ -33,7 +33,7 @@ from cdnet.store import tables
 from cdnet.store.keys import digest
 from cdnet.store.uris import join, local_path, local_paths
 
-VERSION = 7
+VERSION = 8
 FILE = "report.html"
 _PICTURES = 8
 _SHEET_SETTINGS = {
@@ -147,7 +147,8 @@ def _training(run: Run, card: ModelCard, model: str) -> tuple[Training, Dependen
     encoder = f"{card.origin}. These features were imported, and not computed in this run."
     if stored:
         health = _rows(join(stored.uri, HEALTH_FILE))
-        encoder = f"{' joined with '.join(part['name'] for part in card.encoder_parts(model))}."
+        encoder = f"{' joined with '.join(part['name'] for part in card.encoder_parts(model))}"
+        encoder += f", on {card.describe_patches(model)}."
         dependence = measure_dependence(run, stored)
         if has_detail_input(stored):
             encoder += f" {cautions.about_detail(dependence)}"

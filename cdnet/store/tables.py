@@ -43,12 +43,14 @@ TILES = _schema(
 )
 
 
-def features(width: int, encoder: str) -> pa.Schema:
+def features(width: int, encoder: str, **patches: float) -> pa.Schema:
     """Returns the schema of a features table. `encoder` is the digest of the encoder that made the features.
 
     Version 1 has a row for every patch of a tile, glass included. Version 2 has rows for the kept patches only.
+    `patches` gives their side and scale, as `patch_um` and `patch_mpp`.
     """
-    return _schema("features", {**_LOCATION, "features": pa.list_(pa.float32(), width)}, encoder=encoder)
+    facts = {name: str(value) for name, value in patches.items()}
+    return _schema("features", {**_LOCATION, "features": pa.list_(pa.float32(), width)}, encoder=encoder, **facts)
 
 
 def versioned(table: str, columns: dict[str, pa.Array]) -> pa.Table:

@@ -87,7 +87,11 @@ def test_every_layout_gives_back_the_same_features_and_corners(formats, mpp, see
             for slide, (features, xy, _) in slides.items():
                 assert np.array_equal(found[slide].features, features)
                 assert np.array_equal(found[slide].places.xy, xy)
-                assert (found[slide].places.size, found[slide].places.mpp, found[slide].maker) == (size, mpp, "d" * 32)
+                assert (found[slide].places.size, found[slide].places.mpp, found[slide].origin.maker) == (
+                    size,
+                    mpp,
+                    "d" * 32,
+                )
 
 
 def test_the_files_are_those_that_each_tool_reads(ours, tmp_path):
@@ -99,7 +103,7 @@ def test_the_files_are_those_that_each_tool_reads(ours, tmp_path):
     assert np.array_equal(torch.load(tmp_path / "clam/pt_files/a.1.pt", weights_only=True), FEATURES)
     with h5py.File(tmp_path / "clam/patches/a.1.h5") as file:
         assert (file["coords"].attrs["patch_size"], file["coords"].attrs["patch_level"]) == (1792, 0)
-    with h5py.File(tmp_path / "trident/20x_896px_0px_overlap/features_features/a.1.h5") as file:
+    with h5py.File(tmp_path / "trident/20x_896px_640px_overlap/features_features/a.1.h5") as file:
         names = ("patch_size", "level0_magnification", "target_magnification", "patch_size_level0")
         assert [file["coords"].attrs[name] for name in names] == [896, 40, 20, 1792]
     with h5py.File(tmp_path / "stamp/features/a.1.h5") as file:
@@ -219,7 +223,7 @@ def test_unsound_files_are_refused_by_name(tmp_path):
 
     write_h5(tmp_path / "two/features_a/s.h5", attributes=named("a"), features=FEATURES)
     write_h5(tmp_path / "two/features_b/t.h5", attributes=named("b"), features=FEATURES)
-    write_h5(tmp_path / "cube/s.h5", features=FEATURES[None])
+    write_h5(tmp_path / "cube/s.h5", features=np.stack([FEATURES, FEATURES]))
     write_h5(tmp_path / "short/s.h5", features=FEATURES, coords=XY[:2])
     write_h5(tmp_path / "nan/s.h5", features=FEATURES * np.nan)
     write_h5(tmp_path / "later/s.h5", {"cdnet_version": 99}, features=FEATURES)
@@ -234,7 +238,7 @@ def test_unsound_files_are_refused_by_name(tmp_path):
         "later": "Upgrade cdnet",
         "cut.h5": "Cannot read features from .*cut.h5",
         "empty.pt": "damaged",
-        "object.pt": "other than one tensor",
+        "object.pt": "pickled Python objects",
     }
     for name, message in messages.items():
         with pytest.raises(Refusal, match=message):

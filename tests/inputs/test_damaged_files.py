@@ -9,6 +9,7 @@ import numpy as np
 import openpyxl
 import pytest
 import torch
+from safetensors.numpy import save_file
 
 from cdnet.cohort.gdc import read_manifest
 from cdnet.cohort.sheet import read_sheet
@@ -46,6 +47,9 @@ FILES = {
     "c.yaml": (text("mil: &a\n  epochs: 3\n  lr: 0.1\nsplit: {by: site}\n"), lambda path: load_settings(config=path)),
     "r.json": (text(regions()), lambda path: region_mask(str(path), 100, 10, 10)),
     "a.pt": (lambda path: torch.save(torch.from_numpy(FEATURES), path), imported),
+    "a.npy": (lambda path: np.save(path, FEATURES), imported),
+    "a.npz": (lambda path: np.savez_compressed(path, features=FEATURES, coords=XY), imported),
+    "a.safetensors": (lambda path: save_file({"features": FEATURES}, path), imported),
     "a.h5": (
         lambda path: write_h5(path, {"tile_size_um": 256.0, "cdnet_mpp": 0.5}, feats=FEATURES, coords=XY),
         imported,

@@ -22,7 +22,7 @@ def test_a_result_says_what_it_lacks_and_an_encoder_overwrites_nothing(study, tm
     ("options", "error", "message"),
     [
         ({"slides": []}, cdnet.Refusal, "`slides` .* is empty"),
-        ({"slides": "a.svs", "features": "b"}, cdnet.Refusal, "either slides .* or features"),
+        ({}, cdnet.Refusal, "either slides .* or features"),
         ({"slides": "a.svs", "settings": {"predict": {"top_tile": 1}}}, cdnet.Refusal, "predict.top_tiles"),
         ({"slides": np.array(["a.svs", ""])}, cdnet.Refusal, "`slides` .* is empty"),
         ({"slides": "a.svs", "settings": {"predict.top_tiles": np.int64(65)}}, cdnet.Refusal, "top_tiles.*64"),
