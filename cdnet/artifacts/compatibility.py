@@ -35,7 +35,9 @@ def _check_scale(trained_on: Origin, given: Origin, warn: Callable[[str], None])
     if trained_on.is_at_another_scale(given):
         raise Refusal(f"{mismatch} Give features that were made at the model's scale.")
     if trained_on.patch_um:
-        if not given.patch_um:
+        if not given.patch_um and trained_on.maker and not given.maker:  # Nothing about these features is known.
+            warn(f"{mismatch} Check that they match, or give --patch-um.")
+        elif not given.patch_um:
             raise Refusal(f"{mismatch} Give the width of their patches in µm with --patch-um.")
     elif trained_on.level0_px:
         if given.level0_px != trained_on.level0_px:

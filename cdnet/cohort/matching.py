@@ -11,7 +11,7 @@ from cdnet.errors import Refusal
 from cdnet.slides.discover import EXTENSIONS
 from cdnet.wording import examples
 
-_EXTENSIONS = {*EXTENSIONS, ".h5", ".pt", ".parquet"}
+_EXTENSIONS = {*EXTENSIONS, ".h5", ".pt", ".parquet", ".npy", ".npz", ".safetensors", ".csv"}
 
 
 def match(slide_ids: Collection[str], rows: Sequence[Row]) -> tuple[dict[str, list[Row]], list[Row]]:

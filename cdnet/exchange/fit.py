@@ -40,4 +40,4 @@ def check_fit(grid: PatchGrid, slide: Extent, patch_um: float | None) -> None:
 
 def _outside(xy: np.ndarray, size: int, dimensions: tuple[int, int]) -> np.ndarray:
     """Returns which patches have no pixel on the slide. Those at its edge may hang over."""
-    return ((xy <= -size) | (xy >= dimensions)).any(axis=1)
+    return np.logical_or.reduce((xy <= -size) | (xy >= dimensions), axis=1)

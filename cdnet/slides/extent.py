@@ -16,6 +16,7 @@ class Extent(NamedTuple):
 
 def read_extent(path: str, sheet_mpp: float | None, fallback_mpp: float | None) -> Extent:
     with Slide(path) as slide:
+        mpp: float | None
         try:
             mpp = find_scale(slide.properties, sheet_mpp, fallback_mpp).mpp
         except Refusal:
