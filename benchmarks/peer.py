@@ -40,20 +40,24 @@ from scipy.spatial import KDTree
 
 import cdnet
 from cdnet.artifacts import tile_index
+from cdnet.config.layout import PatchLayout, tile_spec
 from cdnet.config.settings import load_settings
+from cdnet.config.tiling import TilingSettings
 from cdnet.executors.local import LocalExecutor
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.parallel import usable_cores
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
 from cdnet.slides.discover import find_slides
-from cdnet.slides.patches import patch_corners
+from cdnet.slides.placement import Placement
 
 Tuning = dict[str, Any]
 
 ENCODERS = {"light": "mobilenetv3_small_100.lamb_in1k", "usual": "vit_small_patch16_224.dino"}
 TILES = {("light", "20x"): 96, ("light", "5x"): 288, ("usual", "20x"): 8, ("usual", "5x"): 64}
 """Of 448 µm in a trial: some seconds of work for two cores."""
+GRIDS = {"20x": ("20x", 224), "20x-256": ("20x", 256), "5x": ("5x", 224)}
+"""Each has a scale, and a patch's side at that scale."""
 WHOLE = [("light", "20x"), ("light", "5x"), ("usual", "5x")]
 CORES = usable_cores()
 CHOICES: dict[str, list[Any]] = {
@@ -73,20 +77,19 @@ SAME_PLACE = 0.01
 class Case:
     encoder: str
     scale: str
+    patch_px: int
 
     @property
-    def grid(self) -> int:
-        return int(self.scale.removesuffix("x")) // 5
+    def mpp(self) -> float:
+        return 10 / int(self.scale.removesuffix("x"))
 
     @property
-    def ours(self) -> list[str]:
-        """cdnet's default, and at 5× also its reading from the pyramid, as slide2vec does."""
-        name = f"{ENCODERS[self.encoder]}@{self.scale}"
-        return [name, f"{name}-pyramid"] if self.scale == "5x" else [name]
+    def ours(self) -> str:
+        return f"{ENCODERS[self.encoder]}@{self.scale}"
 
     @property
     def theirs(self) -> dict[str, Any]:
-        return {"encoder": ENCODERS[self.encoder], "mpp": 2 / self.grid}
+        return {"encoder": ENCODERS[self.encoder], "mpp": self.mpp, "patch_px": self.patch_px}
 
 
 @dataclass(frozen=True)
@@ -99,13 +102,9 @@ class Work:
     slides: list[str]
     tiled: TiledSlide
 
-    @property
-    def size(self) -> int:
-        return self.tiled.facts["size"]
-
-    def patches(self, grid: int) -> np.ndarray:
-        """The corners of those that cdnet stores. It also embeds the others of each tile, for no credit."""
-        return patch_corners(self.tiled.corners(), self.size, grid)[self.tiled.kept_patches(grid)]
+    def placement(self, case: Case) -> Placement:
+        tiling = TilingSettings(patch_px=case.patch_px)
+        return self.tiled.placement(tile_spec([PatchLayout(case.mpp, direct=True)], tiling), tiling)
 
 
 @dataclass(frozen=True)
@@ -128,8 +127,9 @@ class Peer:
 
     def prepare(self, work: Work, case: Case) -> Callable[[Tuning], Trial]:
         """Gives it the patches. What is returned embeds them."""
-        patches, folder = work.patches(case.grid), str(work.folder / "coordinates")
-        where = {"slides": work.slides, "xy": patches.tolist(), "size": work.size / case.grid}
+        placement, folder = work.placement(case), str(work.folder / "coordinates")
+        patches = placement.patch_corners(placement.xy, placement.kept)
+        where = {"slides": work.slides, "xy": patches.tolist(), "size": placement.patch_size}
         xy = np.array(self.ask("place", **where, out=folder, **case.theirs, tuning=DEFAULTS)["xy"])
 
         def embed(tuning: Tuning) -> Trial:
@@ -181,11 +181,12 @@ def cut_or_repeat(tiled: TiledSlide, tiles: int, home: Path) -> Iterator[Work]:
         yield Work(source.name, Path(folder), store, slides, cut[0])
 
 
-def embed(work: Work, encoder: str) -> Trial:
+def embed(work: Work, case: Case) -> Trial:
     shutil.rmtree(work.store / "embed", ignore_errors=True)
     with tempfile.TemporaryFile("w") as log, redirect_stderr(log):
         start = time.perf_counter()
-        result = cdnet.embed(work.slides, encoder, store=work.store, settings={"cohort.regions": work.folder})
+        settings = {"cohort.regions": work.folder, "tiling.patch_px": case.patch_px}
+        result = cdnet.embed(work.slides, case.ours, store=work.store, settings=settings)
         seconds = time.perf_counter() - start
     assert result.json["work"]["embed"]["computed"] == len(work.slides) and not result.json["work"]["tile"]["computed"]
     bag = cdnet.read_features(result.feature_set, "copy0")
@@ -202,30 +203,27 @@ def agreement(ours: Trial, theirs: Trial, side: float) -> str:
 
 
 def compare(work: Work, case: Case, embed_theirs: Callable[[], Trial], rounds: int) -> None:
-    sides = [embed_theirs, *(partial(embed, work, name) for name in case.ours)]
-    turns = [[side() for side in sides] for _ in range(rounds)]
-    theirs, *ours = (max(trials, key=lambda trial: trial.rate) for trials in zip(*turns, strict=True))
-    for name, trial in zip(case.ours, ours, strict=True):
-        cells = [case.encoder, name.partition("@")[2], f"{work.name} × {len(work.slides)}"]
-        cells += [f"{len(trial.xy) * len(work.slides):,}", f"{theirs.rate:,.1f}", f"{trial.rate:,.1f}"]
-        cells += [f"{trial.rate / theirs.rate:.2f}", agreement(trial, theirs, work.size / case.grid)]
-        print(f"| {' | '.join(cells)} |", flush=True)
+    turns = [(embed_theirs(), embed(work, case)) for _ in range(rounds)]
+    theirs, ours = (max(trials, key=lambda trial: trial.rate) for trials in zip(*turns, strict=True))
+    cells = [case.encoder, f"{case.patch_px} px at {case.scale}", f"{work.name} × {len(work.slides)}"]
+    cells += [f"{len(ours.xy) * len(work.slides):,}", f"{theirs.rate:,.1f}", f"{ours.rate:,.1f}"]
+    cells += [f"{ours.rate / theirs.rate:.2f}", agreement(ours, theirs, work.placement(case).patch_size)]
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def same_patches(args: argparse.Namespace, peer: Peer, home: Path) -> dict[Case, Tuning]:
     """Prints the table, and returns slide2vec's best settings on the first slide."""
     print(
-        "\n| Encoder | Scale | Slides | Patches | slide2vec, a second | cdnet, a second | Ratio | Cosine (of others) |"
+        "\n| Encoder | Grid | Slides | Patches | slide2vec, a second | cdnet, a second | Ratio | Cosine (of others) |"
     )
     print("|---|---|---|--:|--:|--:|--:|--:|")
     paths = [slide.path for source in args.slides for slide in find_slides([source])]
     slides, tunings = [tiled for path in paths for tiled in tiles_of([path], home / "store")], {}
-    for case in (Case(encoder, scale) for encoder in args.encoders for scale in args.scales):
+    for case in (Case(encoder, *GRIDS[grid]) for encoder in args.encoders for grid in args.grids):
         tiles = math.ceil(args.amount * TILES[case.encoder, case.scale])
         with cut_or_repeat(slides[0], 1, home) as warm_up:
             peer.prepare(warm_up, case)(DEFAULTS)
-            for name in case.ours:
-                embed(warm_up, name)
+            embed(warm_up, case)
         for tiled in slides:
             with cut_or_repeat(tiled, math.ceil(tiles / 2), home) as half:
                 tuning = tune(peer.prepare(half, case))
@@ -246,17 +244,16 @@ def whole_commands(args: argparse.Namespace, tunings: dict[Case, Tuning], home: 
             patches = peer.ask("whole", slides=slides, out=tempfile.mkdtemp(dir=home), **options)["patches"]
         return time.perf_counter() - start, patches
 
-    for case in (case for case in tunings if ON_GPU or (case.encoder, case.scale) in WHOLE):
+    for case in (case for case in tunings if case.patch_px == 224 and (ON_GPU or (case.encoder, case.scale) in WHOLE)):
         slow, theirs = min(time_peer(case, tilers) for tilers in {1, CORES})
-        for name in case.ours:
-            command = [sys.executable, "-m", "cdnet", "embed", "--json", "--encoder", name]
-            command += ["--store", tempfile.mkdtemp(dir=home), *(f"--slides={slide}" for slide in slides)]
-            start = time.perf_counter()
-            output = subprocess.run(command, capture_output=True, check=True).stdout
-            fast = time.perf_counter() - start
-            ours = sum(pq.read_metadata(file).num_rows for file in json.loads(output)["features"])
-            cells = f"{theirs:,} | {slow:.1f} | {ours:,} | {fast:.1f} | {slow / fast:.2f}"
-            print(f"| {case.encoder} | {name.partition('@')[2]} | {cells} |", flush=True)
+        command = [sys.executable, "-m", "cdnet", "embed", "--json", "--encoder", case.ours]
+        command += ["--store", tempfile.mkdtemp(dir=home), *(f"--slides={slide}" for slide in slides)]
+        start = time.perf_counter()
+        output = subprocess.run(command, capture_output=True, check=True).stdout
+        fast = time.perf_counter() - start
+        ours = sum(pq.read_metadata(file).num_rows for file in json.loads(output)["features"])
+        cells = f"{theirs:,} | {slow:.1f} | {ours:,} | {fast:.1f} | {slow / fast:.2f}"
+        print(f"| {case.encoder} | {case.scale} | {cells} |", flush=True)
 
 
 def main() -> None:
@@ -265,7 +262,7 @@ def main() -> None:
     parser.add_argument("slides", nargs="+")
     parser.add_argument("--whole", nargs="+", default=[], help="slides for the second table")
     parser.add_argument("--encoders", nargs="+", default=[*ENCODERS], choices=[*ENCODERS])
-    parser.add_argument("--scales", nargs="+", default=["20x", "5x"], choices=["20x", "5x"])
+    parser.add_argument("--grids", nargs="+", default=[*GRIDS], choices=[*GRIDS])
     parser.add_argument("--amount", type=float, default=100 if ON_GPU else CORES / 2, help="of work in a trial")
     parser.add_argument("--rounds", type=int, default=2, help="in which the sides take turns; each one's best counts")
     args = parser.parse_args()
@@ -282,7 +279,9 @@ def main() -> None:
             whole_commands(args, tunings, home)
     print()
     for case, tuning in tunings.items():
-        print(f"{ENCODERS[case.encoder]} at {case.scale}: on the first slide, slide2vec was fastest with {tuning}")
+        print(
+            f"{ENCODERS[case.encoder]} at {case.scale}, {case.patch_px} px: on the first slide, slide2vec was fastest with {tuning}"
+        )
 
 
 if __name__ == "__main__":

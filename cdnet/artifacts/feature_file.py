@@ -39,7 +39,7 @@ class FeatureWriter:
         self._encoder = encoder
         self._embedder = embedder
         self._tile_numbers = {(x, y): number for number, (x, y) in enumerate(placement.xy.tolist())}
-        patches = {"patch_um": spec.patch_um, "patch_mpp": finest_mpp(encoder)}
+        patches = {"patch_um": spec.patch_um, "patch_mpp": finest_mpp(encoder), "overlap": spec.overlap}
         self._schema = tables.features(embedder.width(encoder), encoder.content, **patches)
         self._file = pq.ParquetWriter(path, self._schema, compression="none", use_dictionary=["slide_id", "size"])
         self._xy: list[np.ndarray] = []

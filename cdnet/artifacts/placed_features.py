@@ -15,6 +15,7 @@ from cdnet.exchange.origin import nominal_power
 from cdnet.exchange.slide import PatchGrid
 from cdnet.mil.bags import BagInfo, Bags
 from cdnet.slides.spacing import grid_step
+from cdnet.store import tables
 
 
 class PlacedFeatures:
@@ -50,7 +51,8 @@ class PlacedFeatures:
             with self._lock:
                 grid = self._parquet_grids(path).get(slide_id, PatchGrid())
             mpp = source.members[slide_id].mpp if source.members else known_mpp or fallback_mpp
-            grid = replace(grid, mpp=mpp)
+            overlap = tables.table_facts(path).get("overlap")
+            grid = replace(grid, mpp=mpp, overlap=float(overlap) if overlap else None)
         if bag.rows == 1 and grid.xy is not None and len(grid.xy) > 1:
             grid = replace(grid, xy=None)  # A slide encoder's one vector comes with the corners of all its patches.
         grid.check(bag.rows, bag.file)

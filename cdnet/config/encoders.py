@@ -76,11 +76,16 @@ def _source(model: str) -> str:
 
 
 def _mpp(name: str, scale: str) -> float:
+    return parse_scale(scale, f"The encoder '{name}'")
+
+
+def parse_scale(scale: str, asker: str) -> float:
+    """Returns a scale like `20x` or `0.5` in µm per pixel. `asker` is what a refusal says has asked for it."""
     with suppress(ValueError, ZeroDivisionError):
         mpp = 10 / float(scale[:-1]) if scale.endswith(("x", "×")) else float(scale)
         if FINEST_MPP <= mpp <= COARSEST_MPP:
             return mpp
     raise Refusal(
-        f"The encoder '{name}' asks for the scale '{scale}'. Give {_SCALES}. "
+        f"{asker} asks for the scale '{scale}'. Give {_SCALES}. "
         f"The range is {10 / FINEST_MPP:g}x to {10 / COARSEST_MPP:g}x, which is {FINEST_MPP} to {COARSEST_MPP:g} µm."
     )

@@ -32,7 +32,9 @@ def patch_grid(file: h5py.File, mpp: float | None, patch_um: float | None) -> Pa
 
 def stated_size(file: h5py.File) -> int | None:
     """Returns a patch's side in level-0 pixels. CLAM states it in the `patches` folder, and some forks in the file."""
-    return _size_on_coords(file) or patch_size(Path(file.filename))
+    # Without a level, a `patch_size` beside the features may be in pixels of any scale.
+    is_stated = "coords" in file and {"patch_level", "patch_size_level0"} & set(file["coords"].attrs)
+    return _size_on_coords(file) if is_stated else patch_size(Path(file.filename))
 
 
 def patch_size(features: Path) -> int | None:
@@ -69,7 +71,7 @@ def _size_on_coords(file: h5py.File) -> int | None:
     downsample = hdf5.number(coords, "downsample")
     # Writers disagree on whether `patch_size` is that before or after their `custom_downsample`.
     is_resized = hdf5.number(coords, "custom_downsample") not in (None, 1)
-    if not side or level is None or (level and not downsample) or is_resized:
+    if not side or (level and not downsample) or is_resized:
         return None
     return round(side * (downsample or 1))
 

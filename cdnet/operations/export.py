@@ -98,7 +98,7 @@ def slides_of(
             raise Refusal(f"Slide {name} has {bag.shape[1]} features per row, but other slides have {width}.")
         grid = grid_of(name)
         if grid.overlap is None:
-            grid = replace(grid, overlap=source.tiling.overlap if source.tiling else usual_overlap)
+            grid = replace(grid, overlap=usual_overlap)
         origin = (source.origins.get(name) or source.set_origin).on_slide_of(grid.mpp).completed_by(declared)
         if not origin.patch_um and grid.size and grid.mpp and usual_um:
             own_um = grid.size * grid.mpp
