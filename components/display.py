@@ -51,7 +51,7 @@ def show_file(uri: str, artifact: dsl.Artifact) -> None:
 def show_metrics(result: dict[str, Any], metrics: dsl.Metrics) -> None:
     for own in each_target(result):
         _show_scores(own, metrics, "" if own is result else f"{own['target']}_")
-    for name, number in result["slide_counts"].items():
+    for name, number in result.get("slide_counts", {}).items():  # A run on stored features tiles nothing.
         metrics.log_metric(name if name == "tiles" else f"slides_{name}", number)
 
 

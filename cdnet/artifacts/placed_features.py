@@ -17,6 +17,9 @@ from cdnet.mil.bags import BagInfo, Bags
 from cdnet.slides.spacing import grid_step
 from cdnet.store import tables
 
+_USUAL_STEPS = (1, 0.75, 0.5, 0.25)
+"""The distance between neighbours, in patch sides."""
+
 
 class PlacedFeatures:
     """One file may hold many slides, so the last one stays open. Ask for slides in the order of `slide_ids`."""
@@ -64,7 +67,8 @@ class PlacedFeatures:
 
 def _side_in_pixels(patch_um: float, mpp: float, xy: np.ndarray | None) -> int:
     """Most tools cut patches at the scanner's nominal magnification. The coordinates show whether this one did."""
-    nominal = round(patch_um * nominal_power(mpp) / 10)
-    if xy is not None and grid_step(xy) == nominal:
+    nominal = max(1, round(patch_um * nominal_power(mpp) / 10))
+    step = None if xy is None else grid_step(xy)
+    if step and step / nominal in _USUAL_STEPS:
         return nominal
     return max(1, round(patch_um / mpp))

@@ -109,7 +109,7 @@ def test_what_is_not_read_is_refused_by_its_cause(tmp_path, name):
         assert name in str(refusal.value)
 
 
-@pytest.mark.parametrize(("mpp", "step", "size"), [(0.2325, 512, 512), (0.2325, 551, 551), (0.25, 384, 512)])
+@pytest.mark.parametrize(("mpp", "step", "size"), [(0.2325, 512, 512), (0.2325, 551, 551), (0.2325, 384, 512)])
 def test_a_declared_size_follows_the_coordinates_in_being_nominal_or_true(tmp_path, mpp, step, size):
     write_h5(tmp_path / "s.h5", features=FEATURES, coords=np.array([[0, 0], [step, 0], [2 * step, 0]]))
     places = imported(tmp_path, mpp, patch_um=128)["s"].places
