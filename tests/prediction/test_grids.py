@@ -40,8 +40,8 @@ def embed(home, scale, settings, slides="slides/s0.svs"):
     ("scale", "settings", "power", "side", "shared"),
     [
         ("20x", OVERLAPPING, 20, 256, 64),
-        ("40x", {"tiling.patch_px": 512, "tiling.overlap": 0.5}, 40, 512, 256),
-        ("10x", {}, 10, 224, 0),
+        pytest.param("40x", {"tiling.patch_px": 512, "tiling.overlap": 0.5}, 40, 512, 256, marks=pytest.mark.slow),
+        pytest.param("10x", {}, 10, 224, 0, marks=pytest.mark.slow),
         ("0.75", {"tiling.patch_px": 250}, 40 / 3, 250, 0),
     ],
 )
