@@ -10,6 +10,7 @@ from cdnet.cohort.text import normalize_name
 from cdnet.errors import Refusal
 from cdnet.graph.plan import Plan, PlannedSlide
 from cdnet.graph.run import Run
+from cdnet.slides.discover import OME, without_ome
 from cdnet.store.keys import digest
 from cdnet.store.records import Record
 from cdnet.store.uris import is_file, join, local_path
@@ -73,8 +74,8 @@ class Lineage(Record):
 
     def named_by(self, plan: Plan) -> Self:
         """Returns the lineage with the patients that this run's sheet gives to the training slides."""
-        named = {_name(slide_id): patient for slide_id, patient in plan.absent_patients.items()}
-        named |= {_name(slide.slide_id): slide.patient for slide in plan.slides if slide.patient}
+        patient_of = plan.absent_patients | {slide.slide_id: slide.patient for slide in plan.slides if slide.patient}
+        named = {name: patient for slide_id, patient in patient_of.items() for name in _names(slide_id)}
         patients = {named[name] for name in self.nameless if name in named}
         patients |= {slide.patient for slide in plan.slides if slide.patient and slide.content in self._all}
         return type(self)(
@@ -88,7 +89,7 @@ class Lineage(Record):
         return self.knows_slide(slide) or _patient(slide.patient or "") in self._all
 
     def knows_slide(self, slide: PlannedSlide) -> bool:
-        return not self._all.isdisjoint((slide.content, _name(slide.slide_id)))
+        return not self._all.isdisjoint((slide.content, *_names(slide.slide_id)))
 
     @cached_property
     def _all(self) -> set[str]:
@@ -124,6 +125,12 @@ def _patient(name: str) -> str:
 
 def _name(slide_id: str) -> str:
     return digest("slide", normalize_name(short_name(slide_id)))
+
+
+def _names(slide_id: str) -> set[str]:
+    """Returns the names that a slide may be recorded under. Release 0.3.0 left `.ome` in the id of an OME-TIFF."""
+    short = without_ome(short_name(slide_id))
+    return {_name(slide_id), _name(short), _name(short + OME)}
 
 
 def _record(content: str | None) -> str:

@@ -12,6 +12,7 @@ from cdnet.cohort.sheet import Row
 from cdnet.cohort.tcga import as_site_code, barcode, is_site_code, site_of_patient
 from cdnet.cohort.text import normalize_name, parse_split
 from cdnet.errors import Refusal
+from cdnet.slides.discover import OME
 from cdnet.wording import count, examples
 
 
@@ -234,7 +235,7 @@ def _find_patient(slide_id: str, rows: Sequence[Row], known: Collection[str]) ->
     names = [row.patient for row in rows if row.patient]
     if not names:
         code = barcode(slide_id)
-        names = [code.patient, slide_id] if code else [slide_id]
+        names = [code.patient, slide_id] if code else [slide_id, slide_id + OME]
     return next((key for key in map(_patient_key, names) if key in known), None)
 
 

@@ -8,10 +8,11 @@ from cdnet.cohort.sheet import Row
 from cdnet.cohort.tcga import barcode
 from cdnet.cohort.text import normalize_name
 from cdnet.errors import Refusal
-from cdnet.slides.discover import EXTENSIONS
+from cdnet.slides.discover import EXTENSIONS, without_ome
+from cdnet.slides.sources import PICTURE_EXTENSIONS
 from cdnet.wording import examples
 
-_EXTENSIONS = {*EXTENSIONS, ".h5", ".pt", ".parquet"}
+_EXTENSIONS = {*EXTENSIONS, *PICTURE_EXTENSIONS, ".h5", ".pt", ".parquet"}
 
 
 def match(slide_ids: Collection[str], rows: Sequence[Row]) -> tuple[dict[str, list[Row]], list[Row]]:
@@ -34,7 +35,7 @@ def match(slide_ids: Collection[str], rows: Sequence[Row]) -> tuple[dict[str, li
         for text in spellings:
             if text in exact:
                 return [text]
-        for key_of in (normalize_name, _slide_barcode):
+        for key_of in (normalize_name, _name_without_ome, _slide_barcode):
             for text in spellings:
                 if found := index(key_of).get(key_of(text)):
                     return found
@@ -60,7 +61,8 @@ def match(slide_ids: Collection[str], rows: Sequence[Row]) -> tuple[dict[str, li
 
 def slides_named(rows: Sequence[Row]) -> list[str]:
     """Returns the slides that the rows name, if all exist. A barcode and a full name with it are one slide."""
-    names = sorted({short_name(row.slide) for row in rows if row.slide})
+    written = {short_name(row.slide) for row in rows if row.slide}
+    names = sorted(name if without_ome(name) in written else without_ome(name) for name in written)
     in_full_names = {_slide_barcode(name) for name in names if "." in name} - {None}
     names = [name for name in names if "." in name or _slide_barcode(name) not in in_full_names]
     return list({normalize_name(name): name for name in names}.values())
@@ -77,6 +79,10 @@ def _file_name(name: str) -> str:
     return name.rpartition("/")[2].rpartition("\\")[2]
 
 
+def _name_without_ome(name: str) -> str:
+    return normalize_name(without_ome(name))
+
+
 def _slide_barcode(name: str) -> str | None:
     code = barcode(name)
     return code.slide if code else None
@@ -86,4 +92,4 @@ def _is_other_scan(name: str, slide_id: str) -> bool:
     """Two full TCGA names with one barcode and different UUIDs are different files."""
     if "." not in name or "." not in slide_id or not barcode(name):
         return False
-    return not normalize_name(slide_id).startswith(normalize_name(name))
+    return not normalize_name(slide_id).startswith(_name_without_ome(name))

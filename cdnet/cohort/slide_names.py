@@ -11,6 +11,7 @@ from cdnet.cohort.sheet import Row
 from cdnet.cohort.tcga import barcode
 from cdnet.cohort.text import normalize_name
 from cdnet.errors import Refusal
+from cdnet.slides.discover import without_ome
 
 _EXPLICIT_PATIENT = r"(?<![a-z])(?:patient|subject|participant|donor|case)[-_ ]?\d+(?![^-_. ])"
 """Finds `patient_007` in `patient_007_node_2`."""
@@ -38,7 +39,8 @@ def explicit_pattern(rows: Mapping[str, Row]) -> str | None:
     patients = set()
     for slide_id, row in rows.items():
         found = re.search(_EXPLICIT_PATIENT, normalize_name(slide_id))
-        if not found or normalize_name(short_name(row.patient or slide_id)) != normalize_name(slide_id):
+        patient = without_ome(short_name(row.patient or slide_id))
+        if not found or normalize_name(patient) != normalize_name(without_ome(slide_id)):
             return None
         prefixes.add(found.string[: found.start()])
         patients.add(found[0])

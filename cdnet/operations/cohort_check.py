@@ -16,7 +16,7 @@ from cdnet.graph.run import Run
 from cdnet.planning import split
 from cdnet.planning.prepare import describe
 from cdnet.planning.request import Request, new_plan
-from cdnet.planning.targets import read_for_each_target, rows_for_all_targets
+from cdnet.planning.targets import read_for_each_target, rows_for_all_targets, slide_names_in
 from cdnet.slide_io import inventory
 from cdnet.slides.discover import MAX_SLIDES
 from cdnet.tasks import task_for
@@ -39,7 +39,7 @@ def check_cohort(request: Request, listener: Listener) -> dict[str, Any]:
     run = Run(plan, listener)
     sheets = read_for_each_target(request.sheets, plan, splits=True)
     if request.slides:
-        files = inventory.find(request.slides, request.settings.storage, run.warn)
+        files = inventory.find(request.slides, request.settings.storage, run.warn, slide_names_in(sheets))
         slide_ids = [file.slide_id for file in files]
     else:
         slide_ids = slides_named(next(iter(sheets.values())).rows)

@@ -21,7 +21,13 @@ from cdnet.planning.encoder_policy import apply_encoder_policy
 from cdnet.planning.model_choice import choose_model
 from cdnet.planning.request import Request, new_plan, refuse_survival_columns
 from cdnet.planning.sheets import caution, clinical_values, label_column_for
-from cdnet.planning.targets import for_each_target, read_for_each_target, require_one_target, rows_for_all_targets
+from cdnet.planning.targets import (
+    for_each_target,
+    read_for_each_target,
+    require_one_target,
+    rows_for_all_targets,
+    slide_names_in,
+)
 from cdnet.planning.task_checks import check_covariates_given, check_task
 from cdnet.slide_io import inventory
 from cdnet.store.uris import absolute
@@ -56,7 +62,7 @@ def _make_plan(request: Request, listener: Listener, dry: bool) -> Run:
     elif request.declared != Origin():
         raise Refusal("--features-encoder and --patch-um describe --features, and slides need neither.")
     else:
-        files = inventory.find(request.slides, request.settings.storage, partial(caution, run))
+        files = inventory.find(request.slides, request.settings.storage, partial(caution, run), slide_names_in(sheets))
         slide_ids = [file.slide_id for file in files]
     rows = rows_for_all_targets(run, slide_ids, sheets, splits)
     given_split = split.sheet_split(run, rows) if splits else None

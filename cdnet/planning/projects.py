@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from cdnet.cohort.splits import Scheme
 from cdnet.errors import Corrupt, Refusal
+from cdnet.slides.discover import without_ome
 from cdnet.store.project import Journal
 from cdnet.store.records import Record
 from cdnet.store.storage import Storage
@@ -40,6 +41,9 @@ class Project:
             entry = SplitRecord.parse(*found)
             self.scheme = entry.scheme
             self.splits |= entry.sides
+        self.n_patients = len({without_ome(key) for key in self.splits if key.startswith("patient/")})
+        # A slide with no patient is its own, and release 0.3.0 called the slide of `a.ome.tif` `a.ome`.
+        self.splits = {without_ome(key): split for key, split in self.splits.items()} | self.splits
         if has_models and not self.scheme:
             raise Corrupt(
                 f"The project {storage.uri(f'projects/{name}')} has models, but the record of its split is missing. "
@@ -116,8 +120,7 @@ def _overlaps(projects: list[Project], keys_of: Mapping[str, Set[str]]) -> list[
     for project in projects:
         shared = sum(not project.splits.keys().isdisjoint(keys) for keys in keys_of.values())
         if shared:
-            recorded = sum(key.startswith("patient/") for key in project.splits)
-            overlaps.append(_ProjectOverlap(project, shared, len(keys_of), recorded))
+            overlaps.append(_ProjectOverlap(project, shared, len(keys_of), project.n_patients))
     return overlaps
 
 

@@ -22,6 +22,11 @@ ANY_LABEL = "labelled"
 SheetsByTarget = Mapping[str, CombinedSheets]
 
 
+def slide_names_in(sheets: SheetsByTarget) -> list[str]:
+    """Returns the slides' names as the sheets write them."""
+    return [row.slide for combined in sheets.values() for row in combined.rows]
+
+
 def check_targets(settings: Settings) -> None:
     names = settings.cohort.label_column
     if isinstance(names, str):

@@ -3,7 +3,7 @@
 import errno
 import filecmp
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.run import Run
 from cdnet.parallel import map_concurrently, thread_pool
 from cdnet.slide_io.sources import FoundSlide, slides_in
-from cdnet.slides.discover import EXTENSIONS, gather
+from cdnet.slides.discover import EXTENSIONS, OME, gather
 from cdnet.slides.unread import unread_files
 from cdnet.store import uris
 from cdnet.store.backends import storage_at
@@ -28,15 +28,21 @@ _CHECKSUM_THREADS = 8
 
 
 def find(
-    places: Sequence[str], settings: StorageSettings, warn: Callable[[str], None] | None = None
+    places: Sequence[str],
+    settings: StorageSettings,
+    warn: Callable[[str], None] | None = None,
+    named: Collection[str] = (),
 ) -> list[FoundSlide]:
-    """Returns the slides in these files, folders and manifests. `warn` is told of unread files that might be slides."""
+    """Returns the slides in these files, folders and manifests. `warn` is told of unread files that might be slides.
+
+    Beside other slides, a plain picture is a slide only if its file is among `named`.
+    """
     sources = [uris.absolute(place) for place in places]
     # A remote cohort may be named slide by slide. Each takes a request, so they are looked up concurrently.
     single = list(filter(_is_one_remote_slide, sources))
     looked_up = dict(zip(single, map_concurrently(lambda uri: slides_in(uri, settings), single), strict=True))
     seen: list[str] = []
-    slides = gather(sources, lambda uri: looked_up.get(uri) or slides_in(uri, settings, seen))
+    slides = gather(sources, lambda uri: looked_up.get(uri) or slides_in(uri, settings, seen), named)
     if warn:
         for message in unread_files(seen, slides):
             warn(message)
@@ -142,7 +148,8 @@ def _region_files(slides: Sequence[FoundSlide], run: Run) -> dict[str, Path]:
     regions = {}
     for slide in slides:
         # QuPath names an export after the image, extension included.
-        file = by_name.get(normalize_name(slide.slide_id)) or by_name.get(normalize_name(Path(slide.path).name))
+        names = slide.slide_id, Path(slide.path).name, slide.slide_id + OME
+        file = next(filter(None, (by_name.get(normalize_name(name)) for name in names)), None)
         if file:
             regions[slide.slide_id] = file
     if not regions:

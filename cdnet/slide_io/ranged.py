@@ -14,8 +14,9 @@ import numpy as np
 from cdnet.graph.plan import PlannedSlide
 from cdnet.slide_io.slide_cache import CHANGED, SlideCache, planned_object, with_slide_uri
 from cdnet.slides.directories import Malformed, Tag, directories
-from cdnet.slides.discover import TIFF_EXTENSIONS
 from cdnet.slides.jobs import IndexJob, TileIndex
+from cdnet.slides.sources import TIFF_EXTENSIONS
+from cdnet.slides.tiff import suits_openslide
 from cdnet.store import uris
 from cdnet.store.backends.failures import ObjectGone
 from cdnet.store.partial import OverBudget, PartialFile
@@ -84,12 +85,14 @@ def _levels(file: PartialFile) -> list[_LevelBytes]:
         found = directories(cast(IO[bytes], file))
         fields = chain.from_iterable(directory.fields.values() for directory in found)
         file.fetch((field.start, field.length) for field in fields)
+        if not suits_openslide(found):
+            return []
         for directory in found:
             if Tag.TILE_WIDTH in directory.fields:
                 width = directory.number(Tag.WIDTH)
                 offsets = directory.numbers(Tag.TILE_OFFSETS)
                 levels.append(_LevelBytes(width, offsets, directory.numbers(Tag.TILE_LENGTHS)))
-        is_aperio = bool(found) and found[0].text(Tag.DESCRIPTION).startswith("Aperio")
+        is_aperio = found[0].text(Tag.DESCRIPTION).startswith("Aperio")
     except Malformed:
         return []
     # Where an Aperio file has a tile of no bytes, OpenSlide paints every smaller level from the larger ones.

@@ -1,6 +1,6 @@
 """The directories of a TIFF or BigTIFF file, whose values stay on disk until they are asked for.
 
-We do not use tifffile here. It follows a loop of directories for ever, and holds each table of tiles as Python
+tifffile is kept for the files that need it. It follows a loop of directories for ever, and holds each table of tiles as Python
 integers, which for the largest slides is 350 MB in every process.
 """
 
@@ -31,16 +31,23 @@ class Tag(IntEnum):
     PHOTOMETRIC = 262
     DESCRIPTION = 270
     SAMPLES_PER_PIXEL = 277
+    PLANAR_CONFIGURATION = 284
+    SOFTWARE = 305
     TILE_WIDTH = 322
     TILE_HEIGHT = 323
     TILE_OFFSETS = 324
     TILE_LENGTHS = 325
+    SUB_DIRECTORIES = 330
     SAMPLE_FORMAT = 339
     JPEG_TABLES = 347
 
 
 class Malformed(Exception):
     """The file is not a TIFF, or its structure is damaged."""
+
+
+class PastTheEnd(Malformed):
+    """The structure points past the end of the file."""
 
 
 class TiffField(NamedTuple):
@@ -87,7 +94,8 @@ class Directory:
 
 def directories(file: IO[bytes]) -> list[Directory]:
     """Returns the main chain of directories, in order. Raises `Malformed` if any part of it is damaged."""
-    start = _read(file, 0, 8)
+    file.seek(0)
+    start = file.read(8)
     signature = next(filter(start.startswith, _BYTE_ORDERS), None)
     if not signature:
         raise Malformed
@@ -119,6 +127,6 @@ def directories(file: IO[bytes]) -> list[Directory]:
 
 def _read(file: IO[bytes], start: int, length: int) -> bytes:
     if start + length > file.seek(0, os.SEEK_END):
-        raise Malformed
+        raise PastTheEnd
     file.seek(start)
     return file.read(length)

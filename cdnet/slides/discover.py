@@ -3,19 +3,21 @@
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import IO, TypeVar
 
 from cdnet.errors import Refusal
+from cdnet.slides.sources import FORMATS, PICTURE_EXTENSIONS
 
 MAX_SLIDES = 1_000_000
-TIFF_EXTENSIONS = (".svs", ".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff")
-EXTENSIONS = (*TIFF_EXTENSIONS, ".ndpi", ".mrxs", ".dcm", ".scn", ".bif", ".czi", ".svslide", ".vms", ".vmu")
+EXTENSIONS = tuple(one for one in chain.from_iterable(FORMATS.values()) if one not in PICTURE_EXTENSIONS)
+"""The extensions of files that are always slides."""
+OME = ".ome"
 STORE_MARKER = ".cdnet-store"
 """A file that marks a folder as a store. Such a folder is searched only when it is itself the source."""
 
@@ -30,6 +32,10 @@ class SlideFile:
     """The file to open."""
     files: tuple[str, ...]
     """Every file that the slide consists of."""
+
+    @property
+    def is_picture(self) -> bool:
+        return self.path.lower().endswith(PICTURE_EXTENSIONS)
 
 
 S = TypeVar("S", bound=SlideFile)
@@ -79,23 +85,53 @@ def find_slides(sources: Sequence[str]) -> list[SlideFile]:
     return gather(sources, lambda source: slides_at(Path(source).expanduser().absolute(), Disk()))
 
 
-def gather(sources: Sequence[str], slides_in: Callable[[str], Iterable[S]]) -> list[S]:
-    """Returns the slides of all the sources, once each, sorted by id."""
+def gather(sources: Sequence[str], slides_in: Callable[[str], Iterable[S]], named: Collection[str] = ()) -> list[S]:
+    """Returns the slides of all the sources, once each, sorted by id.
+
+    Beside other slides, plain pictures are mostly thumbnails. So there they count only if their files are `named`.
+    """
     found: dict[str, S] = {}
+    pictures = []
     for source in sources:
         for slide in slides_in(source):
-            known = found.setdefault(slide.slide_id, slide)
-            if known is not slide and os.path.realpath(known.path) != os.path.realpath(slide.path):
-                raise Refusal(f"Two slides have the id '{slide.slide_id}': {known.path} and {slide.path}. Rename one.")
-            if len(found) > MAX_SLIDES:
-                raise Refusal(f"{source} brings the cohort above the limit of {MAX_SLIDES:,} slides.")
+            if slide.is_picture:
+                pictures.append(slide)
+            else:
+                _add(slide, found, source)
+    if found and pictures:
+        wanted = {_file_name(name) for name in named}
+        pictures = [picture for picture in pictures if _file_name(picture.path) in wanted]
+    for picture in pictures:
+        _add(picture, found, picture.path)
     if not found:
-        raise Refusal(f"No slides in {', '.join(map(str, sources))}. Looked for {' '.join(EXTENSIONS)} files.")
+        extensions = " ".join((*EXTENSIONS, *PICTURE_EXTENSIONS))
+        raise Refusal(f"No slides in {', '.join(map(str, sources))}. Looked for {extensions} files.")
+    for slide_id in list(found):
+        # Beside `a.svs`, the file `a.ome.tif` keeps the id `a.ome`.
+        if (short := without_ome(slide_id)) not in found:
+            found[short] = replace(found.pop(slide_id), slide_id=short)
     return [found[slide_id] for slide_id in sorted(found)]
 
 
+def without_ome(name: str) -> str:
+    """Returns a name without the first half of the extension `.ome.tif`."""
+    return name[: -len(OME)] if name[1:].lower().endswith(OME) else name
+
+
+def _add(slide: S, found: dict[str, S], source: str) -> None:
+    known = found.setdefault(slide.slide_id, slide)
+    if known is not slide and os.path.realpath(known.path) != os.path.realpath(slide.path):
+        raise Refusal(f"Two slides have the id '{slide.slide_id}': {known.path} and {slide.path}. Rename one.")
+    if len(found) > MAX_SLIDES:
+        raise Refusal(f"{source} brings the cohort above the limit of {MAX_SLIDES:,} slides.")
+
+
+def _file_name(path: str) -> str:
+    return path.replace("\\", "/").rpartition("/")[2].casefold()
+
+
 def slides_at(source: Path, disk: Disk, seen: list[str] | None = None) -> list[SlideFile]:
-    """Returns the slides in one file or folder. Appends to `seen` every file that it finds, slide or not."""
+    """Returns the slides and pictures in one file or folder. Appends to `seen` every file that it finds."""
     if not disk.exists(source):
         raise Refusal(f"There is no file or folder at {disk.spell(source)}.")
     is_folder = disk.is_dir(source)
@@ -146,6 +182,8 @@ def _slides_in_folder(files: list[Path], series_of: dict[Path, str | None], disk
             uid = series_of[file]
             if uid:
                 series[uid].append(file)
+        elif file.suffix.lower() in PICTURE_EXTENSIONS:
+            yield _slide_file(file.stem, [file], disk)
         elif file.suffix.lower() in EXTENSIONS:
             others += 1
             yield _slide_file(file.stem, [file, *_companions(file, disk)], disk)

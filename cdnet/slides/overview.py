@@ -48,8 +48,8 @@ class Overview:
         else:
             self.pixels = np.full((height, width, 3), WHITE, np.uint8)
             side = max(1, int(_PIECE_PX * level.downsample / step))
-            corners = product(range(0, width, side), range(0, height, side))
-            boxes = [Box(x, y, min(side, width - x), min(side, height - y)) for x, y in corners]
+            corners = product(range(0, height, side), range(0, width, side))  # A row of boxes shares its strips.
+            boxes = [Box(x, y, min(side, width - x), min(side, height - y)) for y, x in corners]
             list(pool.map(lambda box: self._paint(box, level), boxes))
         self.is_damaged = bool(self._losses)
         if self.is_damaged:

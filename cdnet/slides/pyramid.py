@@ -1,18 +1,21 @@
-"""Which of the levels that OpenSlide lists show the slide, and by how much each is really shrunk.
+"""Which of the levels that a file lists show the slide, and by how much each is really shrunk.
 
-OpenSlide takes a level's downsample from its size. That is wrong for a level that is padded to whole stored tiles,
+Most formats leave a level's downsample to be taken from its size. That is wrong for a level that is padded to whole stored tiles,
 and for a label or another focal plane that is listed as a level.
 """
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
-from cdnet.errors import Refusal
+from cdnet.slides.sources.base import Level, several
+from cdnet.slides.tiff import StoredTiles
 
 Size = tuple[int, int]
 """Width and height, in pixels."""
 
 _POWERS_OF_TWO = [2**power for power in range(20)]
+UNEXPLAINED_PAGES = "full-resolution pages, which may be scenes, focal planes or channels"
 _FEWEST_STORED_TILES = 4
 """A padded level with fewer along its longer side has a size that several downsamples would give."""
 _LARGEST_LABEL = 0.1
@@ -46,8 +49,26 @@ def true_downsample(full: Size, level: Size, stored_tile: Size, reported: float)
     return None
 
 
+def listed_level(index: int, full: Size, size: Size, stored: StoredTiles | None = None) -> Level:
+    """Returns a level with the downsample that its size suggests, for `true_levels` to check."""
+    downsample = max(1, (full[0] / size[0] + full[1] / size[1]) / 2)
+    return Level(index, *size, downsample, stored, sparse=bool(stored and stored.has_many_gaps))
+
+
+def true_levels(listed: Sequence[Level], stored_tiles: Sequence[Size]) -> list[Level]:
+    """Returns the levels that are smaller copies of the first, each with its true downsample."""
+    levels = [listed[0]]
+    full = listed[0].width, listed[0].height
+    for level, stored_tile in zip(listed[1:], stored_tiles[1:], strict=True):
+        downsample = true_downsample(full, (level.width, level.height), stored_tile, level.downsample)
+        # A second level of one size is another focal plane.
+        if downsample and downsample > levels[-1].downsample:
+            levels.append(level if downsample == level.downsample else replace(level, downsample=downsample))
+    return levels
+
+
 def refuse_several_images(sizes: Sequence[Size]) -> None:
-    """Refuses a TIFF whose full-resolution pages, of these sizes, hold several scans. OpenSlide would read only one."""
+    """Refuses a TIFF whose full-resolution pages, of these sizes, hold several scans."""
     if not sizes:
         return
     first, *others = sizes
@@ -55,10 +76,7 @@ def refuse_several_images(sizes: Sequence[Size]) -> None:
     # Some writers do not mark the levels of a pyramid.
     scans = [size for size in large if size[0] > 0.75 * first[0] or not _has_same_shape(first, size)]
     if scans:
-        raise Refusal(
-            f"several images: the file has {len(scans) + 1} full-resolution pages, which may be scenes, focal planes "
-            "or channels. Save each picture that is wanted as an RGB file of its own."
-        )
+        raise several(len(scans) + 1, UNEXPLAINED_PAGES)
 
 
 def _padded(size: Size, stored_tile: Size) -> Size:

@@ -1,17 +1,22 @@
 """Where the stored tiles of a TIFF slide lie in its file."""
 
 import errno
+import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
 from cdnet.errors import Refusal
-from cdnet.slides.directories import Directory, Malformed, Tag, directories
+from cdnet.slides.directories import Directory, Malformed, PastTheEnd, Tag, directories
 
 JPEG, JPEG2000_YCBCR, JPEG2000_RGB = 7, 33003, 33005
+_OPENSLIDE_COMPRESSIONS = (1, 5, JPEG, 8, 32773, 32946)
+"""None, LZW, JPEG, deflate, PackBits and deflate's older number."""
+_JP2_SIGNATURE = b"\0\0\0\x0cjP  "
 _RGB, _YCBCR = 2, 6
-_UNSIGNED = 1
+_UNSIGNED = _INTERLEAVED = 1
 _REDUCED, _MASK = 1, 4
 """Two bits of a page's subfile type."""
 
@@ -30,11 +35,26 @@ class StoredTiles:
     """Where each stored tile lies in the file, in bytes. Both arrays have shape (rows, columns)."""
     compression: int
     is_rgb8: bool
-    """Whether a pixel has three 8-bit samples, and no alpha."""
+    """Whether a pixel has three interleaved 8-bit samples, and no alpha."""
     is_ycbcr: bool
     jpeg_tables: bytes
     directory_offset: int
     description: str
+
+    @property
+    def has_many_gaps(self) -> bool:
+        """Whether so many stored tiles have no bytes that the writer must have left them out on purpose."""
+        return bool(np.mean(self.lengths == 0) > 0.05)
+
+    def read(self, file: IO[bytes], row: int, column: int) -> bytes:
+        """Returns one stored tile, still compressed. JPEG 2000 comes as a bare codestream."""
+        # A corrupt table may claim gigabytes, but no codec needs twice the raw size.
+        length = min(self.lengths.item(row, column), 6 * self.tile_width * self.tile_height + 65536)
+        try:
+            data = os.pread(file.fileno(), length, self.offsets.item(row, column))
+        except OSError as error:
+            raise unreadable(error) from error
+        return data.partition(b"jp2c")[2] if data.startswith(_JP2_SIGNATURE) else data
 
     def touched(self, x: int, y: int, width: int, height: int) -> tuple[range, range]:
         """Returns the rows and the columns of the stored tiles under a box of the level's pixels."""
@@ -89,6 +109,40 @@ def full_resolution_pages(path: str) -> list[tuple[int, int]]:
         return []
 
 
+def is_cut_short(path: str) -> bool:
+    """Returns whether the file is a TIFF whose directories, or their values, lie past its end."""
+    try:
+        with Path(path).open("rb") as file:
+            fields = [field for page in directories(file) for field in page.fields.values()]
+            return max((field.start + field.length for field in fields), default=0) > file.seek(0, os.SEEK_END)
+    except (Malformed, OSError) as error:
+        return isinstance(error, PastTheEnd)
+
+
+def suits_openslide(found: list[Directory]) -> bool:
+    """Returns whether a TIFF is Aperio's, or else is plain 8-bit RGB in tiles, with nothing that OpenSlide misses."""
+    if not found or Tag.TILE_WIDTH not in found[0].fields:
+        return False
+    first = found[0]
+    description = first.text(Tag.DESCRIPTION).rstrip()
+    if description.startswith("Aperio"):
+        return True
+    has_own_metadata = description.endswith("OME>") or description.startswith("ImageJ=")
+    if has_own_metadata or first.text(Tag.SOFTWARE).startswith("PerkinElmer-QPI"):
+        return False
+    return (
+        _is_rgb8(first)
+        and first.number(Tag.COMPRESSION, 1) in _OPENSLIDE_COMPRESSIONS
+        and Tag.SUB_DIRECTORIES not in first.fields
+    )
+
+
+def _is_rgb8(page: Directory) -> bool:
+    tags = Tag.SAMPLES_PER_PIXEL, Tag.BITS_PER_SAMPLE, Tag.SAMPLE_FORMAT, Tag.PLANAR_CONFIGURATION
+    samples = [page.number(tag, 1) for tag in tags]
+    return samples == [3, 8, _UNSIGNED, _INTERLEAVED] and page.number(Tag.PHOTOMETRIC) in (_RGB, _YCBCR)
+
+
 def _levels(found: list[Directory]) -> list[StoredTiles]:
     if not found:
         raise Malformed
@@ -112,8 +166,6 @@ def _stored(directory: Directory) -> StoredTiles:
     lengths = directory.numbers(Tag.TILE_LENGTHS)
     if not len(offsets) == len(lengths) == rows * columns:
         raise Malformed
-    photometric = directory.number(Tag.PHOTOMETRIC)
-    samples = [directory.number(tag, 1) for tag in (Tag.SAMPLES_PER_PIXEL, Tag.BITS_PER_SAMPLE, Tag.SAMPLE_FORMAT)]
     return StoredTiles(
         width=width,
         height=height,
@@ -122,8 +174,8 @@ def _stored(directory: Directory) -> StoredTiles:
         offsets=offsets.reshape(rows, columns),
         lengths=lengths.reshape(rows, columns),
         compression=directory.number(Tag.COMPRESSION, 1),
-        is_rgb8=samples == [3, 8, _UNSIGNED] and photometric in (_RGB, _YCBCR),
-        is_ycbcr=photometric == _YCBCR,
+        is_rgb8=_is_rgb8(directory),
+        is_ycbcr=directory.number(Tag.PHOTOMETRIC) == _YCBCR,
         jpeg_tables=directory.raw(Tag.JPEG_TABLES),
         directory_offset=directory.offset,
         description=directory.text(Tag.DESCRIPTION),

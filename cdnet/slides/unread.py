@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
 from cdnet.slides.discover import SlideFile
+from cdnet.slides.sources import PICTURE_EXTENSIONS
 from cdnet.wording import count, examples
 
 _TABLES = (".csv", ".tsv", ".xls", ".xlsx", ".parquet", ".h5", ".pt", ".npy")
@@ -34,7 +35,14 @@ def unread_files(seen: Iterable[str], slides: Iterable[SlideFile]) -> Iterator[s
         singles = [names[0] for names in kinds if len(names) == 1]
         kinds = [names for names in kinds if len(names) > 1] + [singles]
     for names in filter(None, kinds):
-        yield (
-            f"Skipped {count(len(names), 'file')} of no known slide format: {examples(names)}. "
-            "Convert any that is a slide to a tiled TIFF, or give it its format's extension."
-        )
+        files = count(len(names), "file")
+        if all(name.lower().endswith(PICTURE_EXTENSIONS) for name in names):
+            yield (
+                f"Skipped {files} of plain pictures, which beside other slides may be thumbnails: {examples(names)}. "
+                "To use one as a slide, write its file name with the extension in the sheet, and give its mpp."
+            )
+        else:
+            yield (
+                f"Skipped {files} of no known slide format: {examples(names)}. "
+                "Convert any that is a slide to a tiled TIFF, or give it its format's extension."
+            )

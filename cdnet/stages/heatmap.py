@@ -108,7 +108,7 @@ def _slides_to_read(run: Run, maps: Maps) -> dict[str, PlannedSlide]:
     members = features_of(run).members
     paths = [row["path"] for name, row in maps.rows.items() if name in members]
     paths = list(compress(paths, map_concurrently(is_file, paths)))
-    files = inventory.find(paths, run.settings.storage) if paths else []
+    files = inventory.find(paths, run.settings.storage, named=paths) if paths else []
     now = {slide.content: slide for slide in inventory.take(files, run, remember=True)}
     if gone := [name for name, member in members.items() if member.slide not in now]:
         run.warn(f"These slides have moved or changed since they were embedded, so have no top tiles: {examples(gone)}")

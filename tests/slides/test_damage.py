@@ -12,8 +12,9 @@ from cdnet.errors import Refusal
 from cdnet.slides.jobs import ReadJob
 from cdnet.slides.readers.base import Damaged
 from cdnet.slides.readers.jpeg import Jpeg
-from cdnet.slides.readers.reference import _DISK_FAULT, OpenSlideReader
+from cdnet.slides.readers.reference import SourceReader
 from cdnet.slides.slide import Box, Slide
+from cdnet.slides.sources.openslide import _DISK_FAULT
 from cdnet.slides.tiles import TILE_SHAPE, TileReader
 from tests.slides.drawing import cells, damage, error, glass, grid, index, read, stream, texture, write_slide
 
@@ -108,14 +109,14 @@ def test_files_that_are_not_slides_are_unreadable(tmp_path):
         whole = Path(write_slide(tmp_path / name, PICTURE, levels=levels)).read_bytes()
         (tmp_path / name).write_bytes(whole[: len(whole) // 2])
     Image.fromarray(PICTURE).save(tmp_path / "a.mrxs", "JPEG")
-    Image.fromarray(PICTURE).save(tmp_path / "untiled.tif")
+    Image.fromarray(PICTURE).save(tmp_path / "picture.tif", "JPEG")
     causes = {
         "empty.svs": "the file is empty",
         "text.svs": "not a whole-slide image",
         "half.svs": "cut short",
         "half-pyramid.svs": "cut short",
         "a.mrxs": "data folder",
-        "untiled.tif": "not a whole-slide image",
+        "picture.tif": "not a whole-slide image",
         "absent.svs": "No such file",
     }
     for name, cause in causes.items():
@@ -140,7 +141,7 @@ def test_a_failing_disk_is_not_taken_for_damage_nor_for_another_format(tmp_path,
 
     path = damage(write_slide(tmp_path / "a.svs", PICTURE, codec="deflate"), ON_A_SEAM, "noise")
     with Slide(path) as slide:
-        reader, box = OpenSlideReader(slide, slide.levels[0], 1), Box(0, 0, 896, 896)
+        reader, box = SourceReader(slide, slide.levels[0], 1), Box(0, 0, 896, 896)
         with pytest.raises(Damaged):
             reader.read(box)
         monkeypatch.setattr(os, "pread", fail)

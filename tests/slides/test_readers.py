@@ -106,7 +106,7 @@ def test_a_header_read_without_openslide_is_openslides(pyramid, fields, more):
 def test_real_headers_need_no_openslide(shared):
     for name in ("CMU-1-Small-Region", "1065626", "breast-lobular-40x"):
         lazy = Slide(path := str(shared / f"data/slides/{name}.svs"), lazy=True)
-        assert facts(lazy) == facts(Slide(path)) and "handle" not in vars(lazy)
+        assert facts(lazy) == facts(Slide(path)) and "handle" not in vars(lazy.source)
 
 
 @pytest.fixture(scope="module")

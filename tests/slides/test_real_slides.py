@@ -20,7 +20,6 @@ REFUSED = {
     "camelyon_jpeg": "too coarse",
     "camelyon_jpeg2000": "too coarse",
     "dicom_wsi2dcm": "wrong colours",
-    "dicom_ybr_full": "YBR_FULL",
     "tcga-cr-7395-01a-01-ts1": "no scale",
     "test3-DAPI-2-(387)": "not a bright-field slide",
 }
@@ -34,7 +33,7 @@ def paths(shared):
 def test_each_is_tiled_or_refused_with_its_cause(paths):
     indexes = dict(index_slides([IndexJob(path) for path in paths.values()], TilingSettings(), ReadingSettings()))
     found = {name: indexes[number] for number, name in enumerate(paths)}
-    for name, (size, fewest, most) in TILED.items():
+    for name, (size, fewest, most) in (TILED | {"dicom_ybr_full": TILED["CMU-1-Small-Region"]}).items():
         assert (found[name].status, found[name].size) == ("ok", size) and fewest <= len(found[name].xy) <= most, name
     for name, cause in REFUSED.items():
         assert found[name].status == "failed" and cause in found[name].reason, name

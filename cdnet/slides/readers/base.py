@@ -2,20 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from itertools import product
+from itertools import pairwise, product
 
 import cv2
 import numpy as np
 
 from cdnet.slides.readers.shared_cache import SharedTileCache
 from cdnet.slides.slide import Box, Level, Slide
+from cdnet.slides.sources.base import WHITE, Damaged
 from cdnet.slides.tiff import ceil_div
 
-WHITE = 255
-
-
-class Damaged(Exception):
-    """A stored tile under the requested box cannot be decoded. The rest of the slide may be intact."""
+_PIECE_PX = 2048
+"""The side of the largest square that a `FullSizeReader` decodes at once, in pixels of the level."""
 
 
 class Unsupported(Exception):
@@ -51,8 +49,7 @@ class Reader(ABC):
         if inside != box:
             out.fill(WHITE)
         if inside:
-            left, top = inside.x - box.x, inside.y - box.y
-            self._fill(inside, out[top : top + inside.height, left : left + inside.width])
+            self._fill(inside, out[inside.within(box)])
         return out
 
     def expect(self, boxes: Iterable[Box], shared: SharedTileCache | None = None) -> None:  # noqa: B027
@@ -63,10 +60,8 @@ class Reader(ABC):
         return range(0)
 
     def _inside(self, box: Box) -> Box | None:
-        left, top = max(box.x, 0), max(box.y, 0)
-        right = min(box.x + box.width, ceil_div(self.level.width, self.reduction))
-        bottom = min(box.y + box.height, ceil_div(self.level.height, self.reduction))
-        return Box(left, top, right - left, bottom - top) if right > left and bottom > top else None
+        width, height = ceil_div(self.level.width, self.reduction), ceil_div(self.level.height, self.reduction)
+        return box.overlap(Box(0, 0, width, height))
 
     @abstractmethod
     def _fill(self, box: Box, out: np.ndarray) -> None:
@@ -84,11 +79,20 @@ class FullSizeReader(Reader):
                 # The libraries would paint such a tile blank, or from another level, without an error.
                 if not stored.lengths.item(row, column) and not self.slide.is_unscanned(self.level, row, column):
                     raise Damaged("a stored tile has no bytes")
-        out[:] = block_means(self._decode(full), self.reduction)
+        side = max(1, _PIECE_PX // self.reduction)
+        for (top, bottom), (left, right) in product(_spans(box.y, box.height, side), _spans(box.x, box.width, side)):
+            piece = Box(left, top, right - left, bottom - top)
+            out[piece.within(box)] = block_means(self._decode(piece.times(self.reduction)), self.reduction)
 
     @abstractmethod
     def _decode(self, box: Box) -> np.ndarray:
         """Returns the RGB pixels of a box, which is given in the level's pixels."""
+
+
+def _spans(start: int, length: int, side: int) -> list[tuple[int, int]]:
+    """Cuts a span that is longer than `side` at the multiples of `side`, where stored tiles tend to end."""
+    cuts = range(start - start % side + side, start + length, side) if length > side else ()
+    return list(pairwise([start, *cuts, start + length]))
 
 
 def block_means(pixels: np.ndarray, factor: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from cdnet.slides.readers.base import Damaged, NotApplicable, Reader, Unsupporte
 from cdnet.slides.readers.cucim import CucimReader
 from cdnet.slides.readers.jpeg import Jpeg
 from cdnet.slides.readers.reduced import COMPRESSIONS, ReducedReader
-from cdnet.slides.readers.reference import OpenSlideReader
+from cdnet.slides.readers.reference import SourceReader
 from cdnet.slides.resample import resample
 from cdnet.slides.slide import Box, Level, Slide
 
@@ -26,29 +26,30 @@ def best_level(slide: Slide, step: float) -> Level:
 
 
 def open_reader(slide: Slide, level: Level, step: float, choice: str = "auto") -> Reader:
-    """Returns the fastest reader of a level that agrees with OpenSlide, with pixels as near to `step` as it can give.
+    """Returns the fastest reader of a level that agrees with the source, with pixels as near to `step` as it can give.
 
     `choice` is the setting `reading.reader`.
     """
     reduction = 1 << max(0, math.floor(math.log2(step * _ENLARGE / level.downsample)))
     if choice != "openslide":
         # If `ReducedReader` declines a JPEG or JPEG 2000 level, the level is odd or damaged, and would crash cuCIM.
-        is_reducible = level.stored and level.stored.compression in COMPRESSIONS
+        is_reducible = level.stored and level.stored.is_rgb8 and level.stored.compression in COMPRESSIONS
         kind = ReducedReader if is_reducible and choice != "cucim" else CucimReader
         try:
             reader = kind(slide, level, reduction)
             # Below half size, a wavelet and a block mean differ too much to compare.
-            _compare_with_openslide(reader if reduction <= 2 else kind(slide, level, 2))
+            _compare_with_source(reader if reduction <= 2 else kind(slide, level, 2))
             return reader
         except Unsupported as error:
             if choice == "cucim" and level.index == 0:
                 raise Refusal(f"reader 'cucim' cannot read this slide: {error}. Set reading.reader=auto.") from error
             if not isinstance(error, NotApplicable):
-                compute.fall_back(f"OpenSlide reads some slides in place of a faster reader: {error}.")
-    return OpenSlideReader(slide, level, reduction)
+                library = "OpenSlide" if slide.source.name == "openslide" else slide.source.name
+                compute.fall_back(f"{library} reads some slides in place of a faster reader: {error}.")
+    return SourceReader(slide, level, reduction)
 
 
-def _compare_with_openslide(reader: Reader) -> None:
+def _compare_with_source(reader: Reader) -> None:
     """Raises `Unsupported` unless one stored tile matches, because decoders can give wrong colours with no error."""
     stored = reader.level.stored
     assert stored
@@ -58,7 +59,7 @@ def _compare_with_openslide(reader: Reader) -> None:
         if all(map(reader.codec.has_right_colours, tiles)):
             return
     reduction = reader.reduction
-    reference = OpenSlideReader(reader.slide, reader.level, reduction)
+    reference = SourceReader(reader.slide, reader.level, reduction)
     for row, column in stored.samples():
         x, y = column * stored.tile_width, row * stored.tile_height
         full_side = min(stored.tile_width, stored.tile_height, stored.width - x, stored.height - y)
@@ -68,4 +69,4 @@ def _compare_with_openslide(reader: Reader) -> None:
             ours = resample(reader.read(box), (reader.shift, reader.shift), 1, np.empty((side, side, 3), np.uint8))
             if same_picture(ours, reference.read(box)):
                 return
-    raise Unsupported("its pixels differ from OpenSlide's")
+    raise Unsupported("its pixels differ from the reference's")

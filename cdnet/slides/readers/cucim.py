@@ -6,7 +6,7 @@ import numpy as np
 
 from cdnet import compute
 from cdnet.slides.readers.base import FullSizeReader, NotApplicable, Unsupported
-from cdnet.slides.readers.reference import OpenSlideReader
+from cdnet.slides.readers.reference import SourceReader
 from cdnet.slides.slide import Box, Level, Slide
 
 
@@ -15,6 +15,8 @@ class CucimReader(FullSizeReader):
 
     def __init__(self, slide: Slide, level: Level, reduction: int) -> None:
         super().__init__(slide, level, reduction)
+        if slide.source.name != "openslide":
+            raise NotApplicable("cuCIM is used only for TIFFs that OpenSlide reads too")
         # cuCIM places other levels by its own rounded downsample, and paints unscanned areas black.
         if level.index > 0 or level.sparse or not (level.stored and level.stored.is_rgb8):
             raise NotApplicable("cuCIM is used for level 0 of RGB TIFFs only")
@@ -29,7 +31,7 @@ class CucimReader(FullSizeReader):
             raise NotApplicable(f"cuCIM is not installed ({error})") from error
         except Exception as error:  # Only cuCIM's code ran, and its errors have no common type.
             raise Unsupported(f"cuCIM failed to start or to open the file ({error})") from error
-        self._reference = OpenSlideReader(slide, level, reduction)
+        self._reference = SourceReader(slide, level, reduction)
 
     def _decode(self, box: Box) -> np.ndarray:
         if not box.is_inside(self.level.width, self.level.height):
