@@ -21,7 +21,7 @@ ENV PATH=/opt/cdnet/bin:/usr/local/nvidia/bin:$PATH \
 # The dependencies have a layer of their own, so a change to cdnet pushes and pulls only a few megabytes.
 WORKDIR /src
 COPY pyproject.toml constraints.txt README.md ./
-RUN pip install --no-cache-dir --constraint constraints.txt '.[cuda13,transformers]'
+RUN pip install --no-cache-dir --constraint constraints.txt '.[cuda13,czi,transformers]'
 
 COPY components components
 COPY pipelines pipelines

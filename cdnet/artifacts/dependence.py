@@ -64,7 +64,9 @@ def _measure(run: Run, encoder: StoredEncoder, chosen: Sequence[TiledSlide]) -> 
         with SlideCache(run.settings.storage) as cache, cache.whole(tiled.slide) as path:
             try:
                 if path and is_unchanged(tiled.slide):
-                    batches.append(torch.cat(list(read_tiles(path, xy, mpp=tiled.facts["mpp"]))))
+                    batches.append(
+                        torch.cat(list(read_tiles(path, xy, mpp=tiled.facts["mpp"], apply_icc=tiled.apply_icc)))
+                    )
             except Refusal:  # A damaged tile is no reason to lose the report.
                 continue
     tiles = sum(map(len, batches))

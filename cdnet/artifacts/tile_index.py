@@ -33,7 +33,12 @@ def stored(run: Run, slides: Sequence[PlannedSlide]) -> list[TiledSlide]:
         if output:
             run.indices[name] = output
     outputs = map(run.indices.get, keys)
-    return [TiledSlide(slide, output.facts, output) for slide, output in zip(slides, outputs, strict=True) if output]
+    apply_icc = run.settings.tiling.apply_icc
+    return [
+        TiledSlide(slide, output.facts, output, apply_icc)
+        for slide, output in zip(slides, outputs, strict=True)
+        if output
+    ]
 
 
 def missing(run: Run, slides: Sequence[PlannedSlide]) -> list[PlannedSlide]:
@@ -51,7 +56,7 @@ def usable(run: Run, slides: Sequence[PlannedSlide]) -> list[TiledSlide]:
 
 def facts_of(index: TileIndex) -> dict[str, Any]:
     """Returns what the manifest records, so that later stages can plan without reading the index."""
-    names = "status", "reason", "mpp", "mpp_source", "note", "size", "n_inked", "bounds"
+    names = "status", "reason", "mpp", "mpp_source", "note", "size", "n_inked", "bounds", "has_icc_profile"
     facts = {name: getattr(index, name) for name in names}
     corners = hashlib.sha256(index.xy.astype("<i8").tobytes()).hexdigest()
     # Packs are reused wherever the grid is the same, and other levels give other pixels at the same corners.

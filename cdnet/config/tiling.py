@@ -10,8 +10,8 @@ from cdnet.config.section import Section
 class TilingSettings(Section):
     """The settings that change which tiles and patches a slide gives."""
 
-    READ_TIME: ClassVar[set[str]] = {"patch_px", "overlap"}
-    """These take effect when a slide is embedded, so they do not change its tile index."""
+    READ_TIME: ClassVar[set[str]] = {"patch_px", "overlap", "apply_icc"}
+    """These take effect when a slide's tiles are read, so they do not change its tile index."""
 
     mpp: float | None = Field(None, gt=0)
     """µm per level-0 pixel for slides that state no scale. The sheet's `mpp` column overrides any slide's."""
@@ -30,6 +30,9 @@ class TilingSettings(Section):
 
     overlap: float = Field(0.0, ge=0, le=0.9)
     """The fraction of a patch's side that it shares with its neighbour. It needs a published encoder."""
+
+    apply_icc: bool = False
+    """Convert each slide's colours from its ICC profile to sRGB. A slide with no profile is read as it is."""
 
     def for_index(self) -> dict[str, Any]:
         """Returns the settings that decide a slide's tile index."""

@@ -25,6 +25,8 @@ class TiledSlide:
     facts: dict[str, Any]
     output: Output | None = None
     """The stored index. A dry run stores none."""
+    apply_icc: bool = False
+    """The setting `tiling.apply_icc`."""
 
     @property
     def slide_id(self) -> str:
@@ -37,7 +39,7 @@ class TiledSlide:
     @property
     def identity(self) -> list[str]:
         """All that decides its tiles' pixels."""
-        return [self.slide_id, self.slide.content, self.facts["grid"]]
+        return [self.slide_id, self.slide.content, self.facts["grid"], *(["sRGB"] if self.apply_icc else [])]
 
     def corners(self) -> np.ndarray:
         """Returns the tiles' level-0 corners, (N, 2)."""

@@ -67,7 +67,8 @@ def _latest(run: Run) -> tuple[str, set[_Tissue]] | None:
 
 
 def _recipe(plan: Plan) -> object:
-    return plan.project, plan.settings.pretrain.recipe(), plan.settings.tiling.for_index()
+    tiling = plan.settings.tiling
+    return plan.project, plan.settings.pretrain.recipe(), tiling.for_index(), tiling.apply_icc
 
 
 def _targets(plan: Plan) -> set[str]:

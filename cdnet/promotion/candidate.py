@@ -47,7 +47,8 @@ class Candidate:
         # A setting that is at its default is left out, unless fingerprints have always had it.
         settings = card.mil.model_dump(include=_ALWAYS_IN_FINGERPRINTS) | card.mil.model_dump(exclude_defaults=True)
         settings |= card.model_dump(include={"task_settings", "covariates"}, exclude_defaults=True)
-        return digest(card.encoder, card.tiling, settings, self._cases(tested=False))
+        tiling = card.tiling and card.tiling.for_index() | card.tiling.model_dump(exclude_defaults=True)
+        return digest(card.encoder, tiling, settings, self._cases(tested=False))
 
     @property
     def test_fingerprint(self) -> str:

@@ -95,7 +95,7 @@ def read_into(
                 if slide.path:
                     order = orders[slide.number]
                     readable.append(slide)
-                    jobs.append(ReadJob(slide.path, order.xy, order.size, order.levels))
+                    jobs.append(ReadJob(slide.path, order.xy, order.size, order.levels, order.tiled.apply_icc))
                 else:
                     cache.release(slide.folder)
                     writers.end(slide, SlideEnd(slide.number, 0, CHANGED, ""))

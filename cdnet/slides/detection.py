@@ -70,6 +70,7 @@ def read_mask_input(job: IndexJob, choice: str, threads: int) -> MaskInput | Til
         with Slide(job.path) as slide, thread_pool(threads) as pool:
             bounds = slide.bounds
             index = replace(index, width=slide.width, height=slide.height, bounds=(*bounds,))
+            index = replace(index, has_icc_profile=bool(slide.source.icc_profile()))
             if slide.has_corrected_levels:
                 in_use = tuple((level.index, level.downsample) for level in slide.levels)
                 index = replace(index, corrected_levels=in_use)

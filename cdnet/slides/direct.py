@@ -25,12 +25,18 @@ if TYPE_CHECKING:
 
 
 def read_tiles(
-    path: str | os.PathLike[str], xy: ArrayLike, *, mpp: float | None = None, batch_size: int = 8
+    path: str | os.PathLike[str],
+    xy: ArrayLike,
+    *,
+    mpp: float | None = None,
+    batch_size: int = 8,
+    apply_icc: bool = False,
 ) -> Iterator[torch.Tensor]:
     """Yields the 448 µm tiles at the level-0 corners `xy` (N, 2), in order, as uint8 CPU tensors (B, 3, 896, 896).
 
-    `mpp` overrides the slide's µm per pixel. The caller may keep the batches. Raises `Refusal` for an unreadable
-    slide, an unknown scale, a tile that lies off the slide and a tile that touches damaged data.
+    `mpp` overrides the slide's µm per pixel, and `apply_icc` converts from its ICC profile, if it has one, to sRGB.
+    The caller may keep the batches. Raises `Refusal` for an unreadable slide, an unknown scale, a tile that lies
+    off the slide and a tile that touches damaged data.
     """
     import torch
 
@@ -41,7 +47,7 @@ def read_tiles(
     try:
         # Threads suffice, since the decoders release the GIL. They start at once, and share one cache.
         with Slide(os.fspath(path), lazy=True) as slide, thread_pool(cores) as pool:
-            tiles = TileReader(slide, find_scale(slide.properties, mpp).tile_size)
+            tiles = TileReader(slide, find_scale(slide.properties, mpp).tile_size, apply_icc=apply_icc)
             off = ((corners <= -tiles.size) | (corners >= (slide.width, slide.height))).any(axis=1)
             if off.any():
                 corner = tuple(corners[off][0].tolist())

@@ -1,7 +1,7 @@
 """The directories of a TIFF or BigTIFF file, whose values stay on disk until they are asked for.
 
-tifffile is kept for the files that need it. It follows a loop of directories for ever, and holds each table of tiles as Python
-integers, which for the largest slides is 350 MB in every process.
+tifffile is kept for the files that need it. It follows a loop of directories for ever, and holds each table of tiles
+as Python integers, which for the largest slides is 350 MB in every process.
 """
 
 import os
@@ -30,6 +30,7 @@ class Tag(IntEnum):
     COMPRESSION = 259
     PHOTOMETRIC = 262
     DESCRIPTION = 270
+    STRIP_OFFSETS = 273
     SAMPLES_PER_PIXEL = 277
     PLANAR_CONFIGURATION = 284
     SOFTWARE = 305

@@ -61,6 +61,7 @@ class TileIndex:
     """The width of the level that a partial copy lacks, if tiling failed only for that reason."""
     corrected_levels: tuple[tuple[int, float], ...] = ()
     """The number and downsample of each level in use, if they are not what OpenSlide reports."""
+    has_icc_profile: bool = False
 
 
 class LevelRule(NamedTuple):
@@ -82,6 +83,7 @@ class TileSource(NamedTuple):
     px: int = TILE_PX
     levels: LevelRule | None = None
     """By default, the coarsest level that has `px` pixels along a tile."""
+    apply_icc: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,10 @@ class ReadJob:
     xy: np.ndarray
     size: int
     levels: LevelRule | None = None
+    apply_icc: bool = False
 
     def source(self, px: int) -> TileSource:
-        return TileSource(self.path, self.size, px, self.levels)
+        return TileSource(self.path, self.size, px, self.levels, self.apply_icc)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Which of the levels that a file lists show the slide, and by how much each is really shrunk.
 
-Most formats leave a level's downsample to be taken from its size. That is wrong for a level that is padded to whole stored tiles,
-and for a label or another focal plane that is listed as a level.
+Most formats leave a level's downsample to be taken from its size. That is wrong for a level that is padded to whole
+stored tiles, and for a label or another focal plane that is listed as a level.
 """
 
 import math

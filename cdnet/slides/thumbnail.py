@@ -22,12 +22,16 @@ class Thumbnails:
     """The RGB pixels of each requested tile, under the caller's key. Damaged tiles are left out."""
 
 
-def read_thumbnails(path: str, corners: dict[int, tuple[int, int]], size: int, choice: str) -> Thumbnails:
+def read_thumbnails(
+    path: str, corners: dict[int, tuple[int, int]], size: int, choice: str, apply_icc: bool = False
+) -> Thumbnails:
     """Reads the overview, and the tile at each corner. `corners` and `size` are in level-0 pixels."""
     with Slide(path) as slide, thread_pool(1) as pool:
         step = max(1, slide.bounds.width / _OVERVIEW_PX, slide.bounds.height / _OVERVIEW_PX)
         overview = Overview(slide, step, choice, pool)
-        reader = TileReader(slide, size, choice)
+        reader = TileReader(slide, size, choice, apply_icc=apply_icc)
+        if reader.to_srgb:
+            reader.to_srgb.convert(overview.pixels)
         squares = {}
         for key, (x, y) in corners.items():
             pixels = np.empty(TILE_SHAPE, np.uint8)

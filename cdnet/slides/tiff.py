@@ -110,11 +110,14 @@ def full_resolution_pages(path: str) -> list[tuple[int, int]]:
 
 
 def is_cut_short(path: str) -> bool:
-    """Returns whether the file is a TIFF whose directories, or their values, lie past its end."""
+    """Returns whether the file is a TIFF whose directories, tiles or strips lie past its end."""
     try:
         with Path(path).open("rb") as file:
-            fields = [field for page in directories(file) for field in page.fields.values()]
-            return max((field.start + field.length for field in fields), default=0) > file.seek(0, os.SEEK_END)
+            ends = [0]
+            for page in directories(file):
+                ends += [field.start + field.length for field in page.fields.values()]
+                ends += [page.numbers(tag).max() for tag in {Tag.TILE_OFFSETS, Tag.STRIP_OFFSETS} & page.fields.keys()]
+            return max(ends) > file.seek(0, os.SEEK_END)
     except (Malformed, OSError) as error:
         return isinstance(error, PastTheEnd)
 

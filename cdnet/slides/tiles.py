@@ -8,6 +8,7 @@ from itertools import count, pairwise
 import numpy as np
 
 from cdnet.geometry import TILE_PX
+from cdnet.slides.colour import ToSrgb
 from cdnet.slides.jobs import LevelRule, TileSource
 from cdnet.slides.levels import choose_level
 from cdnet.slides.readers.base import Damaged
@@ -24,7 +25,13 @@ class TileReader:
     """Turns squares of `size` level-0 pixels into tiles of `px`. Several threads may use it at once."""
 
     def __init__(
-        self, slide: Slide, size: int, choice: str = "auto", px: int = TILE_PX, levels: LevelRule | None = None
+        self,
+        slide: Slide,
+        size: int,
+        choice: str = "auto",
+        px: int = TILE_PX,
+        levels: LevelRule | None = None,
+        apply_icc: bool = False,
     ) -> None:
         step = size / px
         self.size = size
@@ -32,6 +39,7 @@ class TileReader:
         level = choose_level(slide, levels, choice) if levels else best_level(slide, step)
         self.reader = open_reader(slide, level, step, choice)
         self.ratio = step / self.reader.step
+        self.to_srgb = ToSrgb.of(slide) if apply_icc else None
 
     def expect(self, xy: np.ndarray, shared: SharedTileCache | None = None) -> None:
         """Declares which tiles will be read, so that the reader caches only the stored tiles that they share."""
@@ -56,6 +64,8 @@ class TileReader:
             is_last = next(finished) == len(cuts)
             if is_last and not is_exact:
                 resample(pixels, start, self.ratio, out)
+            if is_last and self.to_srgb:
+                self.to_srgb.convert(out)
 
         return [partial(read_strip, top, bottom) for top, bottom in pairwise([0, *cuts, box.height])]
 
@@ -63,7 +73,7 @@ class TileReader:
 @lru_cache(maxsize=1)
 def current_reader(source: TileSource, choice: str = "auto") -> TileReader:
     """Returns a slide's reader in a worker process, which keeps one slide open at a time."""
-    return TileReader(Slide(source.path, lazy=True), source.size, choice, source.px, source.levels)
+    return TileReader(Slide(source.path, lazy=True), source.size, choice, source.px, source.levels, source.apply_icc)
 
 
 def close_reader() -> None:

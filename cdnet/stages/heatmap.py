@@ -155,7 +155,9 @@ def _draw(run: Run, maps: Maps, cache: SlideCache, workers: Workers, job: _MapJo
             with cache.whole(job.slide) as path:
                 if not (path and is_unchanged(job.slide)):
                     raise TaskFailed(CHANGED)
-                seen = workers.call(read_thumbnails, path, corners, patches.size, run.settings.reading.reader)
+                reader = run.settings.reading.reader
+                apply_icc = (features_of(run).tiling or run.settings.tiling).apply_icc
+                seen = workers.call(read_thumbnails, path, corners, patches.size, reader, apply_icc)
         except TaskFailed as failure:
             run.warn(f"{job.slide_id} has no top tiles: {failure}")
     if not seen:

@@ -10,7 +10,7 @@ from cdnet.graph.results import TaskResult
 from cdnet.graph.run import Run
 from cdnet.graph.stage import Folder, Stage
 from cdnet.graph.tiled_slide import TiledSlide
-from cdnet.wording import count
+from cdnet.wording import count, examples
 
 
 class SurveyStage(Stage[SlideTable]):
@@ -31,5 +31,9 @@ def describe_tiling(run: Run, slides: Sequence[TiledSlide], failures: Mapping[st
     empty = {tiled.slide_id: tiled.facts["reason"] for tiled in slides if not tiled.n_tiles}
     warn_of_slides(run, failures, "failed", table)
     warn_of_slides(run, empty, "is empty", table)
+    if plain := [tiled.slide_id for tiled in slides if tiled.apply_icc and not tiled.facts["has_icc_profile"]]:
+        run.warn(
+            f"tiling.apply_icc leaves {count(len(plain), 'slide')} with no ICC profile unchanged: {examples(plain)}"
+        )
     tiles = count(sum(tiled.n_tiles for tiled in slides), "tile")
     run.note(f"{tiles} on {count(len(slides) - len(empty), 'slide')}; {len(empty):,} empty, {len(failures):,} failed.")

@@ -60,7 +60,7 @@ def tile_in_memory(run: Run) -> tuple[list[TiledSlide], dict[str, str]]:
     tiled = tile_index.stored(run, run.plan.slides)
 
     def keep(slide: PlannedSlide, index: TileIndex) -> None:
-        tiled.append(TiledSlide(slide, tile_index.facts_of(index)))
+        tiled.append(TiledSlide(slide, tile_index.facts_of(index), apply_icc=run.settings.tiling.apply_icc))
 
     failures = _index_slides(run, tile_index.missing(run, run.plan.slides), keep)
     return sorted(tiled, key=lambda found: found.slide_id), failures

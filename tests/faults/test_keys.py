@@ -27,7 +27,7 @@ CHANGES = {
         tiling.mpp=0.45 tiling.min_tissue=0.3 tiling.max_ink=0.1 tiling.coloured_ink=false cohort.regions={regions}
     """,
     "pack": """
-        pretrain.tiles_per_slide=1 pretrain.pack_quality=80 split.test_fraction=0.5
+        pretrain.tiles_per_slide=1 pretrain.pack_quality=80 split.test_fraction=0.5 tiling.apply_icc=true
         split.by=site,cohort.site_column=clinic split.seed=1 split.outer_folds=2 cohort.split_column=side
     """,
     "encoder": """

@@ -87,7 +87,9 @@ def test_the_declared_dependencies_are_the_imported_ones():
             known = [name for start, name in PROVIDERS.items() if f"{module}.".startswith(f"{start}.")]
             needed.add(canonicalize_name((known or installed[top])[0]))
     extras = PROJECT["optional-dependencies"]
-    assert needed | LOADED == names([*PROJECT["dependencies"], *extras["cuda13"], *extras["transformers"]])
+    assert needed | LOADED == names(
+        [*PROJECT["dependencies"], *extras["cuda13"], *extras["czi"], *extras["transformers"]]
+    )
     assert not [name for name in names(PROJECT["dependencies"]) if name.startswith(("nvidia", "cu", "triton"))]
 
 

@@ -117,7 +117,7 @@ class GpuDecoding:
         if encoding is None:
             compute.fall_back(
                 "The CPU reads some slides, because the GPU decodes only JPEG and JPEG 2000 TIFFs, "
-                "in tiles of a moderate size."
+                "in tiles of a moderate size, and applies no ICC profile."
             )
             return None
         if encoding not in self._by_encoding:

@@ -83,7 +83,10 @@ class Encoding:
 
 def encoding_of(source: TileSource) -> Encoding | None:
     """Returns a slide's encoding, or None if no GPU decoder reads the slide."""
-    reader = current_reader(source).reader
+    tiles = current_reader(source)
+    reader = tiles.reader
+    if tiles.to_srgb:
+        return None
     if not isinstance(reader, ReducedReader) or source.size / reader.level.downsample > _LARGEST_TILE_PX:
         return None
     stored = reader.stored

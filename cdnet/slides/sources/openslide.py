@@ -70,8 +70,8 @@ class OpenSlideSource(SlideSource):
                 self.handle = fresh
 
     def icc_profile(self) -> bytes | None:
-        # `color_profile` would parse the profile, and a damaged one is better reported by the code that applies it.
-        return self.handle._profile
+        # Every region carries the profile's bytes. `color_profile` would parse them, and fail on a damaged one.
+        return self.handle.read_region((0, 0), 0, (0, 0)).info.get("icc_profile")
 
     def close(self) -> None:
         if "handle" in vars(self):

@@ -113,7 +113,8 @@ class _Frames:
         pixels = np.empty(shape, np.uint8)  # Given this, a decoder rejects a frame that declares another size.
         try:
             if self._syntax == uid.JPEGBaseline8Bit:
-                colours = "YCBCR" if self._is_ycbcr else "RGB"
+                # Converters tag Aperio's RGB tiles as YBR_FULL, so a frame's own markers come first there.
+                colours = None if self._is_ycbcr else "RGB"
                 return imagecodecs.jpeg8_decode(data, colorspace=colours, outcolorspace="RGB", out=pixels)
             if self._syntax not in _UNCOMPRESSED:
                 imagecodecs.jpeg2k_decode(data, out=pixels)
