@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import openslide
 
+from cdnet.slides.sources.base import stated
 from cdnet.slides.tiff import StoredTiles
 
 
@@ -25,22 +26,23 @@ def aperio_header(pages: Sequence[StoredTiles]) -> SlideHeader | None:
 
     This is quicker than OpenSlide, which hashes a whole level when it opens a slide.
     """
-    if not pages or not pages[0].description.startswith("Aperio"):
+    properties = aperio_properties(pages[0].description) if pages else None
+    if not properties:
         return None
     full = pages[0]
-    mpp = _aperio_value(full.description, "MPP")
-    power = _aperio_value(full.description, "AppMag")
-    if not (re.fullmatch(r"[0-9]{1,3}\.[0-9]+", mpp) and re.fullmatch("[0-9]{1,3}", power)):
-        return None
-    properties = {
-        "openslide.vendor": "aperio",
-        "openslide.mpp-x": mpp,
-        "openslide.mpp-y": mpp,
-        "openslide.objective-power": power,
-    }
     dimensions = [(page.width, page.height) for page in pages]
     downsamples = [(full.width / width + full.height / height) / 2 for width, height in dimensions]
     return SlideHeader(properties, dimensions, downsamples)
+
+
+def aperio_properties(description: str) -> dict[str, str] | None:
+    """Returns the scale in an ordinary description by Aperio's software, or None for any other description."""
+    mpp = _aperio_value(description, "MPP")
+    power = _aperio_value(description, "AppMag")
+    is_ordinary = re.fullmatch(r"[0-9]{1,3}\.[0-9]+", mpp) and re.fullmatch("[0-9]{1,3}", power)
+    if not (description.startswith("Aperio") and is_ordinary):
+        return None
+    return stated("aperio", float(mpp), float(mpp), float(power))
 
 
 def _aperio_value(description: str, name: str) -> str:

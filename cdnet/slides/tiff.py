@@ -128,16 +128,13 @@ def suits_openslide(found: list[Directory]) -> bool:
         return False
     first = found[0]
     description = first.text(Tag.DESCRIPTION).rstrip()
+    compression = first.number(Tag.COMPRESSION, 1)
     if description.startswith("Aperio"):
-        return True
+        return compression in (*_OPENSLIDE_COMPRESSIONS, JPEG2000_YCBCR, JPEG2000_RGB)
     has_own_metadata = description.endswith("OME>") or description.startswith("ImageJ=")
     if has_own_metadata or first.text(Tag.SOFTWARE).startswith("PerkinElmer-QPI"):
         return False
-    return (
-        _is_rgb8(first)
-        and first.number(Tag.COMPRESSION, 1) in _OPENSLIDE_COMPRESSIONS
-        and Tag.SUB_DIRECTORIES not in first.fields
-    )
+    return _is_rgb8(first) and compression in _OPENSLIDE_COMPRESSIONS and Tag.SUB_DIRECTORIES not in first.fields
 
 
 def _is_rgb8(page: Directory) -> bool:

@@ -79,6 +79,7 @@ LOSSLESS = {
     "alpha.tif": tiff(TRANSPARENT, extrasamples=["unassalpha"], **TILED),
     "cmyk.tif": tiff(np.dstack([~PICTURE, 0 * PICTURE[..., 0]]), photometric="separated"),
     "imagej.tif": tiff(imagej=True, resolution=(1, 1), resolutionunit=None, metadata={"unit": "um"}),
+    "imagescope.tif": tiff(description="Aperio Image Library|AppMag = 10|MPP = 1.0", resolution=(72, 72)),
     "channels.ome.tif": ome(as_channels=True),
     "bgr.ome.tif": ome(PICTURE[..., ::-1].copy(), as_channels=True, metadata=BGR_NAMES, compression="zstd"),
     "12-bit.ome.tif": ome(TWELVE_BIT, metadata={"SignificantBits": 12}),
@@ -137,6 +138,23 @@ def test_the_fast_readers_take_an_ome_pyramid(tmp_path, options, reader, method)
     with tifffile.TiffFile(source.path) as file:
         assert encoding_of(source)
         assert plan_chunk(source, np.array([(448, 0)]), method).directory_offset == file.pages[0].subifds[0]
+
+
+def test_cropped_stored_tiles_are_not_taken_for_damage(tmp_path):
+    corners = [(x, y) for y in range(0, 456, 128) for x in range(0, 904, 128)]
+    tiles = (imagecodecs.jpeg8_encode(PICTURE[y : y + 128, x : x + 128].copy(), 95) for x, y in corners)
+    path = write_tiff(tmp_path / "a.ome.tif", tiles, shape=PICTURE.shape, dtype="u1", metadata={}, **JPEG, **TILED)
+    with Slide(path) as slide, pytest.warns(UserWarning, match="tifffile reads some slides.*cropped"):
+        assert error(open_reader(slide, slide.levels[0], 1).read(Box(0, 0, 904, 456)), PICTURE) < 1.5
+
+
+@pytest.mark.parametrize("subifds", [None, 1])
+def test_a_much_smaller_level_is_found(tmp_path, subifds):
+    with tifffile.TiffWriter(path := tmp_path / "a.tif") as file:
+        file.write(PICTURE, subifds=subifds, compression="zstd", **TILED)
+        file.write(shrunk(PICTURE, 8), subfiletype=1, compression="zstd", **TILED)
+    with Slide(str(path)) as slide:
+        assert [level.downsample for level in slide.levels] == [1, 8]
 
 
 @pytest.mark.parametrize(("size", "unit", "mpp"), [(500, "nm", 0.5), (0.001, "mm", 1), (1, "pixel", None)])

@@ -23,6 +23,7 @@ from cdnet.slides.slide import Slide
 from cdnet.slides.tiff import stored_levels
 from cdnet.slides.tiles import TILE_SHAPE, TileReader, current_reader
 from tests.slides.drawing import index, texture, write_slide
+from tests.slides.writers import planes, write_tiff
 
 KINDS = {"jpeg": {}, "jpeg-rgb": {"aperio": False}, "33005": {}, "33003": {}}
 EDGE_VALUES = st.sampled_from([0, 1, 2, 3, 6, 7, 16, 17, 255, 256, 257, 322, 4096, 33003, 65535, 2**31 - 1, 2**32 - 1])
@@ -33,6 +34,19 @@ def intact(tmp_path_factory):
     folder, picture = tmp_path_factory.mktemp("intact"), texture(400, 300)
     paths = [write_slide(folder / c, picture, 0.25, 40, c, (1, 4), 128, **more) for c, more in KINDS.items()]
     return {codec: Path(path).read_bytes() for codec, path in zip(KINDS, paths, strict=True)}
+
+
+@pytest.fixture(scope="module")
+def layouts(path):
+    picture = texture(100, 70)
+    kinds = [
+        (picture, {"compression": "lzw", "rowsperstrip": 16, "predictor": True}),
+        (picture.astype(np.uint16) * 257, {"rowsperstrip": 16}),
+        (planes(picture), {"planarconfig": "separate", "compression": "zstd", "tile": (32, 32)}),
+        (picture, {"compression": "jpeg", "tile": (32, 32), "ome": True, "metadata": {}}),
+        (picture[..., 0], {"photometric": "palette", "colormap": np.full((3, 256), 60_000, np.uint16)}),
+    ]
+    return [Path(write_tiff(path, pixels, **options)).read_bytes() for pixels, options in kinds]
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +118,17 @@ def test_a_damaged_directory_never_gives_other_pixels_than_openslides(intact, pa
     assert index(path).status in ("ok", "empty", "failed")
     assert len(ranged._levels(FetchedObject(data))) <= 2
     planned(path)
+
+
+@pytest.mark.slow
+@settings(max_examples=1500)
+@given(st.data(), st.sampled_from([0, 2, 4, 8]), EDGE_VALUES)
+def test_a_damaged_tiff_of_another_layout_is_read_or_refused(layouts, path, data, part, value):
+    whole = data.draw(st.sampled_from(layouts))
+    directory = directories(io.BytesIO(whole))[0]
+    entry = directory.offset + 2 + 12 * data.draw(st.integers(0, len(directory.fields)))
+    path.write_bytes(changed(whole, entry + part, value, 2 if part < 4 else 4))
+    assert index(path).status in ("ok", "empty", "failed")
 
 
 def test_a_loop_of_directories_is_refused(intact, path):

@@ -85,10 +85,10 @@ def dicom_level(path, side):
 
 LARGE = {
     "pyramid.ome.tif": (lambda path: ome_pyramid(path, 100_000), 400),
-    "strips.tif": (lambda path: strips(path, 30_000, 16, "zstd"), 500),
+    "strips.tif": (lambda path: strips(path, 30_000, 16, "zstd"), 700),
     "one-raw-strip.tif": (lambda path: one_raw_strip(path, 30_000), 500),
-    "one-strip.tif": (lambda path: strips(path, 12_800, 12_800, "zstd"), 1300),
-    "picture.png": (lambda path: write_picture(path, tissue(11_000, 11_000), compress_level=1), 1300),
+    "one-strip.tif": (lambda path: strips(path, 12_800, 12_800, "zstd"), 1200),
+    "picture.png": (lambda path: write_picture(path, tissue(11_000, 11_000), compress_level=1), 800),
     "mosaic.czi": (lambda path: czi_mosaic(path, 20_000), 500),
     "level.dcm": (lambda path: dicom_level(path, 30_000), 400),
 }

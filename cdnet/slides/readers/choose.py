@@ -53,7 +53,9 @@ def _compare_with_source(reader: Reader) -> None:
     """Raises `Unsupported` unless one stored tile matches, because decoders can give wrong colours with no error."""
     stored = reader.level.stored
     assert stored
-    if isinstance(reader, ReducedReader) and isinstance(reader.codec, Jpeg) and reader.slide.vendor == "aperio":
+    if reader.slide.source.name != "openslide":
+        _require_whole_edge_tiles(reader)
+    elif isinstance(reader, ReducedReader) and isinstance(reader.codec, Jpeg) and reader.slide.vendor == "aperio":
         # OpenSlide runs the same library on the same bytes, so it is enough to check the tiles' headers.
         tiles = (reader.slide.stored_bytes(stored, *cell) for cell in stored.samples())
         if all(map(reader.codec.has_right_colours, tiles)):
@@ -70,3 +72,15 @@ def _compare_with_source(reader: Reader) -> None:
             if same_picture(ours, reference.read(box)):
                 return
     raise Unsupported("its pixels differ from the reference's")
+
+
+def _require_whole_edge_tiles(reader: Reader) -> None:
+    """Raises `Unsupported` if only the source can read the last stored tile. Some writers crop those at the edge."""
+    level = reader.level
+    x, y = level.width - 1, level.height - 1
+    try:
+        reader.read(Box(x // reader.reduction, y // reader.reduction, 1, 1))
+    except Damaged as error:
+        with suppress(Damaged):
+            reader.slide.source.read(level, Box(x, y, 1, 1))
+            raise Unsupported("the stored tiles at the edge are cropped") from error

@@ -36,7 +36,7 @@ def on_white(colours: np.ndarray, alpha: np.ndarray, is_premultiplied: bool = Fa
     opacity = cv2.cvtColor(alpha, cv2.COLOR_GRAY2RGB)
     if not is_premultiplied:
         colours = cv2.multiply(colours, opacity, scale=1 / WHITE)
-    return cv2.add(colours, ~opacity)
+    return cv2.add(colours, WHITE - opacity)
 
 
 def from_ycbcr(pixels: np.ndarray) -> np.ndarray:

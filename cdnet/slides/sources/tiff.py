@@ -16,7 +16,7 @@ def open_source(path: str, lazy: bool) -> SlideSource:
             is_ordinary = suits_openslide(directories(file))
     except Malformed:
         return OpenSlideSource(path, lazy)  # tifffile would follow a loop of directories for ever.
-    if is_ordinary or openslide.OpenSlide.detect_format(path) not in (None, "generic-tiff"):
+    if is_ordinary or openslide.OpenSlide.detect_format(path) not in (None, "aperio", "generic-tiff"):
         return OpenSlideSource(path, lazy)
 
     from cdnet.slides.sources.tifffile import TifffileSource  # Every worker would otherwise wait for tifffile to load.

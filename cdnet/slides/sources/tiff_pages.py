@@ -161,12 +161,12 @@ class TiffPages:
         colours = np.ascontiguousarray(pixels[..., : self._n_colours])
         photometric = self._key.photometric
         if photometric == PHOTOMETRIC.MINISWHITE:
-            colours = ~colours
+            colours = WHITE - colours
         if self._n_colours == 1:
             colours = cv2.cvtColor(colours, cv2.COLOR_GRAY2RGB)
         elif photometric == PHOTOMETRIC.SEPARATED:
             black = cv2.cvtColor(colours[..., 3], cv2.COLOR_GRAY2RGB)
-            colours = cv2.multiply(~colours[..., :3], ~black, scale=1 / WHITE)
+            colours = cv2.multiply(WHITE - colours[..., :3], WHITE - black, scale=1 / WHITE)
         elif photometric == PHOTOMETRIC.YCBCR and (self._is_raw or self._interleaved != 3):
             colours = samples.from_ycbcr(colours)
         if self._alpha is None:

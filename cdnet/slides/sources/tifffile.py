@@ -9,6 +9,7 @@ from typing import Any
 import tifffile
 
 from cdnet.errors import Refusal
+from cdnet.slides.header import aperio_properties
 from cdnet.slides.pyramid import UNEXPLAINED_PAGES, listed_level, refuse_several_images, true_levels
 from cdnet.slides.sources.base import Level, not_bright_field, parsing, several, stated
 from cdnet.slides.sources.blocks import CACHE_BYTES, BlockSource
@@ -99,7 +100,8 @@ def _pyramid(tiff: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> list[l
     if series.kind != "ome" and len(levels[0]) == 1:
         # tifffile lists only the levels that shrink by one small factor.
         known = {page.offset for [page] in levels}
-        for page in (*(tiff.pages.get(index) for index in range(len(tiff.pages))), *(series.keyframe.pages or ())):
+        candidates: list[Any] = [*tiff.pages, *(series.keyframe.pages or ())]
+        for page in candidates:
             if page.offset not in known and page.keyframe.is_reduced and page.keyframe.is_tiled:
                 levels.append([page])
     full, *smaller = levels
@@ -112,7 +114,7 @@ def _properties(tiff: tifffile.TiffFile, page: tifffile.TiffPage, ome: OmeImage 
         unit = _IMAGEJ_UNITS.get((tiff.imagej_metadata or {}).get("unit", ""), unit)
     across, down = (_pixel_size(page.tags.valueof(name), unit) for name in ("XResolution", "YResolution"))
     if not ome:
-        return stated("tiff", across, down)
+        return aperio_properties(page.description) or stated("tiff", across, down)
     if ome.across:
         across, down = ome.across, ome.down
     return stated("ome-tiff", across, down, ome.objective_power)
