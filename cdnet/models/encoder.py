@@ -123,10 +123,13 @@ def join_patches(features: Sequence[Tensor]) -> Tensor:
 
 
 def freeze_for_cpu(encoder: Encoder) -> Encoder:
-    """Speeds up the encoder's convolutional networks, in place. It then cannot be moved, trained or saved."""
-    for network in encoder.networks:
+    """Speeds up the encoder's published networks, in place. It then cannot be moved, trained or saved."""
+    for part, network in zip(encoder.description.parts, encoder.networks, strict=True):
         if isinstance(network, WrappedNetwork):
-            network.model = fold_batch_norms(network.model)
+            from cdnet.models.fast_vit import speed_up_vit  # It imports timm, which is slow and imports this module.
+
+            side = part.preprocessing.input_px
+            network.model = fold_batch_norms(speed_up_vit(network.model, side), side)
     return encoder
 
 

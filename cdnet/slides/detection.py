@@ -47,6 +47,8 @@ class MaskInput:
     glass: tuple[int, int, int]
     region: np.ndarray | None = None
     is_damaged: bool = False
+    drawn: Masks | None = None
+    """The masks from the slide's file in `cohort.masks`, which take the place of `find_tissue`."""
 
     def tissue_arguments(self, rules: Rules) -> tuple[np.ndarray, tuple[int, int, int], float, bool]:
         """Returns the arguments of `find_tissue`, without the backend."""
@@ -58,7 +60,7 @@ def index_slide(job: IndexJob, choice: str, threads: int, rules: Rules) -> TileI
     source = read_mask_input(job, choice, threads)
     if isinstance(source, TileIndex):
         return source
-    masks = find_tissue(*source.tissue_arguments(rules), cpu_backend())
+    masks = source.drawn or find_tissue(*source.tissue_arguments(rules), cpu_backend())
     return select_tiles(source, masks, rules)
 
 
@@ -86,18 +88,29 @@ def read_mask_input(job: IndexJob, choice: str, threads: int) -> MaskInput | Til
             overview = Overview(slide, size / mask_px / zoom, choice, pool, job.held_width)
 
         small = _without_zoom(overview.pixels, zoom)
-        region = None
-        if job.regions:
-            from cdnet.slides.regions import region_mask  # Every worker would otherwise wait for shapely to load.
-
-            region = region_mask(job.regions, size / mask_px, *small.shape[:2])
+        region, drawn = _read_annotations(job, size / mask_px, small, (bounds.x, bounds.y))
         index = replace(index, note="; ".join([*scale.notes, *overview.notes]) or None)
-        return MaskInput(index, overview.pixels, small, mask_px, glass_colour(small), region, overview.is_damaged)
+        glass = glass_colour(small)
+        return MaskInput(index, overview.pixels, small, mask_px, glass, region, overview.is_damaged, drawn)
     except LevelNotHeld as missing:
         return replace(index, wanted_width=missing.args[0])
     except Refusal as refusal:
         preview = draw_preview(overview.pixels) if overview else None
         return replace(index, reason=str(refusal), preview=preview)
+
+
+def _read_annotations(
+    job: IndexJob, step: float, small: np.ndarray, origin: tuple[int, int]
+) -> tuple[np.ndarray | None, Masks | None]:
+    """Returns the slide's regions and its drawn masks, at the size of `small`. Either is None if it has no file."""
+    if not (job.regions or job.mask):
+        return None, None
+    from cdnet.slides.regions import drawn_masks, region_mask  # Every worker would otherwise wait for shapely to load.
+
+    height, width, _ = small.shape
+    region = region_mask(job.regions, step, height, width, origin) if job.regions else None
+    drawn = drawn_masks(job.mask, step, height, width, origin) if job.mask else None
+    return region, drawn
 
 
 def _without_zoom(overview: np.ndarray, zoom: int) -> np.ndarray:
@@ -149,6 +162,8 @@ def select_tiles(source: MaskInput, masks: Masks, rules: Rules) -> TileIndex:
     elif tissue_share.any():
         most = tissue_share.max()
         reason = f"too little tissue: at most {most:.0%} of a tile (tiling.min_tissue is {rules.min_tissue:g})."
+    elif source.drawn and not masks.tissue.any():
+        reason = "its file in cohort.masks outlines no tissue."
     elif source.region is not None:
         reason = "no tissue found inside its regions."
     elif masks.tissue.any():

@@ -23,7 +23,9 @@ class IndexJob:
     mpp: float | None = None
     """A scale that overrides the slide's metadata."""
     regions: str | None = None
-    """A QuPath GeoJSON file. Only tissue inside its annotations counts."""
+    """A file of annotations. Only tissue inside them counts."""
+    mask: str | None = None
+    """A file of annotations that outline the tissue, which is then not detected."""
     held_width: int | None = None
     """If the file is a partial copy, the width of the largest level whose stored tiles it holds."""
     fallback_mpp: float | None = None
@@ -68,11 +70,11 @@ class LevelRule(NamedTuple):
     """Which pyramid levels may be read. A step is the side of a level's pixel."""
 
     step: float
-    """The largest step that is fine enough."""
+    """The step of the encoder's scale. Neither a level nor a decoder's own, crude reduction may go beyond it."""
     trusted_step: float
     """A level with a larger step than this is read only if it shows the same picture as a trusted one."""
     probes: tuple[tuple[int, int], ...] = ()
-    """Points in the tissue at which the two are compared."""
+    """Points at which the two are compared."""
 
 
 class TileSource(NamedTuple):

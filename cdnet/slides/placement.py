@@ -4,13 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cdnet.geometry import TILE_MPP, TileSpec
-from cdnet.slides.jobs import LevelRule
+from cdnet.geometry import TILE_UM, TileSpec
 from cdnet.slides.mask import SlideMask
 
 MAX_PLACES = 16_000_000
 """The most patches that a grid may have in a slide's scanned area, counting those on glass."""
-_PROBES = 3
 
 
 class TooManyPatches(Exception):
@@ -34,16 +32,6 @@ class Placement:
         tile, row, column = np.nonzero(chosen)
         return tile_xy[tile] + np.stack([self.offsets[column], self.offsets[row]], axis=1)
 
-    def level_rule(self, spec: TileSpec, mpp: float) -> LevelRule:
-        """Returns which levels the tiles may be read from, with a few places at which a level can be checked."""
-        step = spec.level_mpp / mpp
-        if not spec.checks_level or spec.level_mpp <= TILE_MPP or not len(self.xy):
-            return LevelRule(step, step)
-        corners = self.patch_corners(self.xy, self.kept)
-        chosen = np.unique((np.arange(_PROBES) * 2 + 1) * len(corners) // (2 * _PROBES))
-        centres = corners[chosen] + self.patch_size // 2
-        return LevelRule(step, TILE_MPP / mpp, tuple((x, y) for x, y in centres.tolist()))
-
 
 def standard_placement(xy: np.ndarray, size: int, kept: np.ndarray) -> Placement:
     """Returns the placement that a tile index records."""
@@ -56,8 +44,7 @@ def place(
 ) -> Placement:
     """Lays a grid on a slide, from the corner of its scanned area. Patches are a whole number of pixels apart."""
     left, top, width, height = bounds
-    patch_size = round(spec.patch_um / mpp)
-    stride = max(1, round(patch_size * (1 - spec.overlap)))
+    patch_size, stride = _size_and_stride(spec, mpp)
     # The last patch has its centre in the scanned area.
     ys, xs = (np.arange(0, side - patch_size / 2 + 0.5, stride) for side in (height, width))
     if len(xs) * len(ys) > MAX_PLACES:
@@ -78,6 +65,29 @@ def place(
     xy = np.argwhere(has_patches)[:, ::-1].astype(np.int64) * grid * stride + (left, top)
     offsets = np.arange(grid) * stride
     return Placement(xy, int(offsets[-1]) + patch_size, offsets, patch_size, by_tile[has_patches])
+
+
+def placement_of(corners: np.ndarray, spec: TileSpec, mpp: float, origin: tuple[int, int]) -> Placement:
+    """Returns the placement that keeps just these patches of a grid. `origin` is the corner of the scanned area."""
+    grid = spec.grid
+    patch_size, stride = _size_and_stride(spec, mpp)
+    tile_stride = round(TILE_UM / mpp) if spec.is_standard else grid * stride
+    cells, within = np.divmod(corners - origin, tile_stride)
+    cells, tiles = np.unique(cells[:, ::-1], axis=0, return_inverse=True)
+    xy = cells[:, ::-1] * tile_stride + origin
+    kept = np.zeros((len(xy), grid, grid), bool)
+    if spec.is_standard:
+        placement = standard_placement(xy, tile_stride, kept)
+    else:
+        placement = Placement(xy, (grid - 1) * stride + patch_size, np.arange(grid) * stride, patch_size, kept)
+    columns, rows = placement.offsets.searchsorted(within.T)
+    kept[tiles, rows, columns] = True
+    return placement
+
+
+def _size_and_stride(spec: TileSpec, mpp: float) -> tuple[int, int]:
+    size = round(spec.patch_um / mpp)
+    return size, max(1, round(size * (1 - spec.overlap)))
 
 
 def _means(values: np.ndarray, starts: np.ndarray, length: float) -> np.ndarray:

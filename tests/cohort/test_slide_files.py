@@ -8,6 +8,7 @@ from cdnet.graph.plan import PlannedSlide
 from cdnet.operations.cohort_check import check_cohort
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
+from cdnet.slide_io.annotation_files import files_by_slide
 from cdnet.slides import discover
 from tests.cohort.checking import check, column
 from tests.slides.test_discover import ids, touch
@@ -51,6 +52,14 @@ def test_slides_that_were_recorded_with_ome_in_their_ids_keep_their_split(tmp_pa
     assert {slide.slide_id: slide.case.side for slide in prepare(request, lambda _: None).plan.slides} == splits
     assert column(check_cohort(request, lambda _: None), "split") == splits
     assert Lineage.of(before).knows(PlannedSlide(slide_id="s0", content="another scan"))
+
+
+def test_regions_may_be_named_with_ome(tmp_path):
+    touch(tmp_path, "a.ome.tif", "a.ome.geojson", "b.svs", "b.ome.geojson")
+    assert files_by_slide(tmp_path, discover.find_slides([str(tmp_path)])) == {
+        "a": [tmp_path / "a.ome.geojson"],
+        "b": [],
+    }
 
 
 def test_pictures_alone_are_slides(tmp_path):
