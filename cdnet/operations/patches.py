@@ -79,6 +79,7 @@ def _from_slides(request: Request, listener: Listener, encoder: str | None, scal
             partial(tiled.placement, spec, tiling),
             tiled.facts["bounds"][:2],
             tiled.mask,
+            tiled.apply_icc,
         )
         for tiled in tile_index.usable(run, run.plan.slides)
     ]
@@ -108,7 +109,8 @@ def _from_features(request: Request, listener: Listener) -> _Selection:
         if slide.content == member.slide:
             row = rows[slide.slide_id]
             place = partial(_embedded_patches, features, slide.slide_id, spec, row["bounds"])
-            slides.append(SlidePatches(slide, member.mpp, place, row["bounds"][:2], partial(_mask, features, row)))
+            mask = partial(_mask, features, row)
+            slides.append(SlidePatches(slide, member.mpp, place, row["bounds"][:2], mask, features.tiling.apply_icc))
         else:
             failures[slide.slide_id] = slide.unreadable or f"{slide.path} is not the file that was embedded."
     return _Selection(run, spec, slides, failures)
@@ -117,7 +119,7 @@ def _from_features(request: Request, listener: Listener) -> _Selection:
 def _take_slides(run: Run, request: Request, paths: Mapping[str, str]) -> None:
     """Gives the plan the set's slides. `paths` says where they were, unless the request names some of them."""
     try:
-        found = inventory.find(request.slides or list(paths.values()), run.settings.storage)
+        found = inventory.find(request.slides or list(paths.values()), run.settings.storage, named=paths.values())
     except Refusal as refusal:
         if request.slides:
             raise

@@ -57,6 +57,7 @@ class SlidePatches(NamedTuple):
     origin: Sequence[int]
     """The corner of the scanned area."""
     mask: Callable[[], SlideMask | None]
+    apply_icc: bool = False
 
 
 class PictureFolder:
@@ -114,7 +115,7 @@ class PictureFolder:
     def _key(self, patches: SlidePatches, spec: TileSpec) -> str:
         placement = patches.place()
         corners = hashlib.sha256(placement.patch_corners(placement.xy, placement.kept).tobytes()).hexdigest()
-        return digest(patches.slide.content, patches.mpp, spec, corners, self._format.suffix)
+        return digest(patches.slide.content, patches.mpp, spec, corners, self._format.suffix, patches.apply_icc)
 
     def _write_table(self, draft: Path) -> int:
         """Joins the rows of every slide in the folder, also those of earlier exports. Returns their number."""
@@ -179,7 +180,7 @@ class _SlideWriter(NamedTuple):
             if not path:
                 raise SlideFault(CHANGED)
             levels = level_rule(self.spec, patches.mask(), patches.mpp, patches.origin)
-            job = ReadJob(path, placement.xy, placement.size, levels)
+            job = ReadJob(path, placement.xy, placement.size, levels, patches.apply_icc)
             for item in self.streamer.stream([job], self.spec.px):
                 if isinstance(item, SlideEnd):
                     end = item

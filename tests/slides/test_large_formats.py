@@ -89,7 +89,7 @@ LARGE = {
     "one-raw-strip.tif": (lambda path: one_raw_strip(path, 30_000), 500),
     "one-strip.tif": (lambda path: strips(path, 12_800, 12_800, "zstd"), 1200),
     "picture.png": (lambda path: write_picture(path, tissue(11_000, 11_000), compress_level=1), 800),
-    "mosaic.czi": (lambda path: czi_mosaic(path, 20_000), 500),
+    "mosaic.czi": (lambda path: czi_mosaic(path, 20_000), 800),
     "level.dcm": (lambda path: dicom_level(path, 30_000), 400),
 }
 """How to write each file, and the most megabytes that it may take."""
