@@ -32,7 +32,7 @@ class ImportedMaps:
         self._sheet_mpp = {slide.slide_id: slide.mpp for slide in run.plan.slides}
         paths = {name: run.plan.slide_paths[name] for name in slide_ids}
         present = sorted(set(filter(is_file, paths.values())))
-        found = inventory.find(present, run.settings.storage) if present else []
+        found = inventory.find(present, run.settings.storage, named=present) if present else []
         by_path = {slide.path: slide for slide in inventory.take(found, run, remember=True)}
         self.slides = {name: by_path[path] for name, path in paths.items() if path in by_path}
         """The slides whose files are still there."""

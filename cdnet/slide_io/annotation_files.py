@@ -9,6 +9,7 @@ from cdnet.errors import Refusal
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.run import Run
 from cdnet.slide_io.sources import FoundSlide
+from cdnet.slides.discover import OME
 from cdnet.slides.outlines import is_unedited
 from cdnet.store import uris
 from cdnet.store.keys import file_digest
@@ -47,7 +48,10 @@ def files_by_slide(folder: Path, slides: Sequence[FoundSlide | PlannedSlide]) ->
             by_name[normalize_name(path.stem)].add(path)
     found = {}
     for slide in slides:
-        names = slide.slide_id, uris.name(slide.path)  # QuPath may name an export with the image's extension.
+        file_name = uris.name(slide.path)
+        names = [slide.slide_id, file_name]  # QuPath may name an export with the image's extension.
+        if (stem := Path(file_name).stem).lower().endswith(OME):
+            names.append(stem)
         found[slide.slide_id] = sorted({file for name in names for file in by_name[normalize_name(name)]})
     return found
 
