@@ -60,12 +60,14 @@ class SlideView:
     """Reasons to doubt that the patches are drawn in the right places."""
 
     @classmethod
-    def read(cls, path: str, patches: PatchMap, most: int, workers: Workers, reader: str) -> Self:
+    def read(
+        cls, path: str, patches: PatchMap, most: int, workers: Workers, reader: str, apply_icc: bool = False
+    ) -> Self:
         """Reads the overview and up to `most` top patches, or raises `TaskFailed`."""
         from cdnet.slides.thumbnail import read_thumbnails
 
         corners = {row: patches.xy[row].tolist() for row in patches.top(most).tolist()}
-        seen = workers.call(read_thumbnails, path, corners, patches.size, reader)
+        seen = workers.call(read_thumbnails, path, corners, patches.size, reader, apply_icc)
         return cls(patches, seen.bounds, seen.overview, seen.squares)
 
 

@@ -3,7 +3,7 @@
 import errno
 import filecmp
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 
 from cdnet.config.storage import StorageSettings
@@ -26,15 +26,21 @@ _CHECKSUM_THREADS = 8
 
 
 def find(
-    places: Sequence[str], settings: StorageSettings, warn: Callable[[str], None] | None = None
+    places: Sequence[str],
+    settings: StorageSettings,
+    warn: Callable[[str], None] | None = None,
+    named: Collection[str] = (),
 ) -> list[FoundSlide]:
-    """Returns the slides in these files, folders and manifests. `warn` is told of unread files that might be slides."""
+    """Returns the slides in these files, folders and manifests. `warn` is told of unread files that might be slides.
+
+    Beside other slides, a plain picture is a slide only if its file is among `named`.
+    """
     sources = [uris.absolute(place) for place in places]
     # A remote cohort may be named slide by slide. Each takes a request, so they are looked up concurrently.
     single = list(filter(_is_one_remote_slide, sources))
     looked_up = dict(zip(single, map_concurrently(lambda uri: slides_in(uri, settings), single), strict=True))
     seen: list[str] = []
-    slides = gather(sources, lambda uri: looked_up.get(uri) or slides_in(uri, settings, seen))
+    slides = gather(sources, lambda uri: looked_up.get(uri) or slides_in(uri, settings, seen), named)
     if warn:
         for message in unread_files(seen, slides):
             warn(message)

@@ -113,7 +113,7 @@ def _slides_to_read(run: Run, maps: Maps) -> dict[str, PlannedSlide]:
     members = features_of(run).members
     paths = [run.plan.slide_paths.get(name, row["path"]) for name, row in maps.rows.items() if name in members]
     paths = list(compress(paths, map_concurrently(is_file, paths)))
-    files = inventory.find(paths, run.settings.storage) if paths else []
+    files = inventory.find(paths, run.settings.storage, named=paths) if paths else []
     now = {slide.content: slide for slide in inventory.take(files, run, remember=True)}
     if gone := [name for name, member in members.items() if member.slide not in now]:
         run.warn(f"These slides have moved or changed since they were embedded, so have no top tiles: {examples(gone)}")
@@ -162,8 +162,10 @@ def _view_of_own_features(
     patches = maps.patch_map(job.slide_id, job.predicted)
     if job.slide:
         try:
+            apply_icc = (features_of(run).tiling or run.settings.tiling).apply_icc
             with local_slide(cache, job.slide) as path:
-                return job, SlideView.read(path, patches, job.top_tiles, workers, run.settings.reading.reader)
+                reader = run.settings.reading.reader
+                return job, SlideView.read(path, patches, job.top_tiles, workers, reader, apply_icc)
         except TaskFailed as failure:
             run.warn(f"{job.slide_id} has no top tiles: {failure}")
     preview = maps.preview(job.slide_id)

@@ -28,7 +28,7 @@ CHANGES = {
         cohort.masks={regions}
     """,
     "pack": """
-        pretrain.tiles_per_slide=1 pretrain.pack_quality=80 split.test_fraction=0.5
+        pretrain.tiles_per_slide=1 pretrain.pack_quality=80 split.test_fraction=0.5 tiling.apply_icc=true
         split.by=site,cohort.site_column=clinic split.seed=1 split.outer_folds=2 cohort.split_column=side
     """,
     "encoder": """
