@@ -15,7 +15,7 @@ from cdnet.models.cpu import WorkerThreads
 from cdnet.models.encoder import Encoder, freeze_for_cpu
 from cdnet.models.folder import load_encoder
 from cdnet.slides.cutting import cut
-from cdnet.slides.focus import measure_focus
+from cdnet.slides.focus import focus_of_patches
 from cdnet.store.uris import local_path
 
 _GPU_BATCH = 256
@@ -48,12 +48,8 @@ class Embedder:
 
     def focus(self, spec: TileSpec, tiles: Tensor, scan_mpp: float) -> np.ndarray:
         """Returns the focus of every patch of the tiles, (B, grid, grid)."""
-        # A view copies no pixels. It needs even steps, so an overlapping patch may be a few pixels off its place.
-        side = spec.patch_px
-        step = spec.offsets[-1] // (spec.grid - 1) if spec.grid > 1 else side
-        views = tiles.unfold(2, side, step).unfold(3, side, step)[:, :, : spec.grid, : spec.grid].movedim(1, 3)
-        measure = partial(measure_focus, mpp=spec.mpp, scan_mpp=scan_mpp)
-        return (self._workers.run(measure, views, 0) if self._workers else measure(views)).cpu().numpy()
+        measure = partial(focus_of_patches, spec=spec, scan_mpp=scan_mpp)
+        return (self._workers.run(measure, tiles, 0) if self._workers else measure(tiles)).cpu().numpy()
 
     def embed(self, encoder: StoredEncoder, spec: TileSpec, tiles: Tensor, wanted: np.ndarray) -> Tensor:
         """Returns the features, (M, width), of the patches that are true in `wanted`, (B, grid, grid), in that order.

@@ -80,6 +80,7 @@ def _from_slides(request: Request, listener: Listener, encoder: str | None, scal
             tiled.facts["bounds"][:2],
             tiled.mask,
             tiled.apply_icc,
+            tiling.min_focus,
         )
         for tiled in tile_index.usable(run, run.plan.slides)
     ]

@@ -25,6 +25,7 @@ from cdnet.report.sheets import write_csv
 from cdnet.slide_io.reading import SlideFault, why_unread
 from cdnet.slide_io.slide_cache import CHANGED, SlideCache, with_slide_uri
 from cdnet.slides.cutting import cut
+from cdnet.slides.focus import focus_of_patches
 from cdnet.slides.jobs import ReadJob, SlideEnd
 from cdnet.slides.levels import level_rule
 from cdnet.slides.mask import SlideMask
@@ -58,6 +59,7 @@ class SlidePatches(NamedTuple):
     """The corner of the scanned area."""
     mask: Callable[[], SlideMask | None]
     apply_icc: bool = False
+    min_focus: float = 0
 
 
 class PictureFolder:
@@ -115,7 +117,8 @@ class PictureFolder:
     def _key(self, patches: SlidePatches, spec: TileSpec) -> str:
         placement = patches.place()
         corners = hashlib.sha256(placement.patch_corners(placement.xy, placement.kept).tobytes()).hexdigest()
-        return digest(patches.slide.content, patches.mpp, spec, corners, self._format.suffix, patches.apply_icc)
+        settings = patches.mpp, patches.apply_icc, patches.min_focus
+        return digest(patches.slide.content, settings, spec, corners, self._format.suffix)
 
     def _write_table(self, draft: Path) -> int:
         """Joins the rows of every slide in the folder, also those of earlier exports. Returns their number."""
@@ -185,7 +188,8 @@ class _SlideWriter(NamedTuple):
                 if isinstance(item, SlideEnd):
                     end = item
                     continue
-                kept = placement.kept[item.rows]
+                is_blurred = focus_of_patches(item.pixels, self.spec, patches.mpp).numpy() < patches.min_focus
+                kept = placement.kept[item.rows] & ~is_blurred
                 pictures = cut(item.pixels, self.spec, np.argwhere(kept)).permute(0, 2, 3, 1).numpy()
                 yield placement.patch_corners(placement.xy[item.rows], kept).tolist(), pictures
         if problem := why_unread(slide, end, len(placement.xy)):

@@ -17,8 +17,12 @@ def cut(tiles: Tensor, spec: TileSpec, places: np.ndarray, span: int = 1) -> Ten
     if side == spec.px and len(places) == len(tiles):
         return tiles
     offsets = np.array(spec.offsets)
-    tile, y, x = torch.from_numpy(np.stack([places[:, 0], *offsets[places[:, 1:].T]])).to(tiles.device)
-    # This view holds the square at every pixel, so that one operation copies all the chosen ones.
+    corners = np.stack([places[:, 0], *offsets[places[:, 1:].T]])
+    # This view holds the square at every pixel, without copying any.
     rows = tiles.permute(0, 2, 3, 1).flatten(2)
     squares = rows.unfold(1, side, 1).unfold(2, 3 * side, 3)
-    return squares[tile, y, x].unflatten(2, (side, 3)).permute(0, 3, 1, 2)
+    if tiles.is_cpu and len(places):  # The CPU indexes byte by byte, but copies a slice row by row.
+        chosen = torch.stack([squares[*corner] for corner in corners.T.tolist()])
+    else:
+        chosen = squares[*torch.from_numpy(corners).to(tiles.device)]
+    return chosen.unflatten(2, (side, 3)).permute(0, 3, 1, 2)

@@ -18,7 +18,7 @@ from cdnet.slides.mask import SlideMask
 from cdnet.slides.placement import place, placement_of, standard_placement
 from tests.ops.commands import refusal, result
 from tests.prediction.conftest import untrained
-from tests.slides.drawing import damage, error, glass, grid, paint, write_leica, write_slide
+from tests.slides.drawing import damage, error, glass, grid, paint, texture, write_leica, write_slide
 from tests.slides.test_annotations import feature, square
 from tests.support import by_slide, rows
 
@@ -126,6 +126,12 @@ def test_a_placement_is_found_again_from_its_corners(spec, share):
         placed = standard_placement(np.add(grid(3, 2, 1777), (70, 30))[: len(placed.xy)], 1777, placed.kept[:6])
     again = placement_of(random.permutation(placed.patch_corners(placed.xy, placed.kept)), spec, 0.2521, (70, 30))
     np.testing.assert_equal(vars(again), vars(placed))
+
+
+def test_blurred_patches_get_no_picture(tmp_path):
+    slide = write_slide(tmp_path / "a.svs", np.hstack([texture(448, 896), texture(448, 896, in_focus=False)]))
+    cdnet.export_patches(slide, scale="20x", out=tmp_path / "out", store=tmp_path / "store")
+    assert sorted(int(row["x"]) for row in table(tmp_path / "out")) == 4 * [0] + 4 * [224]
 
 
 def test_damaged_tiles_are_left_out_of_the_pictures_with_a_warning(tmp_path):
