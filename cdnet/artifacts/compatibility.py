@@ -21,7 +21,9 @@ def _check_encoder(trained_on: Origin, given: Origin, warn: Callable[[str], None
             f"Another encoder made these features: {_name(given)}, and not {_name(trained_on)}, which the model needs. "
             "Give features from the model's encoder, or give --slides if the model contains that encoder."
         )
-    if not trained_on.encoder:
+    if trained_on.maker:
+        warn("These features do not name their encoder, so cdnet cannot check that it is the model's.")
+    elif not trained_on.encoder:
         warn("The model does not record its encoder. Check that these features come from the one it was trained with.")
     elif not given.encoder:
         raise Refusal(

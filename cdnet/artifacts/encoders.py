@@ -84,7 +84,8 @@ def check(name: str) -> str:
         elif is_bucket(part) or ("@" not in part and _looks_like_a_path(part)):
             raise Refusal(
                 f"{part} is not an encoder: there is no {DESCRIPTION_FILE} in it. Give a run's `encoder` or `model`. "
-                "A published model's folder is written NAME:FOLDER, as in 'uni:/models/UNI', or FOLDER@SCALE."
+                "A published model's folder is written NAME:FOLDER, as in 'uni:/models/UNI', or "
+                "local-dir:FOLDER@SCALE."
             )
         else:
             parse_frozen(part)

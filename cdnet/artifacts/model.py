@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -112,10 +113,14 @@ class ModelCard(Record):
     ) -> None:
         """Refuses stored features that were made differently from the model's training features."""
         if tiling:  # The origins settle `patch_px`, whose default is the same as stating the encoder's own size.
-            self._check_tiling(tiling, set(TilingSettings.model_fields) - {"patch_px", "min_focus"})
+            remedy = "These features were made with that value. Give the slides, or embed them with the model's."
+            self._check_tiling(tiling, set(TilingSettings.model_fields) - {"patch_px", "min_focus"}, remedy)
         if self.encoder and origin.maker == self.encoder and not origin.patch_um:
             # cdnet's files state no size only if they are older than the setting.
             origin = own_origin(encoders.StoredEncoder(uri, self.encoder), tiling or TilingSettings())
+        own_name = "+".join(part["name"] for part in self.encoder_parts(uri))
+        if not origin.maker and origin.encoder == own_name:  # The user has said that the model's encoder made them.
+            origin = replace(origin, maker=self.encoder)
         check_origin(self.trained_on(uri), origin, warn)
         if tiling and self.tiling and tiling.min_focus < self.tiling.min_focus:
             warn(
@@ -171,11 +176,11 @@ class ModelCard(Record):
     def settings_for_new_slides(self, settings: Settings) -> Settings:
         """Returns the settings with the model's tiling. `tiling.mpp` is kept, since it describes the new slides."""
         assert self.tiling
-        self._check_tiling(settings.tiling, settings.tiling.model_fields_set)
+        self._check_tiling(settings.tiling, settings.tiling.model_fields_set, "Use the model's value.")
         tiling = self.tiling.model_copy(update={"mpp": settings.tiling.mpp})
         return settings.model_copy(update={"tiling": tiling})
 
-    def _check_tiling(self, tiling: TilingSettings, names: set[str]) -> None:
+    def _check_tiling(self, tiling: TilingSettings, names: set[str], remedy: str) -> None:
         if not self.tiling:
             return
         for name in sorted(names - {"mpp"}):
@@ -183,6 +188,5 @@ class ModelCard(Record):
             asked = getattr(tiling, name)
             if asked != trained:
                 raise Refusal(
-                    f"The model was trained with tiling.{name}={trained}; it cannot predict with {asked}. "
-                    "Use the model's value."
+                    f"The model was trained with tiling.{name}={trained}; it cannot predict with {asked}. {remedy}"
                 )

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
 from cdnet.config.section import Section
 
@@ -38,6 +38,13 @@ class TilingSettings(Section):
 
     min_focus: float = Field(MIN_FOCUS, ge=0, le=1)
     """A patch with less focus is left out as blurred. Sharp tissue has about 1, and a limit of 0 keeps every patch."""
+
+    @field_validator("overlap", mode="before")
+    @classmethod
+    def _is_not_in_pixels(cls, overlap: object) -> object:
+        if isinstance(overlap, int | float) and overlap >= 1:
+            raise ValueError("it is a fraction of the patch's side, so write 0.25 for 64 of 256 px")
+        return overlap
 
     def for_index(self) -> dict[str, Any]:
         """Returns the settings that decide a slide's tile index."""

@@ -59,7 +59,7 @@ class SlidePatches(NamedTuple):
     """The corner of the scanned area."""
     mask: Callable[[], SlideMask | None]
     apply_icc: bool = False
-    min_focus: float = 0
+    min_focus: float = 0.0
 
 
 class PictureFolder:
@@ -168,6 +168,8 @@ class _SlideWriter(NamedTuple):
             list(self.pool.map(save, xy, pictures))  # This waits, since the next batch reuses the memory.
             corners += xy
 
+        if not corners:
+            self.run.warn(f"{slide_id} has no pictures: no patch of this grid is tissue and in focus.")
         corners.sort(key=lambda corner: corner[::-1])
         sizes = placement.patch_size, self.spec.patch_px, round(self.spec.mpp, 6)
         rows = [(slide_id, x, y, *sizes, f"{slide_id}/{name(x, y)}") for x, y in corners]
@@ -182,6 +184,7 @@ class _SlideWriter(NamedTuple):
         with self.cache.whole(slide) as path:
             if not path:
                 raise SlideFault(CHANGED)
+            n_blurred = 0
             levels = level_rule(self.spec, patches.mask(), patches.mpp, patches.origin)
             job = ReadJob(path, placement.xy, placement.size, levels, patches.apply_icc)
             for item in self.streamer.stream([job], self.spec.px):
@@ -190,9 +193,14 @@ class _SlideWriter(NamedTuple):
                     continue
                 is_blurred = focus_of_patches(item.pixels, self.spec, patches.mpp).numpy() < patches.min_focus
                 kept = placement.kept[item.rows] & ~is_blurred
+                n_blurred += int(np.sum(placement.kept[item.rows] & is_blurred))
                 pictures = cut(item.pixels, self.spec, np.argwhere(kept)).permute(0, 2, 3, 1).numpy()
                 yield placement.patch_corners(placement.xy[item.rows], kept).tolist(), pictures
         if problem := why_unread(slide, end, len(placement.xy)):
             raise SlideFault(with_slide_uri(problem, path, slide))
+        if n_blurred:
+            self.run.note(
+                f"{slide.slide_id}: {n_blurred:,} of its {placement.kept.sum():,} patches left out as blurred."
+            )
         if end.damaged:
             self.run.warn(f"{slide.slide_id} lost to damage: {end.damaged:,} of its tiles")

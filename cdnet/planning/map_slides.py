@@ -15,10 +15,14 @@ from cdnet.slide_io import inventory
 from cdnet.wording import count, examples
 
 
-def match_map_slides(run: Run, places: Sequence[str]) -> dict[str, str]:
-    """Returns the path of each slide that can have a heat map, by the id that its features have."""
+def match_map_slides(run: Run, places: Sequence[str], named: Sequence[str]) -> dict[str, str]:
+    """Returns the path of each slide that can have a heat map, by the id that its features have.
+
+    `named` has the slides' names as the sheets write them.
+    """
     features = features_of(run)
-    files = {file.slide_id: file.path for file in inventory.find(places, run.settings.storage, partial(caution, run))}
+    found = inventory.find(places, run.settings.storage, partial(caution, run), named)
+    files = {file.slide_id: file.path for file in found}
     matched, _ = match(
         files, [Row(name, line=line, sheet="the features") for line, name in enumerate(features.bags, 1)]
     )

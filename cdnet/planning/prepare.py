@@ -71,6 +71,8 @@ def _make_plan(request: Request, listener: Listener, dry: bool) -> Run:
 
     if request.features:
         _take_features(run, request, rows)
+        if request.slides:
+            plan.slide_paths = match_map_slides(run, request.slides, slide_names_in(sheets))
         lineage = features.lineage(run)
     else:
         lineage = Lineage.union(encoders.lineage(run, name) for name in plan.encoders)
@@ -102,8 +104,6 @@ def _take_features(run: Run, request: Request, rows: Mapping[str, Row]) -> None:
     if not plan.origin.maker:
         run.note(f"The features are by {plan.origin}.")
     plan.slides = [PlannedSlide(slide_id=name, content=features.slide_content(name)) for name in features.bags]
-    if request.slides:
-        plan.slide_paths = match_map_slides(run, request.slides)
 
 
 def describe(run: Run, rows: Mapping[str, Row], splits: bool, card: ModelCard | None = None) -> None:

@@ -29,6 +29,10 @@ _MIN_STRIPS = 4
 _STRIP_UM = 2.0
 """A strip is averaged over this width, which takes away most of the sensor's noise."""
 
+_SHORTEST_FILL_PX = 4
+_RINGING_PX = 3
+"""Resampling spreads a step over this many pixels."""
+
 _NOISE_POWER = 1.4
 """The fine power that noise and compression add, in grey levels² per µm."""
 _MIN_COARSE_POWER = 4.0
@@ -75,6 +79,8 @@ def measure_focus(patches: Tensor, mpp: float, scan_mpp: float) -> Tensor:
     green = patches[..., 1, :, :]  # Both haematoxylin and eosin absorb it, and JPEG keeps it best.
     width = max(1, round(_STRIP_UM / mpp))
     profiles = torch.cat([_profiles(green, width), _profiles(green.mT, width)], dim=-2)
+    margin = math.ceil(_RINGING_PX * max(1, scan_mpp / mpp))
+    profiles = _without_fill(profiles, margin)
     filters, band_sizes = _filters(side, mpp, scan_mpp, str(patches.device))
     power = (profiles @ filters).square().mean(dim=-2)
     fine, *coarser = (band.mean(dim=-1) for band in power.split(band_sizes, dim=-1))
@@ -93,6 +99,21 @@ def _profiles(pictures: Tensor, width: int) -> Tensor:
     first = (side - (count - 1) * spacing - width) // 2
     strips = pictures[..., first:, :].unfold(-2, width, spacing).mT
     return strips.to(torch.float32, memory_format=torch.contiguous_format).sum(dim=-2) / width
+
+
+def _without_fill(profiles: Tensor, margin: int) -> Tensor:
+    """Levels out a stretch of one colour at either end of a profile, and `margin` pixels beside it.
+
+    What lies off the slide, or was not scanned, is filled with one colour. The step to it would look like fine detail.
+    """
+    import torch
+
+    side = profiles.shape[-1]
+    changes = (profiles.diff(dim=-1) != 0).float()
+    lengths = (direction.argmax(dim=-1, keepdim=True) + 1 for direction in (changes, changes.flip(-1)))
+    before, after = ((length + margin) * (length >= _SHORTEST_FILL_PX) for length in lengths)
+    places = torch.arange(side, device=profiles.device).maximum(before).minimum(side - 1 - after)
+    return profiles.gather(-1, places.clamp(0, side - 1))
 
 
 @lru_cache(maxsize=16)

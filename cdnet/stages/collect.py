@@ -102,7 +102,10 @@ def _warn_of_quality(run: Run, by_encoder: Sequence[Mapping[str, Row]]) -> None:
     n_blurred = sum(row["n_blurred"] for row in by_encoder[0].values())
     if n_blurred and run.settings.tiling.min_focus:
         n_patches = sum(row["n_patches"] for row in by_encoder[0].values())
-        run.note(f"{n_blurred:,} of {n_patches:,} patches left out as blurred. To keep them, set tiling.min_focus=0.")
+        whose = "of the first encoder " if len(by_encoder) > 1 else ""
+        run.note(
+            f"{n_blurred:,} of {n_patches:,} patches {whose}left out as blurred. To keep them, set tiling.min_focus=0."
+        )
 
 
 def _note_unmeasured_focus(run: Run, by_encoder: Sequence[Mapping[str, Output]]) -> None:

@@ -95,7 +95,7 @@ def test_the_pictures_of_a_feature_set_give_its_features(home, tmp_path):
     options = {"store": tmp_path / "store", "settings": {"reading.workers": 1}}
     encoder = untrained("vit@20x", tmp_path / "vit")
     (tmp_path / "a.geojson").write_text(json.dumps(feature(square(1, 0, 3, unit=200))))
-    masked = options | {"settings": {"reading.workers": 1, "cohort.masks": tmp_path}}
+    masked = options | {"settings": {"reading.workers": 1, "cohort.masks": tmp_path, "tiling.min_focus": 0}}
     features = cdnet.embed(slide, encoder, **masked).feature_set
     assert open_features(features).mask_is_edited("a")
     moved = Path(slide).rename(tmp_path / "store/a.scn")
@@ -128,10 +128,11 @@ def test_a_placement_is_found_again_from_its_corners(spec, share):
     np.testing.assert_equal(vars(again), vars(placed))
 
 
-def test_blurred_patches_get_no_picture(tmp_path):
+def test_blurred_patches_get_no_picture(tmp_path, capsys):
     slide = write_slide(tmp_path / "a.svs", np.hstack([texture(448, 896), texture(448, 896, in_focus=False)]))
     cdnet.export_patches(slide, scale="20x", out=tmp_path / "out", store=tmp_path / "store")
     assert sorted(int(row["x"]) for row in table(tmp_path / "out")) == 4 * [0] + 4 * [224]
+    assert "8 of its 16 patches left out as blurred" in capsys.readouterr().err
 
 
 def test_damaged_tiles_are_left_out_of_the_pictures_with_a_warning(tmp_path):

@@ -41,7 +41,7 @@ def make(name, folder):
     if model == "published-vit":
         publish(folder, "vit_tiny_patch16_224", depth=1)
     else:
-        publish(folder, "resnet10t")
+        publish(folder, "resnet18")
     return frozen_encoder(parse_frozen(f"{folder}@{scale}"))
 
 

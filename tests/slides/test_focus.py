@@ -8,7 +8,7 @@ from benchmarks import focus as benchmark
 from cdnet.config.tiling import MIN_FOCUS
 from cdnet.operations.demo import draw_tissue
 from cdnet.slides.focus import measure_focus, why_unmeasurable
-from tests.slides.drawing import glass, index, read
+from tests.slides.drawing import glass, index, read, texture
 
 
 @pytest.fixture(scope="module")
@@ -63,3 +63,11 @@ def test_a_gpu_measures_what_the_cpu_does(drawn):
     patches = torch.cat([benchmark.cut(tile, 224, 4) for tile in (drawn, benchmark.blurred(drawn))])
     on_gpu = measure_focus(patches.cuda(), 0.5, 0.5).cpu()
     torch.testing.assert_close(on_gpu, measure_focus(patches, 0.5, 0.5), atol=0.01, rtol=0.02)
+
+
+@pytest.mark.parametrize("fill", [0, 255])
+@pytest.mark.parametrize("in_focus", [False, True])
+def test_the_step_to_what_lies_off_the_slide_is_not_detail(in_focus, fill):
+    patches = torch.tensor(texture(224, 224, in_focus=in_focus)).permute(2, 0, 1).repeat(4, 1, 1, 1)
+    patches[0, :, :, 130:] = patches[1, :, 150:] = patches[2, :, :, :60] = patches[3, :, 200:, 120:] = fill
+    assert ((measure_focus(patches, 0.5, 0.5) > MIN_FOCUS) == in_focus).all()
