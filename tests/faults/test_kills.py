@@ -83,6 +83,7 @@ def test_pretraining_killed_at_random_moments_ends_with_the_undisturbed_weights(
     assert not list(lab.store.glob("checkpoints/*"))
 
 
+@pytest.mark.slow
 def test_a_study_killed_before_each_kind_of_commit_ends_with_the_undisturbed_table(new_lab, tmp_path):
     def study(fault=None):
         encoders = "--encoder=vit@5x", "--encoder=cdnet+vit@5x"

@@ -44,6 +44,7 @@ def test_the_lung_cohort_is_classified_cached_and_extended(shared, tmp_path):
     assert all(folds[row["slide_id"]]["fold"] == row["fold"] for row in rows(result["predictions"]))
 
 
+@pytest.mark.slow
 def test_the_full_size_model_trains_on_and_embeds_real_slides(shared, tmp_path):
     names = ("breast-lobular-40x.svs", "ectopic-pancreas-20x.svs")
     given = [*(part for name in names for part in ("--slides", shared / "data/slides" / name)), "--store", tmp_path]

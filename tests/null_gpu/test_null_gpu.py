@@ -25,7 +25,7 @@ pytestmark = [
     pytest.mark.skipif(not LAUNCHER.is_file(), reason="the null GPU in ../shared/gpu/null is absent"),
     pytest.mark.skipif(not (torch.version.cuda and shutil.which("gcc")), reason="needs gcc and a CUDA build of torch"),
 ]
-each_card = pytest.mark.parametrize("card", CARDS)
+each_card = pytest.mark.parametrize("card", ["H100", pytest.param("L4", marks=pytest.mark.slow), "T4"])
 
 
 def machine(card, gpus=1):

@@ -160,6 +160,7 @@ def test_a_task_that_fits_no_node_says_so(follow):
     assert "lower --cores" in said
 
 
+@pytest.mark.slow
 def test_a_training_pod_that_waits_for_a_node_and_then_runs_out_of_memory_says_both(plane, follow):
     def keep_it_waiting(run):
         if "Unschedulable" in run.logs["pretrain"]:
@@ -173,6 +174,7 @@ def test_a_training_pod_that_waits_for_a_node_and_then_runs_out_of_memory_says_b
     assert re.search(r"failed 3 times .*\n +node-0-0-\w+: OOMKilled, exit status 137\n.*Raise --memory-gib", failure)
 
 
+@pytest.mark.slow
 def test_a_training_pod_that_is_evicted_while_python_starts_ends_at_once_and_says_so(plane, follow):
     """It has no handler for SIGTERM yet. If it lost the signal, it would live out its 120 seconds of grace."""
     times = {}

@@ -126,6 +126,7 @@ def test_two_nodes_under_kubeflows_variables_continue_a_run_of_one_process(packs
     assert_same_training(tmp_path, tmp_path / "one")
 
 
+@pytest.mark.slow
 def test_two_ranks_survive_every_kind_of_ending(packs, tmp_path):
     settings, rng = quick(max_steps=120, checkpoint_seconds=0, processes=2), random.Random(1)
     script, job = tmp_path / "script.py", write_job(packs, settings, tmp_path)

@@ -103,7 +103,7 @@ def test_effective_rank():
         {},
         # Local views double what a GPU must compile.
         pytest.param({"views": "dino"}, marks=[pytest.mark.slow] * torch.cuda.is_available()),
-        {"encoder": "simclr@20x"},
+        pytest.param({"encoder": "simclr@20x"}, marks=pytest.mark.slow),
     ],
 )
 def test_the_gpu_route_gives_the_cpus_losses(changes, packs, tmp_path, request, monkeypatch):

@@ -7,6 +7,7 @@ from functools import cache
 
 import h5py
 import pyarrow.parquet as pq
+from PIL import Image
 from safetensors import safe_open
 
 import cdnet
@@ -17,6 +18,7 @@ from cdnet.mil import classifier_file, reference
 from cdnet.mil.networks import NETWORKS
 from cdnet.models import folder
 from cdnet.pretrain import health, packs
+from cdnet.slides import mask
 from cdnet.store import records, tables
 
 OWN_VERSIONS = {
@@ -29,6 +31,7 @@ OWN_VERSIONS = {
     health: {"cdnet-health": health.VERSION},
     packs: {"cdnet-pack": packs.VERSION},
     tables: {f"table {name}": version for name, version in tables.VERSIONS.items()},
+    mask: {"mask": mask.VERSION},
     records: {},
 }
 """By the module that checks the version: the formats that are not a `Record`."""
@@ -67,6 +70,9 @@ def format_of(path):
         if "cdnet.table" in about:
             return f"table {about['cdnet.table']}", int(about["cdnet.version"])
         return about["format"], int(about["version"])
+    if path.name == "mask.png":
+        with Image.open(path) as image:
+            return "mask", int(image.info["cdnet.version"])
     if path.suffix == ".h5":
         with h5py.File(path) as file:
             return "export", int(file.attrs["cdnet_version"])

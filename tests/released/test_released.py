@@ -16,6 +16,7 @@ from cdnet.mil import classifier_file
 from cdnet.mil.reference import Reference
 from cdnet.models.description import TRANSFORMER_SIZES
 from cdnet.pretrain.packs import Packs
+from cdnet.slides.mask import SlideMask
 from cdnet.store.tables import read_table
 from tests.released import formats
 from tests.released.make import BAG, COHORT, LABELS, POOLING, SIZE, STUDY, cdnet
@@ -85,6 +86,7 @@ def test_every_file_opens_whole(old):
 
 
 _OPENS = {
+    "mask": lambda path: SlideMask.load(path).tissue.size,
     "cdnet-encoder": lambda path: library.load_encoder(path.parent).width,
     "cdnet-pack": lambda path: [Packs([path]).read(0)] == pq.read_table(path).sort_by("x")["jpeg"].to_pylist()[:1],
     "cdnet-health": lambda path: pq.read_table(path)["loss"],
