@@ -54,6 +54,8 @@ class ReadOrder:
     size: int
     """The side of a tile, in level-0 pixels."""
     levels: LevelRule | None = None
+    parts: np.ndarray | None = None
+    """See `ReadJob.parts`."""
 
 
 @dataclass
@@ -101,7 +103,9 @@ def read_into(
                 if slide.path:
                     order = orders[slide.number]
                     readable.append(slide)
-                    jobs.append(ReadJob(slide.path, order.xy, order.size, order.levels, order.tiled.apply_icc))
+                    jobs.append(
+                        ReadJob(slide.path, order.xy, order.size, order.levels, order.tiled.apply_icc, order.parts)
+                    )
                 else:
                     cache.release(slide.folder)
                     writers.end(slide, SlideEnd(slide.number, 0, CHANGED, ""))

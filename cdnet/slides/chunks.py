@@ -30,6 +30,10 @@ class Chunk:
     def xy(self) -> np.ndarray:
         return np.asarray(self.job.xy)[self.rows]
 
+    @property
+    def parts(self) -> np.ndarray | None:
+        return None if self.job.parts is None else self.job.parts[self.rows]
+
 
 @dataclass(frozen=True)
 class DecodedChunk:

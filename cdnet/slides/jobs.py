@@ -95,6 +95,8 @@ class ReadJob:
     size: int
     levels: LevelRule | None = None
     apply_icc: bool = False
+    parts: np.ndarray | None = None
+    """(N, 4): the left, top, right and bottom of the part of each tile that is needed. The rest may hold anything."""
 
     def source(self, px: int) -> TileSource:
         return TileSource(self.path, self.size, px, self.levels, self.apply_icc)

@@ -32,6 +32,13 @@ class Placement:
         tile, row, column = np.nonzero(chosen)
         return tile_xy[tile] + np.stack([self.offsets[column], self.offsets[row]], axis=1)
 
+    def parts(self) -> np.ndarray:
+        """Returns the left, top, right and bottom of the box around each tile's kept patches, (N, 4), in the tile."""
+        columns, rows = self.kept.any(axis=1), self.kept.any(axis=2)
+        starts = [self.offsets[has_patch.argmax(axis=1)] for has_patch in (columns, rows)]
+        lasts = [self.offsets[::-1][has_patch[:, ::-1].argmax(axis=1)] for has_patch in (columns, rows)]
+        return np.stack([*starts, *(last + self.patch_size for last in lasts)], axis=1)
+
 
 def standard_placement(xy: np.ndarray, size: int, kept: np.ndarray) -> Placement:
     """Returns the placement that a tile index records."""

@@ -110,10 +110,9 @@ class Prefetcher:
         slot, memory = self._workers.slot(slot_number * _SLOT_BYTES, _SLOT_BYTES)
         # The shared cache still holds stored tiles of earlier jobs, so a job's number there is never used again.
         cache_number = self._earlier_jobs + chunk.job_number
+        tiles = job.source(px), self._choice, chunk.xy, chunk.parts
         try:
-            intact, reader = self._workers.call(
-                read_into_slot, cache_number, job.source(px), self._choice, chunk.xy, slot, self._shared_cache
-            )
+            intact, reader = self._workers.call(read_into_slot, cache_number, *tiles, slot, self._shared_cache)
         except TaskFailed as failure:
             first_error = self._errors.setdefault(chunk.job_number, str(failure))
             return DecodedChunk(chunk, error=first_error, slot=slot_number)

@@ -6,10 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from cdnet.artifacts import encoders, packs, tile_index
 from cdnet.artifacts.encoders import StoredEncoder
 from cdnet.artifacts.grids import row_layouts
-from cdnet.config.layout import PatchLayout, tile_spec
+from cdnet.config.layout import PatchLayout, smallest_tile, tile_spec
 from cdnet.config.tiling import TilingSettings
 from cdnet.geometry import IMAGE_PX, TileSpec
 from cdnet.graph.costs import READ_CORE_SECONDS, START_SECONDS, Cost, Forecast
@@ -162,6 +164,7 @@ def _embed(run: Run, jobs: Sequence[EmbedJob], device: str) -> dict[str, str]:
     def order(job: EmbedJob) -> ReadOrder | None:
         tiled = job.tiled
         writers = {}
+        parts = []
         for encoder in job.encoders:
             try:
                 placement = tiled.placement(specs[encoder], tiling)
@@ -169,11 +172,13 @@ def _embed(run: Run, jobs: Sequence[EmbedJob], device: str) -> dict[str, str]:
                 failures[tiled.slide_id] = str(error)
                 return None
             writers[key(run, tiled, encoder.content)] = partial(open_writer, tiled, encoder, placement)
+            parts.append(placement.parts() if sees_single_patches[encoder] else None)
         levels = level_rule(specs[encoder], tiled.mask(), tiled.facts["mpp"], tiled.facts["bounds"][:2])
-        return ReadOrder(tiled, placement.xy, writers, placement.size, levels)
+        return ReadOrder(tiled, placement.xy, writers, placement.size, levels, _union(parts))
 
     tiling = run.settings.tiling
     specs = {encoder: spec_of(run, encoder) for encoder in dict.fromkeys(one for job in jobs for one in job.encoders)}
+    sees_single_patches = {one: smallest_tile(encoders.layouts(one.uri), tiling).grid == 1 for one in specs}
     failures: dict[str, str] = {}
     with closing(Embedder(device, tiling.patch_px)) as embedder:
         for read in dict.fromkeys(spec.without_patches() for spec in specs.values()):
@@ -183,3 +188,11 @@ def _embed(run: Run, jobs: Sequence[EmbedJob], device: str) -> dict[str, str]:
             orders = list(filter(None, map_concurrently(order, _unfinished(run, of_this_read))))
             failures |= read_into(run, "embed", orders, embedder.batch_size(read), device, read.px)
     return failures
+
+
+def _union(parts: Sequence[np.ndarray | None]) -> np.ndarray | None:
+    """Returns the part of each tile that any of several encoders needs. None stands for whole tiles."""
+    boxes = [part for part in parts if part is not None]
+    if len(boxes) < len(parts):
+        return None
+    return np.hstack([np.min(boxes, axis=0)[:, :2], np.max(boxes, axis=0)[:, 2:]])

@@ -13,6 +13,9 @@ from cdnet.geometry import TileSpec
 from cdnet.slides.cutting import cut
 from cdnet.slides.mask import SlideMask
 from cdnet.slides.placement import TooManyPatches, place
+from cdnet.slides.slide import Slide
+from cdnet.slides.tiles import TileReader
+from tests.slides.drawing import texture, write_slide
 
 CDNET, REGIONS = PatchLayout(2, "cdnet"), PatchLayout(2, "cdnet-regions")
 
@@ -86,6 +89,26 @@ def test_a_grid_of_too_many_patches_is_refused():
     mask = SlideMask(np.ones((2, 2), bool), np.zeros((2, 2), bool), 50_000)
     with pytest.raises(TooManyPatches, match="less overlap"):
         place(TileSpec(16, 32, 8, 0.9), mask, 0.5, (0, 0, 100_000, 100_000), 0.15, 0.02)
+
+
+@pytest.fixture(scope="module")
+def slide(tmp_path_factory):
+    with Slide(write_slide(tmp_path_factory.mktemp("grids") / "a.svs", texture(700, 700), tile=64)) as opened:
+        yield opened
+
+
+@given(seed=st.integers(0, 99), mpp=st.floats(0.2, 0.9), overlap=st.sampled_from([0, 0.3]))
+def test_decoding_only_around_the_kept_patches_changes_none_of_their_pixels(slide, seed, mpp, overlap):
+    spec = TileSpec(32, 56, 4, overlap)
+    tissue = np.random.default_rng(seed).random((20, 20)) < 0.03
+    placement = place(spec, SlideMask(tissue, tissue & False, 35), mpp, (0, 0, 700, 700), 0.01, 0)
+    reader = TileReader(slide, placement.size, px=spec.px)
+    for (x, y), part, kept in zip(placement.xy.tolist(), placement.parts().tolist(), placement.kept, strict=True):
+        whole, partial = tiles = np.zeros((2, spec.px, spec.px, 3), np.uint8)
+        reader.read(x, y, whole)
+        reader.read(x, y, partial, part)
+        both = cut(torch.from_numpy(tiles).permute(0, 3, 1, 2), spec, np.argwhere([kept, kept]))
+        assert torch.equal(*both.chunk(2))
 
 
 def test_a_mask_is_stored_exactly(tmp_path):
