@@ -36,7 +36,7 @@ class Placement:
         """Returns the left, top, right and bottom of the box around each tile's kept patches, (N, 4), in the tile."""
         columns, rows = self.kept.any(axis=1), self.kept.any(axis=2)
         starts = [self.offsets[has_patch.argmax(axis=1)] for has_patch in (columns, rows)]
-        lasts = [self.offsets[::-1][has_patch[:, ::-1].argmax(axis=1)] for has_patch in (columns, rows)]
+        lasts = [self.offsets[::-1][np.flip(has_patch, axis=1).argmax(axis=1)] for has_patch in (columns, rows)]
         return np.stack([*starts, *(last + self.patch_size for last in lasts)], axis=1)
 
 
