@@ -20,6 +20,7 @@ def draw_lung_cohort(shared, folder):
         pkgutil.resolve_name("lung_cohort:main")()
 
 
+@pytest.mark.slow
 def test_the_lung_cohort_is_classified_cached_and_extended(shared, tmp_path):
     draw_lung_cohort(shared, tmp_path)
     given = ("--slides", tmp_path / "slides", "--store", tmp_path / "store")
