@@ -16,6 +16,8 @@ from cdnet.config.tiling import MIN_FOCUS
 from cdnet.geometry import TileSpec
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.slide_io.reading import SlideFault
+from cdnet.slides.colour_statistics import ColourStatistics
+from cdnet.slides.cutting import patch_views
 from cdnet.slides.focus import why_unmeasurable
 from cdnet.slides.placement import Placement
 from cdnet.store import tables
@@ -48,6 +50,7 @@ class FeatureWriter:
         self._file = pq.ParquetWriter(path, self._schema, compression="none", use_dictionary=["slide_id", "size"])
         self._xy: list[np.ndarray] = []
         self._features: list[Tensor] = []
+        self._colour = ColourStatistics()
         self.facts: dict[str, Any] = {"n_patches": 0, "n_sharp": 0, "n_blurred": 0}
         self.facts["why_unmeasurable"] = why_unmeasurable(spec.patch_px, spec.mpp, tiled.facts["mpp"])
 
@@ -57,12 +60,14 @@ class FeatureWriter:
     def __exit__(self, *_: object) -> None:
         with self._file:
             self._flush()
+        self.facts["colour"] = self._colour.result()
 
     def add(self, xy: np.ndarray, pixels: Tensor) -> None:
         wanted = self._placement.kept[[self._tile_numbers[x, y] for x, y in xy.tolist()]]
         wanted = self._without_blur(pixels, wanted)
         if not wanted.any():
             return
+        self._colour.add(patch_views(pixels, self._spec), wanted)
         # Features stay on the device until a group is full, so a GPU encodes while the next batch is gathered.
         self._features.append(self._embedder.embed(self._encoder, self._spec, pixels, wanted))
         # This comes second, so that an encoder's error leaves the lists equally long.

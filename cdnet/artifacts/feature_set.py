@@ -38,6 +38,8 @@ class SlideEntry(BaseModel):
     """Whether only the regions of `cohort.regions` were tiled. None in a set that does not say."""
     mask_is_edited: bool = False
     """Whether the tissue came from a file in `cohort.masks` that a user drew or corrected."""
+    colour: list[float] | None = None
+    """The means of red, green and blue in its patches, and then their standard deviations. None in an older set."""
 
 
 class FeatureSet(Record):

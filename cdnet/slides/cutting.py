@@ -26,3 +26,13 @@ def cut(tiles: Tensor, spec: TileSpec, places: np.ndarray, span: int = 1) -> Ten
     else:
         chosen = squares[*torch.from_numpy(corners).to(tiles.device)]
     return chosen.unflatten(2, (side, 3)).permute(0, 3, 1, 2)
+
+
+def patch_views(tiles: Tensor, spec: TileSpec) -> Tensor:
+    """Returns every patch of the tiles, (B, grid, grid, 3, side, side), without copying a pixel.
+
+    A view needs even steps, so an overlapping patch may be a few pixels off its place.
+    """
+    side = spec.patch_px
+    step = spec.offsets[-1] // (spec.grid - 1) if spec.grid > 1 else side
+    return tiles.unfold(2, side, step).unfold(3, side, step)[:, :, : spec.grid, : spec.grid].movedim(1, 3)

@@ -58,11 +58,9 @@ def why_unmeasurable(side_px: int, mpp: float, scan_mpp: float) -> str | None:
 
 def focus_of_patches(tiles: Tensor, spec: TileSpec, scan_mpp: float) -> Tensor:
     """Returns the focus of every patch of decoded tiles, (B, grid, grid)."""
-    # A view copies no pixels. It needs even steps, so an overlapping patch may be a few pixels off its place.
-    side = spec.patch_px
-    step = spec.offsets[-1] // (spec.grid - 1) if spec.grid > 1 else side
-    views = tiles.unfold(2, side, step).unfold(3, side, step)[:, :, : spec.grid, : spec.grid].movedim(1, 3)
-    return measure_focus(views, spec.mpp, scan_mpp)
+    from cdnet.slides.cutting import patch_views
+
+    return measure_focus(patch_views(tiles, spec), spec.mpp, scan_mpp)
 
 
 def measure_focus(patches: Tensor, mpp: float, scan_mpp: float) -> Tensor:

@@ -148,6 +148,7 @@ def _write_feature_set(
                 content=file.manifest.digests[embed.FILE],
                 in_regions=bool(tiled.slide.regions),
                 mask_is_edited=tiled.slide.mask_is_edited,
+                colour=file.facts["colour"],
             )
             for tiled, file in listed
         ]

@@ -28,7 +28,7 @@ from cdnet.stages import fuse, pretrain, resolve_encoder
 from cdnet.store.keys import digest
 from cdnet.store.outputs import Output
 
-VERSION = 3
+VERSION = 4
 FILE = "features.parquet"
 
 # These are rough figures for one image of 224 px or one vector, on an H100 or a recent x86 core.
