@@ -85,6 +85,7 @@ def cautions(
             "The features hardly depend on the 20× input, so this CD-Net behaves like a 5× encoder. "
             "Compare it with the encoder vit@20x."
         )
+    yield from lineage.unlearnt
     if lineage.caveat:
         yield lineage.caveat
     if found.test_patients < FEW_PATIENTS:
@@ -148,7 +149,7 @@ def about_frozen_model(seen: int, flagged: int) -> Iterator[str]:
 def about_pretraining(lineage: Lineage, tested: Sequence[PlannedSlide]) -> list[str]:
     """Returns every warning about the encoder's pre-training."""
     overlap = _known_overlap(lineage, tested) or _possible_overlap(lineage, tested)
-    return [text for text in (overlap, lineage.caveat) if text]
+    return [text for text in (overlap, *lineage.unlearnt, lineage.caveat) if text]
 
 
 def _known_overlap(lineage: Lineage, tested: Sequence[PlannedSlide]) -> str | None:

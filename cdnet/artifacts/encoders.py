@@ -46,13 +46,23 @@ class EncoderList(TypedDict):
     """The first encoder's URI."""
     encoders: list[dict[str, str]]
     """The fields of each `StoredEncoder`."""
+    warnings: list[str]
 
 
-def register(run: Run, stored: Sequence[StoredEncoder]) -> EncoderList:
-    """Records whom the encoders learnt from, for a later run that is given only their weights or features."""
-    for encoder in stored:
-        Lineage.at(encoder.uri).remember(run, encoder.content)
-    return EncoderList(encoder=stored[0].uri, encoders=[asdict(encoder) for encoder in stored])
+def register(run: Run, stored: Sequence[StoredEncoder], quiet: bool = False) -> EncoderList:
+    """Records whom the encoders learnt from, for a later run that is given only their weights or features.
+
+    Unless it is `quiet`, it warns of each encoder whose pre-training did not learn.
+    """
+    lineages = [Lineage.at(encoder.uri) for encoder in stored]
+    for encoder, learnt in zip(stored, lineages, strict=True):
+        learnt.remember(run, encoder.content)
+    unlearnt = Lineage.union(lineages).unlearnt
+    if not quiet:
+        for text in unlearnt:
+            run.warn(text)
+    listed = [asdict(encoder) for encoder in stored]
+    return EncoderList(encoder=stored[0].uri, encoders=listed, warnings=[*unlearnt, *run.plan.warnings])
 
 
 def row_name(parts: Sequence[str], trained: Mapping[str, str]) -> str:

@@ -5,6 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from pydantic import Field
+
+from cdnet.artifacts.health import verdict_on
 from cdnet.cohort.matching import short_name
 from cdnet.cohort.text import normalize_name
 from cdnet.errors import Refusal
@@ -21,6 +24,7 @@ FILE = "lineage.json"
 
 class Lineage(Record):
     FORMAT = "lineage"
+    VERSION = 2
     patients: list[str] = []
     slides: list[str] = []
     nameless: list[str] = []
@@ -29,6 +33,8 @@ class Lineage(Record):
     """False if part of the training took place elsewhere, on unknown data."""
     caveat: str | None = None
     """What readers of a report should know about the training, such as that it was cut short."""
+    unlearnt: list[str] = Field([], exclude_if=lambda warnings: not warnings)
+    """A warning for each network whose pre-training collapsed, or is not shown to have learnt."""
 
     @classmethod
     def of(cls, slides: Iterable[PlannedSlide]) -> Self:
@@ -43,7 +49,8 @@ class Lineage(Record):
     def at(cls, folder: str) -> Self:
         """Returns the lineage that a folder holds, or an unknown one if it holds none."""
         uri = join(folder, FILE)
-        return cls.load(local_path(uri)) if is_file(uri) else cls(complete=False)
+        lineage = cls.load(local_path(uri)) if is_file(uri) else cls(complete=False)
+        return lineage._with_verdict(folder)
 
     @classmethod
     def of_encoder(cls, run: Run, uri: str | None, content: str | None) -> Self:
@@ -52,7 +59,15 @@ class Lineage(Record):
             return cls.at(uri)
         name = _record(content)
         data = run.store.storage.read(name)
-        return cls.parse(data, name) if data else cls(complete=False)
+        lineage = cls.parse(data, name) if data else cls(complete=False)
+        return lineage._with_verdict(uri) if uri else lineage
+
+    def _with_verdict(self, folder: str) -> Self:
+        """An encoder is judged by its health record. A fusion or a model has none, so it stores what it inherits."""
+        verdict = verdict_on(folder)
+        if verdict is None:
+            return self
+        return self.model_copy(update={"unlearnt": [verdict.text] if verdict.is_warning else []})
 
     @classmethod
     def union(cls, parts: Iterable[Self]) -> Self:
@@ -63,6 +78,7 @@ class Lineage(Record):
             nameless=sorted({name for part in parts for name in part.nameless}),
             complete=all(part.complete for part in parts),
             caveat=next((part.caveat for part in parts if part.caveat), None),
+            unlearnt=list(dict.fromkeys(text for part in parts for text in part.unlearnt)),
         )
 
     def save(self, folder: Path) -> None:

@@ -38,7 +38,7 @@ Target = Annotated[
 ]
 Store = Annotated[str, Option("--store", metavar="URI", help="The folder, or gs:// or s3:// prefix, for the outputs.")]
 Project = Annotated[str | None, Option("--project", metavar="NAME", help="The project whose split to keep.")]
-Preset = Annotated[str, Option("--preset", metavar="NAME", help="tcga-lung, camelyon16 or tiny.")]
+Preset = Annotated[str, Option("--preset", metavar="NAME", help="tcga-lung, camelyon16, or tiny for a smoke test.")]
 Config = Annotated[Path | None, Option("--config", metavar="FILE.yaml", help="Settings that override the preset.")]
 Pairs = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting. Repeatable.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]

@@ -34,7 +34,7 @@ class PretrainSettings(Section):
     """The share of the learning rate that a warm-started context stream gets, so that it keeps what it knows."""
 
     size: Size = "small"
-    """The network's size: `small` is the paper's for TCGA lung, `medium` for Camelyon16, `tiny` is for a laptop."""
+    """The network's size: `small` is the paper's for TCGA lung, `medium` for Camelyon16, `tiny` for a smoke test."""
 
     tiles_per_slide: int | None = Field(None, ge=1)
     """At most this many tiles of a slide are packed for pre-training; unset packs them all."""
@@ -142,6 +142,11 @@ class PretrainSettings(Section):
         return "simclr" if self.encoder.startswith("simclr") else "dino"
 
     @property
+    def rate_setting(self) -> str:
+        """The name of the setting that holds this objective's learning rate."""
+        return "simclr_learning_rate" if self.objective == "simclr" else "learning_rate"
+
+    @property
     def grid(self) -> int:
         """The number of images that the network sees along a tile's side."""
         return 4 if self.encoder.endswith("@20x") else 1
@@ -160,8 +165,9 @@ class PretrainSettings(Section):
 PRESETS: dict[str, dict[str, Any]] = {
     "tcga-lung": {},
     "camelyon16": {"size": "medium"},
+    # A smoke test of the pipeline, which does not give a useful encoder.
     # With the paper's values DINO needs thousands of steps before it starts to learn. Centred input, milder colour
-    # changes, sharper targets and a quicker centre let it learn in two hundred.
+    # changes, sharper targets and a quicker centre let it start within two hundred.
     "tiny": {
         "encoder": "cdnet-regions",
         "size": "tiny",

@@ -2,10 +2,14 @@
 
 Every slide is made of clusters of the same nuclei. In one class a cluster is a ring, like a gland; in
 the other its nuclei lie scattered. Stain varies from patient to patient, whatever the class.
+
+Pre-training learns by telling tiles apart, and it collapses if they all look alike. So each of the demo's slides
+has four kinds of stroma, one in each tile.
 """
 
 import csv
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,22 +19,26 @@ from cdnet.slides.discover import STORE_MARKER
 from cdnet.store.keys import digest
 from cdnet.store.outputs import Store
 
-VERSION = 1
+VERSION = 2
 CLASSES = ("glandular", "diffuse")
 PATIENTS = 50
 
 _GLASS, _STROMA, _NUCLEUS = np.array([[243, 242, 243], [226, 160, 196], [78, 44, 128]])
 _CLUSTER_PX, _NUCLEI = 128, 16
 
+PLAIN_STROMA = np.broadcast_to(_STROMA, (2, 2, 3))
+VARIED_STROMA = np.array([[_STROMA, [232, 198, 218]], [[214, 118, 160], [186, 156, 208]]])
+"""The colour of the stroma in each of a slide's 2 × 2 tiles: ordinary, loose, dense and myxoid."""
+
 
 def demo_cohort(uri: str) -> str:
     """A folder with `slides/` and `labels.csv`, drawn once for each store."""
     store = Store(uri)
     store.storage.create(f"demo/{STORE_MARKER}", b"")
-    return store.ensure("demo", digest(VERSION, PATIENTS), draw_cohort)[0].uri()
+    return store.ensure("demo", digest(VERSION, PATIENTS), partial(draw_cohort, stroma=VARIED_STROMA))[0].uri()
 
 
-def draw_cohort(folder: Path, patients: int = PATIENTS, seed: int = 0) -> None:
+def draw_cohort(folder: Path, patients: int = PATIENTS, seed: int = 0, stroma: np.ndarray = PLAIN_STROMA) -> None:
     (folder / "slides").mkdir(parents=True)
     rows = [
         (f"D{patient:02}-{number}", f"D{patient:02}", CLASSES[patient % 2])
@@ -41,7 +49,7 @@ def draw_cohort(folder: Path, patients: int = PATIENTS, seed: int = 0) -> None:
     def draw(at: int) -> None:
         slide_id, patient, label = rows[at]
         stain = np.random.default_rng([seed, 0, int(patient[1:])]).normal(0, 5, (2, 3))
-        tissue = draw_tissue(label, stain, np.random.default_rng([seed, 1, at]))
+        tissue = draw_tissue(label, stain, np.random.default_rng([seed, 1, at]), stroma)
         _write_slide(folder / "slides" / f"{slide_id}.svs", tissue)
 
     with ThreadPoolExecutor(4) as pool:
@@ -50,12 +58,13 @@ def draw_cohort(folder: Path, patients: int = PATIENTS, seed: int = 0) -> None:
         csv.writer(sheet).writerows([("slide_id", "patient_id", "label"), *rows])
 
 
-def draw_tissue(label: str, stain: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def draw_tissue(label: str, stain: np.ndarray, rng: np.random.Generator, stroma: np.ndarray = PLAIN_STROMA) -> np.ndarray:
     """2 × 2 tiles of RGB. `stain`, (2, 3), shifts the colours of the stroma and of the nuclei."""
     import cv2
 
     side = 2 * TILE_PX
-    fibres = _STROMA + stain[0] + rng.normal(0, 7, (side // 12, side // 12, 1))
+    grain = rng.normal(0, 7, (side // 12, side // 12, 1))
+    fibres = cv2.resize(stroma.astype(float), grain.shape[:2], interpolation=cv2.INTER_NEAREST) + stain[0] + grain
     image = cv2.resize(fibres.clip(0, 255).astype(np.uint8), (side, side), interpolation=cv2.INTER_CUBIC)
     for corner in np.ndindex(side // _CLUSTER_PX, side // _CLUSTER_PX):
         if label == CLASSES[0]:

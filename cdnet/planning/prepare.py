@@ -74,6 +74,8 @@ def _make_plan(request: Request, listener: Listener, dry: bool) -> Run:
         if request.slides:
             plan.slide_paths = match_map_slides(run, request.slides, slide_names_in(sheets))
         lineage = features.lineage(run)
+        for text in lineage.unlearnt:
+            run.warn(text)
     else:
         lineage = Lineage.union(encoders.lineage(run, name) for name in plan.encoders)
         # Checksums of a whole cohort take long, and a first dry run has nothing to compare them with.

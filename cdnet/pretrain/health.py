@@ -13,10 +13,12 @@ from torch import Tensor
 from cdnet.errors import Refusal
 from cdnet.pretrain.objective import StepMetrics
 from cdnet.pretrain.schedule import TrainingSchedule
+from cdnet.pretrain.verdict import uniform_loss
 
-VERSION = 1
+VERSION = 2
+"""Version 1 has no `chance`."""
 
-_COLUMNS = ("loss", "teacher_entropy", "kl", "feature_rank", "tiles_per_second", "data_wait_seconds", "lr")
+_COLUMNS = ("loss", "chance", "teacher_entropy", "kl", "feature_rank", "tiles_per_second", "data_wait_seconds", "lr")
 SCHEMA = pa.schema(
     [("step", pa.int64()), *((name, pa.float64()) for name in _COLUMNS)],
     metadata={"format": "cdnet-health", "version": str(VERSION)},
@@ -88,8 +90,7 @@ class Monitor:
             self._log(step, metrics, waited)
 
     def _check(self, step: int, metrics: StepMetrics) -> None:
-        rate = "simclr_learning_rate" if self._schedule.settings.objective == "simclr" else "learning_rate"
-        advice = f"No encoder was written. Try a lower pretrain.{rate}"
+        advice = f"No encoder was written. Try a lower pretrain.{self._schedule.settings.rate_setting}"
         if not all(value.isfinite().all() for value in metrics.values()):
             raise Refusal(f"Pre-training diverged: the loss is not finite at step {step + 1}. {advice}.")
         symptom = _collapse_symptom(metrics)
@@ -106,10 +107,13 @@ class Monitor:
     def _log(self, step: int, metrics: StepMetrics, waited: float) -> None:
         loss = metrics["loss"].item()
         entropy = metrics["teacher_entropy"].item() if "teacher_entropy" in metrics else None
+        # No output that is the same for all views has a lower loss than the entropy of the batch's mean target.
+        chance = uniform_loss(self._schedule.settings) if entropy is None else entropy + metrics["information"].item()
         self.history.rows.append(
             {
                 "step": step + 1,
                 "loss": loss,
+                "chance": chance,
                 "teacher_entropy": entropy,
                 "kl": None if entropy is None else loss - entropy,
                 "feature_rank": effective_rank(metrics["covariance"]),

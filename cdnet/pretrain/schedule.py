@@ -96,13 +96,13 @@ def plan_schedule(n_tiles: int, settings: PretrainSettings) -> TrainingSchedule:
 def _too_small(n_tiles: int, settings: PretrainSettings, why: str) -> Refusal:
     advice = []
     tiny_batch = PRESETS["tiny"]["batch_size"]
-    if n_tiles >= tiny_batch and settings.size != "tiny":
-        advice.append("use --preset tiny")
     if n_tiles >= 2:
         batch = min(settings.batch_size, n_tiles, 64)
         epochs = max(settings.epochs, math.ceil(_steps_needed(settings) / (n_tiles // batch)))
         advice.append(f"use --set pretrain.batch_size={batch} --set pretrain.epochs={epochs}")
     advice += ["add slides", "skip pre-training with a published encoder such as --encoder resnet18@20x"]
+    if n_tiles >= tiny_batch and settings.size != "tiny":
+        advice.append("use --preset tiny, as a smoke test only")
     message = f"The cohort gives {n_tiles:,} tiles for pre-training: {why}. You can {'; or '.join(advice)}."
     if n_tiles < tiny_batch:
         message += f" Even --preset tiny needs {tiny_batch} tiles."

@@ -81,7 +81,8 @@ def _pretraining_charts(health: Rows) -> dict[str, bytes]:
         points = [(row["step"], row[column]) for row in health if row.get(column) is not None]
         if points:
             steps, values = np.transpose(points)
-            charts[title] = plots.history(steps, values[None], "Pre-training step", title)
+            chance = np.array([row.get("chance") for row in health], float) if column == "loss" else None
+            charts[title] = plots.history(steps, values[None], "Pre-training step", title, chance=chance)
     return charts
 
 

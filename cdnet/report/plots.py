@@ -91,14 +91,24 @@ def survival_curves(groups: Pairs, time_name: str) -> bytes:
 
 
 @matplotlib.rc_context(_STYLE)
-def history(x: np.ndarray, curves: np.ndarray, x_name: str, y_name: str, mark_lowest: bool = False) -> bytes:
-    """Draws each row of `curves` against `x`."""
+def history(
+    x: np.ndarray,
+    curves: np.ndarray,
+    x_name: str,
+    y_name: str,
+    mark_lowest: bool = False,
+    chance: np.ndarray | None = None,
+) -> bytes:
+    """Draws each row of `curves` against `x`, and the level of chance wherever that is not NaN."""
     axes = _axes(x_name, y_name, height=2.3)
     stride = math.ceil(len(x) / _MAX_POINTS)
     for y in curves:
         axes.plot(x[::stride], y[::stride], color=DISTINCT[0], linewidth=1, marker="." if len(x) < 3 else "")
         if mark_lowest:
             axes.plot(x[y.argmin()], y.min(), ".", color=DISTINCT[1])
+    if chance is not None and not np.isnan(chance).all():
+        axes.plot(x[::stride], chance[::stride], color=DISTINCT[1], linewidth=1, label="Chance")
+        axes.legend(loc="best", frameon=False)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     return _svg(axes)
 

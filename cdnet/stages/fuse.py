@@ -14,7 +14,7 @@ class FuseStage(Stage[EncoderList]):
         uris = [pretrain.STAGE.output(child)["encoder"] for child in pretraining_runs(run)]
         trained = dict(zip(run.plan.pretrainings, uris, strict=True))
         stored = [encoders.obtain(run, encoders.row_name(parts, trained)) for parts in run.plan.encoder_rows]
-        return TaskResult(results=encoders.register(run, stored))
+        return TaskResult(results=encoders.register(run, stored, quiet=True))  # Earlier stages have warned.
 
 
 STAGE = FuseStage()

@@ -13,6 +13,7 @@ from cdnet.artifacts.assessing import strata_of
 from cdnet.artifacts.assessment import Assessment
 from cdnet.artifacts.dependence import Dependence, has_detail_input, measure_dependence
 from cdnet.artifacts.feature_set import Features
+from cdnet.artifacts.health import health_rows, verdict_on
 from cdnet.artifacts.imported_maps import ImportedMaps
 from cdnet.artifacts.lineage import Lineage
 from cdnet.artifacts.maps import Maps, preview_uri, slide_rows
@@ -25,15 +26,14 @@ from cdnet.graph.results import TaskResult, tally_one
 from cdnet.graph.run import Run
 from cdnet.graph.stage import Folder, Stage
 from cdnet.mil.bags import evenly_spaced
-from cdnet.pretrain.job import HEALTH_FILE
 from cdnet.report.findings import Extras, Findings, Rows, Training
 from cdnet.report.views import view_of
 from cdnet.stages import evaluate
 from cdnet.store import tables
 from cdnet.store.keys import digest
-from cdnet.store.uris import join, local_path, local_paths
+from cdnet.store.uris import local_path, local_paths
 
-VERSION = 8
+VERSION = 9
 FILE = "report.html"
 _PICTURES = 8
 _SHEET_SETTINGS = {
@@ -59,6 +59,8 @@ _FROZEN_OUTCOMES = {"train": "seen", "new": "unlabelled", "test": "test"}
 
 class Reported(TypedDict):
     report: str
+    warnings: list[str]
+    """Those at the top of the report."""
 
 
 class ReportStage(Stage[Reported]):
@@ -91,7 +93,8 @@ def write_report(run: Run, results: Mapping[str, Any]) -> TaskResult:
 
     drawn_on = [imported.key(name) for name in imported.slides] if imported else []
     output, computed = run.store.ensure("report", digest(VERSION, findings, draws_maps, *drawn_on), write)
-    return TaskResult(work=tally_one(computed), results=Reported(report=output.uri(FILE)))
+    results = Reported(report=output.uri(FILE), warnings=findings.cautions)
+    return TaskResult(work=tally_one(computed), results=results)
 
 
 def _findings(run: Run, results: Mapping[str, Any]) -> Findings:
@@ -147,12 +150,14 @@ def _training(run: Run, card: ModelCard, model: str) -> tuple[Training, Dependen
     dependence = None
     encoder = f"{card.origin}. These features were imported, and not computed in this run."
     if stored:
-        health = _rows(join(stored.uri, HEALTH_FILE))
+        health = health_rows(stored.uri)
         encoder = f"{' joined with '.join(part['name'] for part in card.encoder_parts(model))}"
         encoder += f", on {card.describe_patches(model)}."
         dependence = measure_dependence(run, stored)
         if has_detail_input(stored):
             encoder += f" {cautions.about_detail(dependence)}"
+        if (verdict := verdict_on(stored.uri)) and not verdict.is_warning:
+            encoder += f" {verdict.text}"
     losses = [] if card.mil.classifier == "mean_pooling" else card.validation_loss
     return Training(str(run.plan.scheme), encoder, losses, health), dependence
 

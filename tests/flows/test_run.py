@@ -18,7 +18,7 @@ import cdnet as package
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
 from cdnet.executors import local
-from cdnet.operations.demo import CLASSES, draw_tissue
+from cdnet.operations.demo import CLASSES, VARIED_STROMA, draw_tissue
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
 from cdnet.slide_io import devices
@@ -63,6 +63,20 @@ def test_every_slide_is_accounted_for(first):
         text in page for text in ("not diagnosis", "broken", "No test patient was among", "visible only above 5×")
     )
     assert page.count('alt="Attention over') == sum(row["split"] == "test" for row in rows(first["predictions"]))
+
+
+def test_pretraining_that_did_not_learn_is_warned_of_wherever_its_encoder_is_used(first, place):
+    [warning] = (text for text in first["warnings"] if "is not shown to have learnt" in text)
+    assert first["stderr"].count(warning) == 1
+    assert "only 4 steps" in Path(first["report"]).read_text().partition("<h2>")[0]
+    slides, labels = ("--slides", place / "slides"), ("--labels", place / "labels.csv")
+    for given in (
+        ("pretrain", *slides, *labels),
+        ("embed", *slides, *labels, "--encoder", first["model"]),
+        ("evaluate", "--features", first["feature_set"], *labels),
+    ):
+        again = cdnet(*given, "--store", place / "store", *QUICK)
+        assert warning in again["warnings"] and again["stderr"].count(warning) == 1
 
 
 def test_the_result_says_what_did_the_work(first):
@@ -246,17 +260,21 @@ def test_a_killed_run_leaves_no_process_behind_and_resumes(drawn, tmp_path):
     assert not list(tmp_path.glob("checkpoints/*"))
 
 
-def test_the_demo_tells_its_classes_apart_and_says_where_the_report_is(tmp_path):
+def test_the_demo_learns_tells_its_classes_apart_and_says_where_the_report_is(tmp_path):
     done = attempt("demo", cwd=tmp_path, new_interpreter=True)
     assert done.returncode == 0, done.stderr
     summary = {line[:13].strip(): line[13:] for line in done.stdout.splitlines()}
     assert float(summary["AUC"].split()[0]) >= 0.9
-    assert "diffuse vs glandular" in Path(summary["Report"]).read_text()
+    page = Path(summary["Report"]).read_text()
+    assert "diffuse vs glandular" in page and "Pre-training of cdnet-regions learnt" in page
+    record = rows(Path(summary["Encoder"], "health.parquet"))
+    first, last = (np.mean([[row["loss"], row["chance"]] for row in part], 0) for part in (record[:20], record[-20:]))
+    assert last[0] < min(first[0] / 2, last[1] - 0.3)
 
 
 def test_the_demos_classes_have_the_same_colours():
     stain = np.zeros((2, 3))
-    one, other = (draw_tissue(label, stain, np.random.default_rng(0)) for label in CLASSES)
+    one, other = (draw_tissue(label, stain, np.random.default_rng(0), VARIED_STROMA) for label in CLASSES)
     assert np.abs(one.mean((0, 1)) - other.mean((0, 1))).max() < 1
     assert np.abs(one.std((0, 1)) - other.std((0, 1))).max() < 1
 

@@ -112,6 +112,12 @@ def test_the_table_holds_what_the_predictions_give(done):
     assert fused[0]["features"][:96] == pytest.approx(alone[0]["features"], abs=1e-5)
 
 
+def test_the_notes_name_the_rows_whose_pretraining_did_not_learn(done):
+    shared, fused_only = (note for note in done[2]["notes"] if "is not shown to have learnt" in note)
+    assert shared.startswith("Pre-training of cdnet ")
+    assert fused_only.startswith(f"{ROWS[1]}: Pre-training of ")
+
+
 def test_the_notes_warn_of_an_encoder_that_learnt_from_unnamed_patients(done, monkeypatch):
     folder, _, result = done
     monkeypatch.setattr(Lineage, "at", lambda _: Lineage(slides=["other"], nameless=["other"]))

@@ -16,6 +16,7 @@ from cdnet.pretrain.packs import Packs
 from cdnet.pretrain.ranks import Ranks
 from cdnet.pretrain.sampling import samples
 from cdnet.pretrain.schedule import plan_schedule
+from cdnet.pretrain.verdict import judge
 from tests.models.helpers import tiny
 from tests.pretrain.helpers import decoding_once, run, write_pack
 
@@ -72,5 +73,8 @@ def test_dino_beats_the_untrained_network(seed, lung, tmp_path):
     trained = load_encoder(tmp_path / "out").networks[0]
     before, after = (np.mean([scores(network, *draw) for draw in held_out], 0) for network in (start, trained))
     print(f"neighbours {before[0]:.3f} -> {after[0]:.3f}, matching {before[1]:.3f} -> {after[1]:.3f}")
+    verdict = judge(pq.read_table(tmp_path / "out/health.parquet").to_pylist(), settings)
+    print(verdict.text)
+    assert verdict.outcome == "learnt"
     assert after[1] > before[1] + 0.06
     assert after[0] > before[0] + 0.04

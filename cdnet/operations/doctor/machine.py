@@ -40,7 +40,7 @@ def gpus(needed: int) -> str:
     if found < needed:
         raise Refusal(f"PyTorch {torch.__version__} sees {count(found, 'GPU')}, not {needed}. Check the driver.")
     if not found:
-        warnings.warn("Full-size pre-training needs a GPU; --preset tiny and --encoder do not.", stacklevel=1)
+        warnings.warn("Full-size pre-training needs a GPU; a published --encoder does not.", stacklevel=1)
         return f"None; {cores}."
     kinds = Counter[str]()
     for index in range(found):
