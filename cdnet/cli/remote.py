@@ -29,7 +29,9 @@ _RUN_OPTIONS = {
     "store": Annotated[str | None, Option(metavar="URI", help="A gs:// or s3:// prefix, or a folder on the volume.")],
     "encoder": Annotated[str | None, Option(metavar="NAME|URI", help="An encoder to use instead of pre-training one.")],
     "project": Project,
-    "preset": Annotated[str | None, Option(metavar="NAME", help="tcga-lung (default), camelyon16, or tiny for a smoke test.")],
+    "preset": Annotated[
+        str | None, Option(metavar="NAME", help="tcga-lung (default), camelyon16, or tiny for a smoke test.")
+    ],
     "config": Config,
     "pairs": Pairs,
     "shards": Annotated[int | None, Option(metavar="N", min=1, help="How many tasks share the slides.")],

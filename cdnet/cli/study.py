@@ -33,7 +33,8 @@ def study(
     store: Store = DEFAULT_STORE,
     project: Project = None,
     preset: Annotated[
-        str | None, Option(metavar="NAME", help="tcga-lung, camelyon16, or tiny for a smoke test. The default is the table's.")
+        str | None,
+        Option(metavar="NAME", help="tcga-lung, camelyon16, or tiny for a smoke test. The default is the table's."),
     ] = None,
     config: Config = None,
     pairs: Pairs = None,

@@ -58,7 +58,9 @@ def draw_cohort(folder: Path, patients: int = PATIENTS, seed: int = 0, stroma: n
         csv.writer(sheet).writerows([("slide_id", "patient_id", "label"), *rows])
 
 
-def draw_tissue(label: str, stain: np.ndarray, rng: np.random.Generator, stroma: np.ndarray = PLAIN_STROMA) -> np.ndarray:
+def draw_tissue(
+    label: str, stain: np.ndarray, rng: np.random.Generator, stroma: np.ndarray = PLAIN_STROMA
+) -> np.ndarray:
     """2 × 2 tiles of RGB. `stain`, (2, 3), shifts the colours of the stroma and of the nuclei."""
     import cv2
 

@@ -65,10 +65,15 @@ def test_every_slide_is_accounted_for(first):
     assert page.count('alt="Attention over') == sum(row["split"] == "test" for row in rows(first["predictions"]))
 
 
-def test_pretraining_that_did_not_learn_is_warned_of_wherever_its_encoder_is_used(first, place):
+def test_pretraining_that_did_not_learn_is_warned_of(first):
     [warning] = (text for text in first["warnings"] if "is not shown to have learnt" in text)
     assert first["stderr"].count(warning) == 1
     assert "only 4 steps" in Path(first["report"]).read_text().partition("<h2>")[0]
+
+
+@pytest.mark.slow
+def test_that_warning_is_repeated_wherever_the_encoder_is_used(first, place):
+    [warning] = (text for text in first["warnings"] if "is not shown to have learnt" in text)
     slides, labels = ("--slides", place / "slides"), ("--labels", place / "labels.csv")
     for given in (
         ("pretrain", *slides, *labels),

@@ -33,27 +33,27 @@ def record(steps=200, noise=0.02, seed=0, feature_rank=12, **columns):
 
 
 @pytest.mark.parametrize(
-    ("settings", "columns", "outcome", "words"),
+    ("settings", "rows", "outcome", "words"),
     [
-        (PAPER, dict(steps=1000, loss=(10.7, 3), chance=(10.8, 8), teacher_entropy=(9, 2)), "learnt", "chance is 8."),
-        (TINY, dict(loss=(2, 3), chance=(2, 4), teacher_entropy=(1, 2)), "learnt", "learnt"),  # The loss may rise.
-        (TINY, dict(loss=(4, 1.6), chance=(3, 1.5), teacher_entropy=0.3), "no better", "than chance"),
-        (WARM, dict(loss=8, chance=9, teacher_entropy=7), "no better", "than those of vit_small"),
-        (TINY, dict(loss=(5.5, 5.54), chance=5.3, teacher_entropy=5), "collapsed", "an even guess scores 5.55"),
-        (PAPER, dict(loss=0.02, chance=0.01, teacher_entropy=0.005), "collapsed", "nearly the same output"),
-        (TINY, dict(loss=(4, 1), chance=2, teacher_entropy=0.1, feature_rank=1.1), "collapsed", "rank is 1.1"),
-        (TINY, dict(steps=19, loss=(4, 1), chance=3, teacher_entropy=0.1), "too short", "only 19 steps"),
-        (SIMCLR, dict(loss=(3.3, 2)), "learnt", "chance is 3.43"),
-        (SIMCLR, dict(loss=(3.03, 3), noise=0), "no better", "than it began"),
-        (SIMCLR, dict(loss=math.log(31)), "collapsed", "simclr_learning_rate"),
+        (PAPER, record(steps=1000, loss=(10.7, 3), chance=(10.8, 8), teacher_entropy=(9, 2)), "learnt", "chance is 8."),
+        (TINY, record(loss=(2, 3), chance=(2, 4), teacher_entropy=(1, 2)), "learnt", "learnt"),  # The loss may rise.
+        (TINY, record(loss=(4, 1.6), chance=(3, 1.5), teacher_entropy=0.3), "no better", "than chance"),
+        (WARM, record(loss=8, chance=9, teacher_entropy=7), "no better", "than those of vit_small"),
+        (TINY, record(loss=(5.5, 5.54), chance=5.3, teacher_entropy=5), "collapsed", "an even guess scores 5.55"),
+        (PAPER, record(loss=0.02, chance=0.01, teacher_entropy=0.005), "collapsed", "nearly the same output"),
+        (TINY, record(loss=(4, 1), chance=2, teacher_entropy=0.1, feature_rank=1.1), "collapsed", "rank is 1.1"),
+        (TINY, record(steps=19, loss=(4, 1), chance=3, teacher_entropy=0.1), "too short", "only 19 steps"),
+        (SIMCLR, record(loss=(3.3, 2)), "learnt", "chance is 3.43"),
+        (SIMCLR, record(loss=(3.03, 3), noise=0), "no better", "than it began"),
+        (SIMCLR, record(loss=math.log(31)), "collapsed", "simclr_learning_rate"),
         # Release 0.3.0 did not record chance.
-        (TINY, dict(loss=5.54, teacher_entropy=5), "collapsed", "ended at 5.5"),
-        (TINY, dict(loss=2.01, teacher_entropy=2), "collapsed", "nearly the same output"),
-        (TINY, dict(loss=(4, 1.6), teacher_entropy=0.3), "unknown", "an earlier release"),
+        (TINY, record(loss=5.54, teacher_entropy=5), "collapsed", "ended at 5.5"),
+        (TINY, record(loss=2.01, teacher_entropy=2), "collapsed", "nearly the same output"),
+        (TINY, record(loss=(4, 1.6), teacher_entropy=0.3), "unknown", "an earlier release"),
     ],
 )
-def test_the_verdict(settings, columns, outcome, words):
-    verdict = judge(record(**columns), settings)
+def test_the_verdict(settings, rows, outcome, words):
+    verdict = judge(rows, settings)
     assert verdict.outcome == outcome
     assert words in verdict.text
     assert verdict.is_warning == ("--encoder" in verdict.text) == (outcome not in ("learnt", "unknown"))
