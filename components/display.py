@@ -14,7 +14,12 @@ from cdnet.store.tables import read_table
 from cdnet.store.uris import local_path
 
 _MOST_THRESHOLDS = 200
-_PREFIXES = {"metrics": "", "validation_metrics": "validation_", "clinical_alone": "clinical_alone_"}
+_PREFIXES = {
+    "metrics": "",
+    "validation_metrics": "validation_",
+    "clinical_alone": "clinical_alone_",
+    "colour_alone": "colour_alone_",
+}
 
 
 def each_target(result: dict[str, Any]) -> list[dict[str, Any]]:

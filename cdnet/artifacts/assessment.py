@@ -13,7 +13,7 @@ from cdnet.store.records import Record
 from cdnet.store.uris import local_path
 
 FILE = "assessment.json"
-_METHODS_IN_RESULTS = ("floor", "clinical_alone", "features_alone", "site_alone", "site_held_out")
+_METHODS_IN_RESULTS = ("floor", "colour_alone", "clinical_alone", "features_alone", "site_alone", "site_held_out")
 
 Figures = dict[str, Estimate]
 
@@ -82,6 +82,8 @@ class Assessment(Record):
     """The median over test slides."""
     floor: Comparison | None = None
     """The mean-pooling baseline. A model from before 0.4.0 has none to use on new slides."""
+    colour_alone: Comparison | None = None
+    """A linear model of each slide's colour. It needs features that cdnet 0.4.0 or later made from the slides."""
     clinical_alone: Comparison | None = None
     features_alone: Comparison | None = None
     clinical_over_features: Estimate | None = None
@@ -106,6 +108,7 @@ class Assessment(Record):
         found = {"metrics": self.by_slide, "patient_metrics": self.by_patient, "validation_metrics": self.validation}
         found |= {name: other.metrics for name in _METHODS_IN_RESULTS if (other := getattr(self, name))}
         found["gain_over_clinical"] = self.clinical_alone.lead if self.clinical_alone else None
+        found["gain_over_colour"] = self.colour_alone.lead if self.colour_alone else None
         found["recall"] = {name: figures["sensitivity"] for name, figures in self.by_class.items()}
         results: dict[str, Any] = {name: scoring.as_result(figures) for name, figures in found.items() if figures}
         if self.subgroups:

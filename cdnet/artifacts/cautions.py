@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from cdnet.artifacts.assessment import Assessment, Comparison
 from cdnet.artifacts.dependence import Dependence
+from cdnet.artifacts.feature_set import Features
 from cdnet.artifacts.lineage import Lineage
 from cdnet.artifacts.model import ModelCard
 from cdnet.cohort.confounding import confounded
@@ -75,6 +76,7 @@ def cautions(
     lost: int,
 ) -> Iterator[str]:
     """Yields the warnings at the top of the report. `lost` is the number of slides that were empty or failed."""
+    yield from about_colour(card.task, found)
     yield from about_covariates(card, found)
     yield from plan.warnings
     yield from about_sites(card.task, found, tested)
@@ -106,6 +108,39 @@ def about_focus(slides: Rows, scored: Collection[str]) -> Iterator[str]:
     blurred = [row["slide_id"] for row in slides if row.get("blurred") and row["slide_id"] in scored]
     if blurred:
         yield f"The results include {count(len(blurred), 'mostly blurred slide')}: {examples(blurred)}."
+
+
+def about_colour(task: Task, found: Assessment) -> Iterator[str]:
+    """Warns unless the model is significantly better than colour alone, or colour alone has no score."""
+    colour, metric = found.colour_alone, task.metric
+    if not colour or colour.metrics[metric].value is None or _model_beats(colour, metric):
+        return
+    scores = (found.by_slide[metric].value, colour.metrics[metric].value)
+    figures = " against ".join("undefined" if score is None else f"{score:.3f}" for score in scores)
+    lead = colour.lead[metric] if colour.lead else Estimate()
+    if lead.value is not None:
+        figures += f", a difference of {lead}"
+    if (lead.high or 0) < 0:
+        verdict = "does worse"
+        meaning = "Stain or scanner may give the label away, and may be all that the model reads."
+    else:
+        verdict = "is not significantly better"
+        patients = count(found.test_patients, "test patient")
+        meaning = f"It may read nothing but stain or scanner, or {patients} may be too few to tell."
+    yield f"The model {verdict} than colour alone: {TITLES[metric]} {figures}. {meaning}"
+
+
+def why_no_colour(features: Features, found: Assessment) -> str:
+    """Returns why the comparison has no colour-alone baseline, or an empty string if it has one."""
+    if found.colour_alone:
+        return ""
+    if not features.members:
+        reason = "these features were imported, and cdnet measures colour only when it embeds the slides itself"
+    elif not features.colours:
+        reason = "this feature set was made before cdnet measured colour: embed the slides again to get one"
+    else:
+        reason = "the model was trained on features whose colour was not measured"
+    return f"There is no colour-alone baseline, because {reason}."
 
 
 def about_covariates(card: ModelCard, found: Assessment) -> Iterator[str]:

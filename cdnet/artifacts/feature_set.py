@@ -96,6 +96,12 @@ class Features:
     def mask_is_edited(self, slide_id: str) -> bool:
         return bool(self.members) and self.members[slide_id].mask_is_edited
 
+    @cached_property
+    def colours(self) -> dict[str, list[float]]:
+        """Each slide's colour. It is empty unless every slide has one, as in imported features and in an older set."""
+        measured = {name: member.colour for name, member in self.members.items() if member.colour}
+        return measured if len(measured) == len(self.members) else {}
+
     def lineage(self, run: Run) -> Lineage:
         return Lineage.of_encoder(run, self.encoder.uri if self.encoder else None, self.maker)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from cdnet.artifacts.assessing import strata_of
 from cdnet.artifacts.assessment import Assessment
-from cdnet.artifacts.cautions import about_covariates, about_pretraining, about_sites, about_training
+from cdnet.artifacts.cautions import about_colour, about_covariates, about_pretraining, about_sites, about_training
 from cdnet.artifacts.lineage import Lineage
 from cdnet.artifacts.model import REFERENCE, ModelCard
 from cdnet.artifacts.run_features import features_of
@@ -25,7 +25,7 @@ from cdnet.mil.trust import Checks
 from cdnet.report.markdown import render_model_card
 from cdnet.report.views import view_of
 
-VERSION = 10
+VERSION = 11
 FILE = "MODEL_CARD.md"
 
 
@@ -63,7 +63,8 @@ def complete(
         write_timm_config(folder)
 
     # The card names no slide or patient, because it is shared with the model.
-    cautions = list(about_covariates(card, found))
+    cautions = list(about_colour(card.task, found))
+    cautions += about_covariates(card, found)
     cautions += about_sites(card.task, found, list(compress(slides, is_tested)))
     cautions += about_pretraining(Lineage.at(str(folder)), list(compress(slides, is_tested)))
     if unjudged:

@@ -1,4 +1,4 @@
-"""Which slides form one bag, and each bag's label and covariates."""
+"""Which slides form one bag, and each bag's label, covariates and colour."""
 
 import warnings
 from collections import defaultdict
@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from cdnet.artifacts.feature_set import Features
 from cdnet.artifacts.scoring import patient_of
 from cdnet.cohort.splits import Case
 from cdnet.errors import Refusal
@@ -51,3 +52,12 @@ def covariates_of_bag(group: Group, covariates: Sequence[Covariate]) -> np.ndarr
     """Returns (D,): the mean over the slides that have each value, or NaN if none has."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         return np.nanmean([encode(covariates, slide.clinical, slide.slide_id) for slide in group], 0)
+
+
+def colour_of_bag(group: Group, features: Features) -> np.ndarray:
+    """Returns (6,): the means and standard deviations of red, green and blue over all the patches of these slides."""
+    means, deviations = np.hsplit(np.array([features.colours[slide.slide_id] for slide in group]), 2)
+    patches = [features.bags[slide.slide_id].rows for slide in group]
+    mean = np.average(means, 0, patches)
+    variance = np.average(deviations**2 + (means - mean) ** 2, 0, patches)
+    return np.concatenate([mean, np.sqrt(variance)])

@@ -20,6 +20,8 @@ _OTHER_SCORES = {
     "features_alone": "from the features alone",
     "gain_over_clinical": "is what the features add to the covariates",
     "floor": "by mean pooling",
+    "colour_alone": "from colour alone",
+    "gain_over_colour": "is the model minus colour alone",
     "site_alone": "when predicting from the site alone",
 }
 """The result's keys that also hold the main metric, each with the words after its figure."""
@@ -109,6 +111,8 @@ def _scores(result: dict[str, Any]) -> Iterator[str]:
     else:
         for name, recall in result.get("recall", {}).items():
             yield _line("Recall", f"{Estimate(**recall)} of {name}")
+    if "colour_warning" in result:
+        yield _line("Warning", result["colour_warning"])
 
 
 def _headline(result: dict[str, Any]) -> Iterator[str]:

@@ -13,7 +13,7 @@ from cdnet.cohort.splits import Case, Scheme
 from cdnet.mil.bags import Bags
 from cdnet.mil.batches import Batches
 from cdnet.mil.blending import add_to_covariates, blend
-from cdnet.mil.ensemble import COVARIATES, MEAN_POOLING, MODEL, Ensemble
+from cdnet.mil.ensemble import BASELINES, COLOUR, COVARIATES, MEAN_POOLING, MODEL, Ensemble, Inputs
 from cdnet.mil.fitting import Fit, fit
 from cdnet.mil.folds import OuterFold, in_any_development, in_any_test, outer_folds
 from cdnet.mil.linear import Linear, fit_linear
@@ -48,7 +48,7 @@ class ScoredEnsemble:
     validation_loss: np.ndarray
     """(epochs, K) of the first network, or a single row if the model is mean pooling."""
     methods: dict[str, Method]
-    """`MODEL` and `floor`, and with covariates also `clinical_alone` and `features_alone`."""
+    """`MODEL`, those of the `BASELINES` whose inputs are known, and with covariates also `features_alone`."""
     attention_spread: np.ndarray
 
 
@@ -68,11 +68,16 @@ def evaluate(
     covariates: np.ndarray | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
     checkpoints: Path | None = None,
+    colours: np.ndarray | None = None,
 ) -> Evaluation:
-    """Trains and scores the model and its baselines. `progress` is called with the epochs done and their total."""
+    """Trains and scores the model and its baselines. `progress` is called with the epochs done and their total.
+
+    `covariates` and `colours` have a row for each bag. The colours serve only their baseline, and never the model.
+    """
+    inputs = {name: rows for name, rows in ((COVARIATES, covariates), (COLOUR, colours)) if rows is not None}
     folds = outer_folds(cases, scheme, task)
     site_plan = hold_out_sites(cases, folds, task)
-    trainer = _Trainer(bags, cases, task, covariates, folds, checkpoints)
+    trainer = _Trainer(bags, cases, task, inputs, folds, checkpoints)
     total = task.mil.epochs * max(1, len(trainer.recipes)) * (2 if site_plan.folds else 1)
     progress(0, total)
     model = trainer.train_and_score(folds, lambda done: progress(done, total))
@@ -95,7 +100,7 @@ class _Trainer:
         bags: Bags,
         cases: Sequence[Case],
         task: Task,
-        covariates: np.ndarray | None,
+        inputs: Inputs,
         folds: Sequence[OuterFold],
         checkpoints: Path | None,
     ) -> None:
@@ -104,7 +109,7 @@ class _Trainer:
         self._batches = Batches(bags)
         self._task = task
         self._truth = task.truth([case.label for case in cases])
-        self._covariates = covariates
+        self._inputs = inputs
         self._checkpoints = checkpoints
         self._networks_done = 0
         if not self.recipes:  # A network records its own device.
@@ -117,13 +122,13 @@ class _Trainer:
         fits = [self._fit_network(recipe, members, on_epoch) for recipe in self.recipes]
         linear = {}
         linear[MEAN_POOLING], pooling_loss = self._fit_linear(self._bags.moments[0], members, repeats)
-        if self._covariates is not None:
-            linear[COVARIATES], _ = self._fit_linear(self._covariates, members, repeats)
+        for name, rows in self._inputs.items():
+            linear[name], _ = self._fit_linear(rows, members, repeats)
 
         ones = np.ones((len(fits) + len(linear), len(members)))
         ensemble = Ensemble([each.stack for each in fits], linear, {MODEL: ones})
         logits, spreads = self._score(ensemble, members, folds)
-        shares = self._shares(logits, members, len(fits))
+        shares = self._shares(logits, members, ensemble)
         methods = {
             name: _method(task, self._truth, folds, members, np.einsum("gkbc,gk->kbc", logits, own))
             for name, own in shares.items()
@@ -153,18 +158,20 @@ class _Trainer:
         spreads = np.zeros(len(self._bags))
         for index in range(len(self._bags)):
             bag = self._bags[index]
-            covariates = None if self._covariates is None else self._covariates[index]
+            inputs = {name: rows[index] for name, rows in self._inputs.items()}
             chosen = members.validates[:, index] | tests[:, index]
             if not chosen.any():  # A slide that the sheet gives for training is validated by no member.
                 chosen[:] = True
-            score = ensemble.score(bag, chosen, covariates)
+            score = ensemble.score(bag, chosen, inputs)
             logits[:, chosen, index] = score.by_part
             spreads[index] = score.attention_spread
         return logits, spreads
 
-    def _shares(self, logits: np.ndarray, members: Members, networks: int) -> dict[str, np.ndarray]:
+    def _shares(self, logits: np.ndarray, members: Members, ensemble: Ensemble) -> dict[str, np.ndarray]:
         """Returns each method's shares, (G, K). Each outer fold sets its own, on its own validation bags."""
+        networks = len(ensemble.networks)
         only = np.eye(len(logits))
+        baselines = {BASELINES[name]: share for name, share in zip(ensemble.linear, only[networks:], strict=True)}
         # Mean pooling follows the networks. It is part of the recommended recipe, and otherwise only the baseline.
         of_features = only[: networks + (self._task.mil.classifier in ("auto", MEAN_POOLING))]
         by_member = []
@@ -175,10 +182,10 @@ class _Trainer:
 
             truth = self._truth[validated]
             features = blend(self._task, np.tensordot(of_features, parts, 1), truth) @ of_features
-            shares = {MODEL: features, "floor": only[networks]}
-            if self._covariates is not None:
-                shares |= {"features_alone": features, "clinical_alone": only[-1]}
-                both = np.array([features, only[-1]])
+            shares = {MODEL: features} | baselines
+            if COVARIATES in ensemble.linear:
+                shares["features_alone"] = features
+                both = np.array([features, baselines[BASELINES[COVARIATES]]])
                 shares[MODEL] = add_to_covariates(self._task, np.tensordot(both, parts, 1), truth) @ both
             by_member += [shares] * own.sum()
         return {name: np.stack([shares[name] for shares in by_member], 1) for name in by_member[0]}

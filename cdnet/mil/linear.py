@@ -1,4 +1,4 @@
-"""Linear models with an L2 penalty, on one vector for each bag: its mean features, or its covariates."""
+"""Linear models with an L2 penalty, on one vector for each bag: its mean features, its covariates or its colour."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

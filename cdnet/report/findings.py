@@ -36,6 +36,8 @@ class Findings:
     protocol: list[str]
     """Sentences on how the result was obtained."""
     cautions: list[str]
+    why_no_colour: str
+    """Why there is no colour-alone baseline. It is empty if there is one."""
     slides: Rows
     settings: dict[str, Any]
     origin: dict[str, str]

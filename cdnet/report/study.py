@@ -15,7 +15,7 @@ _PAPER_METRICS = ("auc", "accuracy")
 
 
 def as_text(rows: Sequence[Row], notes: Sequence[str], escape: Callable[[str], str] = str) -> str:
-    """Returns up to three tables and then the notes. `escape` is applied to users' text."""
+    """Returns up to four tables and then the notes. `escape` is applied to users' text."""
 
     def columns(title: str, group: str, metrics: Sequence[str], sign: str = "") -> dict[str, list[str]]:
         return {
@@ -33,6 +33,8 @@ def as_text(rows: Sequence[Row], notes: Sequence[str], escape: Callable[[str], s
         columns("Mean pooling's {}", "floor", main)
         | columns("Covariates' {}", "clinical_alone", main)
         | columns("Site-held-out {}", "site_held_out", main),
+        columns("Colour alone's {}", "colour_alone", main)
+        | columns("Test {} minus colour alone's", "gain_over_colour", main, "+"),
     ]
     names = [escape(row["name"]) for row in rows]
     blocks = [_table(names, table) for table in tables]
@@ -56,7 +58,7 @@ def as_table(rows: Sequence[Row], chosen: str | None) -> pa.Table:
     columns |= figures("metrics", "difference", "floor", "site_held_out")
     for metric in _PAPER_METRICS:
         columns[f"paper_{metric}"] = [row["paper"] and row["paper"][metric] for row in rows]
-    columns |= figures("validation_metrics", "clinical_alone")
+    columns |= figures("validation_metrics", "clinical_alone", "colour_alone", "gain_over_colour")
     columns["name"] = [row["name"] for row in rows]
     for key in rows[0]["settings"]:
         columns[key] = [row["settings"][key] for row in rows]

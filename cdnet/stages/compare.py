@@ -27,7 +27,7 @@ from cdnet.store.uris import local_path
 from cdnet.tasks import TASKS
 from cdnet.wording import count, examples
 
-VERSION = 3
+VERSION = 4
 TEXT, SHEET = "study.md", "study.csv"
 _KEPT = (
     "target",
@@ -38,6 +38,9 @@ _KEPT = (
     "positive_class",
     "recall",
     "floor",
+    "colour_alone",
+    "gain_over_colour",
+    "colour_warning",
     "clinical_alone",
     "site_held_out",
     "predictions",
@@ -74,7 +77,7 @@ class CompareStage(Stage[Compared]):
             row["difference"] = _difference(_sample(result), reference, headline) if rows else None
             rows.append(row)
         chosen = _best_on_validation(rows, headline[0])
-        notes = [*_about_the_choice(run.plan, design, chosen), *_notes(run.plan, design, results)]
+        notes = [*_about_colour(rows), *_about_the_choice(run.plan, design, chosen), *_notes(run.plan, design, results)]
         found = {
             "rows": rows,
             "chosen": chosen,
@@ -121,6 +124,14 @@ def _best_on_validation(rows: Sequence[dict[str, Any]], metric: str) -> str | No
     competing = [row for row, fraction in zip(rows, fractions, strict=True) if fraction == max(fractions)]
     scores = {row["name"]: row["validation_metrics"][metric]["value"] for row in competing}
     return max((name for name in scores if scores[name] is not None), key=scores.__getitem__, default=None)
+
+
+def _about_colour(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
+    if names := [row["name"] for row in rows if "colour_warning" in row]:
+        yield (
+            f"Not significantly better than colour alone: {examples(names, 10)}. Such a model may read nothing but "
+            "stain or scanner, or there may be too few test patients to tell."
+        )
 
 
 def _about_the_choice(plan: Plan, design: StudyDesign, chosen: str | None) -> Iterator[str]:

@@ -10,12 +10,12 @@ import pyarrow.parquet as pq
 
 from cdnet import compute
 from cdnet.artifacts import assessment, model, model_card, scoring
-from cdnet.artifacts.assessing import Assessor, feature_map
+from cdnet.artifacts.assessing import Assessor, feature_map, results_of
 from cdnet.artifacts.encoders import StoredEncoder
 from cdnet.artifacts.feature_set import Features
 from cdnet.artifacts.lineage import Lineage
 from cdnet.artifacts.run_features import features_of, open_bags, origin_of
-from cdnet.artifacts.slide_bags import bag_of_each, case_of_bag, covariates_of_bag, group_slides
+from cdnet.artifacts.slide_bags import bag_of_each, case_of_bag, colour_of_bag, covariates_of_bag, group_slides
 from cdnet.cohort.splits import Case, Scheme
 from cdnet.errors import Refusal
 from cdnet.graph.costs import START_SECONDS, Cost, Forecast
@@ -28,7 +28,7 @@ from cdnet.stages import embed
 from cdnet.store.keys import digest, file_digest
 from cdnet.tasks import TASKS, task_for
 
-VERSION = 7
+VERSION = 8
 MODEL = "model"
 _FILES = {
     "predictions": scoring.PREDICTIONS,
@@ -42,7 +42,7 @@ _PATCH_CORE_SECONDS = 5e-6
 
 
 class Evaluated(TypedDict):
-    """The URIs of the stored files. The output also has the figures of `Assessment.results`."""
+    """The URIs of the stored files. The output also has the figures of `results_of`."""
 
     predictions: str
     patient_predictions: str
@@ -104,6 +104,7 @@ def _inputs(run: Run) -> tuple[list[PlannedSlide], Lineage, str]:
         (features.bags[slide.slide_id].content, slide.content, slide.patient, slide.case, slide.clinical)
         for slide in slides
     ]
+    colours = [features.colours.get(slide.slide_id) for slide in slides]
     lineage = features.lineage(run).named_by(run.plan)
     versions = VERSION, model_card.VERSION
     tiling = features.tiling, _within_regions(features, slides)
@@ -114,7 +115,7 @@ def _inputs(run: Run) -> tuple[list[PlannedSlide], Lineage, str]:
         settings.cohort.covariates,
         settings.cohort.subgroups,
     )
-    key = digest(versions, inputs, scheme, question, settings.mil, origin_of(run), tiling, lineage)
+    key = digest(versions, inputs, colours, scheme, question, settings.mil, origin_of(run), tiling, lineage)
     return slides, lineage, key
 
 
@@ -154,10 +155,12 @@ def _evaluate(
     groups = group_slides(slides, task)
     covariates = covariates_of(run.settings.cohort.covariates, [slide.clinical for slide in slides])
     encoded = np.array([covariates_of_bag(group, covariates) for group in groups]) if covariates else None
+    colours = np.array([colour_of_bag(group, features) for group in groups]) if features.colours else None
     bags = open_bags(run, groups, may_round=True)
     bag_cases = [case_of_bag(group, task) for group in groups]
+    progress = partial(run.progress, "evaluate")
     with run.store.storage.synced(checkpoints) as kept:
-        done = evaluation.evaluate(bags, bag_cases, scheme, task, encoded, partial(run.progress, "evaluate"), kept)
+        done = evaluation.evaluate(bags, bag_cases, scheme, task, encoded, progress, kept, colours)
     baselines = dict(done.model.methods)
     own = baselines.pop(ensemble.MODEL)
 
@@ -205,4 +208,4 @@ def _evaluate(
     # One outer fold's members attend much as all of them do, at a fraction of the cost.
     score = partial(done.model.ensemble.score, members=done.model.fold_of == 0)
     model_card.complete(folder / MODEL, run, slides, bags, bag_cases, found, lambda bag: score(bag).attention)
-    return found.results()
+    return results_of(task, found)

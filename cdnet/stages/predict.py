@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from cdnet.artifacts import assessment, model, prediction_tables, scoring
-from cdnet.artifacts.assessing import Assessor
+from cdnet.artifacts.assessing import Assessor, results_of
 from cdnet.artifacts.feature_set import Features
 from cdnet.artifacts.maps import slide_rows
 from cdnet.artifacts.prediction_tables import FILES, focus_check, unscored_row
 from cdnet.artifacts.run_features import each_bag, features_of, origin_of
-from cdnet.artifacts.slide_bags import bag_of_each, covariates_of_bag, group_slides
+from cdnet.artifacts.slide_bags import bag_of_each, colour_of_bag, covariates_of_bag, group_slides
 from cdnet.artifacts.slide_table import Row
 from cdnet.artifacts.unjudged import UNJUDGED, has_unjudged_patches
 from cdnet.cohort.joining import unfit_for_patient
@@ -35,7 +35,7 @@ from cdnet.store.uris import join, local_paths
 from cdnet.tasks.predictions import Predictions
 from cdnet.wording import count, examples
 
-VERSION = 7
+VERSION = 8
 
 
 class Predicted(TypedDict):
@@ -105,7 +105,7 @@ class PredictStage(Stage[Predicted]):
         inputs = []
         for slide in slides:
             name = slide.slide_id
-            about = slide.patient, slide.case, slide.clinical
+            about = slide.patient, slide.case, slide.clinical, features.colours.get(name)
             inputs.append((name, features.bags[name].content, features.in_regions(name), *about))
         model_files = [file_digest(file) for file in (classifier, reference_file) if file.is_file()]
         limits = run.settings.predict.model_dump(include={"min_tiles", "false_alarms", "max_disagreement"})
@@ -205,12 +205,15 @@ def _score(
     checks: Checks,
 ) -> _Scored:
     from cdnet.mil import classifier_file
-    from cdnet.mil.ensemble import MODEL
+    from cdnet.mil.ensemble import BASELINES, COLOUR, COVARIATES, MODEL
 
     task = card.task
+    features = features_of(run)
     ensemble = classifier_file.load(classifier)
     groups = group_slides(slides, task, set_aside)
     calibrations = card.baselines | {MODEL: card.calibration}
+    if not features.colours:
+        calibrations.pop(BASELINES[COLOUR], None)
     logits = {name: np.zeros((len(groups), task.outputs)) for name in calibrations}
     spreads = np.zeros(len(groups))
     trusts: dict[int, Trust] = {}
@@ -218,7 +221,10 @@ def _score(
         if bag.shape[1] != ensemble.width:
             raise Refusal(f"The model takes {ensemble.width} features for each patch, and these have {bag.shape[1]}.")
         group = groups[index]
-        score = ensemble.score(bag, covariates=covariates_of_bag(group, card.covariates))
+        inputs = {COVARIATES: covariates_of_bag(group, card.covariates)}
+        if features.colours:
+            inputs[COLOUR] = colour_of_bag(group, features)
+        score = ensemble.score(bag, inputs=inputs)
         for name in calibrations:
             logits[name][index] = score.by_member[name].mean(0)
         spreads[index] = score.attention_spread
@@ -226,7 +232,7 @@ def _score(
         votes = task.probabilities(card.calibration, np.vstack([score.logits, score.by_member[MODEL]]))
         votes /= card.calibration.cutoffs or 1
         votes /= votes.sum(1, keepdims=True)
-        in_regions = features_of(run).in_regions(group[0].slide_id)
+        in_regions = features.in_regions(group[0].slide_id)
         trusts[index] = checks.apply(bag, score.attention, votes[1:], votes[0].argmax(), in_regions)
         for covariate in card.covariates:
             value = next(filter(None, (slide.clinical.get(covariate.name) for slide in group)), None)
@@ -254,4 +260,4 @@ def _assess(
     others = {name: predictions[rows] for name, predictions in scored.baselines.items()}
     found = assessor.assess(card, others, patients, scored.attention_spread[rows], run.settings.cohort.subgroups)
     (folder / assessment.FILE).write_bytes(found.dump())
-    return found.results()
+    return results_of(card.task, found)

@@ -132,6 +132,7 @@ def _findings(run: Run, results: Mapping[str, Any]) -> Findings:
             *cautions.about_frozen_model(len(seen), sum(row.get("flagged", False) for row in rows)),
             *results.get("unchecked", ()),
         ],
+        why_no_colour=cautions.why_no_colour(features, found),
         slides=slides,
         settings=_settings(plan, card, model),
         origin=_origin(plan, card, model, lineage),

@@ -90,8 +90,8 @@ def test_every_kind_is_stored_whole_and_scores_a_patch_as_a_bag_of_one(kind, tmp
     ensemble, bag, covariates = random_ensemble(kind), torch.randn(7, 12).numpy(), np.array([1, np.nan])
     classifier_file.save(ensemble, tmp_path / "c")
     loaded = classifier_file.load(tmp_path / "c")
-    found = loaded.score(bag, covariates=covariates)
-    np.testing.assert_equal(found.by_member, ensemble.score(bag, covariates=covariates).by_member)
+    found = loaded.score(bag, inputs={"covariates": covariates})
+    np.testing.assert_equal(found.by_member, ensemble.score(bag, inputs={"covariates": covariates}).by_member)
     np.testing.assert_allclose(found.attention.sum(1), [1, 1, 1], atol=1e-5)
     np.testing.assert_allclose(loaded.patch_logits(bag), [ensemble.score(row[None]).logits for row in bag], atol=1e-4)
 
