@@ -9,11 +9,14 @@ import pytest
 from safetensors.numpy import load_file
 
 import cdnet
+from cdnet.artifacts.assessment import Assessment
+from cdnet.artifacts.cautions import about_colour
 from cdnet.artifacts.feature_set import FeatureSet, open_features
 from cdnet.artifacts.model import ModelCard
 from cdnet.artifacts.slide_bags import colour_of_bag
 from cdnet.cli.summary import summary
 from cdnet.graph.plan import PlannedSlide
+from cdnet.statistics.estimate import Estimate
 from tests.prediction.planting import CLASSES, QUICK, command, read_csv
 from tests.slides.drawing import PINK, PURPLE, glass, paint, write_slide
 from tests.support import computed, read_sheet, write_sheet
@@ -88,6 +91,22 @@ def test_a_model_that_does_no_better_than_colour_is_pointed_out(study):
     assert warning in terminal(result) and "from colour alone" in terminal(result)
     assert "than colour alone" in Path(result.model, "MODEL_CARD.md").read_text()
     assert "<th>Colour alone</th>" in Path(result.report).read_text()
+
+
+@pytest.mark.parametrize(
+    ("lead", "verdict"),
+    [
+        (Estimate(-0.2, -0.3, -0.1), "does worse"),
+        (Estimate(0.1, -0.1, 0.3), "is not significantly better"),
+        (Estimate(), "is not significantly better"),
+        (Estimate(0.2, 0.1, 0.3), None),
+    ],
+)
+def test_the_paired_interval_decides_the_warning(study, lead, verdict):
+    found = Assessment.at(study.evaluated.json["assessment"])
+    found.colour_alone.lead = {"auc": lead}
+    warnings = about_colour(ModelCard.at(study.model).task, found)
+    assert [text.partition(":")[0] for text in warnings] == [f"The model {verdict} than colour alone"] * bool(verdict)
 
 
 def test_useless_colours_give_no_warning_and_change_nothing_but_their_baseline(study, tmp_path):
