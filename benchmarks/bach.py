@@ -142,12 +142,15 @@ def _slide_ids(result: dict[str, Any]) -> set[str]:
 
 def print_table(results: dict[str, dict[str, Any]]) -> None:
     first = next(iter(results.values()))
-    print("| Encoder | AUC | Minus the first row | Mean pooling |\n|---|---|---|--:|")
+    print("| Encoder | AUC | Minus the first row | Minus colour alone | Mean pooling | Colour alone |")
+    print("|---|---|---|---|--:|--:|")
     for row, result in results.items():
         shared = sorted(_slide_ids(result) & _slide_ids(first))
         difference = "" if result is first else _tested(result, shared).minus(_tested(first, shared), "auc")
         auc = Estimate(**result["metrics"]["auc"])
-        print(f"| {row} | {auc} | {difference} | {result['floor']['auc']['value']:.3f} |")
+        gain = Estimate(**result["gain_over_colour"]["auc"])
+        floor, colour = (result[name]["auc"]["value"] for name in ("floor", "colour_alone"))
+        print(f"| {row} | {auc} | {difference} | {gain} | {floor:.3f} | {colour:.3f} |")
 
 
 def main() -> None:
