@@ -48,7 +48,8 @@ def test_killed_before_each_kind_of_write(new_lab, undisturbed, events, tmp_path
     assert_nothing_was_made_twice(new_lab, undisturbed)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8))
 def test_each_stage_killed_at_a_random_moment(new_lab, undisturbed, seed):
     results = undisturbed.saved.glob(f"disk/store/runs/{undisturbed.results['run']['run']}/*-0.json")
     seconds, rng = {file.name[:-7]: json.loads(file.read_text())["seconds"] for file in results}, random.Random(seed)
@@ -103,6 +104,7 @@ def test_a_study_killed_before_each_kind_of_commit_ends_with_the_undisturbed_tab
     assert outcome(ended.result) == calm
 
 
+@pytest.mark.slow
 def test_gc_killed_before_each_kind_of_removal(lab, undisturbed, tmp_path):
     fault = AtNextWrite(lab.disk, ("os.remove",), kill, tmp_path / "injected")
     while lab.gc(fault).killed:

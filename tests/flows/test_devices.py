@@ -64,6 +64,7 @@ def test_a_crash_or_a_spoilt_device_costs_no_slide(share, tmp_path):
     assert (events[-1].done, events[-1].total) == (21, 21)
 
 
+@pytest.mark.slow
 def test_a_device_that_makes_no_progress_is_started_anew(share, tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "_QUIET_SECONDS", 5)
     with pytest.warns(UserWarning, match="no answer in 6 s"):

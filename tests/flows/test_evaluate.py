@@ -203,6 +203,7 @@ def test_users_text_stays_text(evaluate):
     assert b"<script" not in charts + page.encode()
 
 
+@pytest.mark.slow
 def test_real_tcga_features_give_the_published_level_and_nearly_that_at_new_hospitals(shared, evaluate_files):
     folder = shared / "data/tcga_lung_features"
     sheets = [folder / "labels.csv", shared / "data/tcga/tcga-institution-sites.csv"]

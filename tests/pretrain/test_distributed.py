@@ -85,7 +85,10 @@ def assert_same_training(folder, other):
         assert health(folder)[name] == pytest.approx(health(other)[name], rel=1e-2)
 
 
-@pytest.mark.parametrize("changes", [{"views": "dino"}, {"encoder": "simclr@5x", "simclr_learning_rate": 1e-4}])
+@pytest.mark.parametrize(
+    "changes",
+    [{"views": "dino"}, pytest.param({"encoder": "simclr@5x", "simclr_learning_rate": 1e-4}, marks=pytest.mark.slow)],
+)
 def test_two_processes_equal_one(changes, packs, tmp_path):
     reports = []
     run(packs, quick(**changes), tmp_path / "one")
@@ -165,6 +168,7 @@ def test_two_ranks_survive_every_kind_of_ending(packs, tmp_path):
     assert torch.equal(weights(tmp_path), weights(tmp_path / "uninterrupted"))
 
 
+@pytest.mark.slow
 def test_a_workers_warning_and_refusal_reach_the_caller(packs, tmp_path):
     settings = quick(learning_rate=1e30, checkpoint_seconds=0)
     with pytest.raises(Refusal, match="diverged"):

@@ -67,6 +67,7 @@ def test_every_encoder_trains_and_accumulation_changes_nothing(encoder, packs, t
     assert all(min(column) >= 0 for name, column in record.items() if name not in absent)
 
 
+@pytest.mark.slow
 def test_the_full_size_model_steps_on_and_embeds_real_tissue(shared, tmp_path):
     slide = openslide.OpenSlide(shared / "data/slides/ectopic-pancreas-20x.svs")
     regions = [slide.read_region((x, 4000), 0, (896, 896)).convert("RGB") for x in (3000, 4000)]

@@ -81,6 +81,7 @@ def test_other_architectures_refuse_it_and_other_runs_keys_do_not_hold_it():
     assert not any(name.startswith("warm") and name != "warmup_fraction" for name in PretrainSettings().recipe())
 
 
+@pytest.mark.slow
 def test_the_detail_stream_learns_faster_than_the_vit_and_two_ranks_agree(packs, tmp_path):
     publish_vit(tmp_path / "vit")
     settings = quick(warm_start=str(tmp_path / "vit"), max_steps=4)
