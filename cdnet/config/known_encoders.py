@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+LAPTOP_ENCODER = "vit_small_patch16_224.dino@5x"
+"""What messages suggest to a user without a GPU. `docs/choosing.md` has the evidence."""
+
 Pooling = Literal["class", "class+mean"]
 """The class token, or the class token followed by the mean of the image tokens. Register tokens are left out."""
 

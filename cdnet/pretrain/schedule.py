@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from cdnet.config.known_encoders import LAPTOP_ENCODER
 from cdnet.config.pretrain import PAPER_EPOCHS, PRESETS, PretrainSettings
 from cdnet.errors import Refusal
 
@@ -100,7 +101,7 @@ def _too_small(n_tiles: int, settings: PretrainSettings, why: str) -> Refusal:
         batch = min(settings.batch_size, n_tiles, 64)
         epochs = max(settings.epochs, math.ceil(_steps_needed(settings) / (n_tiles // batch)))
         advice.append(f"use --set pretrain.batch_size={batch} --set pretrain.epochs={epochs}")
-    advice += ["add slides", "skip pre-training with a published encoder such as --encoder resnet18@20x"]
+    advice += ["add slides", f"skip pre-training with a published encoder such as --encoder {LAPTOP_ENCODER}"]
     if n_tiles >= tiny_batch and settings.size != "tiny":
         advice.append("use --preset tiny, as a smoke test only")
     message = f"The cohort gives {n_tiles:,} tiles for pre-training: {why}. You can {'; or '.join(advice)}."

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from cdnet.config.known_encoders import LAPTOP_ENCODER
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.wording import count
 
@@ -26,7 +27,7 @@ _STANDARD_ERRORS = 3
 _LEAST_RANK = 1.5
 """Features of a lower effective rank lie close to one line."""
 
-_USE_PUBLISHED = "a published encoder, such as --encoder resnet18@20x"
+_USE_PUBLISHED = f"a published encoder, such as --encoder {LAPTOP_ENCODER}"
 _TRAIN_LONGER = f"Use {_USE_PUBLISHED}, or train for more steps (pretrain.epochs and pretrain.max_steps)."
 
 
