@@ -1,7 +1,7 @@
 """A CD-Net that stores a vector for each of 4×4 regions of a tile, with a read-out of both streams.
 
 Under DINO the paper's class token learns to do without the detail stream, and it thins a small focus out over the
-whole tile. `docs/detail.md` has the reasons.
+whole tile.
 """
 
 from collections.abc import Iterator
