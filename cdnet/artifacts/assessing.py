@@ -2,14 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from cdnet.artifacts import scoring
 from cdnet.artifacts.assessment import Assessment, Comparison, FeatureMap, Figures, Site, Subgroup
-from cdnet.artifacts.cautions import about_colour
 from cdnet.artifacts.model import ModelCard
 from cdnet.cohort.text import normalize_name
 from cdnet.config.selection import is_number
@@ -126,14 +124,6 @@ class Assessor:
             for name, rows in sorted(groups.items())
             if (metrics := self._headline(self._model, rows))
         ]
-
-
-def results_of(task: Task, found: Assessment) -> dict[str, Any]:
-    """Returns what an assessment adds to a command's result."""
-    results = found.results()
-    for warning in about_colour(task, found):
-        results["colour_warning"] = warning
-    return results
 
 
 def strata_of(task: Task, labels: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -76,6 +76,8 @@ def cautions(
     lost: int,
 ) -> Iterator[str]:
     """Yields the warnings at the top of the report. `lost` is the number of slides that were empty or failed."""
+    yield from lineage.unlearnt
+    yield from about_chance(card.task, found)
     yield from about_colour(card.task, found)
     yield from about_covariates(card, found)
     yield from plan.warnings
@@ -87,7 +89,6 @@ def cautions(
             "The features hardly depend on the 20× input, so this CD-Net behaves like a 5× encoder. "
             "Compare it with the encoder vit@20x."
         )
-    yield from lineage.unlearnt
     if lineage.caveat:
         yield lineage.caveat
     if found.test_patients < FEW_PATIENTS:
@@ -109,6 +110,16 @@ def about_focus(slides: Rows, scored: Collection[str]) -> Iterator[str]:
     blurred = [row["slide_id"] for row in slides if row.get("blurred") and row["slide_id"] in scored]
     if blurred:
         yield f"The results include {count(len(blurred), 'mostly blurred slide')}: {examples(blurred)}."
+
+
+def about_chance(task: Task, found: Assessment) -> Iterator[str]:
+    """A model that has learnt nothing can still beat a baseline that falls below chance, so chance is checked too."""
+    score = found.by_slide[task.metric]
+    if score.value is not None and not score.is_above(task.CHANCE):
+        yield (
+            f"The model is not significantly better than chance: its {TITLES[task.metric]} is {score}, "
+            f"and guessing gives {task.CHANCE:g}."
+        )
 
 
 def about_colour(task: Task, found: Assessment) -> Iterator[str]:
@@ -234,7 +245,7 @@ def about_detail(found: Dependence | None) -> str:
 def about_sites(task: Task, found: Assessment, tested: Sequence[PlannedSlide]) -> Iterator[str]:
     metric = task.metric
     title = TITLES[metric]
-    if found.site_alone and (found.site_alone.metrics[metric].low or 0) > task.CHANCE:
+    if found.site_alone and found.site_alone.metrics[metric].is_above(task.CHANCE):
         meaning = "The model may be recognising each site's stain or scanner instead of the disease."
         if all(slide.case and slide.case.has_site_code for slide in tested):
             meaning = (
@@ -259,4 +270,4 @@ def _about_baseline(task: Task, baseline: Comparison) -> Iterator[str]:
 
 def _model_beats(other: Comparison, metric: str) -> bool:
     """Returns whether the whole 95% interval of the model's score minus the other method's is above zero."""
-    return bool(other.lead and (other.lead[metric].low or 0) > 0)
+    return bool(other.lead and other.lead[metric].is_above(0))

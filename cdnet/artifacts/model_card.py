@@ -8,7 +8,14 @@ import numpy as np
 
 from cdnet.artifacts.assessing import strata_of
 from cdnet.artifacts.assessment import Assessment
-from cdnet.artifacts.cautions import about_colour, about_covariates, about_pretraining, about_sites, about_training
+from cdnet.artifacts.cautions import (
+    about_chance,
+    about_colour,
+    about_covariates,
+    about_pretraining,
+    about_sites,
+    about_training,
+)
 from cdnet.artifacts.lineage import Lineage
 from cdnet.artifacts.model import REFERENCE, ModelCard
 from cdnet.artifacts.run_features import features_of
@@ -63,7 +70,8 @@ def complete(
         write_timm_config(folder)
 
     # The card names no slide or patient, because it is shared with the model.
-    cautions = list(about_colour(card.task, found))
+    cautions = list(about_chance(card.task, found))
+    cautions += about_colour(card.task, found)
     cautions += about_covariates(card, found)
     cautions += about_sites(card.task, found, list(compress(slides, is_tested)))
     cautions += about_pretraining(Lineage.at(str(folder)), list(compress(slides, is_tested)))

@@ -42,6 +42,7 @@ _OUTPUTS = {
     "report": "Report",
 }
 _MOST_SLIDES_LISTED = 20
+_MOST_WARNINGS = 3
 
 
 def summary(result: dict[str, Any]) -> Iterator[str]:
@@ -54,6 +55,7 @@ def summary(result: dict[str, Any]) -> Iterator[str]:
     else:
         yield from _compute(result["compute"])
         yield from _scores(result)
+        yield from _warnings(result)
         yield from _predictions(result) if "predictions_csv" in result else _outputs(result)
 
 
@@ -76,6 +78,7 @@ def _targets(result: dict[str, Any]) -> Iterator[str]:
     for own in result["targets"].values():
         yield ""
         yield from _scores(own)
+        yield from _warnings(own)
         yield from _outputs({key: value for key, value in own.items() if key not in result})
 
 
@@ -111,8 +114,15 @@ def _scores(result: dict[str, Any]) -> Iterator[str]:
     else:
         for name, recall in result.get("recall", {}).items():
             yield _line("Recall", f"{Estimate(**recall)} of {name}")
-    if "colour_warning" in result:
-        yield _line("Warning", result["colour_warning"])
+
+
+def _warnings(result: dict[str, Any]) -> Iterator[str]:
+    """Yields the first warnings, which are the most serious."""
+    warnings = result.get("warnings", [])
+    for text in warnings[:_MOST_WARNINGS]:
+        yield _line("Warning", text)
+    if "report" in result and (others := warnings[_MOST_WARNINGS:]):
+        yield _line("", f"The report has {count(len(others), 'more warning')}.")
 
 
 def _headline(result: dict[str, Any]) -> Iterator[str]:

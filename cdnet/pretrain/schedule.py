@@ -89,19 +89,19 @@ def plan_schedule(n_tiles: int, settings: PretrainSettings) -> TrainingSchedule:
             f"{settings.epochs} epochs in batches of {settings.batch_size:,} make {steps:,} steps, and with fewer "
             f"than {needed:,} the encoder stays close to its random start",
         )
-    warning = f"This is a trial run: pre-training takes {steps:,} steps, and a useful encoder needs {needed:,} or more."
+    warning = f"This is a trial run: pre-training takes {steps:,} steps, and this recipe needs {needed:,} or more."
     momentum = max(0.0, min(settings.teacher_momentum, 1 - _FORGETTING / steps))
     return replace(schedule, first_momentum=momentum, warning=warning)
 
 
 def _too_small(n_tiles: int, settings: PretrainSettings, why: str) -> Refusal:
-    advice = []
+    advice = [f"skip pre-training with a published encoder, such as --encoder {LAPTOP_ENCODER}"]
     tiny_batch = PRESETS["tiny"]["batch_size"]
     if n_tiles >= 2:
         batch = min(settings.batch_size, n_tiles, 64)
         epochs = max(settings.epochs, math.ceil(_steps_needed(settings) / (n_tiles // batch)))
         advice.append(f"use --set pretrain.batch_size={batch} --set pretrain.epochs={epochs}")
-    advice += ["add slides", f"skip pre-training with a published encoder such as --encoder {LAPTOP_ENCODER}"]
+    advice.append("add slides")
     if n_tiles >= tiny_batch and settings.size != "tiny":
         advice.append("use --preset tiny, as a smoke test only")
     message = f"The cohort gives {n_tiles:,} tiles for pre-training: {why}. You can {'; or '.join(advice)}."

@@ -28,7 +28,6 @@ _LEAST_RANK = 1.5
 """Features of a lower effective rank lie close to one line."""
 
 _USE_PUBLISHED = f"a published encoder, such as --encoder {LAPTOP_ENCODER}"
-_TRAIN_LONGER = f"Use {_USE_PUBLISHED}, or train for more steps (pretrain.epochs and pretrain.max_steps)."
 
 
 @dataclass(frozen=True)
@@ -50,9 +49,12 @@ def judge(rows: HealthRows, settings: PretrainSettings) -> Verdict:
     subject = f"Pre-training of {settings.encoder}"
     origin = f"those of {settings.warm_start}" if settings.warm_start else "an untrained network's"
     meaning = f"The features may be no more useful than {origin}."
+    advice = f"Use {_USE_PUBLISHED}"
+    if settings.size != "tiny":  # No number of steps makes that network useful.
+        advice += ", or train for more steps (pretrain.epochs and pretrain.max_steps)"
     if len(rows) < 2 * _WINDOW:
         text = f"{subject} is not shown to have learnt, since it took only {count(len(rows), 'step')}."
-        return Verdict("too short", f"{text} {meaning} {_TRAIN_LONGER}")
+        return Verdict("too short", f"{text} {meaning} {advice}.")
 
     start = rows[:_WINDOW]
     end = rows[-max(_WINDOW, len(rows) // 10) :]
@@ -74,9 +76,9 @@ def judge(rows: HealthRows, settings: PretrainSettings) -> Verdict:
         f"Its lead over chance went from {first.mean():.2f} to {last.mean():.2f}."
     )
     if last.mean() <= _margin(last, len(last)):
-        return Verdict("no better", f"{subject} ended no better than chance: {figures} {meaning} {_TRAIN_LONGER}")
+        return Verdict("no better", f"{subject} ended no better than chance: {figures} {meaning} {advice}.")
     if last.mean() - first.mean() <= _margin(last, len(first), len(last)):
-        return Verdict("no better", f"{subject} ended no better than it began: {figures} {meaning} {_TRAIN_LONGER}")
+        return Verdict("no better", f"{subject} ended no better than it began: {figures} {meaning} {advice}.")
     return Verdict("learnt", f"{subject} learnt: {figures}")
 
 

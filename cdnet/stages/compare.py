@@ -40,7 +40,6 @@ _KEPT = (
     "floor",
     "colour_alone",
     "gain_over_colour",
-    "colour_warning",
     "clinical_alone",
     "site_held_out",
     "predictions",
@@ -77,7 +76,9 @@ class CompareStage(Stage[Compared]):
             row["difference"] = _difference(_sample(result), reference, headline) if rows else None
             rows.append(row)
         chosen = _best_on_validation(rows, headline[0])
-        notes = [*_about_colour(rows), *_about_the_choice(run.plan, design, chosen), *_notes(run.plan, design, results)]
+        notes = list(_about_colour(rows, headline[0]))
+        notes += _about_the_choice(run.plan, design, chosen)
+        notes += _notes(run.plan, design, results)
         found = {
             "rows": rows,
             "chosen": chosen,
@@ -126,8 +127,9 @@ def _best_on_validation(rows: Sequence[dict[str, Any]], metric: str) -> str | No
     return max((name for name in scores if scores[name] is not None), key=scores.__getitem__, default=None)
 
 
-def _about_colour(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
-    if names := [row["name"] for row in rows if "colour_warning" in row]:
+def _about_colour(rows: Sequence[dict[str, Any]], metric: str) -> Iterator[str]:
+    gains = {row["name"]: Estimate(**row["gain_over_colour"][metric]) for row in rows if "gain_over_colour" in row}
+    if names := [name for name, gain in gains.items() if not gain.is_above(0)]:
         yield (
             f"Not significantly better than colour alone: {examples(names, 10)}. Such a model may read nothing but "
             "stain or scanner, or there may be too few test patients to tell."

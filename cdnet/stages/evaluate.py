@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from cdnet import compute
 from cdnet.artifacts import assessment, model, model_card, scoring
-from cdnet.artifacts.assessing import Assessor, feature_map, results_of
+from cdnet.artifacts.assessing import Assessor, feature_map
 from cdnet.artifacts.encoders import StoredEncoder
 from cdnet.artifacts.feature_set import Features
 from cdnet.artifacts.lineage import Lineage
@@ -42,7 +42,7 @@ _PATCH_CORE_SECONDS = 5e-6
 
 
 class Evaluated(TypedDict):
-    """The URIs of the stored files. The output also has the figures of `results_of`."""
+    """The URIs of the stored files. The output also has the figures of `Assessment.results`."""
 
     predictions: str
     patient_predictions: str
@@ -208,4 +208,4 @@ def _evaluate(
     # One outer fold's members attend much as all of them do, at a fraction of the cost.
     score = partial(done.model.ensemble.score, members=done.model.fold_of == 0)
     model_card.complete(folder / MODEL, run, slides, bags, bag_cases, found, lambda bag: score(bag).attention)
-    return results_of(task, found)
+    return found.results()

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from cdnet.artifacts import assessment, model, prediction_tables, scoring
-from cdnet.artifacts.assessing import Assessor, results_of
+from cdnet.artifacts.assessing import Assessor
 from cdnet.artifacts.feature_set import Features
 from cdnet.artifacts.maps import slide_rows
 from cdnet.artifacts.prediction_tables import FILES, focus_check, unscored_row
@@ -260,4 +260,4 @@ def _assess(
     others = {name: predictions[rows] for name, predictions in scored.baselines.items()}
     found = assessor.assess(card, others, patients, scored.attention_spread[rows], run.settings.cohort.subgroups)
     (folder / assessment.FILE).write_bytes(found.dump())
-    return results_of(card.task, found)
+    return found.results()

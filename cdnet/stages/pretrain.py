@@ -5,6 +5,7 @@ from cdnet.artifacts.encoders import EncoderList, StoredEncoder
 from cdnet.artifacts.slide_table import write_slide_table
 from cdnet.cluster import trainjob
 from cdnet.compute import Compute
+from cdnet.config.known_encoders import LAPTOP_ENCODER
 from cdnet.errors import Refusal
 from cdnet.graph.costs import Cost, Forecast
 from cdnet.graph.failures import stop_before_training, warn_of_slides
@@ -55,6 +56,8 @@ class PretrainStage(Stage[EncoderList]):
             run.warn(warning)
         if schedules:
             run.note(f"Pre-training takes {count(schedules[0].steps, 'step')} on {count(n_tiles, 'tile')}.")
+        if schedules and not forecast.gpus and run.settings.pretrain.size != "tiny":
+            run.note(f"Without a GPU, a published encoder is far quicker: add --encoder {LAPTOP_ENCODER}.")
         seconds = sum(estimate_seconds(one, one.settings, forecast.gpus, forecast.cores) for one in schedules)
         work = tally(len(schedules), len(stored) - len(schedules))
         return Cost(work, seconds, len(schedules) * _CHECKPOINT_BYTES[run.settings.pretrain.size])

@@ -39,6 +39,10 @@ class Estimate:
             return 3
         return max(0, 2 - math.floor(math.log10(size)))
 
+    def is_above(self, level: float) -> bool:
+        """Returns whether the whole interval lies above this level."""
+        return self.low is not None and self.low > level
+
     def __str__(self) -> str:
         if self.value is None or self.low is None:
             return "undefined"

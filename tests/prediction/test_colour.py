@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import cdnet
 from cdnet.artifacts.assessment import Assessment
-from cdnet.artifacts.cautions import about_colour
+from cdnet.artifacts.cautions import about_chance, about_colour
 from cdnet.artifacts.feature_set import FeatureSet, open_features
 from cdnet.artifacts.model import ModelCard
 from cdnet.artifacts.slide_bags import colour_of_bag
@@ -45,6 +45,10 @@ def evaluate(features, labels, store, settings):
 
 def predict(model, features, labels, store):
     return cdnet.predict(model, features=features, labels=labels, store=store, settings={"predict.heatmaps": False})
+
+
+def colour_warnings(result):
+    return [text for text in result.json["warnings"] if "than colour alone" in text]
 
 
 def top_of(result):
@@ -85,7 +89,7 @@ def test_a_patients_colour_is_that_of_all_their_patches(study):
 def test_a_model_that_does_no_better_than_colour_is_pointed_out(study):
     result = study.evaluated
     assert result.json["colour_alone"]["auc"]["value"] == 1
-    warning = result.json["colour_warning"]
+    [warning] = colour_warnings(result)
     assert "than colour alone: AUC" in warning and "against 1.000" in warning and "stain or scanner" in warning
     assert f"<li>{warning}</li>" in top_of(result) and "AUC from colour alone" in top_of(result)
     assert warning in terminal(result) and "from colour alone" in terminal(result)
@@ -109,6 +113,18 @@ def test_the_paired_interval_decides_the_warning(study, lead, verdict):
     assert [text.partition(":")[0] for text in warnings] == [f"The model {verdict} than colour alone"] * bool(verdict)
 
 
+@pytest.mark.parametrize(
+    ("auc", "warns"),
+    [(Estimate(0.58, 0.48, 0.67), True), (Estimate(0.3, 0.2, 0.4), True), (Estimate(0.7, 0.6, 0.8), False)],
+)
+def test_beating_colour_does_not_excuse_a_model_that_may_be_guessing(study, auc, warns):
+    found = Assessment.at(study.evaluated.json["assessment"])
+    found.by_slide["auc"] = auc
+    found.colour_alone.lead = {"auc": Estimate(0.13, 0.03, 0.23)}
+    warnings = about_chance(ModelCard.at(study.model).task, found)
+    assert ["not significantly better than chance" in text for text in warnings] == [True] * warns
+
+
 def test_useless_colours_give_no_warning_and_change_nothing_but_their_baseline(study, tmp_path):
     """One slide of each class has each colour. Both runs use one store, so the keys must follow the colours."""
     useless = recoloured(study, "useless", lambda number, _: [200 + number // 2, 150, 180, 20, 20, 20])
@@ -117,7 +133,7 @@ def test_useless_colours_give_no_warning_and_change_nothing_but_their_baseline(s
     assert result.predictions.equals(measured.predictions)
     auc, colour, gain = (result.json[key]["auc"] for key in ("metrics", "colour_alone", "gain_over_colour"))
     assert colour["value"] < 0.65 and gain["low"] > 0 and gain["value"] == pytest.approx(auc["value"] - colour["value"])
-    assert "colour_warning" in measured.json and "colour_warning" not in result.json
+    assert colour_warnings(measured) and not colour_warnings(result)
     assert "than colour alone" not in top_of(result) + terminal(result)
 
 
@@ -138,7 +154,8 @@ def test_the_baseline_is_blind_to_the_test_slides(study, tmp_path):
 def test_a_frozen_model_has_the_baseline_if_the_new_features_have_colours(study, tmp_path):
     result = predict(study.model, study.feature_set, study.labels, tmp_path)
     assert result.json["colour_alone"] == study.evaluated.json["colour_alone"]
-    assert result.json["colour_warning"] in top_of(result) and result.json["colour_warning"] in terminal(result)
+    [warning] = colour_warnings(result)
+    assert warning in top_of(result) and warning in terminal(result)
     older = predict(study.model, recoloured(study, "older", lambda *_: None), study.labels, tmp_path)
     assert "colour_alone" not in older.json and older.predictions.equals(result.predictions)
     assert "made before cdnet measured colour" in Path(older.report).read_text()
@@ -183,7 +200,8 @@ def outcomes(tmp_path):
 def test_every_kind_of_task_has_the_baseline_on_bags_of_patients(study, outcomes, tmp_path, metric, settings):
     result = evaluate(study.feature_set, outcomes, tmp_path / "store", FOLDS | {"mil.bag": "patient"} | settings)
     assert result.json["colour_alone"][metric]["value"] > 0.7
-    assert result.json["colour_warning"] in top_of(result)
+    [warning] = colour_warnings(result)
+    assert warning in top_of(result)
 
 
 @pytest.mark.slow
