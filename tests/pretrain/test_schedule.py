@@ -41,7 +41,7 @@ def test_simclr_holds_its_rate_and_then_decays():
 
 @pytest.mark.parametrize("n_tiles", [144, 800, 5000])
 def test_a_small_cohort_is_refused_under_the_papers_schedule(n_tiles):
-    with pytest.raises(Refusal, match=r"--set pretrain\.batch_size.*--encoder.*--preset tiny"):
+    with pytest.raises(Refusal, match=r"--encoder.*--set pretrain\.batch_size.*--preset tiny"):
         plan_schedule(n_tiles, PretrainSettings())
 
 
