@@ -165,7 +165,7 @@ def about_covariates(card: ModelCard, found: Assessment) -> Iterator[str]:
     if (difference.value or 0) > 0:
         names = examples([covariate.name for covariate in card.covariates])
         scores = " against ".join(f"{method.metrics[metric].value:.3f}" for method in (clinical, features))
-        doubt = "" if (difference.low or 0) > 0 else ", which may be chance"
+        doubt = "" if difference.is_above(0) else ", which may be chance"
         yield (
             f"The covariates alone ({names}) score above the image features alone: {title} {scores}. "
             f"The difference is {difference}{doubt}."

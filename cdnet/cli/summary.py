@@ -117,7 +117,7 @@ def _scores(result: dict[str, Any]) -> Iterator[str]:
 
 
 def _warnings(result: dict[str, Any]) -> Iterator[str]:
-    """Yields the first warnings, which are the most serious."""
+    """Yields the first few warnings, and counts the others that the report has."""
     warnings = result.get("warnings", [])
     for text in warnings[:_MOST_WARNINGS]:
         yield _line("Warning", text)
