@@ -1,18 +1,26 @@
 """How much the features depend on the encoder's detail input, measured on a few tiles of the cohort."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from cdnet.artifacts import tile_index
 from cdnet.artifacts.encoders import StoredEncoder, described
 from cdnet.errors import Refusal
+from cdnet.geometry import TILE_PX
 from cdnet.graph.run import Run
 from cdnet.graph.tiled_slide import TiledSlide
-from cdnet.slide_io.slide_cache import SlideCache, is_unchanged
+from cdnet.slide_io.ranged import SlideCopy
+from cdnet.slide_io.slide_cache import SlideCache
+from cdnet.slides.workers import TaskFailed
 from cdnet.store.keys import digest
 from cdnet.store.records import Record
 from cdnet.store.uris import local_path
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _SLIDES = 6
 _TILES_PER_SLIDE = 4
@@ -40,7 +48,7 @@ def measure_dependence(run: Run, encoder: StoredEncoder) -> Dependence | None:
     if run.plan.features:
         earlier = (Dependence.recall(storage, f"{folder}/{name}") for name in storage.children(folder))
         return next(filter(None, earlier), None)
-    # The smaller slides are chosen, since one in a bucket is downloaded whole.
+    # The smaller slides are chosen, since one in a bucket may have to be downloaded whole.
     slides = sorted(tile_index.usable(run, run.plan.slides), key=lambda tiled: (tiled.slide.size, tiled.slide_id))
     chosen = slides[:: max(1, len(slides) // (2 * _SLIDES))][:_SLIDES]
     name = f"{folder}/{digest(Dependence.VERSION, [tiled.identity for tiled in chosen])}.json"
@@ -56,21 +64,28 @@ def _measure(run: Run, encoder: StoredEncoder, chosen: Sequence[TiledSlide]) -> 
 
     from cdnet.models.dependence import detail_shares
     from cdnet.models.folder import load_encoder
-    from cdnet.slides.direct import read_tiles
 
     batches = []
     for tiled in chosen:
-        xy = np.random.default_rng(0).permutation(tiled.corners())[:_TILES_PER_SLIDE]
-        with SlideCache(run.settings.storage) as cache, cache.whole(tiled.slide) as path:
-            try:
-                if path and is_unchanged(tiled.slide):
-                    batches.append(
-                        torch.cat(list(read_tiles(path, xy, mpp=tiled.facts["mpp"], apply_icc=tiled.apply_icc)))
-                    )
-            except Refusal:  # A damaged tile is no reason to lose the report.
-                continue
+        if tiles_of_slide := _read_some_tiles(run, tiled):
+            batches.append(torch.cat(tiles_of_slide))
     tiles = sum(map(len, batches))
     if tiles < _FEWEST_TILES:
         return None
     shares = detail_shares(load_encoder(local_path(encoder.uri)), torch.cat(batches))
     return Dependence(share=round(shares.mean().item(), 3), tiles=tiles, slides=len(batches))
+
+
+def _read_some_tiles(run: Run, tiled: TiledSlide) -> list["Tensor"]:
+    """Returns batches of tiles, or none if they cannot be read. A damaged tile is no reason to lose the report."""
+    from cdnet.slides.direct import read_tiles
+    from cdnet.slides.spans import square_spans
+
+    xy = np.random.default_rng(0).permutation(tiled.corners())[:_TILES_PER_SLIDE]
+    size = tiled.facts["size"]
+    with suppress(TaskFailed), SlideCache(run.settings.storage) as cache, SlideCopy(tiled.slide, cache) as copy:
+        if copy.is_partial:
+            copy.fetch(square_spans(copy.path, xy.tolist(), size, size / TILE_PX))
+        with suppress(Refusal):
+            return list(read_tiles(copy.path, xy, mpp=tiled.facts["mpp"], apply_icc=tiled.apply_icc))
+    return []

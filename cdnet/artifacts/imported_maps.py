@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cdnet.artifacts.maps import Maps, SlideView, local_slide
+from cdnet.artifacts.maps import Maps, SlideView
 from cdnet.artifacts.placed_features import PlacedFeatures
 from cdnet.artifacts.run_features import features_of, origin_of
 from cdnet.errors import Corrupt, Refusal, Unwritable
@@ -14,6 +14,7 @@ from cdnet.exchange.slide import refuse_unknown_scale
 from cdnet.geometry import TILE_MPP
 from cdnet.graph.run import Run
 from cdnet.slide_io import inventory
+from cdnet.slide_io.ranged import SlideCopy
 from cdnet.slide_io.slide_cache import SlideCache
 from cdnet.slides.workers import TaskFailed, Workers
 from cdnet.store.keys import digest
@@ -65,8 +66,8 @@ class ImportedMaps:
         if not slide or slide.unreadable:
             raise Refusal(slide.unreadable if slide else f"{run.plan.slide_paths[slide_id]} is no longer there.")
         try:
-            with local_slide(cache, slide) as path:
-                extent = workers.call(read_extent, path, self._sheet_mpp[slide_id], run.settings.tiling.mpp)
+            with SlideCopy(slide, cache) as copy:
+                extent = workers.call(read_extent, copy.path, self._sheet_mpp[slide_id], run.settings.tiling.mpp)
                 grid = self._placed.grid(slide_id, extent.mpp)
                 size = grid.size or refuse_unknown_scale(slide_id)
                 check_fit(grid, extent, self._patch_um)
@@ -74,7 +75,7 @@ class ImportedMaps:
                 xy = np.round(grid.xy).astype(np.int64)
                 bag = self._placed.bag(slide_id, run.store.storage.workspace("scratch"))
                 patches = self._maps.score_patches(xy, size, bag, predicted, members)
-                view = SlideView.read(path, patches, top_patches, workers, run.settings.reading.reader)
+                view = SlideView.read(copy, patches, top_patches, workers, run.settings.reading.reader)
         except TaskFailed as failure:
             raise Refusal(str(failure)) from None
         on_glass = share_on_glass(view.overview, view.bounds, xy, size)

@@ -14,7 +14,8 @@ from cdnet.errors import Refusal
 from cdnet.graph.plan import PlannedSlide
 from cdnet.report.tile_map import Bounds, PatchMap
 from cdnet.report.views import view_of
-from cdnet.slide_io.slide_cache import CHANGED, SlideCache, is_unchanged
+from cdnet.slide_io.ranged import SlideCopy
+from cdnet.slide_io.slide_cache import SlideCache
 from cdnet.slides.workers import TaskFailed, Workers
 from cdnet.store import tables
 from cdnet.store.uris import join, local_path
@@ -61,23 +62,32 @@ class SlideView:
 
     @classmethod
     def read(
-        cls, path: str, patches: PatchMap, most: int, workers: Workers, reader: str, apply_icc: bool = False
+        cls, copy: SlideCopy, patches: PatchMap, most: int, workers: Workers, reader: str, apply_icc: bool = False
     ) -> Self:
-        """Reads the overview and up to `most` top patches, or raises `TaskFailed`."""
-        from cdnet.slides.thumbnail import read_thumbnails
+        """Fetches and reads the overview and up to `most` top patches, or raises `TaskFailed`."""
+        from cdnet.slides.thumbnail import read_thumbnails, thumbnail_spans
+
+        def read() -> Self:
+            seen = workers.call(read_thumbnails, copy.path, corners, patches.size, reader, apply_icc, copy.is_partial)
+            return cls(patches, seen.bounds, seen.overview, seen.squares)
 
         corners = {row: patches.xy[row].tolist() for row in patches.top(most).tolist()}
-        seen = workers.call(read_thumbnails, path, corners, patches.size, reader, apply_icc)
-        return cls(patches, seen.bounds, seen.overview, seen.squares)
+        try:
+            if copy.is_partial:
+                copy.fetch(workers.call(thumbnail_spans, copy.path, corners, patches.size))
+            return read()
+        except TaskFailed:
+            if not copy.is_partial:
+                raise
+        copy.fetch_all()  # What a partial copy lacks may have been the cause.
+        return read()
 
 
 @contextmanager
 def local_slide(cache: SlideCache, slide: PlannedSlide) -> Iterator[str]:
-    """Gives the local path of a slide. Raises `TaskFailed` if it has changed since it was listed."""
-    with cache.whole(slide) as path:
-        if not (path and is_unchanged(slide)):
-            raise TaskFailed(CHANGED)
-        yield path
+    """Gives the local path of a whole slide. Raises `TaskFailed` if it has changed since it was listed."""
+    with SlideCopy(slide, cache, max_fraction=0) as copy:
+        yield copy.path
 
 
 class Maps:

@@ -1,7 +1,7 @@
 """One pass over slides' pixels that writes outputs for each slide: the loop that packing and embedding share."""
 
 import functools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
@@ -56,6 +56,11 @@ class ReadOrder:
     levels: LevelRule | None = None
     parts: np.ndarray | None = None
     """See `ReadJob.parts`."""
+    px: int = TILE_PX
+    """The side of a decoded tile."""
+
+    def job(self, path: str) -> ReadJob:
+        return ReadJob(path, self.xy, self.size, self.levels, self.tiled.apply_icc, self.parts)
 
 
 @dataclass
@@ -84,11 +89,25 @@ class _SlideInProgress:
 
 
 def read_into(
-    run: Run, stage: str, orders: Sequence[ReadOrder], batch_size: int, device: str = "cpu", px: int = TILE_PX
+    run: Run, stage: str, orders: Sequence[ReadOrder], batch_size: int, device: str = "cpu"
 ) -> dict[str, str]:
-    """Commits each slide's outputs as soon as it has been read. Returns why the other slides failed, by slide id."""
+    """Commits each order's outputs as soon as it has been read. Returns why the other slides failed, by slide id.
+
+    A slide in a bucket is downloaded once, however many orders it has.
+    """
+
+    def finish(number: int, local: LocalSlide, end: SlideEnd) -> None:
+        unfinished[local.number].remove(number)
+        if not unfinished[local.number]:
+            cache.release(local.folder)
+        writers.end(number, local.path, end)
+
     cache = SlideCache(run.settings.storage, tasks=1 if device == "cpu" else len(devices()))
-    slides = [order.tiled.slide for order in orders]
+    by_slide = defaultdict(list)
+    for number, order in enumerate(orders):
+        by_slide[order.tiled.slide_id].append(number)
+    unfinished = list(by_slide.values())
+    slides = [orders[numbers[0]].tiled.slide for numbers in unfinished]
     with (
         run.store.storage.filling(),
         ThreadPoolExecutor(_CONCURRENT_COMMITS) as committers,
@@ -97,26 +116,20 @@ def read_into(
         _streamer(run.settings.reading, batch_size, device) as streamer,
     ):
         for group in groups:
-            readable = []
-            jobs = []
-            for slide in group:
-                if slide.path:
-                    order = orders[slide.number]
-                    readable.append(slide)
-                    jobs.append(
-                        ReadJob(slide.path, order.xy, order.size, order.levels, order.tiled.apply_icc, order.parts)
-                    )
+            by_px = defaultdict(list)
+            for number, local in [(number, local) for local in group for number in unfinished[local.number]]:
+                if local.path:
+                    by_px[orders[number].px].append((number, local, orders[number].job(local.path)))
                 else:
-                    cache.release(slide.folder)
-                    writers.end(slide, SlideEnd(slide.number, 0, CHANGED, ""))
-            with closing(streamer.stream(jobs, px)) as stream:
-                for item in stream:
-                    slide = readable[item.job]
-                    if isinstance(item, SlideEnd):
-                        cache.release(slide.folder)
-                        writers.end(slide, item)
-                    else:
-                        writers.add(slide.number, item)
+                    finish(number, local, SlideEnd(number, 0, CHANGED, ""))
+            for px, readable in by_px.items():
+                with closing(streamer.stream([job for *_, job in readable], px)) as stream:
+                    for item in stream:
+                        number, local, _ = readable[item.job]
+                        if isinstance(item, SlideEnd):
+                            finish(number, local, item)
+                        else:
+                            writers.add(number, item)
         writers.wait_for_commits()
     return writers.failures
 
@@ -164,19 +177,19 @@ class _OutputWriters:
         state.n_tiles += len(batch.rows)
         self.report_progress(len(batch.rows))
 
-    def end(self, local: LocalSlide, end: SlideEnd) -> None:
+    def end(self, number: int, path: str | None, end: SlideEnd) -> None:
         """Starts to commit a slide's outputs, or records why it failed."""
-        order = self._orders[local.number]
+        order = self._orders[number]
         slide = order.tiled.slide
-        state = self._open(local.number)
+        state = self._open(number)
         problem = _finish_writing(order, state, end)
         if problem:
-            self.failures[slide.slide_id] = with_slide_uri(problem, local.path or slide.path, slide)
+            self.failures[slide.slide_id] = with_slide_uri(problem, path or slide.path, slide)
             state.close()
         else:
             self.wait_for_commits(leaving=_CONCURRENT_COMMITS - 1)
             self._commits.append(self._committers.submit(state.commit, end))
-        del self._in_progress[local.number]
+        del self._in_progress[number]
         self.report_progress(len(order.xy) - state.n_tiles)
 
     def wait_for_commits(self, leaving: int = 0) -> None:

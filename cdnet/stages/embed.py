@@ -153,7 +153,7 @@ def _unfinished(run: Run, jobs: Sequence[EmbedJob]) -> list[EmbedJob]:
 
 
 def _embed(run: Run, jobs: Sequence[EmbedJob], device: str) -> dict[str, str]:
-    """Does the jobs on one device. Encoders whose tiles are the same share one read."""
+    """Does the jobs on one device. All the encoders share one download, and those with the same tiles one read."""
     from cdnet.artifacts.embedder import Embedder
     from cdnet.artifacts.feature_file import FeatureWriter
     from cdnet.slides.levels import level_rule
@@ -174,19 +174,22 @@ def _embed(run: Run, jobs: Sequence[EmbedJob], device: str) -> dict[str, str]:
             writers[key(run, tiled, encoder.content)] = partial(open_writer, tiled, encoder, placement)
             parts.append(placement.parts() if sees_single_patches[encoder] else None)
         levels = level_rule(specs[encoder], tiled.mask(), tiled.facts["mpp"], tiled.facts["bounds"][:2])
-        return ReadOrder(tiled, placement.xy, writers, placement.size, levels, _union(parts))
+        return ReadOrder(tiled, placement.xy, writers, placement.size, levels, _union(parts), specs[encoder].px)
 
     tiling = run.settings.tiling
     specs = {encoder: spec_of(run, encoder) for encoder in dict.fromkeys(one for job in jobs for one in job.encoders)}
     sees_single_patches = {one: smallest_tile(encoders.layouts(one.uri), tiling).grid == 1 for one in specs}
     failures: dict[str, str] = {}
+    reads = list(dict.fromkeys(spec.without_patches() for spec in specs.values()))
+    by_read = [
+        EmbedJob(tiled, [one for one in wanted if specs[one].without_patches() == read])
+        for tiled, wanted in jobs
+        for read in reads
+    ]
     with closing(Embedder(device, tiling.patch_px)) as embedder:
-        for read in dict.fromkeys(spec.without_patches() for spec in specs.values()):
-            sharing = [encoder for encoder, spec in specs.items() if spec.without_patches() == read]
-            of_this_read = [EmbedJob(tiled, [one for one in wanted if one in sharing]) for tiled, wanted in jobs]
-            # After a crash, the same jobs come again, and some are done.
-            orders = list(filter(None, map_concurrently(order, _unfinished(run, of_this_read))))
-            failures |= read_into(run, "embed", orders, embedder.batch_size(read), device, read.px)
+        # After a crash, the same jobs come again, and some are done.
+        orders = list(filter(None, map_concurrently(order, _unfinished(run, by_read))))
+        failures |= read_into(run, "embed", orders, min(map(embedder.batch_size, reads), default=1), device)
     return failures
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cdnet.artifacts.imported_maps import ImportedMaps
-from cdnet.artifacts.maps import Maps, SlideView, local_slide, slide_rows
+from cdnet.artifacts.maps import Maps, SlideView, slide_rows
 from cdnet.artifacts.run_features import features_of
 from cdnet.errors import Corrupt, Refusal, Unwritable
 from cdnet.graph.failures import warn_of_slides
@@ -23,6 +23,7 @@ from cdnet.parallel import map_ahead, map_concurrently, thread_pool, usable_core
 from cdnet.report.tile_map import PatchMap
 from cdnet.report.views.base import View
 from cdnet.slide_io import inventory
+from cdnet.slide_io.ranged import SlideCopy
 from cdnet.slide_io.slide_cache import SlideCache
 from cdnet.slides.workers import TaskFailed, Workers
 from cdnet.stages import predict
@@ -163,9 +164,9 @@ def _view_of_own_features(
     if job.slide:
         try:
             apply_icc = (features_of(run).tiling or run.settings.tiling).apply_icc
-            with local_slide(cache, job.slide) as path:
+            with SlideCopy(job.slide, cache) as copy:
                 reader = run.settings.reading.reader
-                return job, SlideView.read(path, patches, job.top_tiles, workers, reader, apply_icc)
+                return job, SlideView.read(copy, patches, job.top_tiles, workers, reader, apply_icc)
         except TaskFailed as failure:
             run.warn(f"{job.slide_id} has no top tiles: {failure}")
     preview = maps.preview(job.slide_id)
