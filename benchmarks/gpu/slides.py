@@ -5,9 +5,10 @@ as no reader remembers a decoded tile by its offset or its content.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -45,30 +46,34 @@ JPEG2000_240 = Format("JPEG 2000", 240)
 JPEG2000_256 = Format("JPEG 2000", 256)
 
 
-def write_slide(path: Path, kind: Format, tiles_across: int, seed: int = 0) -> ReadJob:
-    """Writes a square slide of one level, and returns all of its tiles. Each seed gives a different file."""
+def write_slide(path: Path, kind: Format, tiles_across: int, seed: int = 0, levels: Sequence[int] = (1,)) -> ReadJob:
+    """Writes a square slide, and returns all of its tiles. Each seed gives a different file.
+
+    `levels` are the downsamples. A smaller level costs as much to decode as a real one, but is no picture of the first.
+    """
     side = tiles_across * TILE_SIDE
-    positions = math.ceil(side / kind.stored_px) ** 2
     stored, codec_options = _stored_tiles(kind)
-    stored = stored[:positions]
+    positions = [math.ceil(side // downsample / kind.stored_px) ** 2 for downsample in levels]
 
     # tifffile writes each distinct stored tile once, and leaves the other positions empty.
-    tifffile.imwrite(
-        path,
-        chain(stored, repeat(b"", positions - len(stored))),
-        shape=(side, side, 3),
-        dtype="uint8",
-        tile=(kind.stored_px, kind.stored_px),
-        photometric="rgb",
-        description=f"Aperio Image Library v12\r\n{side}x{side}|AppMag = 40|MPP = {MPP}",
-        metadata=None,
-        **codec_options,
-    )
-    picks = np.random.default_rng(seed).integers(len(stored), size=positions)
+    with tifffile.TiffWriter(path) as tiff:
+        for downsample, count in zip(levels, positions, strict=True):
+            tiff.write(
+                islice(chain(stored, repeat(b"")), count),
+                shape=(side // downsample, side // downsample, 3),
+                dtype="uint8",
+                tile=(kind.stored_px, kind.stored_px),
+                photometric="rgb",
+                description=f"Aperio Image Library v12\r\n{side}x{side}|AppMag = 40|MPP = {MPP}",
+                metadata=None,
+                **codec_options,
+            )
+    rng = np.random.default_rng(seed)
     with tifffile.TiffFile(path, mode="r+b") as tiff:
-        for name in ("TileOffsets", "TileByteCounts"):
-            tag = tiff.pages[0].tags[name]
-            tag.overwrite(np.array(tag.value)[picks].tolist())
+        for page, count in zip(tiff.pages, positions, strict=True):
+            picks = rng.integers(min(len(stored), count), size=count)
+            for name in ("TileOffsets", "TileByteCounts"):
+                page.tags[name].overwrite(np.array(page.tags[name].value)[picks].tolist())
 
     corners = [(x, y) for y in range(0, side, TILE_SIDE) for x in range(0, side, TILE_SIDE)]
     return ReadJob(str(path), np.array(corners), TILE_SIDE)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,12 +14,16 @@ from cdnet.errors import Corrupt, Refusal, Unwritable
 from cdnet.exchange.slide import refuse_unknown_scale
 from cdnet.geometry import TILE_MPP
 from cdnet.graph.run import Run
+from cdnet.report.tile_map import PatchMap
 from cdnet.slide_io import inventory
 from cdnet.slide_io.ranged import SlideCopy
 from cdnet.slide_io.slide_cache import SlideCache
 from cdnet.slides.workers import TaskFailed, Workers
 from cdnet.store.keys import digest
 from cdnet.store.uris import is_file
+
+if TYPE_CHECKING:
+    from cdnet.slides.extent import Extent
 
 _MOST_ON_GLASS = 0.5
 
@@ -46,6 +51,19 @@ class ImportedMaps:
         slide = self.slides.get(slide_id)
         return digest(slide and slide.content, corners, replace(grid, xy=None), scales)
 
+    def patch_map(
+        self, slide_id: str, extent: "Extent", predicted: str | float, members: np.ndarray | slice
+    ) -> PatchMap:
+        """Raises `Refusal` if the coordinates do not fit a slide of this extent."""
+        from cdnet.exchange.fit import check_fit  # This imports OpenSlide.
+
+        grid = self._placed.grid(slide_id, extent.mpp)
+        size = grid.size or refuse_unknown_scale(slide_id)
+        check_fit(grid, extent, self._patch_um)
+        assert grid.xy is not None
+        bag = self._placed.bag(slide_id, self._run.store.storage.workspace("scratch"))
+        return self._maps.score_patches(np.round(grid.xy).astype(np.int64), size, bag, predicted, members)
+
     def view(
         self,
         slide_id: str,
@@ -57,7 +75,6 @@ class ImportedMaps:
     ) -> SlideView:
         """Raises `Refusal` if the slide cannot be read, or if the coordinates do not fit it."""
         # These import OpenSlide and OpenCV.
-        from cdnet.exchange.fit import check_fit
         from cdnet.report.heatmap import share_on_glass
         from cdnet.slides.extent import read_extent
 
@@ -68,17 +85,11 @@ class ImportedMaps:
         try:
             with SlideCopy(slide, cache) as copy:
                 extent = workers.call(read_extent, copy.path, self._sheet_mpp[slide_id], run.settings.tiling.mpp)
-                grid = self._placed.grid(slide_id, extent.mpp)
-                size = grid.size or refuse_unknown_scale(slide_id)
-                check_fit(grid, extent, self._patch_um)
-                assert grid.xy is not None
-                xy = np.round(grid.xy).astype(np.int64)
-                bag = self._placed.bag(slide_id, run.store.storage.workspace("scratch"))
-                patches = self._maps.score_patches(xy, size, bag, predicted, members)
+                patches = self.patch_map(slide_id, extent, predicted, members)
                 view = SlideView.read(copy, patches, top_patches, workers, run.settings.reading.reader)
         except TaskFailed as failure:
             raise Refusal(str(failure)) from None
-        on_glass = share_on_glass(view.overview, view.bounds, xy, size)
+        on_glass = share_on_glass(view.overview, view.bounds, patches.xy, patches.size)
         if on_glass <= _MOST_ON_GLASS:
             return view
         doubt = (

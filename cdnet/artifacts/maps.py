@@ -1,7 +1,6 @@
 """Computes a model's attention and prediction maps for slides whose features are stored."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -11,11 +10,9 @@ import numpy as np
 from cdnet.artifacts import model
 from cdnet.artifacts.feature_set import Features
 from cdnet.errors import Refusal
-from cdnet.graph.plan import PlannedSlide
 from cdnet.report.tile_map import Bounds, PatchMap
 from cdnet.report.views import view_of
 from cdnet.slide_io.ranged import SlideCopy
-from cdnet.slide_io.slide_cache import SlideCache
 from cdnet.slides.workers import TaskFailed, Workers
 from cdnet.store import tables
 from cdnet.store.uris import join, local_path
@@ -81,13 +78,6 @@ class SlideView:
                 raise
         copy.fetch_all()  # What a partial copy lacks may have been the cause.
         return read()
-
-
-@contextmanager
-def local_slide(cache: SlideCache, slide: PlannedSlide) -> Iterator[str]:
-    """Gives the local path of a whole slide. Raises `TaskFailed` if it has changed since it was listed."""
-    with SlideCopy(slide, cache, max_fraction=0) as copy:
-        yield copy.path
 
 
 class Maps:

@@ -156,28 +156,23 @@ def _runs(listed: Sequence[dict[str, Any]]) -> Iterator[str]:
     return _table(heads, rows)
 
 
-def _headline(run: dict[str, Any]) -> tuple[str, ...]:
-    """Returns the names of a run's headline metrics, if it has any. A run of 0.3.0 or earlier names no task."""
-    from cdnet.tasks import TASKS
-
-    return TASKS[run.get("task", "classification")].HEADLINE if "metrics" in run else ()
-
-
 def _main_scores(run: dict[str, Any]) -> tuple[str, str, str]:
     """Returns the main metric's title, and its value on the validation and test slides."""
+    from cdnet.graph.history import headline_metrics
+
     if "metrics" not in run:
         return "", "", ""
-    name = _headline(run)[0]
+    name = headline_metrics(run)[0]
     return TITLES[name], _value(run.get("validation_metrics", {}).get(name)), _value(run["metrics"][name])
 
 
 def _details(run: dict[str, Any]) -> Iterator[str]:
-    from cdnet.graph.history import OUTPUT_URIS
+    from cdnet.graph.history import OUTPUT_URIS, headline_metrics
     from cdnet.graph.results import describe_work
 
     for step, seconds in run["seconds"].items():
         yield f"{step:<15} {seconds:>9,.1f} s  {describe_work(run['work'].get(step, {}))}".rstrip()
-    for name in _headline(run):
+    for name in headline_metrics(run):
         for key, slides in (("metrics", "test"), ("validation_metrics", "validation")):
             if key in run:
                 yield f"{TITLES[name]:<15} {Estimate(**run[key][name])} on the {slides} slides"

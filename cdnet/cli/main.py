@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 from cdnet import api
-from cdnet.cli import attention, cohort, doctor, export, garbage, history, predict, session, study, submit, tissue
+from cdnet.cli import attention, cohort, doctor, export, garbage, history, predict, session, study, submit, tissue, view
 from cdnet.cli.options import (
     ENCODER,
     Config,
@@ -160,7 +160,7 @@ def settings(preset: Preset = DEFAULT_PRESET, config: Config = None, pairs: Pair
     typer.echo(as_yaml(load_settings(preset, config, pairs or ())))
 
 
-for _module in (cohort, predict, attention, study, export, tissue, submit, history, garbage, doctor):
+for _module in (cohort, predict, attention, study, export, tissue, submit, history, view, garbage, doctor):
     app.add_typer(_module.app)
 
 

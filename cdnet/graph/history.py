@@ -15,6 +15,7 @@ from cdnet.graph.run import PLANNING, Run
 from cdnet.parallel import map_concurrently
 from cdnet.store.storage import Storage
 from cdnet.store.uris import absolute
+from cdnet.tasks import TASKS
 from cdnet.wording import examples
 
 LIVE_DAYS = 3
@@ -100,6 +101,11 @@ def summary(run: Run) -> dict[str, Any]:
         described["target"] = ", ".join(names)
         described["targets"] = {name: summary(by_target[name]) for name in names if name in by_target}
     return described
+
+
+def headline_metrics(summarised: dict[str, Any]) -> tuple[str, ...]:
+    """Returns the names of the headline metrics in a run's summary. A run of 0.3.0 or earlier names no task."""
+    return TASKS[summarised.get("task", "classification")].HEADLINE if "metrics" in summarised else ()
 
 
 def children(run: Run) -> list[Run]:

@@ -32,10 +32,10 @@ def compare(first: Run, second: Run) -> dict[str, Any]:
     if shared and task.asks_the_same(old_task):
         for metric in task.HEADLINE:
             differences[metric] = asdict(task.sample(later).minus(old_task.sample(earlier), metric))
-    changed = _settings(second)
+    changed = settings_of(second)
     return {
         "runs": [summary(first), summary(second)],
-        "settings": {key: [value, changed[key]] for key, value in _settings(first).items() if value != changed[key]},
+        "settings": {key: [value, changed[key]] for key, value in settings_of(first).items() if value != changed[key]},
         "slides_added": sorted(after.keys() - before.keys()),
         "slides_removed": sorted(before.keys() - after.keys()),
         "labels_changed": sorted(name for name in before.keys() & after.keys() if before[name] != after[name]),
@@ -44,7 +44,7 @@ def compare(first: Run, second: Run) -> dict[str, Any]:
     }
 
 
-def _settings(run: Run) -> dict[str, Any]:
+def settings_of(run: Run) -> dict[str, Any]:
     settings = dict(flatten(run.settings.model_dump(mode="json")))
     digests = [encoder["content"] for encoder in run.result().get("encoders", [])]
     return settings | {"encoder": digests or None}

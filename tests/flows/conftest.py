@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from cdnet.operations.demo import draw_cohort
+from tests.viewer.browsing import CHROMIUM_OPTIONS
 
 
 @pytest.fixture(scope="session")
@@ -24,4 +25,4 @@ def browser():
     if not (program := shutil.which("chromium")):
         pytest.skip("chromium is not installed")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--proxy-server=127.0.0.1:9"])
+        yield playwright.chromium.launch(executable_path=program, args=CHROMIUM_OPTIONS)
