@@ -49,7 +49,8 @@ class TiledSlide:
 
     def mask(self) -> SlideMask:
         assert self.output
-        return SlideMask.load(self.output.path(MASK))
+        left, top, _, _ = self.facts["bounds"]
+        return SlideMask.load(self.output.path(MASK), (left, top))
 
     def placement(self, spec: TileSpec, tiling: TilingSettings) -> Placement:
         """Returns where a grid's tiles and kept patches lie. It may raise `TooManyPatches`."""

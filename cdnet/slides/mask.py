@@ -22,6 +22,8 @@ class SlideMask:
     ink: np.ndarray
     step: float
     """The side of one of its pixels, in level-0 pixels."""
+    origin: tuple[int, int] = (0, 0)
+    """Where its corner lies in the frame of the tile tables. The stored picture does not hold it."""
 
     def save(self, path: Path) -> None:
         from PIL import Image, PngImagePlugin
@@ -32,13 +34,13 @@ class SlideMask:
         Image.fromarray(self.grey_levels()).save(path, pnginfo=facts, compress_level=1)
 
     @classmethod
-    def load(cls, path: Path) -> Self:
+    def load(cls, path: Path, origin: tuple[int, int] = (0, 0)) -> Self:
         from PIL import Image
 
         with Image.open(path) as image:
             check_version(path, int(image.info["cdnet.version"]), VERSION)
             levels = np.asarray(image)
-            return cls(levels == _TISSUE, levels == _INK, float(image.info["cdnet.step"]))
+            return cls(levels == _TISSUE, levels == _INK, float(image.info["cdnet.step"]), origin)
 
     def grey_levels(self) -> np.ndarray:
         return self.tissue * np.uint8(_TISSUE) + self.ink * np.uint8(_INK)

@@ -27,7 +27,7 @@ def _horizontal_edges(mask: np.ndarray) -> np.ndarray:
 
 
 def fill(areas: Sequence[shapely.Geometry], step: float, height: int, width: int) -> np.ndarray:
-    """Returns which pixels of side `step` have their centre in one of the valid polygons.
+    """Returns which pixels of side `step` have their centre in one of the polygons, or in any loop of one.
 
     It counts the outlines that each row crosses, which is far quicker than testing millions of points.
     """
