@@ -53,6 +53,22 @@ class FeatureMap(BaseModel):
     """The point of each slide id. A large cohort is sampled."""
 
 
+class EditedTests(BaseModel):
+    """The test slides that were edited in the viewer, and the same model's score on the test set as it was before."""
+
+    edited: int
+    """The number whose tissue was drawn on, and that are not excluded."""
+    excluded: int
+    unscored: int = 0
+    """How many of both kinds have no features without their edits."""
+    slides: int = 0
+    """The number of slides in the score."""
+    without_edits: Estimate | None = None
+    """The task's main metric, by slide."""
+    problem: str = ""
+    """Why there is no score."""
+
+
 class Assessment(Record):
     """A field that describes training is empty in the assessment of a frozen model on new slides."""
 
@@ -98,6 +114,7 @@ class Assessment(Record):
     sites: list[Site]
     """The largest sites, in descending order of size."""
     feature_map: FeatureMap | None = None
+    test_edits: EditedTests | None = None
 
     @classmethod
     def at(cls, uri: str) -> Self:
@@ -113,6 +130,8 @@ class Assessment(Record):
         results: dict[str, Any] = {name: scoring.as_result(figures) for name, figures in found.items() if figures}
         if self.subgroups:
             results["subgroups"] = self.model_dump(include={"subgroups"})["subgroups"]
+        if self.test_edits:
+            results["test_edits"] = self.test_edits.model_dump()
         if self.threshold is not None:
             results["threshold"] = self.threshold
         return results | {"task": self.task, "positive_class": self.positive}

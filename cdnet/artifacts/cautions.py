@@ -75,15 +75,22 @@ def cautions(
     dependence: Dependence | None,
     lost: int,
 ) -> Iterator[str]:
-    """Yields the warnings at the top of the report. `lost` is the number of slides that were empty or failed."""
-    yield from lineage.unlearnt
-    yield from about_chance(card.task, found)
-    yield from about_colour(card.task, found)
-    yield from about_covariates(card, found)
-    yield from plan.warnings
-    yield from about_sites(card.task, found, tested)
+    """Yields the warnings at the top of the report. `lost` is the number of slides that were empty or failed.
+
+    The gravest come first, since the terminal shows only a few: a test that is not fair, then a model that may have
+    learnt nothing or the wrong thing, and then the rest.
+    """
+    grave = [text for text in dict.fromkeys(plan.grave_warnings) if text in plan.warnings]
+    yield from about_edits(card.task, found)
     if overlap := _known_overlap(lineage, tested):
         yield overlap
+    yield from grave
+    yield from lineage.unlearnt
+    yield from about_chance(card.task, found)
+    yield from about_sites(card.task, found, tested)
+    yield from about_colour(card.task, found)
+    yield from about_covariates(card, found)
+    yield from (text for text in plan.warnings if text not in grave)
     if dependence and dependence.share < _MIN_DEPENDENCE:
         yield (
             "The features hardly depend on the 20× input, so this CD-Net behaves like a 5× encoder. "
@@ -110,6 +117,33 @@ def about_focus(slides: Rows, scored: Collection[str]) -> Iterator[str]:
     blurred = [row["slide_id"] for row in slides if row.get("blurred") and row["slide_id"] in scored]
     if blurred:
         yield f"The results include {count(len(blurred), 'mostly blurred slide')}: {examples(blurred)}."
+
+
+def about_edits(task: Task, found: Assessment) -> Iterator[str]:
+    """Counts the test slides that were edited in the viewer, and gives the score without those edits."""
+    edits = found.test_edits
+    if not edits:
+        return
+    title = TITLES[task.metric]
+    text = (
+        f"Test slides were changed in the viewer: {edits.edited:,} edited and {edits.excluded:,} excluded. "
+        "If that was done after seeing their errors, the results are too good."
+    )
+    if not edits.without_edits:
+        yield f"{text} The {title} without the edits could not be computed. {edits.problem}"
+        return
+    text += (
+        f" Without the edits, the {title} is {edits.without_edits} on {count(edits.slides, 'slide')}, "
+        f"against {found.by_slide[task.metric]} with them."
+    )
+    if edits.unscored:
+        text += f" That leaves out {count(edits.unscored, 'slide')} that had no usable tissue or failed when unedited."
+    yield text
+
+
+def about_exclusions(plan: Plan) -> Iterator[str]:
+    if excluded := [f"{slide.slide_id} ({slide.excluded})" for slide in plan.slides if slide.excluded]:
+        yield f"The results leave out {count(len(excluded), 'slide')} excluded in the viewer: {examples(excluded)}."
 
 
 def about_chance(task: Task, found: Assessment) -> Iterator[str]:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
+from typing import Self
 
 from pydantic import BaseModel
 
@@ -42,14 +43,28 @@ class SlideEntry(BaseModel):
     """The means of red, green and blue in its patches, and then their standard deviations. None in an older set."""
 
 
+class EditedEntry(BaseModel):
+    """A slide that was drawn on or excluded in the viewer. It is also a member, unless it was left with no features."""
+
+    slide_id: str
+    slide: str
+    strokes: str | None
+    """A digest of the strokes."""
+    excluded: str | None
+    unedited: SlideEntry | None
+    """Its features as they were before the edits, if it had any."""
+
+
 class FeatureSet(Record):
     """The list of a cohort's feature files. Paths in its own store are relative, so that the store can be moved."""
 
     FORMAT = "feature set"
+    VERSION = 2
     encoder: StoredEncoder
     tiling: StoredTiling
     slides: str
     members: list[SlideEntry]
+    edited: list[EditedEntry] = []
 
 
 @dataclass(frozen=True)
@@ -67,6 +82,20 @@ class Features:
     """The origin that each slide's file states. Empty for a feature set."""
     empty: list[str] = field(default_factory=list)
     """The slides whose file has no rows."""
+    edited: dict[str, EditedEntry] = field(default_factory=dict)
+    unedited_bags: dict[str, BagInfo] = field(default_factory=dict)
+    """The bags of the `edited` slides, as they were before."""
+
+    @property
+    def slide_ids(self) -> list[str]:
+        """The slides that have features, or would have without the edits. The split counts them all."""
+        return [*self.bags, *(name for name in self.edited if name not in self.bags)]
+
+    @cached_property
+    def without_edits(self) -> Self:
+        """These features with the `bags` that they had before the viewer's edits."""
+        untouched = {name: bag for name, bag in self.bags.items() if name not in self.edited}
+        return replace(self, bags=untouched | self.unedited_bags)
 
     @cached_property
     def set_origin(self) -> Origin:
@@ -88,13 +117,21 @@ class Features:
             warn(f"{count(len(self.empty), 'slide')} with an empty feature file, left out: {examples(self.empty)}")
 
     def slide_content(self, slide_id: str) -> str:
+        if slide_id in self.edited:
+            return self.edited[slide_id].slide
         return self.members[slide_id].slide if self.members else self.bags[slide_id].content
 
     def in_regions(self, slide_id: str) -> bool | None:
-        return self.members[slide_id].in_regions if self.members else None
+        entry = self._entry(slide_id)
+        return entry.in_regions if entry else None
 
     def mask_is_edited(self, slide_id: str) -> bool:
-        return bool(self.members) and self.members[slide_id].mask_is_edited
+        entry = self._entry(slide_id)
+        return bool(entry and entry.mask_is_edited)
+
+    def _entry(self, slide_id: str) -> SlideEntry | None:
+        edited = self.edited.get(slide_id)
+        return self.members.get(slide_id) or (edited.unedited if edited else None)
 
     @cached_property
     def colours(self) -> dict[str, list[float]]:
@@ -130,12 +167,13 @@ def open_features(uri: str) -> Features:
 def _open_set(uri: str) -> Features:
     listed = FeatureSet.load(local_path(uri))
     resolve = partial(join, parent(uri))
+    unedited = [entry.unedited for entry in listed.edited if entry.unedited]
 
     @cache
     def fetched() -> dict[str, integrity.Expected]:
         """Fetches all the files in parallel, when the first one is read."""
-        files = [resolve(member.file) for member in listed.members]
-        found = zip(files, unchecked_paths(files), listed.members, strict=True)
+        entries = {resolve(entry.file): entry for entry in (*listed.members, *unedited)}
+        found = zip(entries, unchecked_paths([*entries]), entries.values(), strict=True)
         return {file: integrity.Expected(file, path, member.content) for file, path, member in found}
 
     def path_of(file: str) -> Path:
@@ -148,8 +186,14 @@ def _open_set(uri: str) -> Features:
         return expected.path
 
     read = parquet_reader(path_of)
+
+    def bags_of(entries: list[SlideEntry]) -> dict[str, BagInfo]:
+        return {entry.slide_id: BagInfo(resolve(entry.file), entry.rows, entry.content, read) for entry in entries}
+
     return Features(
-        bags={m.slide_id: BagInfo(resolve(m.file), m.rows, m.content, read) for m in listed.members},
+        bags=bags_of(listed.members),
+        edited={entry.slide_id: entry for entry in listed.edited},
+        unedited_bags=bags_of(unedited),
         encoder=StoredEncoder(resolve(listed.encoder.uri), listed.encoder.content),
         tiling=listed.tiling,
         slides_table=resolve(listed.slides),

@@ -12,6 +12,7 @@ from cdnet.artifacts.cautions import (
     about_chance,
     about_colour,
     about_covariates,
+    about_edits,
     about_pretraining,
     about_sites,
     about_training,
@@ -70,7 +71,8 @@ def complete(
         write_timm_config(folder)
 
     # The card names no slide or patient, because it is shared with the model.
-    cautions = list(about_chance(card.task, found))
+    cautions = list(about_edits(card.task, found))
+    cautions += about_chance(card.task, found)
     cautions += about_colour(card.task, found)
     cautions += about_covariates(card, found)
     cautions += about_sites(card.task, found, list(compress(slides, is_tested)))

@@ -46,6 +46,8 @@ def write_slide_table(run: Run, embedded: Mapping[str, Row] | None = None) -> Sl
         else:
             reason = failures.get(slide.slide_id, "its index was removed from the store during the run")
             row |= {"status": "failed", "reason": reason, "n_tiles": 0}
+        if slide.excluded:
+            row |= excluded_columns(slide.excluded)
         rows.append(row)
 
     def write(folder: Path) -> None:
@@ -55,6 +57,10 @@ def write_slide_table(run: Run, embedded: Mapping[str, Row] | None = None) -> Sl
     counts = dict.fromkeys(("ok", "empty", "failed"), 0) | Counter(row["status"] for row in rows)
     counts["tiles"] = sum(row["n_tiles"] for row in rows)
     return SlideTable(slides=table.uri(FILE), slide_counts=counts, tiles=indices)
+
+
+def excluded_columns(reason: str) -> Row:
+    return {"status": "excluded", "reason": f"excluded in the viewer: {reason}"}
 
 
 def focus_columns(n_patches: int, n_sharp: int, n_blurred: int) -> Row:

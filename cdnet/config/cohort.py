@@ -45,6 +45,8 @@ class CohortSettings(Section):
     """A folder of SLIDE_ID.geojson (QuPath) or SLIDE_ID.xml (ASAP). A slide is tiled only inside its regions."""
     masks: str | None = None
     """A folder of such files, as `cdnet outlines` writes them. A slide's file replaces its tissue detection."""
+    edits: bool = True
+    """Use the edits that `cdnet view` saved in the store: added and removed tissue, and excluded slides."""
     max_failed_fraction: float = Field(0.1, ge=0, le=1)
     """The run fails if more than this fraction of the slides fail. One failure is always allowed, unless this is 0."""
 

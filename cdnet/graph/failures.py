@@ -22,9 +22,10 @@ def warn_of_slides(run: Run, reasons: Mapping[str, str], problem: str, table: st
 
 def refuse_too_many(run: Run, failures: Mapping[str, str]) -> None:
     """Applies the limit to all the run's slides, and to those of each of its several targets."""
-    _refuse_among(run, {slide.slide_id for slide in run.plan.slides if slide.wanted}, failures)
+    wanted = {slide.slide_id for slide in run.plan.slides if slide.wanted}
+    _refuse_among(run, wanted, failures)
     for target in run.plan.targets:
-        _refuse_among(run, target.labels.keys(), failures, f"{target.name}: ")
+        _refuse_among(run, target.labels.keys() & wanted, failures, f"{target.name}: ")
 
 
 def _refuse_among(run: Run, wanted: Set[str], failures: Mapping[str, str], prefix: str = "") -> None:

@@ -12,6 +12,7 @@ from cdnet.config.settings import Settings
 from cdnet.config.variants import Variant
 from cdnet.exchange.origin import Origin
 from cdnet.graph.order import COMMANDS, Command, Phase, runs_for_each_target, runs_in_children, stage_names
+from cdnet.slides.strokes import Stroke
 from cdnet.store.keys import digest
 from cdnet.store.records import Record
 
@@ -41,6 +42,12 @@ class PlannedSlide(BaseModel):
     mask_content: str | None = None
     mask_is_edited: bool = False
     """Whether it has a mask that is not simply what `cdnet outlines` found on the whole slide."""
+    strokes: list[Stroke] = []
+    """What was drawn on its mask in the viewer."""
+    strokes_content: str | None = None
+    """A digest of the strokes, or of those that its given features were made with."""
+    excluded: str | None = None
+    """Why it was excluded in the viewer. It keeps its `case`, but is neither learnt from nor tested."""
     patient: str | None = None
     tissue: str | None = None
     """What the sheet says the sample is, such as normal or frozen."""
@@ -49,7 +56,7 @@ class PlannedSlide(BaseModel):
     clinical: dict[str, str | None] = {}
     """Its value in each column of `cohort.covariates` and `cohort.subgroups`, or None where that is missing."""
     wanted: bool = True
-    """False for a slide that the sheet leaves out. Such a slide is only tiled and listed."""
+    """False for a slide that the sheet leaves out, or that is excluded. Such a slide is only tiled and listed."""
     pretrains: bool = False
     """Whether pre-training may use it."""
 
@@ -60,8 +67,19 @@ class PlannedSlide(BaseModel):
 
     @property
     def annotations_content(self) -> str | None:
-        """A digest of its regions and its mask, if it has either."""
-        return digest(self.regions_content, self.mask_content) if self.mask else self.regions_content
+        """A digest of its regions, its mask and its strokes, if it has any."""
+        files = digest(self.regions_content, self.mask_content) if self.mask else self.regions_content
+        return digest(files, "strokes", self.strokes_content) if self.strokes_content else files
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether it was drawn on or excluded in the viewer."""
+        return bool(self.strokes_content or self.excluded)
+
+    def unedited(self) -> Self:
+        """Returns the slide as it was before the viewer's edits."""
+        wanted = self.wanted or bool(self.case)
+        return self.model_copy(update={"strokes": [], "strokes_content": None, "excluded": None, "wanted": wanted})
 
 
 class PlannedTarget(BaseModel):
@@ -145,6 +163,8 @@ class Plan(RunRecord):
     absent_patients: dict[str, str] = {}
     """The patient of each slide that the sheet lists and that was not found."""
     warnings: list[str] = []
+    grave_warnings: list[str] = []
+    """Those warnings, of any target, which say that the results may be too good."""
     shards: int = 1
     gpus: int | None = None
     """The GPUs that pre-training gets on a cluster. None if the run uses this machine."""
@@ -211,7 +231,7 @@ class Plan(RunRecord):
         for slide in self.slides:
             label = target.labels.get(slide.slide_id)
             case = replace(slide.case, label=label) if slide.case and label else None
-            slides.append(slide.model_copy(update={"case": case, "wanted": bool(case)}))
+            slides.append(slide.model_copy(update={"case": case, "wanted": bool(case) and not slide.excluded}))
         fields = {
             "settings": self.settings.for_target(target.name),
             "slides": slides,

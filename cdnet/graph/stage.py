@@ -12,6 +12,7 @@ from cdnet.graph.costs import Cost, Forecast
 from cdnet.graph.plan import Plan, PlannedSlide
 from cdnet.graph.results import TaskResult
 from cdnet.graph.run import Run
+from cdnet.graph.unedited import unedited_run
 
 StageOutput = TypeVar("StageOutput", bound=Mapping[str, Any])
 
@@ -90,6 +91,8 @@ class ShardedStage(Stage[Mapping[str, Any]]):
     on_demand = True
     few_slides: ClassVar[int] = 0
     """This many slides are done in less time than a GPU node takes to start."""
+    also_unedited: ClassVar[bool] = False
+    """Whether it also processes each edited slide as it was before. That work is not tallied, and may fail."""
 
     @abstractmethod
     def work_left(self, run: Run) -> dict[str, int]:
@@ -100,13 +103,15 @@ class ShardedStage(Stage[Mapping[str, Any]]):
         """Computes what the store lacks for these slides. A slide that fails must not stop the others."""
 
     def run(self, run: Run) -> TaskResult:
-        return self.process(run, run.plan.slides)
+        return self._process_with_unedited(run, run.plan.slides)
 
     def task_count(self, plan: Plan) -> int:
         return plan.shards
 
     def tasks_for_workers(self, run: Run) -> list[int]:
         left = self.work_left(run)
+        if view := self._unedited(run):
+            left = self.work_left(view) | left
         assigned = shards.assign(run, self.name, left)
         if run.plan.gpus and len(left) <= self.few_slides:
             return []
@@ -114,8 +119,18 @@ class ShardedStage(Stage[Mapping[str, Any]]):
 
     def run_task(self, run: Run, number: int) -> TaskResult:
         with compute.recording() as used:
-            result = self.process(run, shards.slides_of(run, self.name, number))
+            result = self._process_with_unedited(run, shards.slides_of(run, self.name, number))
         result.compute = used
+        return result
+
+    def _unedited(self, run: Run) -> Run | None:
+        return unedited_run(run) if self.also_unedited and any(slide.is_edited for slide in run.plan.slides) else None
+
+    def _process_with_unedited(self, run: Run, slides: Sequence[PlannedSlide]) -> TaskResult:
+        result = self.process(run, slides)
+        if view := self._unedited(run):
+            ids = {slide.slide_id for slide in slides} - result.failures.keys()
+            self.process(view, [slide for slide in view.plan.slides if slide.slide_id in ids])
         return result
 
 

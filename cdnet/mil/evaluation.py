@@ -36,6 +36,8 @@ class Method:
     """Each test bag is scored by members, shares and a calibration that never saw its patient."""
     everything: Predictions
     """A bag's test prediction, or else its validation prediction, or else that of the whole ensemble."""
+    by_fold: list[Calibration]
+    """The calibration of each outer fold's test predictions."""
 
 
 @dataclass(frozen=True)
@@ -204,8 +206,9 @@ def _method(task: Task, truth: np.ndarray, folds: Sequence[OuterFold], members: 
     validation, test = everything.blank(len(truth)), everything.blank(len(truth))
     validated = members.validates.any(0)
     everything[validated] = validation[validated] = task.predict(overall, members.out_of_fold(logits)[validated])
+    by_fold = [calibrate(members.fold_of == number) for number in range(len(folds))]
     for number, fold in enumerate(folds):
         own = members.fold_of == number
-        test[fold.test] = task.predict(calibrate(own), logits[own][:, fold.test].mean(0))
+        test[fold.test] = task.predict(by_fold[number], logits[own][:, fold.test].mean(0))
     everything[in_any_test(folds)] = test[in_any_test(folds)]
-    return Method(overall, validation, test, everything)
+    return Method(overall, validation, test, everything, by_fold)

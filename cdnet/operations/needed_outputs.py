@@ -12,6 +12,7 @@ from cdnet.errors import Corrupt, Refusal
 from cdnet.graph.plan import RunRecord
 from cdnet.graph.run import Run
 from cdnet.graph.stage import load_stages
+from cdnet.graph.unedited import unedited_run
 from cdnet.parallel import map_concurrently
 from cdnet.store import tables
 from cdnet.store.manifests import ATTEMPT, KEY
@@ -64,5 +65,5 @@ def sought(runs: Iterable[Run], outputs: Mapping[str, Output], models: Sequence[
                 if encoder := encoders.find(run, name):
                     own.add(encoder.content)
         for stage in load_stages(run.plan.stages):
-            keys |= stage.keys(run, own)
+            keys |= stage.keys(run, own) | stage.keys(unedited_run(run), own)
     return keys

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +22,14 @@ from cdnet.wording import examples
 
 
 def export_outlines(request: Request, listener: Listener, out: str) -> dict[str, Any]:
-    """Tiles the slides, and writes each one's stored mask as SLIDE_ID.geojson. An edited file is never replaced."""
+    """Tiles the slides, and writes each one's stored mask as SLIDE_ID.geojson. An edited file is never replaced.
+
+    The viewer's edits are left out. A run draws them on top of these files, so they can still be undone and counted.
+    """
     require_slides(request)
     folder = output_folder(out)
-    run = prepare(request, listener)
+    cohort = request.settings.cohort.model_copy(update={"edits": False})
+    run = prepare(replace(request, settings=request.settings.model_copy(update={"cohort": cohort})), listener)
     execute(run)
     slides = tile_index.stored(run, run.plan.slides)
     folder.mkdir(parents=True, exist_ok=True)

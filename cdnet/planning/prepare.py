@@ -18,6 +18,7 @@ from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.run import Run
 from cdnet.planning import split
 from cdnet.planning.confounders import check_confounders
+from cdnet.planning.edits import take_edits
 from cdnet.planning.encoder_policy import apply_encoder_policy
 from cdnet.planning.map_slides import match_map_slides
 from cdnet.planning.model_choice import choose_model
@@ -60,7 +61,7 @@ def _make_plan(request: Request, listener: Listener, dry: bool) -> Run:
         plan.features = absolute(request.features)
         features = features_of(run)
         features.warn_of_empty(partial(caution, run))
-        slide_ids = list(features.bags)
+        slide_ids = features.slide_ids
     elif request.declared != Origin():
         raise Refusal("--features-encoder and --patch-um describe --features, and slides need neither.")
     else:
@@ -81,6 +82,7 @@ def _make_plan(request: Request, listener: Listener, dry: bool) -> Run:
         # Checksums of a whole cohort take long, and a first dry run has nothing to compare them with.
         only_same_size = dry and not (card or lineage.slides or run.store.storage.children(""))
         plan.slides = inventory.take(files, run, remember=not dry, only_same_size=only_same_size)
+    take_edits(run)
     describe(run, rows, splits, card)
 
     if card and sheets:
@@ -105,7 +107,7 @@ def _take_features(run: Run, request: Request, rows: Mapping[str, Row]) -> None:
     plan.origin = features.origin(request.declared, lambda name: scales.get(name) or plan.settings.tiling.mpp)
     if not plan.origin.maker:
         run.note(f"The features are by {plan.origin}.")
-    plan.slides = [PlannedSlide(slide_id=name, content=features.slide_content(name)) for name in features.bags]
+    plan.slides = [PlannedSlide(slide_id=name, content=features.slide_content(name)) for name in features.slide_ids]
 
 
 def describe(run: Run, rows: Mapping[str, Row], splits: bool, card: ModelCard | None = None) -> None:
@@ -122,7 +124,7 @@ def describe(run: Run, rows: Mapping[str, Row], splits: bool, card: ModelCard | 
         if card and slide.case:
             slide.case = card.task.spell(slide.case)
         slide.clinical = clinical_values(rows.get(slide.slide_id), plan.settings.cohort)
-        slide.wanted = bool(slide.case) or not splits
+        slide.wanted = (bool(slide.case) or not splits) and not slide.excluded
     labelled = _labelled(run)
     if splits or card:
         inventory.refuse_copies(labelled)

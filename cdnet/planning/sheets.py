@@ -91,6 +91,8 @@ def caution(run: Run, text: str, first: bool = False) -> None:
     """Warns now, and again in the report. A warning that the results are optimistic should go `first`."""
     for warnings in (run.plan.warnings, *(target.warnings for target in run.plan.targets)):
         warnings.insert(0 if first else len(warnings), text)
+    if first:
+        run.plan.grave_warnings.append(text)
     run.warn(text)
 
 

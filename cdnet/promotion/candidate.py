@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from cdnet.artifacts import without_edits
 from cdnet.artifacts.model import ModelCard
 from cdnet.cohort.text import normalize_name
 from cdnet.errors import Refusal
@@ -12,7 +13,7 @@ from cdnet.promotion.registry import Decision, Registry
 from cdnet.statistics.estimate import Estimate
 from cdnet.store import tables
 from cdnet.store.keys import digest
-from cdnet.store.uris import join, local_path, relative
+from cdnet.store.uris import join, local_path, parent, relative
 
 _ALWAYS_IN_FINGERPRINTS = {
     *("classifier", "epochs", "lr", "weight_decay", "decay_attention", "folds", "seeds", "seed"),
@@ -25,10 +26,13 @@ class Candidate:
     run: Run
     model: str
     predictions: str
+    """Those of the test slides, as they were before any edits in the viewer."""
     card: ModelCard
     slides: list[PlannedSlide]
-    """The slides that it learnt from or was tested on."""
+    """The slides that it learnt from or was tested on. The test slides are unedited, so that edits cannot win the gate."""
     metrics: dict[str, Estimate]
+    edits_problem: str = ""
+    """Why the test slides could not be scored without their edits."""
 
     @classmethod
     def of(cls, run: Run) -> Self:
@@ -38,7 +42,17 @@ class Candidate:
         scored = set(tables.read_table(local_path(predictions))["slide_id"].to_pylist())
         slides = [slide for slide in run.plan.slides if slide.slide_id in scored]
         metrics = {name: Estimate(**estimate) for name, estimate in evaluated["metrics"].items()}
-        return cls(run, model, predictions, ModelCard.at(model), slides, metrics)
+        card = ModelCard.at(model)
+        edits = evaluated.get("test_edits", {})
+        if edits.get("without_edits"):
+            predictions = run.require_file(join(parent(predictions), without_edits.FILE))
+            scored = set(tables.read_table(local_path(predictions))["slide_id"].to_pylist())
+            held_out = {slide.slide_id for slide in run.plan.slides if slide.case and slide.case.side == "test"}
+            slides = [slide for slide in slides if slide.slide_id not in held_out]
+            tested = held_out & scored
+            slides += [slide.unedited() for slide in run.plan.slides if slide.slide_id in tested]
+            metrics[card.task.metric] = Estimate(**edits["without_edits"])
+        return cls(run, model, predictions, card, slides, metrics, edits.get("problem", ""))
 
     @property
     def training_fingerprint(self) -> str:

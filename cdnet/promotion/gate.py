@@ -54,6 +54,9 @@ def compare(candidate: Candidate, in_use: str, known: KnownLabels) -> GateVerdic
     if run.plan.scheme and run.plan.scheme.outer_folds:
         reason = "With outer folds it has learnt from every patient, so none is left to compare on."
         return GateVerdict("refused", reason)
+    if candidate.edits_problem:
+        reason = f"It could not be scored on the test slides without the viewer's edits. {candidate.edits_problem}"
+        return GateVerdict("refused", reason, final=False)
 
     lineages = [model.learnt_from.named_by(run.plan) for model in (candidate.card, card)]
     tested = [slide for slide in candidate.slides if slide.case and slide.case.side == "test"]

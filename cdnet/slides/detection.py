@@ -1,6 +1,7 @@
 """Tissue detection for one slide: `read_mask_input`, then `find_tissue`, then `select_tiles`."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,6 +18,7 @@ from cdnet.slides.preview import draw_preview
 from cdnet.slides.readers.base import block_means
 from cdnet.slides.scale import find_scale
 from cdnet.slides.slide import Slide
+from cdnet.slides.strokes import Stroke, apply_strokes
 from cdnet.slides.tissue import Masks, cpu_backend, find_tissue
 
 _MASK_PX = 32
@@ -49,6 +51,7 @@ class MaskInput:
     is_damaged: bool = False
     drawn: Masks | None = None
     """The masks from the slide's file in `cohort.masks`, which take the place of `find_tissue`."""
+    strokes: Sequence[Stroke] = ()
 
     def tissue_arguments(self, rules: Rules) -> tuple[np.ndarray, tuple[int, int, int], float, bool]:
         """Returns the arguments of `find_tissue`, without the backend."""
@@ -91,7 +94,7 @@ def read_mask_input(job: IndexJob, choice: str, threads: int) -> MaskInput | Til
         region, drawn = _read_annotations(job, size / mask_px, small, (bounds.x, bounds.y))
         index = replace(index, note="; ".join([*scale.notes, *overview.notes]) or None)
         glass = glass_colour(small)
-        return MaskInput(index, overview.pixels, small, mask_px, glass, region, overview.is_damaged, drawn)
+        return MaskInput(index, overview.pixels, small, mask_px, glass, region, overview.is_damaged, drawn, job.strokes)
     except LevelNotHeld as missing:
         return replace(index, wanted_width=missing.args[0])
     except Refusal as refusal:
@@ -123,7 +126,8 @@ def select_tiles(source: MaskInput, masks: Masks, rules: Rules) -> TileIndex:
     """Returns the finished index. A kept tile has at least one patch in each grid, so no encoder's bag is empty."""
     index = source.index
     in_regions = masks.tissue if source.region is None else masks.tissue & source.region
-    mask = SlideMask(in_regions, masks.ink, index.size / source.mask_px)
+    found = SlideMask(in_regions, masks.ink, index.size / source.mask_px, index.bounds[:2])
+    mask = apply_strokes(found, source.strokes)
     tissue = _by_tile(mask.tissue, source)
     ink = _by_tile(mask.ink, source)
     tissue_share = tissue.mean(axis=(2, 3), dtype=np.float32)
@@ -162,6 +166,8 @@ def select_tiles(source: MaskInput, masks: Masks, rules: Rules) -> TileIndex:
     elif tissue_share.any():
         most = tissue_share.max()
         reason = f"too little tissue: at most {most:.0%} of a tile (tiling.min_tissue is {rules.min_tissue:g})."
+    elif found.tissue.any() and not mask.tissue.any():
+        reason = "all of its tissue was removed in the viewer."
     elif source.drawn and not masks.tissue.any():
         reason = "its file in cohort.masks outlines no tissue."
     elif source.region is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from cdnet.geometry import TILE_PX
 from cdnet.slides.mask import SlideMask
+from cdnet.slides.strokes import Stroke
 
 if TYPE_CHECKING:
     import torch
@@ -30,6 +32,8 @@ class IndexJob:
     """If the file is a partial copy, the width of the largest level whose stored tiles it holds."""
     fallback_mpp: float | None = None
     """The scale to use if the slide states none."""
+    strokes: Sequence[Stroke] = ()
+    """What is drawn on the mask last of all."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from cdnet.artifacts import tile_index
 from cdnet.artifacts.dependence import measure_dependence
 from cdnet.artifacts.encoders import StoredEncoder
-from cdnet.artifacts.feature_set import FILE, FeatureSet, SlideEntry
+from cdnet.artifacts.feature_set import FILE, EditedEntry, FeatureSet, SlideEntry
 from cdnet.artifacts.slide_table import Row, SlideTable, describe_blur, focus_columns, write_slide_table
 from cdnet.errors import Refusal
 from cdnet.graph.failures import stop_before_training, warn_of_slides
@@ -15,6 +15,7 @@ from cdnet.graph.results import TaskResult
 from cdnet.graph.run import Run
 from cdnet.graph.stage import Folder, Stage
 from cdnet.graph.tiled_slide import TiledSlide
+from cdnet.graph.unedited import unedited_run
 from cdnet.stages import embed
 from cdnet.store.keys import digest
 from cdnet.store.outputs import Output
@@ -73,6 +74,14 @@ def _feature_files(run: Run, slides: Sequence[TiledSlide], encoder: StoredEncode
             raise Refusal(f"The features of slide {tiled.slide_id} were removed from the store during the run.")
         files[tiled.slide_id] = output
     return files
+
+
+def _unedited_files(run: Run, encoder: StoredEncoder) -> list[tuple[TiledSlide, Output]]:
+    """Returns the edited slides as they were before, with their features. A slide that has none is left out."""
+    view = unedited_run(run)
+    slides = tile_index.usable(view, view.plan.slides) if view.plan.slides else []
+    files = zip(slides, embed.find_all(view, slides, encoder), strict=True)
+    return [(tiled, file) for tiled, file in files if file and file.facts["rows"]]
 
 
 def _columns(file: Output) -> Row:
@@ -137,31 +146,44 @@ def _write_feature_set(
         """Returns a place in the store relative to the feature set, so that the store can be moved."""
         return f"../../../{relative(uri, run.plan.store)}" if is_under(uri, run.plan.store) else uri
 
+    def entry(tiled: TiledSlide, file: Output) -> SlideEntry:
+        return SlideEntry(
+            slide_id=tiled.slide_id,
+            slide=tiled.slide.content,
+            mpp=tiled.facts["mpp"],
+            file=movable(file.uri(embed.FILE)),
+            rows=file.facts["rows"],
+            content=file.manifest.digests[embed.FILE],
+            in_regions=bool(tiled.slide.regions),
+            mask_is_edited=tiled.slide.mask_is_edited,
+            colour=file.facts["colour"],
+        )
+
+    unedited = {tiled.slide_id: entry(tiled, file) for tiled, file in _unedited_files(run, encoder)}
+    edits = [
+        EditedEntry(
+            slide_id=slide.slide_id,
+            slide=slide.content,
+            strokes=slide.strokes_content,
+            excluded=slide.excluded,
+            unedited=unedited.get(slide.slide_id),
+        )
+        for slide in run.plan.slides
+        if slide.is_edited
+    ]
+
     def write(folder: Path) -> None:
-        members = [
-            SlideEntry(
-                slide_id=tiled.slide_id,
-                slide=tiled.slide.content,
-                mpp=tiled.facts["mpp"],
-                file=movable(file.uri(embed.FILE)),
-                rows=file.facts["rows"],
-                content=file.manifest.digests[embed.FILE],
-                in_regions=bool(tiled.slide.regions),
-                mask_is_edited=tiled.slide.mask_is_edited,
-                colour=file.facts["colour"],
-            )
-            for tiled, file in listed
-        ]
         feature_set = FeatureSet(
             encoder=StoredEncoder(movable(encoder.uri), encoder.content),
             tiling=run.settings.tiling,
             slides=movable(slide_table),
-            members=members,
+            members=[entry(tiled, file) for tiled, file in listed],
+            edited=edits,
         )
         (folder / FILE).write_bytes(feature_set.dump())
 
     inputs = [(file.uri(), bool(tiled.slide.regions)) for tiled, file in listed]
     edited = [tiled.slide_id for tiled in slides if tiled.slide.mask_is_edited]
-    key = digest(FeatureSet.VERSION, encoder, run.settings.tiling, slide_table, inputs, *edited)
+    key = digest(FeatureSet.VERSION, encoder, run.settings.tiling, slide_table, inputs, *edited, *edits)
     output, _ = run.store.ensure("feature_set", key, write)
     return output.uri(FILE)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from cdnet.artifacts import scoring
-from cdnet.artifacts.cautions import FEW_PATIENTS, about_pretraining
+from cdnet.artifacts.assessment import Assessment
+from cdnet.artifacts.cautions import FEW_PATIENTS, about_edits, about_exclusions, about_pretraining
 from cdnet.artifacts.lineage import Lineage
 from cdnet.artifacts.model import ModelCard
 from cdnet.config.study import TABLES
@@ -30,6 +31,7 @@ from cdnet.wording import count, examples
 VERSION = 4
 TEXT, SHEET = "study.md", "study.csv"
 _KEPT = (
+    "test_edits",
     "target",
     "task",
     "metrics",
@@ -167,7 +169,12 @@ def _sample(result: dict[str, Any]) -> Sample:
 def _notes(plan: Plan, design: StudyDesign, results: Sequence[dict[str, Any]]) -> Iterator[str]:
     """Yields what a reader must know before trusting the table."""
     assert plan.scheme
+    for row, result in zip(design.crossed, results, strict=True):
+        if "test_edits" in result:
+            texts = about_edits(ModelCard.at(result["model"]).task, Assessment.at(result["assessment"]))
+            yield from (f"{row.name}: {text}" for text in texts)
     yield from plan.warnings
+    yield from about_exclusions(plan)
     predictions = tables.read_table(local_path(results[0]["predictions"])).to_pylist()
     tested = {row["slide_id"]: row["patient_id"] for row in predictions if row["split"] == "test"}
     patients = len(set(tested.values()))
@@ -178,7 +185,7 @@ def _notes(plan: Plan, design: StudyDesign, results: Sequence[dict[str, Any]]) -
     )
     if patients < FEW_PATIENTS:
         yield "There are few test patients, so rely on the confidence intervals and not on the point estimates."
-    if lost := sum(bool(slide.case) for slide in plan.slides) - len(predictions):
+    if lost := sum(bool(slide.case) and not slide.excluded for slide in plan.slides) - len(predictions):
         yield f"{count(lost, 'labelled slide')} ended empty or failed, and so no row includes them."
     if site := results[0].get("site_alone"):
         metric = TASKS[plan.settings.task.kind].HEADLINE[0]

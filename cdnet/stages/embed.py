@@ -57,6 +57,7 @@ class EmbedStage(ShardedStage):
     resources = "gpu"
     folders = {"embed": Folder("features", has_keys_ahead=True)}
     unit = "tiles"
+    also_unedited = True
 
     def work_left(self, run: Run) -> dict[str, int]:
         jobs = _unfinished(run, _jobs(run, run.plan.slides))

@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from cdnet import compute
-from cdnet.artifacts import assessment, model, model_card, scoring
+from cdnet.artifacts import assessment, model, model_card, scoring, without_edits
 from cdnet.artifacts.assessing import Assessor, feature_map
 from cdnet.artifacts.encoders import StoredEncoder
 from cdnet.artifacts.feature_set import Features
 from cdnet.artifacts.lineage import Lineage
 from cdnet.artifacts.run_features import features_of, open_bags, origin_of
-from cdnet.artifacts.slide_bags import bag_of_each, case_of_bag, colour_of_bag, covariates_of_bag, group_slides
+from cdnet.artifacts.slide_bags import Group, bag_of_each, case_of_bag, colour_of_bag, covariates_of_bag, group_slides
 from cdnet.cohort.splits import Case, Scheme
 from cdnet.errors import Refusal
 from cdnet.graph.costs import START_SECONDS, Cost, Forecast
@@ -27,6 +27,7 @@ from cdnet.mil.covariates import covariates_of
 from cdnet.stages import embed
 from cdnet.store.keys import digest, file_digest
 from cdnet.tasks import TASKS, task_for
+from cdnet.tasks.predictions import Predictions
 
 VERSION = 8
 MODEL = "model"
@@ -98,6 +99,7 @@ def _inputs(run: Run) -> tuple[list[PlannedSlide], Lineage, str]:
     scheme = run.plan.scheme
     assert scheme
     slides = [slide for slide in run.plan.slides if slide.case and slide.slide_id in features.bags]
+    slides = [slide for slide in slides if not slide.excluded]
     settings = run.settings
     TASKS[settings.task.kind].check_split([slide.case for slide in slides if slide.case], scheme)
     inputs = [
@@ -115,8 +117,16 @@ def _inputs(run: Run) -> tuple[list[PlannedSlide], Lineage, str]:
         settings.cohort.covariates,
         settings.cohort.subgroups,
     )
-    key = digest(versions, inputs, colours, scheme, question, settings.mil, origin_of(run), tiling, lineage)
+    edits = without_edits.key_parts(run, _tested(run))
+    key = digest(versions, inputs, colours, scheme, question, settings.mil, origin_of(run), tiling, lineage, *edits)
     return slides, lineage, key
+
+
+def _tested(run: Run) -> list[PlannedSlide]:
+    """Returns the test slides of the split, including those that were excluded or have no features."""
+    assert run.plan.scheme
+    sides = run.plan.scheme.tested
+    return [slide for slide in run.plan.slides if slide.case and slide.case.side in sides]
 
 
 def _sheet_settings(run: Run) -> dict[str, Any]:
@@ -203,6 +213,16 @@ def _evaluate(
     found.member_folds = done.model.fold_of.tolist()
     found.site_note = done.site_plan.note
     found.feature_map = feature_map(bags.moments[0][bag_of], slides)
+
+    def predict(group: Group, bag: np.ndarray, values: np.ndarray) -> Predictions:
+        """Only the members of the bag's own outer fold have not learnt from its patient."""
+        assert group[0].case
+        fold = scheme.tested.index(group[0].case.side)
+        logits = done.model.ensemble.score(bag, done.model.fold_of == fold, {ensemble.COVARIATES: values}).logits
+        return task.predict(own.by_fold[fold], logits[None])
+
+    headline = {slide.slide_id: own.test[[bag]] for slide, bag in zip(slides, bag_of, strict=True)}
+    found.test_edits = without_edits.assess(run, card, _tested(run), headline, predict, folder)
     (folder / assessment.FILE).write_bytes(found.dump())
 
     # One outer fold's members attend much as all of them do, at a fraction of the cost.

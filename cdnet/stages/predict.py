@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 import pyarrow as pa
 
-from cdnet.artifacts import assessment, model, prediction_tables, scoring
+from cdnet.artifacts import assessment, model, prediction_tables, scoring, without_edits
 from cdnet.artifacts.assessing import Assessor
 from cdnet.artifacts.feature_set import Features
 from cdnet.artifacts.maps import slide_rows
 from cdnet.artifacts.prediction_tables import FILES, focus_check, unscored_row
 from cdnet.artifacts.run_features import each_bag, features_of, origin_of
-from cdnet.artifacts.slide_bags import bag_of_each, colour_of_bag, covariates_of_bag, group_slides
-from cdnet.artifacts.slide_table import Row
+from cdnet.artifacts.slide_bags import Group, bag_of_each, colour_of_bag, covariates_of_bag, group_slides
+from cdnet.artifacts.slide_table import Row, excluded_columns
 from cdnet.artifacts.unjudged import UNJUDGED, has_unjudged_patches
 from cdnet.cohort.joining import unfit_for_patient
 from cdnet.cohort.matching import short_name
@@ -58,6 +58,7 @@ class _Scored(NamedTuple):
     baselines: dict[str, Predictions]
     attention_spread: np.ndarray
     trusts: list[Trust]
+    predict: without_edits.Predict
 
 
 class PredictStage(Stage[Predicted]):
@@ -74,7 +75,7 @@ class PredictStage(Stage[Predicted]):
         if run.plan.features:
             card.check_features(uri, origin_of(run), features.tiling, run.warn)
             card.check_classifier(uri)
-        slides = [slide for slide in run.plan.slides if slide.slide_id in features.bags]
+        slides = [slide for slide in run.plan.slides if slide.slide_id in features.bags and not slide.excluded]
         splits = _splits(run, card, slides)
         rows = slide_rows(features)
         focus = [focus_check(rows.get(slide.slide_id, {})) for slide in slides]
@@ -110,7 +111,8 @@ class PredictStage(Stage[Predicted]):
         model_files = [file_digest(file) for file in (classifier, reference_file) if file.is_file()]
         limits = run.settings.predict.model_dump(include={"min_tiles", "false_alarms", "max_disagreement"})
         subgroups = run.settings.cohort.subgroups
-        key = digest(VERSION, inputs, focus, splits, unscored, set_aside, card, model_files, limits, subgroups)
+        edits = without_edits.key_parts(run, _tested(run, card))
+        key = digest(VERSION, inputs, focus, splits, unscored, set_aside, card, model_files, limits, subgroups, *edits)
         output, computed = run.store.ensure("predict", key, write)
 
         verdicts = tables.read_table(output.path(scoring.PREDICTIONS)).select(["slide_id", "flagged", "reason"])
@@ -150,10 +152,20 @@ def _splits(run: Run, card: model.ModelCard, slides: Sequence[PlannedSlide]) -> 
     return splits
 
 
+def _tested(run: Run, card: model.ModelCard) -> list[PlannedSlide]:
+    """Returns the labelled slides that are new to the model, including those that were excluded or have no features."""
+    learnt_from = card.learnt_from.named_by(run.plan)
+    return [slide for slide in run.plan.slides if slide.case and not learnt_from.knows(slide)]
+
+
 def _unscored(run: Run, features: Features, slides: Iterable[Row]) -> list[Row]:
-    """Returns a row for each slide that ended empty or failed."""
+    """Returns a row for each slide that ended empty or failed, or was excluded."""
     lost = [row for row in slides if row["status"] != "ok"]
     lost += [{"slide_id": name, "status": "empty", "reason": "its features have no tiles."} for name in features.empty]
+    listed = {row["slide_id"] for row in lost}
+    for slide in run.plan.slides:
+        if slide.excluded and slide.slide_id not in listed:  # It was excluded after its features were made.
+            lost.append({"slide_id": slide.slide_id, **excluded_columns(slide.excluded)})
     planned = {slide.slide_id: slide.patient for slide in run.plan.slides}
     # A plan for stored features lists only the slides that have some.
     absent = {normalize_name(short_name(name)): patient for name, patient in run.plan.absent_patients.items()}
@@ -240,7 +252,11 @@ def _score(
         run.progress("predict", len(trusts), len(groups))
     bag_of = bag_of_each(slides, groups)
     methods = {name: task.predict(calibration, logits[name][bag_of]) for name, calibration in calibrations.items()}
-    return _Scored(methods.pop(MODEL), methods, spreads[bag_of], [trusts[index] for index in bag_of])
+
+    def predict(_: Group, bag: np.ndarray, covariates: np.ndarray) -> Predictions:
+        return task.predict(card.calibration, ensemble.score(bag, inputs={COVARIATES: covariates}).logits[None])
+
+    return _Scored(methods.pop(MODEL), methods, spreads[bag_of], [trusts[index] for index in bag_of], predict)
 
 
 def _assess(
@@ -259,5 +275,7 @@ def _assess(
     assessor = Assessor(card.task, [slides[row] for row in rows], scored.model[rows])
     others = {name: predictions[rows] for name, predictions in scored.baselines.items()}
     found = assessor.assess(card, others, patients, scored.attention_spread[rows], run.settings.cohort.subgroups)
+    headline = {slides[row].slide_id: scored.model[[row]] for row in rows}
+    found.test_edits = without_edits.assess(run, card, _tested(run, card), headline, scored.predict, folder)
     (folder / assessment.FILE).write_bytes(found.dump())
     return found.results()

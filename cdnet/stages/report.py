@@ -133,6 +133,7 @@ def _findings(run: Run, results: Mapping[str, Any]) -> Findings:
             *cautions.about_scanners({row["slide_id"]: row["stratum"] for row in rows}, slides),
             *cautions.about_focus(slides, {row["slide_id"] for row in rows}),
             *cautions.about_frozen_model(len(seen), sum(row.get("flagged", False) for row in rows)),
+            *cautions.about_exclusions(plan),
             *results.get("unchecked", ()),
         ],
         why_no_colour=cautions.why_no_colour(features, found),
@@ -194,6 +195,8 @@ def _flow(plan: Plan, features: Features, slides: Rows, scored: Mapping[str, str
     """Counts the slides that ended in each way. Every slide that was given is counted once."""
     ends = {slide.slide_id: "unlabelled" for slide in plan.slides} | dict.fromkeys(features.empty, "empty")
     ends |= {row["slide_id"]: "unlabelled" if row["status"] == "ok" else row["status"] for row in slides}
+    # An excluded slide shares its bar with those that have no label.
+    ends |= {name: "unlabelled" for name, end in ends.items() if end == "excluded"}
     ends |= scored
     return dict(Counter(ends.values()))
 

@@ -26,6 +26,7 @@ class TileStage(ShardedStage):
     resources = "gpu"
     folders = {"tile": Folder("tile indices", has_keys_ahead=True)}
     unit = "slides"
+    also_unedited = True
     few_slides = 8  # A slide that always fails is left in every run, and must not cost a GPU node each time.
 
     def work_left(self, run: Run) -> dict[str, int]:
@@ -79,7 +80,7 @@ def _index_slides(
     def index_one(slide: PlannedSlide) -> str | None:
         """Returns why the slide failed, if it did."""
         regions, mask = (uri and str(uris.local_path(uri)) for uri in (slide.regions, slide.mask))
-        job = IndexJob(slide.path, slide.mpp, regions, mask)
+        job = IndexJob(slide.path, slide.mpp, regions, mask, strokes=slide.strokes)
         found = index_remote(slide, job, index, cache) if uris.is_bucket(slide.path) else index(job)
         if found.status == "failed":
             return str(found.reason)

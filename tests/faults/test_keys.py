@@ -61,7 +61,7 @@ CHANGES = {
         pretrain.warm_start_rate=0.5 predict.report=false predict.heatmaps=false predict.out={out}
         retrain.encoder=on_change
         retrain.growth=1 retrain.promote=false retrain.margin=0.5 retrain.min_patients=2 retrain.max_label_changes=1
-        monitoring.pushgateway={gateway} monitoring.every_hours=1
+        monitoring.pushgateway={gateway} monitoring.every_hours=1 cohort.edits=false
     """,
 }
 OF_OTHER_QUESTIONS = {
