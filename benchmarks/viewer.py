@@ -2,8 +2,8 @@
 
     python -m benchmarks.viewer FOLDER [--cohort 10000] [--views 200]
 
-The slide is JPEG, 100,000 px wide, and has 50,000 patches of MobileNetV3's features. The cohort's slides have one tile
-each. Making them takes some minutes, so they are kept in FOLDER. Chromium draws without a GPU, on the server's cores.
+The slide is JPEG, and 100,000 px wide. Its 50,000 patches have random features, 1,536 wide, since an encoder would take
+hours. The cohort's slides have one tile each. Both are kept in FOLDER. Chromium draws on the server's cores, with no GPU.
 """
 
 import argparse
@@ -15,30 +15,47 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import h5py
 import numpy as np
 import psutil
 from playwright.sync_api import Page, sync_playwright
 
 import cdnet
+from benchmarks import measure
 from benchmarks.cohorts import write_cohort
 from benchmarks.gpu import slides
 from tests.viewer.browsing import CHROMIUM_OPTIONS, IS_FILLED, wait_until
 
-ENCODER = "mobilenetv3_small_100.lamb_in1k@20x"
-SIDE_PX = 100_000
+SIDE_PX, PATCH_PX, PATCH_UM, WIDTH = 100_000, 448, 112, 1536
 _SHOWS_THUMBNAILS = """() => [...document.images].every(
   (image) => image.complete || image.getBoundingClientRect().top > innerHeight)"""
 
 
-def large_slide(home: Path) -> tuple[Path, str]:
-    """Returns a store and the id of a prediction for the large slide."""
-    store, slide = home / "store", home / "large.svs"
-    if not slide.exists():
-        write_cohort(home, 20)
+def large_slide(home: Path) -> tuple[Path, str, str]:
+    """Returns a store, and the ids of the runs that tiled the large slide and that scored it."""
+    store, slide, features = home / "store", home / "slides/s00.svs", home / "features"
+    if not home.exists():
+        slide.parent.mkdir(parents=True)
         slides.write_slide(slide, slides.JPEG, -(-SIDE_PX // slides.TILE_SIDE), levels=(1, 4, 16, 64))
-    settings = {"mil.classifier": "auto"}
-    model = cdnet.run(home / "slides", home / "labels.csv", encoder=ENCODER, store=store, settings=settings).model
-    return store, cdnet.predict(model, slide, store=store, settings={"predict.heatmaps": False}).json["run"]
+        write_features(features, home / "labels.csv")
+    given = {"slides": slide, "patch_um": PATCH_UM, "store": store, "settings": {"mil.classifier": "auto"}}
+    scored = cdnet.evaluate(features, home / "labels.csv", **given)
+    return store, measure.cdnet("tile", "--slides", slide, "--store", store, "--json").result["run"], scored.json["run"]
+
+
+def write_features(folder: Path, sheet: Path) -> None:
+    """The first slide is the large one, and a test slide. The others have few patches, and only train a model."""
+    folder.mkdir()
+    rng = np.random.default_rng(0)
+    xy = np.argwhere(np.ones((SIDE_PX // PATCH_PX + 1,) * 2)) * PATCH_PX
+    rows = ["slide_id,patient_id,label,split"]
+    for number in range(24):
+        bag = rng.standard_normal((100 if number else len(xy), WIDTH), np.float32)
+        bag[::10, :50] += 2 * (number % 2 == 0)
+        with h5py.File(folder / f"s{number:02}.h5", "w") as file:
+            file.update(features=bag, coords=xy[: len(bag)])
+        rows.append(f"s{number:02},{number},{('tumour', 'normal')[number % 2]},{'test' if number < 4 else 'train'}")
+    sheet.write_text("\n".join(rows))
 
 
 def large_cohort(home: Path, size: int) -> tuple[Path, str]:
@@ -74,14 +91,14 @@ def timed(title: str) -> Iterator[None]:
     print(f"  {title:<52}{time.perf_counter() - start:6.2f} s", flush=True)
 
 
-def time_slide(page: Page, server: psutil.Popen, views: int) -> None:
+def time_slide(page: Page, server: psutil.Popen, views: int, is_scored: bool) -> None:
     for which in ("first", "second"):
         with timed(f"From the {which} click to the whole slide"):
             page.click(".card", no_wait_after=True)
             page.wait_for_url("**/slides/*", wait_until="commit")
             wait_until(page, IS_FILLED, ["slide"])
-        with timed("… and from then to the attention"):
-            wait_until(page, "() => slideMap.layers.has('attention')")
+        with timed("… and from then to its layers"):
+            wait_until(page, "(name) => slideMap.layers.has(name)", "attention" if is_scored else "tissue")
             wait_until(page, IS_FILLED)
         if which == "first":
             page.go_back()
@@ -117,14 +134,15 @@ def main() -> None:
     parser.add_argument("--cohort", type=int, default=10_000, help="the number of slides; 0 leaves the cohort out")
     parser.add_argument("--views", type=int, default=200)
     args = parser.parse_args()
-    slide = large_slide(args.folder / "slide")
+    store, tiled, scored = large_slide(args.folder / "slide")
     cohort = large_cohort(args.folder / f"cohort-{args.cohort}", args.cohort) if args.cohort else None
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=CHROMIUM_OPTIONS)
         page = browser.new_page(viewport={"width": 1440, "height": 850})
-        print(f"A slide of {SIDE_PX:,} px")
-        with viewing(page, *slide) as server:
-            time_slide(page, server, args.views)
+        for run, layer in ((tiled, "its mask"), (scored, "attention")):
+            print(f"A slide of {SIDE_PX:,} px, with {layer}")
+            with viewing(page, store, run) as server:
+                time_slide(page, server, args.views, run == scored)
         if cohort:
             print(f"A cohort of {args.cohort:,} slides")
             with viewing(page, *cohort):

@@ -42,6 +42,9 @@ class RunComparison:
                 figures = [(cohort.outputs.get(key) or {}).get(metric) for cohort in self._cohorts]
                 if any(figures):
                     yield title.format(TITLES[metric]), [figure and Estimate(**figure) for figure in figures]
+        unedited = [(cohort.outputs.get("test_edits") or {}).get("without_edits") for cohort in self._cohorts]
+        if any(unedited):
+            yield "Main metric without the edits of test slides", [one and Estimate(**one) for one in unedited]
 
     def paired(self) -> dict[str, Any] | None:
         """Returns what `cdnet runs compare` finds, if there are just two runs and both made predictions."""

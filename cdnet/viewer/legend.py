@@ -17,10 +17,12 @@ class Legend:
     ends: tuple[str, ...] = ()
     """The labels at the ends of a colour bar. A layer of one colour has none."""
     opacity: float = 1
+    is_empty: bool = False
+    """Whether the layer marks nothing on this slide."""
 
     @classmethod
-    def of_colour(cls, title: str, colour: Colour, opacity: float = 1) -> Self:
-        return cls(title, f"rgb{colour}", opacity=opacity)
+    def of_colour(cls, title: str, colour: Colour, is_empty: bool, opacity: float = 1) -> Self:
+        return cls(title, f"rgb{colour}", opacity=opacity, is_empty=is_empty)
 
     @classmethod
     def of_scale(cls, scale: Scale) -> Self:

@@ -47,10 +47,13 @@ class OpenSlide:
             mask = self._tiled.mask()
             for name, area, colour in (("tissue", mask.tissue, TISSUE), ("ink", mask.ink, INK)):
                 self._masks[name] = MaskLayer(area, mask.step, self.bounds, colour)
-                self.legends[name] = Legend.of_colour(name.capitalize(), colour)
-            if "n_blurred" in entry.tiling and entry.tiling["n_patches"] and cohort.tiling.min_focus:
-                title = "Left out as blurred or damaged" if entry.tiling["n_damaged"] else "Left out as blurred"
-                self.legends["blur"] = Legend.of_colour(title, BLUR, _BLUR_OPACITY)
+                self.legends[name] = Legend.of_colour(name.capitalize(), colour, is_empty=not area.any())
+        row = entry.tiling
+        if self._masks and row.get("n_patches") and cohort.tiling.min_focus:
+            title = "Left out as blurred or damaged" if row["n_damaged"] else "Left out as blurred"
+            self.legends["blur"] = Legend.of_colour(
+                title, BLUR, not (row["n_blurred"] or row["n_damaged"]), _BLUR_OPACITY
+            )
 
     @property
     def geometry(self) -> dict[str, Any]:

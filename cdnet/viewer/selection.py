@@ -37,7 +37,7 @@ FILTERS = {
     "blurred": Choice("With blurred patches", lambda entry: entry.tiling.get("n_blurred")),
     "inked": Choice("With ink", lambda entry: entry.tiling.get("n_inked")),
     "damaged": Choice("With damage", lambda entry: entry.tiling.get("n_damaged")),
-    "unusable": Choice("Failed or empty", lambda entry: entry.status in ("failed", "empty")),
+    "unusable": Choice("Failed, empty or excluded", lambda entry: entry.status != "ok"),
 }
 ORDERS = {
     "id": Choice("Slide id", lambda entry: entry.slide_id),

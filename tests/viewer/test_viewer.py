@@ -66,7 +66,7 @@ def slide_address(cohort_address, slide_id):
 
 
 def only_layer(page, name):
-    for control in page.locator("[data-layer]").all():
+    for control in page.locator("[data-layer]:has([type=checkbox]:enabled)").all():
         control.locator("[type=checkbox]").set_checked(control.get_attribute("data-layer") == name)
     return seen(page).astype(int)
 

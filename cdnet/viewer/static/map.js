@@ -85,7 +85,7 @@ export class SlideMap {
     this.mark = this.addShapes({ fill_alpha: 0, line_color: MARK_COLOUR, line_width: 3 }).data_source;
     const scaleBar = { range: this.plot.x_range, unit: "µm", bar_length: 0.12, location: "bottom_left", padding: 6 };
     this.plot.add_layout(new Bokeh.ScaleBar(scaleBar));
-    this.shown = Bokeh.Plotting.show(this.plot, element);
+    Bokeh.Plotting.show(this.plot, element);
   }
 
   get magnification() {
