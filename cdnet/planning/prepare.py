@@ -92,6 +92,8 @@ def _make_plan(request: Request, listener: Listener, dry: bool) -> Run:
         split.split_cohort(run, given_split, request.project, lambda: refuse_overlap(plan, lineage), record=not dry)
     elif plan.pretrainings:
         split.exclude_test_slides(run, request.project)
+    for slide in plan.slides:
+        slide.pretrains &= not slide.excluded
     apply_encoder_policy(run)
     if plan.pretrainings and not plan.encoders:  # Other encoders are checked once they have been fetched.
         check_grids(run)

@@ -29,7 +29,7 @@ class Candidate:
     """Those of the test slides, as they were before any edits in the viewer."""
     card: ModelCard
     slides: list[PlannedSlide]
-    """The slides that it learnt from or was tested on. The test slides are unedited, so that edits cannot win the gate."""
+    """Those that it learnt from or was tested on. The test slides are unedited, so edits cannot win the gate."""
     metrics: dict[str, Estimate]
     edits_problem: str = ""
     """Why the test slides could not be scored without their edits."""
