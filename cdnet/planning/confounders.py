@@ -38,8 +38,8 @@ def check_confounders(run: Run) -> None:
     # A refusal would stop a user who is part of the way through a cohort, so the viewer's edits only bring a warning.
     drawn_on = imbalance(labels, [bool(slide.strokes_content) and not slide.excluded for slide in slides])
     if drawn_on.gap > _MAX_ANNOTATION_GAP and drawn_on.most.having > 1:
-        text = f"The tissue was edited in the viewer on {drawn_on}, so the edits may reveal the label."
-        caution(run, f"{text} Correct every class by the same rule, or set cohort.edits=false.", first=True)
+        risk = f"The tissue was edited in the viewer on {drawn_on}, so the edits may reveal the label."
+        caution(run, f"{risk} Correct every class by the same rule, or set cohort.edits=false.", first=True)
 
     preparations = ["a frozen section" if is_frozen(slide.slide_id, slide.tissue) else None for slide in slides]
     suffixes = [PurePath(slide.path).suffix.lower() for slide in slides]
