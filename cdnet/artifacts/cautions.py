@@ -87,9 +87,9 @@ def cautions(
     yield from grave
     yield from lineage.unlearnt
     yield from about_chance(card.task, found)
-    yield from about_sites(card.task, found, tested)
     yield from about_colour(card.task, found)
     yield from about_covariates(card, found)
+    yield from about_sites(card.task, found, tested)
     yield from (text for text in plan.warnings if text not in grave)
     if dependence and dependence.share < _MIN_DEPENDENCE:
         yield (
