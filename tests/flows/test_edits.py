@@ -147,7 +147,8 @@ def test_a_run_and_its_feature_set_score_the_test_slides_with_their_unedited_mas
     assert scores(unedited(after)) == pytest.approx(scores(scored(before)), abs=1e-3)
     assert (after["test_edits"]["edited"], after["test_edits"]["excluded"]) == (2, 1)
 
-    elsewhere = result("evaluate", "--features", after["feature_set"], *common, "--store", tmp_path / "other")
+    other_store = [tmp_path / "other" if option == store else option for option in common]
+    elsewhere = result("evaluate", "--features", after["feature_set"], *other_store)
     assert elsewhere["test_edits"] == after["test_edits"]
     outdated = result("evaluate", "--features", before["feature_set"], *common)
     assert "The features of 2 slides were made with other edits" in outdated["stderr"]
