@@ -132,6 +132,9 @@ def test_a_run_and_its_feature_set_score_the_test_slides_with_their_unedited_mas
     edit(store, before, halved, strokes=[box("remove", 0, 0, 2 * T, 9 * T)])
     edit(store, before, erased, strokes=[box("remove", 0, 0, 9 * T, 9 * T)])
     edit(store, before, excluded, excluded=True, reason="folded")
+    outdated = result("evaluate", "--features", before["feature_set"], *common)
+    assert "The features of 2 slides were made with other edits" in outdated["stderr"]
+
     run = run_of(store, before)
     [encoder] = embed.encoders_of(run)
     [tiled] = tile_index.stored(run, [slide for slide in run.plan.slides if slide.slide_id == halved])
@@ -150,8 +153,6 @@ def test_a_run_and_its_feature_set_score_the_test_slides_with_their_unedited_mas
     other_store = [tmp_path / "other" if option == store else option for option in common]
     elsewhere = result("evaluate", "--features", after["feature_set"], *other_store)
     assert elsewhere["test_edits"] == after["test_edits"]
-    outdated = result("evaluate", "--features", before["feature_set"], *common)
-    assert "The features of 2 slides were made with other edits" in outdated["stderr"]
 
     frozen = result("predict", *slides, *common[:4], "--model", after["model"], "--set=predict.heatmaps=false")
     assert frozen["test_edits"]["slides"] == len(scored(before))
