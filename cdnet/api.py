@@ -75,6 +75,11 @@ class Result:
         return self._get("report")
 
     @property
+    def out(self) -> str:
+        """The folder that holds the results under readable names."""
+        return self._get("out")
+
+    @property
     def metrics(self) -> dict[str, Estimate]:
         return self._estimates("metrics")
 
@@ -143,14 +148,21 @@ class Result:
         return read_table(local_path(self._get(key)))
 
 
-def run(slides: Sources, labels: Sources, *, encoder: Uri | None = None, **options: Unpack[Options]) -> Result:
-    """Tiles, pre-trains unless an `encoder` is given, embeds, trains and tests the classifier, and reports."""
-    return _carry_out("run", options, slides=slides, labels=labels, encoder=encoder)
+def run(
+    slides: Sources, labels: Sources, *, encoder: Uri | None = None, out: Uri | None = None, **options: Unpack[Options]
+) -> Result:
+    """Tiles, pre-trains unless an `encoder` is given, embeds, trains and tests the classifier, and reports.
+
+    `out` is a folder or a bucket's prefix that gets the results under readable names.
+    """
+    return _carry_out("run", options, slides=slides, labels=labels, encoder=encoder, out=out)
 
 
-def tile(slides: Sources, *, labels: Sources | None = None, **options: Unpack[Options]) -> Result:
+def tile(
+    slides: Sources, *, labels: Sources | None = None, out: Uri | None = None, **options: Unpack[Options]
+) -> Result:
     """Finds the tissue on each slide, and indexes its tiles. The sheet `labels` is read for its `mpp` column."""
-    return _carry_out("tile", options, slides=slides, labels=labels)
+    return _carry_out("tile", options, slides=slides, labels=labels, out=out)
 
 
 def pretrain(slides: Sources, *, labels: Sources | None = None, **options: Unpack[Options]) -> Result:
@@ -173,6 +185,7 @@ def study(
     vary: Vary = (),
     features_encoder: str | None = None,
     patch_um: float | None = None,
+    out: Uri | None = None,
     **options: Unpack[Options],
 ) -> Result:
     """Compares encoders and the slide classifier's settings on one cohort and one split.
@@ -190,7 +203,8 @@ def study(
     chosen = choose(table, options.get("preset"), names, has_other_rows=bool(vary or features))
     options["preset"] = chosen.preset
     inputs = {"slides": slides, "features": features, "features_encoder": features_encoder, "patch_um": patch_um}
-    return _carry_out("study", options, **inputs, labels=labels, encoder=chosen.encoders, table=chosen.table, vary=vary)
+    rows = {"encoder": chosen.encoders, "table": chosen.table, "vary": vary}
+    return _carry_out("study", options, **inputs, **rows, labels=labels, out=out)
 
 
 def evaluate(
@@ -200,6 +214,7 @@ def evaluate(
     slides: Sources | None = None,
     features_encoder: str | None = None,
     patch_um: float | None = None,
+    out: Uri | None = None,
     **options: Unpack[Options],
 ) -> Result:
     """Trains and tests the slide classifier on stored features.
@@ -208,7 +223,7 @@ def evaluate(
     With `slides`, the report has heat maps of imported features too.
     """
     declared = {"features_encoder": features_encoder, "patch_um": patch_um}
-    return _carry_out("evaluate", options, features=features, labels=labels, slides=slides, **declared)
+    return _carry_out("evaluate", options, features=features, labels=labels, slides=slides, out=out, **declared)
 
 
 def predict(
@@ -220,6 +235,7 @@ def predict(
     target: str | None = None,
     features_encoder: str | None = None,
     patch_um: float | None = None,
+    out: Uri | None = None,
     **options: Unpack[Options],
 ) -> Result:
     """Classifies `slides`, or their stored `features`. The sheet `labels` may name patients, labels and scales.
@@ -233,7 +249,7 @@ def predict(
     if features is not None and options.get("dry_run"):
         raise Refusal("--dry-run estimates tiling and embedding, and --features needs neither.")
     inputs = {"slides": slides, "features": features, "labels": labels, "model": model, "target": target}
-    return _carry_out("predict", options, **inputs, features_encoder=features_encoder, patch_um=patch_um)
+    return _carry_out("predict", options, **inputs, features_encoder=features_encoder, patch_um=patch_um, out=out)
 
 
 def export_outlines(slides: Sources, *, out: Uri, labels: Sources | None = None, **options: Unpack[Options]) -> Result:
@@ -290,10 +306,11 @@ def _carry_out(command: Command, options: Options, export: _Export | None = None
         raise TypeError(f"{command}() got an unexpected keyword argument {min(unknown)!r}")
     listener = options.pop("listener", None)
     dry = options.pop("dry_run", False)
+    out = inputs.pop("out", None)
     request = make_request(command, **options, **inputs)
     if export and dry:
         raise Refusal("An export has no dry run.")
-    operation = export or partial(carry_out, dry=dry)
+    operation = export or partial(carry_out, dry=dry, out=None if out is None else os.fspath(out))
     if listener:
         return Result(operation(request, listener))
     with Terminal() as terminal:

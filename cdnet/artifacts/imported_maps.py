@@ -73,7 +73,7 @@ class ImportedMaps:
                 assert grid.xy is not None
                 xy = np.round(grid.xy).astype(np.int64)
                 bag = self._placed.bag(slide_id, run.store.storage.workspace("scratch"))
-                patches = self._maps.score_patches(xy, size, bag, predicted, members)
+                patches = replace(self._maps.score_patches(xy, size, bag, predicted, members), mpp=extent.mpp)
                 view = SlideView.read(path, patches, top_patches, workers, run.settings.reading.reader)
         except TaskFailed as failure:
             raise Refusal(str(failure)) from None
@@ -88,7 +88,7 @@ class ImportedMaps:
 
     def thumbnail(self, slide_id: str, predicted: str | float, members: np.ndarray | slice) -> bytes | None:
         """Returns a small JPEG of the attention. If it cannot be drawn, a warning says why."""
-        from cdnet.report.heatmap import thumbnail
+        from cdnet.report.annotated_map import thumbnail
 
         settings = self._run.settings
         try:

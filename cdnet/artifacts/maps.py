@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -98,7 +98,8 @@ class Maps:
 
     def patch_map(self, slide_id: str, predicted: str | float, members: np.ndarray | slice = slice(None)) -> PatchMap:
         """`predicted` is from the predictions table, since it may also depend on covariates or on other slides."""
-        return self.score_patches(*placed_bag(self._features, slide_id), predicted, members)
+        patches = self.score_patches(*placed_bag(self._features, slide_id), predicted, members)
+        return replace(patches, mpp=self.rows.get(slide_id, {}).get("mpp"))
 
     def score_patches(
         self, xy: np.ndarray, size: int, bag: np.ndarray, predicted: str | float, members: np.ndarray | slice
@@ -123,13 +124,15 @@ class Maps:
         """Returns a small JPEG of the attention that explains that prediction."""
         import simplejpeg
 
-        from cdnet.report.heatmap import thumbnail
+        from cdnet.report.annotated_map import thumbnail
+        from cdnet.report.heatmap import without_grid
 
         preview = self.preview(slide_id)
         if not preview:
             return None
         jpeg, bounds = preview
-        return thumbnail(simplejpeg.decode_jpeg(jpeg), bounds, self.patch_map(slide_id, predicted, members))
+        picture = without_grid(simplejpeg.decode_jpeg(jpeg))
+        return thumbnail(picture, bounds, self.patch_map(slide_id, predicted, members))
 
 
 def _scanned_area(path: str) -> Bounds | None:

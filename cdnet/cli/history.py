@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from cdnet.cli.options import Json, Store, Target
-from cdnet.cli.session import show
+from cdnet.cli.options import Json, Out, Store, Target
+from cdnet.cli.session import show, terminal_session
 from cdnet.config import DEFAULT_STORE
 from cdnet.errors import Refusal
 from cdnet.statistics.estimate import TITLES, Estimate
@@ -27,20 +27,32 @@ Only = Annotated[str | None, Option("--project", metavar="NAME", help="Only this
 @app.command()
 def runs(
     words: Annotated[
-        list[str] | None, Argument(metavar="ACTION", help="list (default), show RUN or compare RUN RUN.")
+        list[str] | None, Argument(metavar="ACTION", help="list (default), show RUN, compare RUN RUN or export RUN.")
     ] = None,
     last: Annotated[int, Option("--last", metavar="N", min=1, help="How many to list.")] = 20,
+    out: Out = None,
     store: Store = DEFAULT_STORE,
     project: Only = None,
     as_json: Json = False,
 ) -> None:
-    """List the store's runs, show one, or compare two. RUN is an id, or the start or end of one."""
+    """List the store's runs, show one, compare two, or export one's results. RUN is an id, or its start or end."""
     from cdnet.graph import history
     from cdnet.store.outputs import open_storage
     from cdnet.terminal import Terminal
 
     storage = open_storage(store)
     match words or ["list"]:
+        case ["export", name] if out is not None:
+            from cdnet.cli.summary import saved_lines
+            from cdnet.operations.saving import save_past_run
+
+            with terminal_session() as terminal:
+                saved = save_past_run(history.find_run(storage, name), out, terminal)
+            show(saved, as_json, saved_lines(saved))
+        case ["export", *_]:
+            raise Refusal("Use `cdnet runs export RUN --out DIR`.")
+        case _ if out is not None:
+            raise Refusal("--out is only for `cdnet runs export RUN --out DIR`.")
         case ["list"]:
             every = history.summaries(storage, Terminal().say)
             listed = list(islice((run for run in every if project in (None, run["project"])), last))

@@ -36,6 +36,9 @@ Target = Annotated[
     str | None,
     Option("--target", metavar="COLUMN", help="The label column whose model is meant, if there are several."),
 ]
+Out = Annotated[
+    str | None, Option("--out", metavar="DIR", help="A folder or bucket prefix for the results, under readable names.")
+]
 Store = Annotated[str, Option("--store", metavar="URI", help="The folder, or gs:// or s3:// prefix, for the outputs.")]
 Project = Annotated[str | None, Option("--project", metavar="NAME", help="The project whose split to keep.")]
 Preset = Annotated[str, Option("--preset", metavar="NAME", help="tcga-lung, camelyon16, or tiny for a smoke test.")]

@@ -13,6 +13,7 @@ from cdnet.cli.options import (
     DryRun,
     FeaturesEncoder,
     Json,
+    Out,
     Pairs,
     PatchUm,
     Preset,
@@ -20,7 +21,6 @@ from cdnet.cli.options import (
     Target,
 )
 from cdnet.config import DEFAULT_PRESET, DEFAULT_STORE
-from cdnet.errors import Refusal
 
 app = typer.Typer()
 
@@ -32,7 +32,7 @@ def predict(
     slides: Annotated[list[str] | None, Option(metavar="SRC", help="A slide, or a folder of them. Repeatable.")] = None,
     features: Annotated[str | None, Option(metavar="SRC", help="Score these; --slides is for maps.")] = None,
     labels: Annotated[list[str] | None, Option(metavar="SHEET", help="Patients, labels to score, or mpp.")] = None,
-    out: Annotated[str | None, Option(metavar="DIR", help="Copy tables, maps and report here.")] = None,
+    out: Out = None,
     target: Target = None,
     features_encoder: FeaturesEncoder = None,
     patch_um: PatchUm = None,
@@ -45,10 +45,4 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Score new slides with a stored model, flag doubtful ones, draw heat maps and, with labels, write a report."""
-    from cdnet.store.uris import absolute
-
-    if out == "":
-        raise Refusal("--out is empty.")
-    if out:
-        pairs = [*(pairs or ()), f"predict.out={absolute(out)}"]
-    session.call(partial(api.predict, model), context, model=None, out=None, pairs=pairs)
+    session.call(partial(api.predict, model), context, model=None)

@@ -35,7 +35,8 @@ def call(function: Callable[..., Result], context: typer.Context, **changes: Any
         raise
     show(result, as_json, summary(result))
     if as_json and "report" in result:
-        typer.echo(printable(f"Report: {result['report']}"), err=True)
+        report = result.get("out_files", {}).get("report.html", result["report"])
+        typer.echo(printable(f"Report: {report}"), err=True)
 
 
 @contextmanager

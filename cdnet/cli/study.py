@@ -7,7 +7,19 @@ from typer import Option
 
 from cdnet import api
 from cdnet.cli import session
-from cdnet.cli.options import ENCODER, Config, DryRun, FeaturesEncoder, Json, Labels, Pairs, PatchUm, Project, Store
+from cdnet.cli.options import (
+    ENCODER,
+    Config,
+    DryRun,
+    FeaturesEncoder,
+    Json,
+    Labels,
+    Out,
+    Pairs,
+    PatchUm,
+    Project,
+    Store,
+)
 from cdnet.config import DEFAULT_STORE
 
 app = typer.Typer()
@@ -29,6 +41,7 @@ def study(
     encoder: Annotated[list[str] | None, Option(metavar="NAME|URI", help=_ROW)] = None,
     features_encoder: FeaturesEncoder = None,
     patch_um: PatchUm = None,
+    out: Out = None,
     dry_run: DryRun = False,
     store: Store = DEFAULT_STORE,
     project: Project = None,

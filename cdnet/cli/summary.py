@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from cdnet.report.gallery import FIRST_PAGE
 from cdnet.report.study import as_text
 from cdnet.report.tile_map import SUMMARY
 from cdnet.statistics.estimate import TITLES, Estimate
@@ -41,6 +42,21 @@ _OUTPUTS = {
     "model": "Model",
     "report": "Report",
 }
+_SAVED = {
+    "model": "Model",
+    "predictions.csv": "Predictions",
+    "metrics.csv": "Metrics",
+    "study.md": "Table",
+    "rows": "Rows",
+    "targets": "Targets",
+    "figures": "Figures",
+    "heatmaps": "Heat maps",
+    "slides.csv": "Slides",
+    "masks": "Masks",
+    "report.html": "Report",
+}
+"""What `--out` may hold."""
+_ONLY_IN_THE_STORE = ("encoder", "feature_sets")
 _MOST_SLIDES_LISTED = 20
 _MOST_WARNINGS = 3
 
@@ -57,6 +73,18 @@ def summary(result: dict[str, Any]) -> Iterator[str]:
         yield from _scores(result)
         yield from _warnings(result)
         yield from _predictions(result) if "predictions_csv" in result else _outputs(result)
+    yield from saved_lines(result)
+
+
+def saved_lines(result: dict[str, Any]) -> Iterator[str]:
+    """Yields the readable names in the folder of `--out`, if the result has one."""
+    if "out_files" not in result:
+        return
+    yield ""
+    yield _line("Results", result["out"])
+    for name, title in _SAVED.items():
+        if uri := result["out_files"].get(name):
+            yield _line(title, join(uri, FIRST_PAGE) if name == "masks" else uri)
 
 
 def _line(title: str, text: object) -> str:
@@ -79,11 +107,14 @@ def _targets(result: dict[str, Any]) -> Iterator[str]:
         yield ""
         yield from _scores(own)
         yield from _warnings(own)
-        yield from _outputs({key: value for key, value in own.items() if key not in result})
+        if "out" not in result:
+            yield from _outputs({key: value for key, value in own.items() if key not in result})
 
 
 def _study(result: dict[str, Any]) -> Iterator[str]:
     yield as_text(result["rows"], result["notes"])
+    if "out" in result:
+        return
     yield ""
     uris = {"Table": result["table"]} | {row["name"]: row["report"] for row in result["rows"]}
     width = max(map(len, uris))
@@ -141,10 +172,12 @@ def _headline(result: dict[str, Any]) -> Iterator[str]:
 
 def _outputs(result: dict[str, Any]) -> Iterator[str]:
     for key, title in _OUTPUTS.items():
+        if "out" in result and key not in _ONLY_IN_THE_STORE:
+            continue
         uris = result.get(key, [])
         for uri in [uris] if isinstance(uris, str) else uris:
             yield _line(title, uri)
-    if "promotion" in result:
+    if "promotion" in result and "out" not in result:
         yield _line("In use", result["promotion"]["in_use"])
 
 
@@ -161,11 +194,10 @@ def _predictions(result: dict[str, Any]) -> Iterator[str]:
     if unscored := result["flagged"].keys() - {row["slide_id"] for row in rows}:
         yield f"{count(len(unscored), 'slide')} could not be scored."
     yield _line("Model", result["model"])
+    if "out" in result:
+        return
     if "report" in result:
         yield _line("Report", result["report"])
-    if "out" in result:
-        yield _line("Results", result["out"])
-        return
     yield _line("By slide", result["predictions_csv"])
     yield _line("By patient", result["patient_predictions_csv"])
     folders = list(result.get("heatmaps", {}).values())

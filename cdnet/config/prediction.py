@@ -19,4 +19,4 @@ class PredictionSettings(Section):
     report: bool = True
     """Write an HTML report if there are labels to score against."""
     out: str | None = None
-    """A folder to copy the tables, heat maps and report into. `--out` sets it."""
+    """A folder or a bucket's prefix that gets a prediction's results. `--out` sets it."""

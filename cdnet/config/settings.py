@@ -65,6 +65,9 @@ class Settings(Section):
         """Returns the settings with this as the only label column."""
         return self.model_copy(update={"cohort": self.cohort.model_copy(update={"label_column": target})})
 
+    def with_out(self, uri: str) -> Self:
+        return self.model_copy(update={"predict": self.predict.model_copy(update={"out": uri})})
+
 
 def load_settings(preset: str = DEFAULT_PRESET, config: Path | None = None, pairs: Sequence[str] = ()) -> Settings:
     """Returns the preset's settings, overridden by the YAML file and then by the pairs."""

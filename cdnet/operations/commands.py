@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,10 @@ from cdnet.executors.local import execute
 from cdnet.graph import history
 from cdnet.graph.order import Command
 from cdnet.operations.dry_run import dry_run
+from cdnet.operations.saving import save_results
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
+from cdnet.stages.deliver import open_out
 from cdnet.store.uris import is_bucket, local_path
 from cdnet.wording import flag
 
@@ -58,9 +61,12 @@ def make_request(
     return Request(command, settings=loaded, encoders=fields.pop("encoder", ()), **fields)
 
 
-def carry_out(request: Request, listener: Listener, dry: bool = False) -> dict[str, Any]:
-    """Runs the command's stages in this process, and returns what `--json` prints."""
+def carry_out(request: Request, listener: Listener, dry: bool = False, out: str | None = None) -> dict[str, Any]:
+    """Runs the command's stages in this process, and returns what `--json` prints. `out` is as for `--out`."""
     require_slides(request)
+    folder = None if out is None else open_out(out, request.goal, request.store, dry)
+    if folder and request.goal == "predict":  # Its last stage writes the folder, on a cluster too.
+        request, folder = replace(request, settings=request.settings.with_out(folder.uri)), None
     run = prepare(request, listener, dry)
     if dry:
         return dry_run(run)
@@ -68,8 +74,10 @@ def carry_out(request: Request, listener: Listener, dry: bool = False) -> dict[s
         execute(run)
     except TooManyFailures as error:
         error.result = run.result(*history.children(run))
+        if folder and request.goal == "tile":  # The gallery shows which slides failed.
+            error.result |= save_results(run, folder)
         raise
-    return run.result(*history.children(run))
+    return run.result(*history.children(run)) | (save_results(run, folder) if folder else {})
 
 
 def require_slides(request: Request) -> None:

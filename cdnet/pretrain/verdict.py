@@ -72,14 +72,18 @@ def judge(rows: HealthRows, settings: PretrainSettings) -> Verdict:
         text = f"{subject} did not collapse, but an earlier release recorded too little to show whether it learnt."
         return Verdict("unknown", text)
     figures = (
-        f"its loss ended at {loss:.2f}, where chance is {loss + last.mean():.2f}. "
-        f"Its lead over chance went from {first.mean():.2f} to {last.mean():.2f}."
+        f"its error (loss) ended at {loss:.2f}, where guessing scores {loss + last.mean():.2f}. "
+        f"It was {_against_guessing(first.mean())} at the start, and {_against_guessing(last.mean())} at the end."
     )
     if last.mean() <= _margin(last, len(last)):
         return Verdict("no better", f"{subject} ended no better than chance: {figures} {meaning} {advice}.")
     if last.mean() - first.mean() <= _margin(last, len(first), len(last)):
         return Verdict("no better", f"{subject} ended no better than it began: {figures} {meaning} {advice}.")
     return Verdict("learnt", f"{subject} learnt: {figures}")
+
+
+def _against_guessing(lead: float) -> str:
+    return f"{abs(lead):.2f} {'better' if lead > 0 else 'worse'} than guessing"
 
 
 def _collapse_symptom(end: HealthRows, settings: PretrainSettings) -> str | None:

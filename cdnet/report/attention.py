@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 import cv2
 import numpy as np
 
-from cdnet.report.canvas import GAP, Canvas
-from cdnet.report.heatmap import VIRIDIS, ColourScale, fit
+from cdnet.report.canvas import GAP, Canvas, text_width
+from cdnet.report.heatmap import fit
 
 _PANEL_PX = 448
 _LINE_PX = 28
+_VIRIDIS = cv2.applyColorMap(np.arange(256, dtype=np.uint8), cv2.COLORMAP_VIRIDIS).reshape(256, 3)[:, ::-1]
 
 
 def figure(
@@ -35,12 +36,22 @@ def figure(
     for row, tile in enumerate(tiles):
         y = GAP + _LINE_PX + row * row_px
         relative = [panel[row] / panel[row].mean() for panel in panels]
-        scale = ColourScale(VIRIDIS, max(map(np.max, relative)), min(map(np.min, relative)))
+        limits = min(map(np.min, relative)), max(map(np.max, relative))
         canvas.picture(GAP, y, fit(np.ascontiguousarray(tile), _PANEL_PX))
         if captions:
             canvas.text(GAP, y + _PANEL_PX + 6, captions[row], _PANEL_PX, 16)
         for column, values in enumerate(relative, 1):
-            cells = cv2.resize(scale(values), (_PANEL_PX, _PANEL_PX), interpolation=cv2.INTER_NEAREST_EXACT)
+            colours = _VIRIDIS[np.rint(np.interp(values, limits, (0, 255))).astype(int)]
+            cells = cv2.resize(colours, (_PANEL_PX, _PANEL_PX), interpolation=cv2.INTER_NEAREST_EXACT)
             canvas.picture(GAP + column * column_px, y, cells)
-        canvas.legend(GAP + column_px, y + _PANEL_PX + 6, scale, f"{scale.top:.2f} × mean attention")
+        _legend(canvas, GAP + column_px, y + _PANEL_PX + 6, *limits)
     return canvas.jpeg()
+
+
+def _legend(canvas: Canvas, x: int, y: int, lowest: float, highest: float) -> None:
+    label = f"{round(lowest, 2):g}"
+    canvas.text(x, y, label, _PANEL_PX, 16)
+    x += text_width(label, 16) + 8
+    canvas.colour_bar(x, y + 2, _VIRIDIS, 14)
+    x += len(_VIRIDIS) + 8
+    canvas.text(x, y, f"{highest:.2f} × mean attention", canvas.width - x, 16)

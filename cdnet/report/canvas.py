@@ -1,5 +1,6 @@
 """Lays out pictures and captions on a white page. Pillow does in milliseconds what takes Matplotlib a second."""
 
+import math
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -7,12 +8,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from cdnet.report.heatmap import ColourScale, jpeg
+from cdnet.report.heatmap import jpeg
 
 GAP = 16
 INK = (30, 30, 30)
 ALARM = (170, 50, 0)
-_MAX_LABEL_PX = 180
 
 
 class Canvas:
@@ -40,16 +40,21 @@ class Canvas:
         corner = (left + 4, top + 2) if right - left > 30 else (right + 4, top - 8)
         self._draw.text(corner, label, "black", _font(16), stroke_width=2, stroke_fill="white")
 
-    def legend(self, x: int, y: int, scale: ColourScale, top: str, bottom: str = "") -> None:
-        """Draws a colour bar of 256 px with a label at each end."""
-        bottom = bottom or f"{round(scale.bottom, 2):g}"
-        self.text(x, y, bottom, _MAX_LABEL_PX, 16)
-        x += min(round(_font(16).getlength(bottom)), _MAX_LABEL_PX) + 8
-        self.picture(x, y + 2, np.repeat(scale.colours[None], 14, 0))
-        self.text(x + 264, y, top, self.width - x - 264, 16)
+    def colour_bar(self, x: int, y: int, colours: np.ndarray, height: int) -> None:
+        """Draws a framed bar with a column of pixels for each colour. The colours are RGB or RGBA."""
+        bar = Image.fromarray(np.repeat(colours[None], height, 0)).convert("RGBA")
+        self._image.paste(bar, (x, y), bar)
+        self._draw.rectangle((x, y, x + len(colours), y + height), outline="grey")
+
+    def pixels(self) -> np.ndarray:
+        return np.asarray(self._image)
 
     def jpeg(self) -> bytes:
-        return jpeg(np.asarray(self._image))
+        return jpeg(self.pixels())
+
+
+def text_width(text: str, px: int) -> int:
+    return math.ceil(_font(px).getlength(" ".join(text.split())))
 
 
 @cache

@@ -1,45 +1,16 @@
 """Paints a value for each patch over a picture of the slide's scanned area."""
 
-from dataclasses import dataclass
-from typing import Self
-
 import cv2
 import numpy as np
 import simplejpeg
+from PIL import Image
 
-from cdnet.report.tile_map import Bounds, PatchMap
+from cdnet.report.scales import Scale
+from cdnet.report.tile_map import Bounds
 
-_OPACITY = 0.7
-_THUMBNAIL_PX = 320
 _SMALLEST_AVERAGED_PX = 2
 _GLASS_FROM = 225
 """A pixel is blank glass if all its channels reach this value."""
-_STEPS = np.arange(256, dtype=np.uint8)
-VIRIDIS = cv2.applyColorMap(_STEPS, cv2.COLORMAP_VIRIDIS).reshape(256, 3)[:, ::-1]
-
-
-@dataclass(frozen=True)
-class ColourScale:
-    """Colours for the values from `bottom` to `top`."""
-
-    colours: np.ndarray
-    """(256, 3)."""
-    top: float
-    bottom: float = 0
-
-    @classmethod
-    def of_attention(cls, attention: np.ndarray) -> Self:
-        """Returns a scale that reaches at least twice the mean attention, so that flat attention looks flat."""
-        return cls(VIRIDIS, max(2, attention.max()))
-
-    @classmethod
-    def of_scores(cls, bottom: float, top: float) -> Self:
-        blue_white_red = np.array([(33, 102, 172), (247, 247, 247), (178, 24, 43)])
-        channels = [np.interp(_STEPS, (0, 127.5, 255), channel) for channel in blue_white_red.T]
-        return cls(np.stack(channels, 1).astype(np.uint8), top, bottom)
-
-    def __call__(self, values: np.ndarray) -> np.ndarray:
-        return self.colours[np.rint(255 * np.interp(values, (self.bottom, self.top), (0, 1))).astype(int)]
 
 
 def boxes(picture: np.ndarray, bounds: Bounds, xy: np.ndarray, size: int) -> np.ndarray:
@@ -51,30 +22,29 @@ def boxes(picture: np.ndarray, bounds: Bounds, xy: np.ndarray, size: int) -> np.
 
 
 def overlay(
-    picture: np.ndarray, bounds: Bounds, xy: np.ndarray, size: int, values: np.ndarray, scale: ColourScale
+    picture: np.ndarray, bounds: Bounds, xy: np.ndarray, size: int, values: np.ndarray, scale: Scale
 ) -> np.ndarray:
-    """Paints the values on a grey copy of the picture, so that the stain is not mistaken for a value.
+    """Paints the values over the picture, which shows through.
 
     Where patches overlap, their values are averaged.
     """
-    grey = cv2.cvtColor(cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
-    paint = grey.copy()
     corners = boxes(picture, bounds, xy, size)
     is_tiny = size * max(picture.shape[:2]) < _SMALLEST_AVERAGED_PX * max(bounds[2:])
     painted = (_highest if is_tiny else _mean)(corners, values, picture.shape[:2])
-    is_covered = ~np.isnan(painted)
-    paint[is_covered] = scale(painted[is_covered])
-    return cv2.addWeighted(paint, _OPACITY, grey, 1 - _OPACITY, 0)
+    paint = Image.fromarray(scale(painted))
+    blended = Image.fromarray(picture)
+    blended.paste(paint, mask=paint)
+    return np.asarray(blended)
 
 
 def _mean(corners: np.ndarray, values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Returns each pixel's mean over the boxes that cover it, or NaN where none does."""
-    totals = np.zeros(shape)
-    counts = np.zeros(shape, int)
+    totals = np.zeros(shape, np.float32)
+    counts = np.zeros(shape, np.float32)
     for (left, top, right, bottom), value in zip(corners.tolist(), values.tolist(), strict=True):
         totals[top:bottom, left:right] += value
         counts[top:bottom, left:right] += 1
-    return np.divide(totals, counts, out=np.full(shape, np.nan), where=counts > 0)
+    return np.divide(totals, counts, out=np.full_like(totals, np.nan), where=counts > 0)
 
 
 def _highest(corners: np.ndarray, values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -95,11 +65,11 @@ def share_on_glass(picture: np.ndarray, bounds: Bounds, xy: np.ndarray, size: in
     )
 
 
-def thumbnail(picture: np.ndarray, bounds: Bounds, patches: PatchMap) -> bytes:
-    """Returns a small JPEG of the attention, painted over a picture of the slide."""
-    attention = patches.attention / patches.attention.mean()
-    scale = ColourScale.of_attention(attention)
-    return jpeg(overlay(fit(picture, _THUMBNAIL_PX), bounds, patches.xy, patches.size, attention, scale), 75)
+def without_grid(preview: np.ndarray) -> np.ndarray:
+    """Turns the green lines of a stored preview grey, so that they are not mistaken for attention."""
+    red, green, blue = np.moveaxis(preview, 2, 0)
+    is_green = green > np.maximum(red, blue)
+    return np.where(is_green[..., None], green[..., None], preview)
 
 
 def fit(picture: np.ndarray, longest_px: int) -> np.ndarray:

@@ -25,6 +25,8 @@ _BLUE_CLEAR_ORANGE: Stops = (
     (0.5, (255, 150, 0, 0)),
     (1, (255, 150, 0, 150)),
 )
+_STEPS = 255
+"""An odd number, so that the middle of a scale has a colour of its own."""
 _LEAST_TOP_ATTENTION = 2
 """The scale reaches at least this multiple of the mean, so that flat attention looks flat."""
 
@@ -45,16 +47,16 @@ class Scale:
         within = np.clip(values, *limits)
         if self.is_logarithmic:
             within, limits = np.log(within), np.log(limits)
-        return self._colours(np.interp(within, limits, (0, 1)))
+        steps = np.rint(np.interp(within, limits, (0, _STEPS - 1)))
+        colours = np.vstack([self.bar(_STEPS), np.zeros(4, np.uint8)])
+        return colours[np.nan_to_num(steps, nan=_STEPS).astype(np.uint8)]
 
     def bar(self, steps: int = 256) -> np.ndarray:
         """Returns the colours from one end to the other for a legend, as uint8 (steps, 4)."""
-        return self._colours(np.linspace(0, 1, steps))
-
-    def _colours(self, positions: np.ndarray) -> np.ndarray:
+        positions = np.linspace(0, 1, steps)
         places, colours = zip(*self.stops, strict=True)
         channels = [np.interp(positions, places, channel) for channel in np.transpose(colours)]
-        return np.rint(np.nan_to_num(np.stack(channels, -1))).astype(np.uint8)
+        return np.rint(np.stack(channels, -1)).astype(np.uint8)
 
 
 def attention_scale(patches: PatchMap) -> Scale:

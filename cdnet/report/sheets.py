@@ -10,7 +10,11 @@ _FORMULA_MARKS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")  # noqa: RUF00
 
 
 def write_csv(table: pa.Table, path: Path) -> None:
-    """Writes the table, with an apostrophe before any text that a spreadsheet would run as a formula."""
+    path.write_bytes(as_csv(table))
+
+
+def as_csv(table: pa.Table) -> bytes:
+    """Returns the table, with an apostrophe before any text that a spreadsheet would run as a formula."""
     buffer = io.StringIO()
     # Text is quoted, or a spreadsheet that splits at semicolons could start a new cell in the middle of it.
     sheet = csv.writer(buffer, quoting=csv.QUOTE_NONNUMERIC)
@@ -20,7 +24,7 @@ def write_csv(table: pa.Table, path: Path) -> None:
         sheet.writerows(zip(*columns, strict=True))
     # Excel needs a byte order mark to read non-ASCII text. Other readers trip over one, so it is added only then.
     text = buffer.getvalue()
-    path.write_bytes(text.encode("ascii" if text.isascii() else "utf-8-sig"))
+    return text.encode("ascii" if text.isascii() else "utf-8-sig")
 
 
 def _escape_formula(cell: object) -> object:

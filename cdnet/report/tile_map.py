@@ -45,6 +45,8 @@ class PatchMap:
     attention_by_output: dict[str | None, np.ndarray]
     """(N,) for each of the network's outputs, scaled to a mean of 1. The key is the output's class, if it has one."""
     scores: PatchScores
+    mpp: float | None = None
+    """The µm per level-0 pixel, if known."""
 
     @property
     def attention(self) -> np.ndarray:

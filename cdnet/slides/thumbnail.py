@@ -11,7 +11,8 @@ from cdnet.slides.readers.base import Damaged
 from cdnet.slides.slide import Slide
 from cdnet.slides.tiles import TILE_SHAPE, TileReader
 
-_OVERVIEW_PX = 1280
+_OVERVIEW_PX = 2048
+"""The width of a journal's page, 17 cm, at 300 dots per inch."""
 
 
 @dataclass(frozen=True)

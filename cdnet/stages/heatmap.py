@@ -1,6 +1,6 @@
 """Shows where the model looked on each scored slide, as pictures, a table and a QuPath file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
@@ -31,7 +31,7 @@ from cdnet.store.keys import digest, file_digest
 from cdnet.store.uris import is_file, local_path
 from cdnet.wording import examples
 
-VERSION = 5
+VERSION = 6
 TABLE, GEOJSON = "tiles.parquet", "qupath.geojson"
 
 
@@ -46,10 +46,17 @@ class _MapJob:
     top_tiles: int
     slide: PlannedSlide | None
     """The slide to read. With None, the maps are drawn on the stored preview."""
+    members: list[bool] | None = None
+    """Which of the model's classifiers to use. With None, it is all of them."""
+
+    @property
+    def chosen(self) -> np.ndarray | slice:
+        return np.array(self.members) if self.members else slice(None)
 
     @property
     def key(self) -> str:
-        return digest(VERSION, self.inputs, self.caption, self.slide and (self.slide.content, self.top_tiles))
+        slide = self.slide and (self.slide.content, self.top_tiles)
+        return digest(VERSION, self.inputs, self.caption, slide, self.members)
 
 
 class Heatmaps(TypedDict, total=False):
@@ -63,7 +70,6 @@ class HeatmapStage(Stage[Heatmaps]):
     unit = "slides"
 
     def run(self, run: Run) -> TaskResult:
-        """A slide whose maps cannot be drawn keeps its prediction."""
         assert run.plan.model
         if not run.settings.predict.heatmaps:
             return TaskResult()
@@ -71,46 +77,56 @@ class HeatmapStage(Stage[Heatmaps]):
         if not (features.slides_table or run.plan.slide_paths):
             run.note("No heat maps are drawn. To draw them for these features, give their slides too, with --slides.")
             return TaskResult()
-        maps = Maps(run.plan.model, features, slide_rows(features))
-        imported = None if features.slides_table else ImportedMaps(run, maps, run.plan.slide_paths)
-        slides = imported.slides if imported else _slides_to_read(run, maps)
-        model = file_digest(maps.classifier), maps.view
-        top_tiles = run.settings.predict.top_tiles
         rows = tables.read_table(local_path(predict.STAGE.output(run)["predictions"])).to_pylist()
-        jobs = []
-        for row in sorted(rows, key=lambda row: features.bags[row["slide_id"]].file):
-            name = row["slide_id"]
-            if imported and name not in run.plan.slide_paths:
-                continue
-            inputs = digest(features.bags[name].content, model, imported and imported.key(name))
-            caption = _caption(maps.view, row)
-            jobs.append(_MapJob(name, inputs, row["predicted"], caption, top_tiles, slides.get(name)))
-
-        outputs = run.store.find_all("heatmap", [job.key for job in jobs])
-        cached = {job.slide_id: output.uri() for job, output in zip(jobs, outputs, strict=True) if output}
-        drawn, problems = _draw_all(run, maps, imported, [job for job in jobs if job.slide_id not in cached])
-        warn_of_slides(run, problems, "has no heat map", table=None)
-        work = tally(len(drawn), len(cached), failed=len(problems))
-        return TaskResult(work=work, results=Heatmaps(heatmaps=dict(sorted((cached | drawn).items()))))
+        return draw_maps(run, run.plan.model, rows, {})
 
 
 STAGE = HeatmapStage()
 
 
+def draw_maps(run: Run, model: str, rows: Sequence[dict[str, Any]], members: Mapping[str, list[bool]]) -> TaskResult:
+    """Draws the slides in these rows of a predictions table. One whose maps cannot be drawn keeps its prediction.
+
+    `members` says which classifiers scored a slide, by its id, unless all did.
+    """
+    features = features_of(run)
+    maps = Maps(model, features, slide_rows(features))
+    if not features.slides_table:
+        rows = [row for row in rows if row["slide_id"] in run.plan.slide_paths]
+    names = [row["slide_id"] for row in rows]
+    imported = None if features.slides_table else ImportedMaps(run, maps, names)
+    slides = imported.slides if imported else _slides_to_read(run, maps, names)
+    scorer = file_digest(maps.classifier), maps.view
+    top_tiles = run.settings.predict.top_tiles
+    jobs = []
+    for row in sorted(rows, key=lambda row: features.bags[row["slide_id"]].file):
+        name = row["slide_id"]
+        inputs = digest(features.bags[name].content, scorer, imported and imported.key(name))
+        caption = _caption(maps.view, row)
+        jobs.append(_MapJob(name, inputs, row["predicted"], caption, top_tiles, slides.get(name), members.get(name)))
+
+    outputs = run.store.find_all("heatmap", [job.key for job in jobs])
+    cached = {job.slide_id: output.uri() for job, output in zip(jobs, outputs, strict=True) if output}
+    drawn, problems = _draw_all(run, maps, imported, [job for job in jobs if job.slide_id not in cached])
+    warn_of_slides(run, problems, "has no heat map", table=None)
+    work = tally(len(drawn), len(cached), failed=len(problems))
+    return TaskResult(work=work, results=Heatmaps(heatmaps=dict(sorted((cached | drawn).items()))))
+
+
 def _caption(view: View, row: dict[str, Any]) -> list[str]:
     lines = [f"{view.caption(row)}: {row['slide_id']}"]
-    if row["flagged"]:
+    if row.get("flagged"):
         lines += [f"Flagged: {reason}" for reason in row["reason"].split("; ")]
     return lines
 
 
-def _slides_to_read(run: Run, maps: Maps) -> dict[str, PlannedSlide]:
+def _slides_to_read(run: Run, maps: Maps, names: Sequence[str]) -> dict[str, PlannedSlide]:
     """Returns the slides whose top patches are wanted, and whose files still hold what was embedded."""
     if not run.settings.predict.top_tiles:
         return {}
     if not run.plan.features:
         return {slide.slide_id: slide for slide in run.plan.slides}
-    members = features_of(run).members
+    members = {name: features_of(run).members[name] for name in names}
     paths = [run.plan.slide_paths.get(name, row["path"]) for name, row in maps.rows.items() if name in members]
     paths = list(compress(paths, map_concurrently(is_file, paths)))
     files = inventory.find(paths, run.settings.storage, named=paths) if paths else []
@@ -139,7 +155,7 @@ def _draw_all(
         def draw(job: _MapJob) -> None:
             try:
                 if imported:
-                    view = imported.view(job.slide_id, job.predicted, job.top_tiles, cache, workers)
+                    view = imported.view(job.slide_id, job.predicted, job.top_tiles, cache, workers, job.chosen)
                 else:
                     job, view = _view_of_own_features(run, maps, cache, workers, job)
                 folders[job.slide_id] = _store(run, job, view)
@@ -159,7 +175,9 @@ def _view_of_own_features(
     """Reads the slide, or else its stored preview. In that case, the job that is returned has no slide."""
     import simplejpeg
 
-    patches = maps.patch_map(job.slide_id, job.predicted)
+    from cdnet.report.heatmap import without_grid
+
+    patches = maps.patch_map(job.slide_id, job.predicted, job.chosen)
     if job.slide:
         try:
             apply_icc = (features_of(run).tiling or run.settings.tiling).apply_icc
@@ -172,7 +190,7 @@ def _view_of_own_features(
     if not preview:
         raise Refusal("neither the slide nor its stored preview and scanned area can be read.")
     jpeg, bounds = preview
-    return replace(job, slide=None), SlideView(patches, bounds, simplejpeg.decode_jpeg(jpeg), {})
+    return replace(job, slide=None), SlideView(patches, bounds, without_grid(simplejpeg.decode_jpeg(jpeg)), {})
 
 
 def _store(run: Run, job: _MapJob, view: SlideView) -> str:

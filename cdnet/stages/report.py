@@ -1,7 +1,7 @@
 """Gathers what the run found, and writes the HTML report."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypedDict
@@ -21,6 +21,7 @@ from cdnet.artifacts.model import ModelCard
 from cdnet.artifacts.run_features import features_of
 from cdnet.config.evaluation import TITLES
 from cdnet.config.settings import flatten
+from cdnet.errors import ReadOnly
 from cdnet.graph.plan import Plan
 from cdnet.graph.results import TaskResult, tally_one
 from cdnet.graph.run import Run
@@ -29,11 +30,12 @@ from cdnet.mil.bags import evenly_spaced
 from cdnet.report.findings import Extras, Findings, Rows, Training
 from cdnet.report.views import view_of
 from cdnet.stages import evaluate
-from cdnet.store import tables
+from cdnet.store import tables, uris
 from cdnet.store.keys import digest
+from cdnet.store.out_folder import Files
 from cdnet.store.uris import local_path, local_paths
 
-VERSION = 9
+VERSION = 10
 FILE = "report.html"
 _PICTURES = 8
 _SHEET_SETTINGS = {
@@ -95,6 +97,32 @@ def write_report(run: Run, results: Mapping[str, Any]) -> TaskResult:
     output, computed = run.store.ensure("report", digest(VERSION, findings, draws_maps, *drawn_on), write)
     results = Reported(report=output.uri(FILE), warnings=findings.cautions)
     return TaskResult(work=tally_one(computed), results=results)
+
+
+def figure_files(run: Run, results: Mapping[str, Any]) -> Files:
+    """Returns the figures of the report in `results`, by file name. They are only made on demand, since PDF is slow."""
+
+    def draw() -> dict[str, bytes]:
+        from cdnet.report.figures import as_files, figures_of
+
+        return as_files(figures_of(_findings(run, results)))
+
+    report_key = uris.name(uris.join(results["report"], "../.."))
+    return stored_files(run, digest(VERSION, "figures", report_key), draw)
+
+
+def stored_files(run: Run, key: str, draw: Callable[[], dict[str, bytes]]) -> Files:
+    """Returns the files that `draw` makes, which are kept among the reports unless the store is read-only."""
+
+    def write(folder: Path) -> None:
+        for name, data in draw().items():
+            (folder / name).write_bytes(data)
+
+    try:
+        output, _ = run.store.ensure("report", key, write)
+    except ReadOnly:
+        return dict(draw())
+    return {name: output.uri(name) for name in output.manifest.sizes}
 
 
 def _findings(run: Run, results: Mapping[str, Any]) -> Findings:

@@ -17,7 +17,7 @@ class RegressionView(View):
 
     @property
     def title(self) -> str:
-        return f"Regression of {self.target}"
+        return f"{self.target}: regression"
 
     @property
     def purpose(self) -> str:

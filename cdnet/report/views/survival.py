@@ -25,7 +25,7 @@ class SurvivalView(View):
 
     @property
     def title(self) -> str:
-        return f"Survival: {self.target}"
+        return f"{self.target}: survival"
 
     @property
     def purpose(self) -> str:
