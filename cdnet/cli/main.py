@@ -64,6 +64,17 @@ def demo(
 
 
 @app.command()
+def sample(out: Annotated[str, Option(metavar="DIR", help="The folder to write into.")]) -> None:
+    """Write the demo's generated slides and their label sheet, to try the other commands on."""
+    from cdnet.operations.commands import output_folder
+    from cdnet.operations.demo import write_sample
+
+    folder = output_folder(out)
+    write_sample(folder)
+    typer.echo(printable(f"Slides       {folder / 'slides'}\nLabels       {folder / 'labels.csv'}"))
+
+
+@app.command()
 def run(
     context: typer.Context,
     slides: Slides,

@@ -14,10 +14,12 @@ from pathlib import Path
 
 import numpy as np
 
+from cdnet.errors import Refusal
 from cdnet.geometry import TILE_MPP, TILE_PX
 from cdnet.slides.discover import STORE_MARKER
 from cdnet.store.keys import digest
 from cdnet.store.outputs import Store
+from cdnet.store.scratch import draft_folder
 
 VERSION = 2
 CLASSES = ("glandular", "diffuse")
@@ -36,6 +38,18 @@ def demo_cohort(uri: str) -> str:
     store = Store(uri)
     store.storage.create(f"demo/{STORE_MARKER}", b"")
     return store.ensure("demo", digest(VERSION, PATIENTS), partial(draw_cohort, stroma=VARIED_STROMA))[0].uri()
+
+
+def write_sample(folder: Path) -> None:
+    """Writes the same cohort into a user's folder."""
+    for name in ("slides", "labels.csv"):
+        if (folder / name).exists():
+            raise Refusal(f"{folder} already holds {name}. Give another --out.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with draft_folder(folder) as draft:
+        draw_cohort(draft, PATIENTS, stroma=VARIED_STROMA)
+        for path in sorted(draft.iterdir()):
+            path.rename(folder / path.name)
 
 
 def draw_cohort(folder: Path, patients: int = PATIENTS, seed: int = 0, stroma: np.ndarray = PLAIN_STROMA) -> None:

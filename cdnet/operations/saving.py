@@ -1,6 +1,7 @@
 """Gathers a run's results under readable names, for `--out`."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 from cdnet.artifacts.assessment import Assessment
@@ -9,11 +10,12 @@ from cdnet.artifacts.maps import preview_uri, slide_rows
 from cdnet.artifacts.model import ModelCard
 from cdnet.artifacts.prediction_tables import FILES
 from cdnet.artifacts.run_features import features_of
-from cdnet.errors import ReadOnly, Refusal
+from cdnet.errors import Corrupt, ReadOnly, Refusal
 from cdnet.events import Listener
 from cdnet.graph import history
 from cdnet.graph.children import evaluation_runs, target_runs
 from cdnet.graph.run import Run
+from cdnet.parallel import map_concurrently
 from cdnet.report.file_names import file_names
 from cdnet.report.gallery import gallery_pages
 from cdnet.report.html import render_template
@@ -56,10 +58,19 @@ def save_past_run(run: Run, out: str, listener: Listener) -> dict[str, Any]:
     if history.status(run).state != "finished" and not (run.plan.parent and run.recorded("report")):
         raise Refusal(f"Run {run.plan.run_id} has not finished, so it has no results to export.")
     folder = deliver.open_out(out, run.plan.goal, run.plan.store)
-    results = _relocated(run, run.result())
-    if "report" in results:
-        run.features = open_features(run.relocate(run.plan.features or results["feature_set"]))
+    result = run.result()
+    if uri := run.plan.features or result.get("feature_set"):
+        run.features = _features_if_left(run, uri)
     return {"run": run.plan.run_id} | save_results(run, folder)
+
+
+def _features_if_left(run: Run, uri: str) -> Features:
+    """A past run's features may have been freed or moved since. Its scores are then still worth having."""
+    try:
+        return open_features(run.relocate(uri))
+    except Refusal as refusal:
+        run.warn(f"Heat maps and pre-training figures are left out, since the features cannot be read. {refusal}")
+        return Features({})
 
 
 def _relocated(run: Run, value: Any) -> Any:
@@ -77,6 +88,8 @@ def _slide_files(run: Run, results: Results) -> Files:
     slides = Features({}, slides_table=table)
     rows = slide_rows(slides)
     previews = {slide_id: uri for slide_id, row in rows.items() if (uri := preview_uri(slides, row))}
+    if run.first_store:  # Since a past run, `cdnet gc` may have freed some.
+        previews = dict(compress(previews.items(), map_concurrently(is_file, previews.values())))
     pictures = {slide_id: f"{name}.jpg" for slide_id, name in file_names(previews).items()}
     masks: Files = {pictures[slide_id]: uri for slide_id, uri in previews.items()}
     masks.update(gallery_pages(list(rows.values()), pictures))
@@ -97,15 +110,11 @@ def _model_files(run: Run, results: Results) -> Files:
 
 def _draw_maps(run: Run, results: Results) -> dict[str, str]:
     """Draws each map with the classifiers that scored the slide, since those of other folds learnt from it."""
-    has_slides = features_of(run).slides_table or run.plan.slide_paths
-    if not (has_slides and run.settings.predict.heatmaps):
-        return {}
-    tested = [
-        row for row in tables.read_table(local_path(results["predictions"])).to_pylist() if row["split"] == "test"
-    ]
-    if not features_of(run).slides_table:
-        tested = [row for row in tested if row["slide_id"] in run.plan.slide_paths]
-    if not tested:
+    features = features_of(run)
+    drawable = features.members if features.slides_table else features.bags.keys() & run.plan.slide_paths
+    rows = tables.read_table(local_path(results["predictions"])).to_pylist()
+    tested = [row for row in rows if row["split"] == "test" and row["slide_id"] in drawable]
+    if not (tested and run.settings.predict.heatmaps):
         return {}
     errors = ModelCard.at(results["model"]).task.errors(tested)
     shown = [tested[index] for index in sorted(range(len(tested)), key=lambda index: -errors[index])]
@@ -114,8 +123,8 @@ def _draw_maps(run: Run, results: Results) -> dict[str, str]:
     members = {row["slide_id"]: [fold == (row["fold"] or 0) for fold in folds] for row in shown}
     try:
         return heatmap.draw_maps(run, results["model"], shown, members).results["heatmaps"]
-    except ReadOnly:
-        run.warn("No heat maps are drawn, since the store is read-only.")
+    except (Corrupt, ReadOnly) as refusal:
+        run.warn(f"The heat maps are left out. {refusal}")
         return {}
 
 
@@ -130,7 +139,7 @@ def _study_files(run: Run, results: Results) -> Files:
     children = {row["name"]: child for row, child in zip(results["rows"], evaluation_runs(run), strict=True)}
     files = _part_files(run, "rows", children, with_model=[results.get("chosen")])
     files |= {compare.TEXT: results["table"], compare.SHEET: results["table_csv"]}
-    return files | _overview_files(run, results, "rows", children, f"{run.plan.target}: study")
+    return files | _overview_files(run, results, "rows", children, f"{run.settings.cohort.target}: study")
 
 
 def _part_files(parent: Run, folder: str, children: Mapping[str, Run], with_model: Sequence[str | None]) -> Files:
@@ -138,7 +147,7 @@ def _part_files(parent: Run, folder: str, children: Mapping[str, Run], with_mode
     files: Files = {}
     for name, own_folder in file_names(children).items():
         child = children[name]
-        child.features = child.features or open_features(parent.relocate(str(child.plan.features)))
+        child.features = child.features or _features_if_left(parent, str(child.plan.features))
         results = _relocated(parent, child.result())
         own = _test_files(child, results) | (_model_files(child, results) if name in with_model else {})
         files |= within(f"{folder}/{own_folder}", own)

@@ -126,7 +126,7 @@ def _test_figures(findings: Findings) -> Named:
         how = "Each point is a test slide. The nearer it is to the dotted line, the better its prediction."
         yield "predicted-against-true", Figure("Predicted against true", how, draw)
     if isinstance(view, SurvivalView) and (groups := view.risk_groups(findings.patients)):
-        draw = partial(plots.survival_curves, groups, view.target)
+        draw = partial(plots.survival_curves, groups, view.target, view.log_rank(findings.patients))
         how = "The bands are pointwise 95% confidence limits. Ticks mark censored patients."
         yield "kaplan-meier", Figure("Kaplan-Meier curves of the test patients", how, draw)
     if view.task.classes:

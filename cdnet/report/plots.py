@@ -54,9 +54,9 @@ def save(draw: Callable[[], Axes], formats: Sequence[str]) -> list[bytes]:
 
 def roc(curves: Pairs, areas: Mapping[str, float]) -> Axes:
     """`areas` has the AUC of each curve."""
-    axes = _unit_square("1 - specificity", "Sensitivity")
+    axes = _unit_square("False positive rate (1 - specificity)", "True positive rate (sensitivity)")
     _dotted(axes, [0, 1], [0, 1], "Chance")
-    return _named_curves(axes, curves, {name: f" (AUC {area:.3f})" for name, area in areas.items()})
+    return _named_curves(axes, curves, {name: f" (AUC {area:.3f})" for name, area in areas.items()}, "lower right")
 
 
 def precision_recall(curves: Pairs) -> Axes:
@@ -65,7 +65,7 @@ def precision_recall(curves: Pairs) -> Axes:
     if len(curves) == 1:
         [(_, precision)] = curves.values()
         _dotted(axes, [0, 1], [precision[-1]] * 2, "Chance")
-    return _named_curves(axes, curves, {}, drawstyle="steps-pre")
+    return _named_curves(axes, curves, {}, "lower left", drawstyle="steps-pre")
 
 
 def predicted_against_true(truth: Sequence[float], predicted: Sequence[float], target: str) -> Axes:
@@ -81,7 +81,7 @@ def predicted_against_true(truth: Sequence[float], predicted: Sequence[float], t
     return axes
 
 
-def survival_curves(groups: Pairs, time_name: str) -> Axes:
+def survival_curves(groups: Pairs, time_name: str, log_rank: float | None) -> Axes:
     """Draws each group's Kaplan-Meier curve from its times and events, with the numbers at risk underneath."""
     axes = Figure(figsize=(5, 4)).add_axes((0.17, 0.29, 0.79, 0.68), xlabel=time_name[:40], ylim=(0, 1.02))
     axes.set_ylabel("Fraction without an event")
@@ -104,7 +104,8 @@ def survival_curves(groups: Pairs, time_name: str) -> Axes:
         for tick in ticks:
             at_risk = f"{(times >= tick).sum():,}"
             axes.text(tick, y, at_risk, transform=axes.get_xaxis_transform(), ha="center", color=colour)
-    axes.legend(loc="best", frameon=False)
+    test = None if log_rank is None else f"Log-rank {'p < 0.0001' if log_rank < 0.0001 else f'p = {log_rank:.2g}'}"
+    axes.legend(loc="best", frameon=False, title=test)
     return axes
 
 
@@ -150,7 +151,8 @@ def calibration(bins: Sequence[Mapping[str, float]], positive: str | None) -> Ax
 def scatter(points: np.ndarray, groups: Sequence[str | None], method: str) -> Axes:
     """Draws the points. Each of the largest groups has its own colour and shape, and the other points are grey."""
     axes = Figure(figsize=(5, 3.6)).add_axes((0.06, 0.08, 0.66, 0.9), xticks=[], yticks=[])
-    axes.set(xlabel=f"Dimension 1 ({method})", ylabel=f"Dimension 2 ({method})")
+    dimension = "t-SNE dimension" if "t-SNE" in method else "Principal component"
+    axes.set(xlabel=f"{dimension} 1", ylabel=f"{dimension} 2")
     axes.spines[:].set(visible=True, color="lightgrey")
     styles = list(product("o^", DISTINCT))
     named = [name for name, _ in Counter(sorted(filter(None, groups))).most_common(len(styles))]
@@ -173,7 +175,7 @@ def confusion_matrix(classes: Sequence[str], counts: Mapping[tuple[str, str], in
     shares = matrix / matrix.sum(1, keepdims=True).clip(1)
     places = np.arange(len(classes))
     cells = axes.pcolormesh(places, places, shares, cmap="Blues", vmin=0, vmax=1)
-    bar = axes.figure.colorbar(cells, label="Fraction of the true label's slides", shrink=0.7)
+    bar = axes.figure.colorbar(cells, label="Fraction of the row", shrink=0.7)
     assert bar.solids
     bar.solids.set(rasterized=False, edgecolor="face")
     if len(classes) <= _MOST_COUNTS_WRITTEN:
@@ -219,13 +221,13 @@ def _dotted(axes: Axes, x: Sequence[float], y: Sequence[float], label: str) -> N
     axes.plot(x, y, ":", color="grey", linewidth=1, label=f" {label}")
 
 
-def _named_curves(axes: Axes, curves: Pairs, remarks: Mapping[str, str], **style: Any) -> Axes:
+def _named_curves(axes: Axes, curves: Pairs, remarks: Mapping[str, str], legend_at: Any, **style: Any) -> Axes:
     axes.set_prop_cycle(color=DISTINCT)
     for name, curve in curves.items():
         # Matplotlib would hide a label that starts with an underscore, hence the space.
         axes.plot(*curve, clip_on=False, label=f" {name[:22]}{remarks.get(name, '')}", **style)
     if len(curves) <= len(DISTINCT):
-        axes.legend(loc="best", frameon=False)
+        axes.legend(loc=legend_at, edgecolor="none")
     return axes
 
 

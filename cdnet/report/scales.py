@@ -64,8 +64,7 @@ def attention_scale(patches: PatchMap) -> Scale:
     top = max(_LEAST_TOP_ATTENTION, float(patches.attention.max()))
     shown_class = patches.scores.shown_class
     title = f"Attention for {shown_class}" if shown_class else "Attention"
-    if patches.is_flat:
-        title += " (nearly uniform)"
+    title += " (nearly uniform)" if patches.is_flat else " (log scale)"
     return Scale(title, (1, top), ("mean or less", f"{top:,.1f} × mean"), _CLEAR_GREEN_YELLOW, is_logarithmic=True)
 
 

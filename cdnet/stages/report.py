@@ -108,7 +108,7 @@ def figure_files(run: Run, results: Mapping[str, Any]) -> Files:
         return as_files(figures_of(_findings(run, results)))
 
     report_key = uris.name(uris.join(results["report"], "../.."))
-    return stored_files(run, digest(VERSION, "figures", report_key), draw)
+    return stored_files(run, digest(VERSION, "figures", report_key, bool(features_of(run).bags)), draw)
 
 
 def stored_files(run: Run, key: str, draw: Callable[[], dict[str, bytes]]) -> Files:

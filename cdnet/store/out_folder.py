@@ -133,7 +133,7 @@ class OutFolder:
                     (root / folder).rmdir()
             for number, name in enumerate(new):
                 (root / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(draft / str(number), root / name)
+                (draft / str(number)).replace(root / name)
 
     def _replace_in_bucket(self, outdated: Collection[str], new: Mapping[str, Path | bytes]) -> None:
         bucket = bucket_at(self.uri)
@@ -211,6 +211,8 @@ def _fetch(files: Files) -> dict[str, Path | bytes]:
     """Replaces each URI by a local path, whose content has been checked against the store's manifest."""
     uris = [source for source in files.values() if isinstance(source, str)]
     paths = dict(zip(uris, local_paths(uris), strict=True))
+    if gone := [uri for uri, path in paths.items() if not path.is_file()]:
+        raise Refusal(f"{examples(gone)} is gone, perhaps freed by `cdnet gc`. Repeat the run to make it.")
     return {name: paths[source] if isinstance(source, str) else source for name, source in files.items()}
 
 

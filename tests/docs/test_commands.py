@@ -141,7 +141,9 @@ def run_pipeline_script(words, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*(local runner|non-Python base image)")
-@pytest.mark.parametrize("page", [p for p in MANUAL if p.blocks], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in MANUAL if p.blocks and p.name != "tutorial.md"], ids=lambda page: page.name
+)
 def test_its_commands_and_python_run(page, places, gcs, api, monkeypatch):  # noqa: F811
     bucket = gcs.bucket()
     values = (

@@ -126,7 +126,9 @@ def assert_nothing_was_made_twice(lab, undisturbed):
 
 
 def contents(folder):
-    return {str(path.relative_to(folder)): _digest(path) for path in folder.rglob("*") if path.is_file()}
+    """The record of `--out` is left out, since it depends on which attempts made the files."""
+    files = [path for path in folder.rglob("*") if path.is_file() and path.parent.name != ".cdnet-out"]
+    return {str(path.relative_to(folder)): _digest(path) for path in files}
 
 
 def _digest(path):

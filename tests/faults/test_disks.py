@@ -28,7 +28,9 @@ def test_the_disk_fills_before_each_kind_of_write(new_lab, undisturbed, small_di
             )
             assert str(new_lab.disk) in ended.refusal, fault.injected()[-1]
             fill.file.unlink()
-            if command == "predict" and contents(new_lab.out):  # the disk filled after they had arrived
+            if command == "predict" and "predictions.csv" in contents(
+                new_lab.out
+            ):  # the disk filled after they had arrived
                 assert contents(new_lab.out) == undisturbed.outcome["out"]
                 shutil.rmtree(new_lab.out)
         fill.file.unlink(missing_ok=True)

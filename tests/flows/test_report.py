@@ -53,7 +53,7 @@ def test_it_opens_offline_fits_the_screen_and_keeps_text_as_text(browser, result
     assert [url for url in requests if not url.startswith("data:")] == [address] and not complaints
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert page.evaluate("document.images.length > 4 && [...document.images].every(one => one.naturalWidth)")
-    assert page.title().startswith("cdnet report") and page.locator("script, #tested b").count() == 0
+    assert page.title().endswith("cdnet report") and page.locator("script, #tested b").count() == 0
     assert all(name in page.inner_text("h1") for name in CLASSES)
     assert sorted(page.locator("#sites tbody th").all_inner_texts()) == sorted(SITES)
 

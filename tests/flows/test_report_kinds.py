@@ -19,7 +19,7 @@ from cdnet.statistics.estimate import TITLES, Estimate
 from cdnet.statistics.survival import log_rank
 from cdnet.store.outputs import open_storage
 from cdnet.tasks import TASKS
-from tests.prediction.planting import command
+from tests.prediction.planting import command, read_csv
 from tests.support import rows, write_bags, write_sheet
 
 SETTINGS = {
@@ -27,6 +27,12 @@ SETTINGS = {
     "ordinal": ["cohort.label_column=grade", "task.order=[low, mid, high]", "mil.train_fraction=0.5"],
     "regression": ["cohort.label_column=purity", "mil.bag=patient"],
     "survival": ["cohort.time_column=days", "cohort.event_column=died", "cohort.covariates=[<i>age, sex]"],
+}
+OWN_FIGURE = {
+    "classification": "roc-curve.pdf",
+    "ordinal": "confusion-matrix.pdf",
+    "regression": "predicted-against-true.pdf",
+    "survival": "kaplan-meier.pdf",
 }
 COLUMNS = ("slide_id", "patient_id", "status", "grade", "purity", "days", "died", "<i>age", "sex")
 
@@ -180,7 +186,9 @@ def test_a_frozen_model_gets_a_report_without_the_training_parts(browser, lab, k
     assert page.locator("#tested tbody tr").count() == 40 - len(seen)
     assert page.locator("#flagged tbody tr").count() == len(result["flagged"]) == 40
     assert ("Covariates alone" in page.inner_text("#comparisons")) == (kind == "survival")
-    assert f"Report       {result['report']}" in summary(result)
+    assert f"Report       {tmp_path}/out/report.html" in summary(result)
+    assert float(read_csv(tmp_path / "out/metrics.csv")[0]["value"]) == result["metrics"][main]["value"]
+    assert (tmp_path / "out/figures" / OWN_FIGURE[kind]).read_bytes().startswith(b"%PDF")
     page.close()
 
 

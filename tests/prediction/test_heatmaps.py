@@ -21,7 +21,8 @@ from cdnet.artifacts.maps import Maps, slide_rows
 from cdnet.config.settings import load_settings
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
-from cdnet.report.heatmap import ColourScale, overlay
+from cdnet.report.heatmap import overlay
+from cdnet.report.scales import Scale
 from cdnet.slides.regions import region_mask
 from cdnet.stages import report
 from cdnet.store import tables
@@ -51,8 +52,10 @@ def found(study, tmp_path_factory):
 
 
 def hot_tiles(jpeg, columns=5, rows=2, channel=1):
-    """The tissue's tiles in which one channel is above its middle value."""
-    cells = cv2.resize(simplejpeg.decode_jpeg(jpeg), (columns, rows), interpolation=cv2.INTER_AREA).astype(int)[:, 1:]
+    """The tissue's tiles in which one channel is above its middle value. The legend lies under them."""
+    pixels = simplejpeg.decode_jpeg(jpeg)
+    tiles = pixels[: pixels.shape[1] * rows // columns]
+    cells = cv2.resize(tiles, (columns, rows), interpolation=cv2.INTER_AREA).astype(int)[:, 1:]
     warmth = cells[..., channel] - cells[..., 2]
     return sorted(map(tuple, np.argwhere((warmth.max() + warmth.min()) / 2 < warmth.T).tolist()))
 
@@ -212,7 +215,8 @@ def test_a_hot_tile_shows_where_it_lies_however_small_it_is_drawn(columns, rows,
     cells = np.array([(column, row), (max(0, column - 1), row), (min(columns - 1, column + 1), row)])
     values, bounds = np.array([3.0, 0, 0]), (origin, 2 * origin, columns * 900, rows * 900)
     blank = np.zeros((max(1, rows // 3), max(1, columns // 3), 3), np.uint8)
-    drawn = overlay(blank, bounds, cells * 900 + bounds[:2], 900, values, ColourScale.of_attention(values))
+    scale = Scale("", (0, 3), ("", ""), ((0, (0, 0, 0, 0)), (1, (0, 255, 0, 255))))
+    drawn = overlay(blank, bounds, cells * 900 + bounds[:2], 900, values, scale)
     hot = np.argwhere(drawn[..., 1] > 100)
     assert len(hot) == 1
     assert np.abs(hot[0] - np.multiply((row / rows, column / columns), blank.shape[:2])).max() <= 1

@@ -10,7 +10,8 @@ import shapely
 import cdnet
 from cdnet.pipelines.placement import LOCAL
 from cdnet.pipelines.predict import build
-from cdnet.report.heatmap import ColourScale, overlay
+from cdnet.report.heatmap import overlay
+from cdnet.report.scales import Scale
 from tests.cohort.test_exchange import export, write_h5
 from tests.kfp_local import kfp_session
 from tests.prediction.planting import command, picture
@@ -77,10 +78,13 @@ def test_overlapping_patches_mark_the_planted_area(home, trained, tmp_path):
     assert [square.centroid.coords[0] for square in squares] == [tuple(xy + SIZE / 2) for xy in XY]
 
 
+GREYS = ((0, (50, 50, 50, 255)), (1, (250, 250, 250, 255)))
+
+
 def test_values_are_averaged_where_patches_overlap():
-    blank, scale = np.zeros((10, 30, 3), np.uint8), ColourScale.of_scores(0, 1)
+    blank, scale = np.zeros((10, 30, 3), np.uint8), Scale("", (0, 1), ("", ""), GREYS)
     drawn = overlay(blank, (0, 0, 30, 10), np.array([(0, 0), (5, 0)]), 10, np.array([0.0, 1.0]), scale)
-    np.testing.assert_allclose(drawn[0, [2, 7, 12]], 0.7 * scale(np.array([0, 0.5, 1])), atol=1)
+    np.testing.assert_allclose(drawn[0, [2, 7, 12]], [[50] * 3, [150] * 3, [250] * 3], atol=1)
     assert not drawn[:, 15:].any()
 
 

@@ -13,7 +13,7 @@ from cdnet.errors import Refusal
 from cdnet.models.description import Description, describe_trained
 from cdnet.pretrain.dino import dino_sums
 from cdnet.pretrain.verdict import judge
-from cdnet.report.page import _pretraining_charts
+from cdnet.report.figures import pretraining_figures
 from tests.pretrain.helpers import health, quick, run
 
 PAPER = PretrainSettings()
@@ -98,4 +98,4 @@ def test_an_old_encoders_folder_is_judged_and_what_is_made_from_it_keeps_the_war
 @pytest.mark.parametrize("columns", [{"chance": 2}, {}])
 def test_the_loss_chart_shows_chance_if_it_was_recorded(columns):
     rows = [{"step": step, "loss": 1 / step, **columns} for step in (1, 2, 3)]
-    assert (b"Chance" in _pretraining_charts(rows)["Pre-training loss"]) == bool(columns)
+    assert (b"Guessing" in dict(pretraining_figures(rows))["pretraining-loss"].svg()) == bool(columns)
