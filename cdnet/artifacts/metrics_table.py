@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from cdnet.artifacts.assessment import Assessment, Comparison, Figures
+from cdnet.tasks import TASKS
 
 _BASELINES = {
     "floor": "mean pooling",
@@ -27,6 +28,9 @@ def metric_rows(found: Assessment, first_columns: Mapping[str, str | None]) -> I
     yield from rows(found.by_slide)
     yield from rows(found.by_patient, unit="patient")
     yield from rows(found.validation, split="validation")
+    if found.test_edits and found.test_edits.without_edits:
+        main = TASKS[found.task].HEADLINE[0]
+        yield from rows({main: found.test_edits.without_edits}, "model without edits to test slides")
     for field, method in _BASELINES.items():
         other: Comparison | None = getattr(found, field)
         if other:
