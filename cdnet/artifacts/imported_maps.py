@@ -62,7 +62,8 @@ class ImportedMaps:
         check_fit(grid, extent, self._patch_um)
         assert grid.xy is not None
         bag = self._placed.bag(slide_id, self._run.store.storage.workspace("scratch"))
-        return self._maps.score_patches(np.round(grid.xy).astype(np.int64), size, bag, predicted, members)
+        patches = self._maps.score_patches(np.round(grid.xy).astype(np.int64), size, bag, predicted, members)
+        return replace(patches, mpp=extent.mpp)
 
     def view(
         self,
@@ -100,7 +101,7 @@ class ImportedMaps:
 
     def thumbnail(self, slide_id: str, predicted: str | float, members: np.ndarray | slice) -> bytes | None:
         """Returns a small JPEG of the attention. If it cannot be drawn, a warning says why."""
-        from cdnet.report.heatmap import thumbnail
+        from cdnet.report.annotated_map import thumbnail
 
         settings = self._run.settings
         try:

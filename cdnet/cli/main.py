@@ -17,6 +17,7 @@ from cdnet.cli.options import (
     Json,
     Labels,
     MapSlides,
+    Out,
     Pairs,
     PatchUm,
     Preset,
@@ -44,6 +45,7 @@ app = typer.Typer(
 @app.command()
 def demo(
     context: typer.Context,
+    out: Out = None,
     store: Store = DEFAULT_STORE,
     project: Project = "demo",
     preset: Preset = "tiny",
@@ -62,11 +64,23 @@ def demo(
 
 
 @app.command()
+def sample(out: Annotated[str, Option(metavar="DIR", help="The folder to write into.")]) -> None:
+    """Write the demo's generated slides and their label sheet, to try the other commands on."""
+    from cdnet.operations.commands import output_folder
+    from cdnet.operations.demo import write_sample
+
+    folder = output_folder(out)
+    write_sample(folder)
+    typer.echo(printable(f"Slides       {folder / 'slides'}\nLabels       {folder / 'labels.csv'}"))
+
+
+@app.command()
 def run(
     context: typer.Context,
     slides: Slides,
     labels: Labels,
     encoder: Annotated[str | None, Option(metavar="NAME|URI", help=f"Skips pre-training. {ENCODER}")] = None,
+    out: Out = None,
     dry_run: DryRun = False,
     store: Store = DEFAULT_STORE,
     project: Project = None,
@@ -84,6 +98,7 @@ def tile(
     context: typer.Context,
     slides: Slides,
     labels: Sheet = None,
+    out: Out = None,
     dry_run: DryRun = False,
     store: Store = DEFAULT_STORE,
     project: Project = None,
@@ -141,6 +156,7 @@ def evaluate(
     slides: MapSlides = None,
     features_encoder: FeaturesEncoder = None,
     patch_um: PatchUm = None,
+    out: Out = None,
     store: Store = DEFAULT_STORE,
     project: Project = None,
     preset: Preset = DEFAULT_PRESET,
