@@ -28,6 +28,9 @@ from benchmarks.gpu import slides
 from tests.viewer.browsing import CHROMIUM_OPTIONS, IS_FILLED, wait_until
 
 SIDE_PX, PATCH_PX, PATCH_UM, WIDTH = 100_000, 448, 112, 1536
+_FIRST_PICTURE = """new Promise((done) => new PerformanceObserver((list) =>
+  done((performance.timeOrigin + list.getEntries()[0].renderTime) / 1000)).observe({ type: "element", buffered: true }))"""
+"""When the browser painted the slide's overview, in seconds since 1970."""
 _SHOWS_THUMBNAILS = """() => [...document.images].every(
   (image) => image.complete || image.getBoundingClientRect().top > innerHeight)"""
 
@@ -75,7 +78,7 @@ def viewing(page: Page, store: Path, run: str) -> Iterator[psutil.Popen]:
     server = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
     try:
         address = server.stdout.readline().strip()
-        print(f"  {'The command prints its address':<52}{time.perf_counter() - start:6.2f} s")
+        print(f"  {'The command prints its address':<60}{time.perf_counter() - start:6.2f} s")
         with timed("The cohort page, with the thumbnails in view"):
             page.goto(address)
             wait_until(page, _SHOWS_THUMBNAILS)
@@ -89,16 +92,18 @@ def viewing(page: Page, store: Path, run: str) -> Iterator[psutil.Popen]:
 def timed(title: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
-    print(f"  {title:<52}{time.perf_counter() - start:6.2f} s", flush=True)
+    print(f"  {title:<60}{time.perf_counter() - start:6.2f} s", flush=True)
 
 
 def time_slide(page: Page, server: psutil.Popen, views: int, is_scored: bool) -> None:
     for which in ("first", "second"):
-        with timed(f"From the {which} click to the whole slide"):
+        clicked = time.time()
+        with timed(f"From the {which} click to a map that zooms"):
             page.click(".card", no_wait_after=True)
             page.wait_for_url("**/slides/*", wait_until="commit")
             wait_until(page, IS_FILLED, ["slide"])
-        with timed("… and from then to its layers"):
+        print(f"  {'… and to the first picture of the slide':<60}{page.evaluate(_FIRST_PICTURE) - clicked:6.2f} s")
+        with timed("From the map to its layers"):
             wait_until(page, "(name) => slideMap.layers.has(name)", "attention" if is_scored else "tissue")
             wait_until(page, IS_FILLED)
         if which == "first":
@@ -114,9 +119,9 @@ def time_slide(page: Page, server: psutil.Popen, views: int, is_scored: bool) ->
         seconds.append(time.perf_counter() - start)
         megabytes.append(server.memory_info().rss / 1e6)
     for title, quantile in (("median", 0.5), ("95th percentile", 0.95), ("slowest", 1)):
-        print(f"  {f'A new view from 1× to 40×, with its layers: {title}':<52}{np.quantile(seconds, quantile):6.2f} s")
+        print(f"  {f'A new view from 1× to 40×, with its layers: {title}':<60}{np.quantile(seconds, quantile):6.2f} s")
     for number in (views // 4, views // 2, views):
-        print(f"  {f'The memory of the server after {number} views':<52}{megabytes[number - 1]:6.0f} MB")
+        print(f"  {f'The memory of the server after {number} views':<60}{megabytes[number - 1]:6.0f} MB")
 
 
 def time_cohort(page: Page) -> None:

@@ -117,6 +117,11 @@ class SlidePage(Handler):
         )
 
 
+class Overview(Handler):
+    def respond(self, run_id: str, number: str) -> Reply:
+        return _jpeg(self.catalogue.slide(run_id, number).picture.overview)
+
+
 class LayerSquare(Handler):
     def respond(self, run_id: str, number: str, name: str, *place: str) -> Reply:
         slide = self.catalogue.slide(run_id, number)

@@ -28,7 +28,7 @@ from cdnet.viewer.squares import SQUARE_PX, Square
 
 _MOST_PIXELS_DECODED = 4096**2
 """A square that needs more of the slide than this is drawn from the overview. Only a pyramid with gaps has any."""
-_OVERVIEW_PX = 2048
+_OVERVIEW_PX = 1024
 _OPEN_READERS = 3
 _DAMAGE_GREY = 200
 
@@ -53,7 +53,7 @@ class SlidePicture:
         _, _, width, height = self.slide.bounds
         downsample = best_level(self.slide, square.step).downsample
         if min(square.side, width) * min(square.side, height) / downsample**2 > _MOST_PIXELS_DECODED:
-            return square.sample(self._overview, self.slide.bounds, self._overview_step, outside=WHITE)
+            return square.sample(self.overview, self.slide.bounds, self._overview_step, outside=WHITE)
         return self.read(square.x, square.y, square.side, SQUARE_PX)
 
     def read(self, x: int, y: int, side: int, px: int) -> np.ndarray:
@@ -81,7 +81,8 @@ class SlidePicture:
         return max(self.slide.bounds[2:]) / _OVERVIEW_PX
 
     @once
-    def _overview(self) -> np.ndarray:
+    def overview(self) -> np.ndarray:
+        """The whole scanned area."""
         self._fetch(self.slide.bounds, self._overview_step)
         with thread_pool(usable_cores()) as pool:
             return Overview(self.slide, self._overview_step, self._reader_name, pool).pixels

@@ -53,6 +53,7 @@ def _application(catalogue: Catalogue, root: str) -> Application:
         (rf"{run}/report", pages.Report),
         (slide, pages.SlidePage),
         (rf"{slide}/thumbnail", pages.Thumbnail),
+        (rf"{slide}/overview", pages.Overview),
         (rf"{slide}/layers/(\w+)/(\d{{1,2}})/(\d{{1,4}})/(\d{{1,4}})", pages.LayerSquare),
         (rf"{slide}/maps", pages.Maps),
         (rf"{slide}/patches/(\d{{1,2}})", pages.TopPatch),

@@ -38,7 +38,9 @@ class Squares extends Bokeh.WMTSTileSource {
 
   get_tiles_by_extent(extent, zoom) {
     const squares = super.get_tiles_by_extent(extent, zoom, 0);
-    this.forgetOldest(new Set(squares.map(([x, y]) => this.tile_xyz_to_key(x, y, zoom))));
+    const keys = squares.map(([x, y]) => this.tile_xyz_to_key(x, y, zoom));
+    this.forgetOldest(new Set(keys));
+    if (keys.every((key) => this.tiles.get(key)?.loaded)) this.onFilled?.();
     return squares;
   }
 
@@ -64,7 +66,8 @@ class Squares extends Bokeh.WMTSTileSource {
 }
 
 export class SlideMap {
-  constructor(element, slide) {
+  // The map is transparent until `onFilled` is first called.
+  constructor(element, slide, onFilled) {
     this.element = element;
     this.slide = slide;
     this.layers = new Map();
@@ -75,6 +78,8 @@ export class SlideMap {
       y_range: new Bokeh.Range1d(),
       sizing_mode: "stretch_both",
       min_border: 0,
+      background_fill_color: null,
+      border_fill_color: null,
       outline_line_width: 0,
       toolbar_location: null,
       toolbar: new Bokeh.Toolbar({ tools: [this.pan, wheel], active_drag: this.pan, active_scroll: wheel }),
@@ -82,6 +87,7 @@ export class SlideMap {
     });
     this.fit();
     this.showLayer("slide", true, 1);
+    this.layers.get("slide").tile_source.onFilled = onFilled;
     this.mark = this.addShapes({ fill_alpha: 0, line_color: MARK_COLOUR, line_width: 3 }).data_source;
     const scaleBar = { range: this.plot.x_range, unit: "µm", bar_length: 0.12, location: "bottom_left", padding: 6 };
     this.plot.add_layout(new Bokeh.ScaleBar(scaleBar));
@@ -104,7 +110,7 @@ export class SlideMap {
 
   fit() {
     const [left, top, width, height] = this.slide.bounds;
-    this.lookAt(left + width / 2, top + height / 2, this.magnificationToFit(width, height) / 1.04);
+    this.lookAt(left + width / 2, top + height / 2, this.magnificationToFit(width, height) * 0.96);
   }
 
   zoomTo(magnification) {

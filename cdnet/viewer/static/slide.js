@@ -4,8 +4,13 @@ import { SlideMap } from "./map.js";
 
 const OPACITY_OVER_A_PATCH = 0.25;
 
+// The map takes a moment to start, so a plain picture is shown first.
+const overview = document.querySelector("#overview");
+await overview.decode().catch(() => overview.remove());
+await new Promise((painted) => requestAnimationFrame(() => setTimeout(painted)));
+
 const panel = document.querySelector("#map");
-const map = new SlideMap(panel, JSON.parse(panel.dataset.slide));
+const map = new SlideMap(panel, JSON.parse(panel.dataset.slide), () => overview.remove());
 window.slideMap = map;
 
 const readout = document.querySelector("#magnification");
