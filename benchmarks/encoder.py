@@ -14,8 +14,8 @@ from torch import Tensor
 
 from benchmarks.rates import DEVICE, ON_GPU, best_rates, drawn_tiles, print_hardware, print_table
 from benchmarks.reference import ReferenceCDNet
-from cdnet.config.pretrain import PretrainSettings
-from cdnet.models.description import TRANSFORMER_SIZES, describe_trained
+from cdnet.config.pretrain import TRANSFORMER_SIZES, PretrainSettings
+from cdnet.models.description import describe_trained
 from cdnet.models.encoder import Encoder
 from cdnet.models.gpu import autocast
 

@@ -14,8 +14,8 @@ from cdnet.cluster import pods, trainjob
 from cdnet.cluster.options import ClusterOptions
 from cdnet.components import SETTINGS_VARIABLE, steps
 from cdnet.config.settings import load_settings
-from cdnet.config.storage import StorageSettings
 from cdnet.errors import Refusal
+from cdnet.store.scratch import SCRATCH_VARIABLE
 from cdnet.wording import flag
 
 _RETRY_POLICIES = ("Always", "OnFailure", "OnError")
@@ -59,14 +59,7 @@ class Cluster(ClusterOptions):
     @property
     def _settings(self) -> list[str]:
         """The settings that follow from these options, as KEY=VALUE pairs."""
-        pairs = []
-        if self.pushgateway:
-            pairs.append(f"monitoring.pushgateway={self.pushgateway}")
-        # A pod sees all of its node's disk as free, and is evicted once it passes its own share.
-        cache_gb = self.scratch_gb / 2
-        if cache_gb < StorageSettings().slide_cache_gb:
-            pairs.append(f"storage.slide_cache_gb={cache_gb:g}")
-        return pairs
+        return [f"monitoring.pushgateway={self.pushgateway}"] if self.pushgateway else []
 
     @property
     def image_warning(self) -> str | None:
@@ -144,7 +137,7 @@ class Cluster(ClusterOptions):
             kubernetes.add_node_selector(task, key, value)
         for toleration in pod.tolerations:
             kubernetes.add_toleration(task, **toleration)
-        for name, value in pod.variables().items():
+        for name, value in (pod.variables() | {SCRATCH_VARIABLE: str(self.scratch_gb)}).items():
             task.set_env_variable(name, value)
         for name, secret in pod.secrets.items():
             kubernetes.use_secret_as_env(task, secret["name"], {secret["key"]: name})

@@ -9,11 +9,11 @@ import numpy as np
 from cdnet.artifacts import tile_index
 from cdnet.artifacts.encoders import StoredEncoder, described
 from cdnet.errors import Refusal
-from cdnet.geometry import TILE_PX
 from cdnet.graph.run import Run
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.slide_io.ranged import SlideCopy
 from cdnet.slide_io.slide_cache import SlideCache
+from cdnet.slides.jobs import ReadJob
 from cdnet.slides.workers import TaskFailed
 from cdnet.store.keys import digest
 from cdnet.store.records import Record
@@ -79,13 +79,12 @@ def _measure(run: Run, encoder: StoredEncoder, chosen: Sequence[TiledSlide]) -> 
 def _read_some_tiles(run: Run, tiled: TiledSlide) -> list["Tensor"]:
     """Returns batches of tiles, or none if they cannot be read. A damaged tile is no reason to lose the report."""
     from cdnet.slides.direct import read_tiles
-    from cdnet.slides.spans import square_spans
+    from cdnet.slides.spans import job_spans
 
     xy = np.random.default_rng(0).permutation(tiled.corners())[:_TILES_PER_SLIDE]
-    size = tiled.facts["size"]
     with suppress(TaskFailed), SlideCache(run.settings.storage) as cache, SlideCopy(tiled.slide, cache) as copy:
         if copy.is_partial:
-            copy.fetch(square_spans(copy.path, xy.tolist(), size, size / TILE_PX))
+            copy.fetch(job_spans(ReadJob(copy.path, xy, tiled.facts["size"])))
         with suppress(Refusal):
             return list(read_tiles(copy.path, xy, mpp=tiled.facts["mpp"], apply_icc=tiled.apply_icc))
     return []

@@ -120,10 +120,23 @@ def _identified(name: str, model: str) -> tuple[str, str | None]:
 def _no_scale(name: str, model: str) -> Refusal:
     if similar := get_close_matches(model.lower(), TRAINED, n=1, cutoff=0.8):
         return Refusal(f"There is no encoder '{name}'. Did you mean {similar[0]}, which is pre-trained on your slides?")
+    if repository_of := name_of_repository(_source(model)):
+        return Refusal(
+            f"The encoder '{name}' names no scale. Write '{repository_of}', which sees the scale that it was "
+            f"published for, or add {_SCALES}."
+        )
     return Refusal(
         f"The encoder '{name}' is not an encoder folder or a short name, and names no scale.{_suggestion(model)} "
-        f"Any other published model must be told what magnification to see: add {_SCALES}, as in '{model}@20x'."
+        f"Any other published model must be told what magnification to see: add {_SCALES}. {_scale_advice(model)}"
     )
+
+
+def _scale_advice(model: str) -> str:
+    source = _source(model)
+    if ":" in source and not source.startswith("hf-hub:timm/"):
+        return "Give the scale of the tissue that it was trained on, which its model card should state."
+    # The models in timm's own list were trained on photographs, which have no scale.
+    return f"'{model}@5x' is quick, and '{model}@20x' shows cells and has 16 times as many patches."
 
 
 def _suggestion(text: str) -> str:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from cdnet.config.workload import VitShape
+
 LAPTOP_ENCODER = "vit_small_patch16_224.dino@5x"
 """What messages suggest to a user without a GPU. `docs/choosing.md` has the evidence."""
 
@@ -23,6 +25,8 @@ class KnownEncoder:
     """Where the facts were read: the source of TRIDENT at 27f7247 or of slide2vec 7.1.4, or the maker's README."""
     colours: tuple[tuple[float, float, float], tuple[float, float, float]]
     """The mean and standard deviation of RGB values in [0, 1]."""
+    shape: VitShape
+    """For estimates, which must not need the gated repository."""
     input_px: int = 224
     mpp: float = 0.5
     pooling: Pooling = "class"
@@ -50,46 +54,57 @@ _UNI2_SHAPE = {
     "reg_tokens": 8,
 }
 
+_SMALL_16, _SMALL_8 = VitShape(384, 12), VitShape(384, 12, 8)
+_BASE_16, _BASE_14, _BASE_8 = VitShape(768, 12), VitShape(768, 12, 14), VitShape(768, 12, 8)
+_LARGE_16, _LARGE_14 = VitShape(1024, 24), VitShape(1024, 24, 14)
+_HUGE_14 = VitShape(1280, 32, 14)
+_GIANT_16, _GIANT_14 = VitShape(1536, 40), VitShape(1536, 40, 14)
+
 _NC_ND = "CC BY-NC-ND 4.0"
 _APACHE = "Apache 2.0"
 _OWKIN = "Owkin, non-commercial"
 _BOTH = "TRIDENT, slide2vec"
 
 
-def _kaiko(architecture: str) -> KnownEncoder:
+def _kaiko(architecture: str, shape: VitShape) -> KnownEncoder:
     repository = f"1aurent/{architecture}.kaiko_ai_towards_large_pathology_fms"
-    return KnownEncoder(repository, "Kaiko, non-commercial", "TRIDENT, Kaiko's README", _KAIKO)
+    return KnownEncoder(repository, "Kaiko, non-commercial", "TRIDENT, Kaiko's README", _KAIKO, shape)
 
 
 KNOWN: dict[str, KnownEncoder] = {
-    "uni": KnownEncoder("MahmoodLab/UNI", _NC_ND, _BOTH, _IMAGENET, arguments=LAYER_SCALE),
+    "uni": KnownEncoder("MahmoodLab/UNI", _NC_ND, _BOTH, _IMAGENET, _LARGE_16, arguments=LAYER_SCALE),
     # Its makers' tool, TRIDENT, runs it in bfloat16. slide2vec uses float16.
     "uni2-h": KnownEncoder(
         "MahmoodLab/UNI2-h",
         _NC_ND,
         _BOTH,
         _IMAGENET,
+        VitShape(1536, 24, 14),
         precision="bfloat16",
         arguments=_UNI2_SHAPE | LAYER_SCALE | _SWIGLU,
     ),
-    "virchow": KnownEncoder("paige-ai/Virchow", _APACHE, _BOTH, _IMAGENET, pooling="class+mean", arguments=_SWIGLU),
-    "virchow2": KnownEncoder("paige-ai/Virchow2", _NC_ND, _BOTH, _IMAGENET, pooling="class+mean", arguments=_SWIGLU),
-    "h-optimus-0": KnownEncoder("bioptimus/H-optimus-0", _APACHE, _BOTH, _BIOPTIMUS, arguments=LAYER_SCALE),
-    "h-optimus-1": KnownEncoder("bioptimus/H-optimus-1", _NC_ND, _BOTH, _BIOPTIMUS, arguments=LAYER_SCALE),
+    "virchow": KnownEncoder(
+        "paige-ai/Virchow", _APACHE, _BOTH, _IMAGENET, _HUGE_14, pooling="class+mean", arguments=_SWIGLU
+    ),
+    "virchow2": KnownEncoder(
+        "paige-ai/Virchow2", _NC_ND, _BOTH, _IMAGENET, _HUGE_14, pooling="class+mean", arguments=_SWIGLU
+    ),
+    "h-optimus-0": KnownEncoder("bioptimus/H-optimus-0", _APACHE, _BOTH, _BIOPTIMUS, _GIANT_14, arguments=LAYER_SCALE),
+    "h-optimus-1": KnownEncoder("bioptimus/H-optimus-1", _NC_ND, _BOTH, _BIOPTIMUS, _GIANT_14, arguments=LAYER_SCALE),
     # TRIDENT takes the class token. slide2vec appends the mean.
-    "h0-mini": KnownEncoder("bioptimus/H0-mini", _NC_ND, _BOTH, _BIOPTIMUS, arguments=_SWIGLU),
-    "prov-gigapath": KnownEncoder("prov-gigapath/prov-gigapath", _APACHE, _BOTH, _IMAGENET),
-    "phikon": KnownEncoder("owkin/phikon", _OWKIN, _BOTH, _IMAGENET),
-    "phikon-v2": KnownEncoder("owkin/phikon-v2", _OWKIN, _BOTH, _IMAGENET),
+    "h0-mini": KnownEncoder("bioptimus/H0-mini", _NC_ND, _BOTH, _BIOPTIMUS, _BASE_14, arguments=_SWIGLU),
+    "prov-gigapath": KnownEncoder("prov-gigapath/prov-gigapath", _APACHE, _BOTH, _IMAGENET, _GIANT_16),
+    "phikon": KnownEncoder("owkin/phikon", _OWKIN, _BOTH, _IMAGENET, _BASE_16),
+    "phikon-v2": KnownEncoder("owkin/phikon-v2", _OWKIN, _BOTH, _IMAGENET, _LARGE_16),
     # slide2vec appends the mean. TRIDENT lists that width too, but takes the class token by default.
-    "midnight": KnownEncoder("kaiko-ai/midnight", "MIT", _BOTH, _KAIKO, pooling="class+mean"),
+    "midnight": KnownEncoder("kaiko-ai/midnight", "MIT", _BOTH, _KAIKO, _GIANT_14, pooling="class+mean"),
     # slide2vec uses Lunit's own colours. The repository has ImageNet's, and TRIDENT takes those.
-    "lunit": KnownEncoder("1aurent/vit_small_patch8_224.lunit_dino", "Lunit, non-commercial", _BOTH, _LUNIT),
-    "kaiko-vits16": _kaiko("vit_small_patch16_224"),
-    "kaiko-vits8": _kaiko("vit_small_patch8_224"),
-    "kaiko-vitb16": _kaiko("vit_base_patch16_224"),
-    "kaiko-vitb8": _kaiko("vit_base_patch8_224"),
-    "kaiko-vitl14": _kaiko("vit_large_patch14_reg4_dinov2"),
+    "lunit": KnownEncoder("1aurent/vit_small_patch8_224.lunit_dino", "Lunit, non-commercial", _BOTH, _LUNIT, _SMALL_8),
+    "kaiko-vits16": _kaiko("vit_small_patch16_224", _SMALL_16),
+    "kaiko-vits8": _kaiko("vit_small_patch8_224", _SMALL_8),
+    "kaiko-vitb16": _kaiko("vit_base_patch16_224", _BASE_16),
+    "kaiko-vitb8": _kaiko("vit_base_patch8_224", _BASE_8),
+    "kaiko-vitl14": _kaiko("vit_large_patch14_reg4_dinov2", _LARGE_14),
 }
 
 _OWN_CODE = "its network is defined by code in its repository, which cdnet never runs"

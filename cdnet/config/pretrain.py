@@ -12,6 +12,12 @@ TRAINED: tuple[str, ...] = get_args(TrainedName)
 
 Size = Literal["tiny", "small", "medium"]
 
+TRANSFORMER_SIZES: dict[Size, dict[str, int]] = {
+    "tiny": {"width": 96, "heads": 3, "depth": 2},
+    "small": {"width": 384, "heads": 6, "depth": 12},
+    "medium": {"width": 512, "heads": 8, "depth": 12},
+}
+
 PAPER_EPOCHS = 100
 
 REGIONS = {"cdnet-regions": 4}
@@ -155,6 +161,13 @@ class PretrainSettings(Section):
     def kind(self) -> str:
         """The network's `kind` in encoder.json."""
         return self.encoder if self.architecture == "cdnet" else self.architecture
+
+    @property
+    def shape(self) -> dict[str, int]:
+        """The network's width and depth, and a transformer's heads."""
+        if self.architecture == "resnet":
+            return {"width": 128, "depth": 1} if self.size == "tiny" else {"width": 512, "depth": 2}
+        return TRANSFORMER_SIZES[self.size]
 
     def recipe(self) -> dict[str, Any]:
         """Returns the fields that decide the result, which go into the encoder's cache key."""

@@ -1,10 +1,15 @@
 """The rough cost of a stage's work, and the facts that a stage has for estimating it."""
 
+import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
+import numpy as np
+
+from cdnet.config.workload import Workload
 from cdnet.graph.plan import Plan
 from cdnet.graph.results import Work
 from cdnet.graph.tiled_slide import TiledSlide
@@ -13,8 +18,13 @@ from cdnet.parallel import worker_cores
 
 START_SECONDS = 4.0
 """The time that a stage takes to load its libraries."""
-READ_CORE_SECONDS = 0.04
-"""The time that a recent x86 core takes to decode a tile, in a cohort that mixes JPEG and JPEG 2000."""
+ASSUMED_GPU = "H100"
+_GPU_MULTIPLY_ADDS = 150e12
+"""What that GPU is assumed to do in a second, in half precision."""
+_ACTIVATION_COST = 80
+"""Writing an activation, normalising it and reading it again takes as long as this many multiply-adds."""
+_EFFICIENCY = 0.8
+"""A network's speed, as a share of the speed of small matrix products."""
 
 
 @dataclass(frozen=True)
@@ -22,8 +32,22 @@ class Cost:
     work: Work = field(default_factory=dict)
     seconds: float = 0
     disk_bytes: float = 0
+    """What the stage adds to the store."""
+    scratch_bytes: float = 0
+    """The most that one of its tasks holds under $TMPDIR at a time."""
     reads: Sequence[TiledSlide] = ()
     """The slides whose pixels the stage reads, and so may have to download."""
+
+
+def total(costs: Sequence[Cost]) -> Cost:
+    """Returns the cost of several tasks that read no slides, and that each have their own scratch space."""
+    work = sum((Counter(cost.work) for cost in costs), Counter[str]())
+    return Cost(
+        work={kind: work[kind] for cost in costs for kind in cost.work},
+        seconds=sum(cost.seconds for cost in costs),
+        disk_bytes=sum(cost.disk_bytes for cost in costs),
+        scratch_bytes=max((cost.scratch_bytes for cost in costs), default=0),
+    )
 
 
 @dataclass
@@ -41,3 +65,22 @@ class Forecast:
             return self.plan.gpus
         has_driver = Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists()
         return count_gpus() if has_driver else 0  # Counting them imports torch.
+
+    def network_seconds(self, work: Workload) -> float:
+        """Returns the time that one task takes to run a network on one image."""
+        speed = _GPU_MULTIPLY_ADDS if self.gpus else _EFFICIENCY * _core_multiply_adds() * self.cores
+        return (work.multiply_adds + _ACTIVATION_COST * work.activations) / speed
+
+
+@cache
+def _core_multiply_adds() -> float:
+    """Measures how many a core of this machine does in a second. That takes about a twentieth of a second."""
+    count, side = 64, 64  # BLAS multiplies matrices this small on one thread.
+    matrices = np.ones((count, side, side), np.float32)
+    products = matrices.copy()
+    start = time.thread_time()
+    repeats = 0
+    while (seconds := time.thread_time() - start) < 0.05:
+        np.matmul(matrices, matrices, out=products)
+        repeats += 1
+    return repeats * count * side**3 / seconds

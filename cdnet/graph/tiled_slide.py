@@ -9,6 +9,7 @@ import numpy as np
 from cdnet.config.tiling import TilingSettings
 from cdnet.geometry import TILE_UM, TileSpec
 from cdnet.graph.plan import PlannedSlide
+from cdnet.slides.jobs import TileIndex
 from cdnet.slides.mask import SlideMask
 from cdnet.slides.placement import Placement, place, standard_placement
 from cdnet.store import tables
@@ -27,6 +28,8 @@ class TiledSlide:
     """The stored index. A dry run stores none."""
     apply_icc: bool = False
     """The setting `tiling.apply_icc`."""
+    unstored: TileIndex | None = None
+    """The index itself, for the few slides whose reading a dry run times."""
 
     @property
     def slide_id(self) -> str:
@@ -43,11 +46,15 @@ class TiledSlide:
 
     def corners(self) -> np.ndarray:
         """Returns the tiles' level-0 corners, (N, 2)."""
+        if self.unstored:
+            return self.unstored.xy
         assert self.output
         index = tables.read_table(self.output.path(INDEX))
         return np.stack([index["x"].to_numpy(), index["y"].to_numpy()], 1)
 
     def mask(self) -> SlideMask:
+        if self.unstored and self.unstored.mask:
+            return self.unstored.mask
         assert self.output
         return SlideMask.load(self.output.path(MASK))
 
@@ -67,6 +74,8 @@ class TiledSlide:
     def _kept_patches(self, grid: int) -> np.ndarray:
         if grid == 1:
             return np.ones((self.n_tiles, 1, 1), bool)
+        if self.unstored:
+            return self.unstored.patches[grid].reshape(-1, grid, grid)
         assert self.output
         column = tables.read_table(self.output.path(INDEX))[tables.PATCH_COLUMNS[grid]]
         kept = column.combine_chunks().flatten().to_numpy(zero_copy_only=False)

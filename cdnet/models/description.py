@@ -9,9 +9,8 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from cdnet.config.known_encoders import Pooling
 from cdnet.config.layout import COARSEST_MPP, FINEST_MPP
-from cdnet.config.pretrain import PretrainSettings, Size
+from cdnet.config.pretrain import PretrainSettings
 from cdnet.config.section import Section
-from cdnet.errors import Refusal
 from cdnet.geometry import IMAGE_PX, TILE_UM
 from cdnet.models import hugging_face
 from cdnet.models.cdnet import CDNet
@@ -21,12 +20,6 @@ from cdnet.models.vit import ViT
 from cdnet.models.wrapped import WrappedNetwork
 
 VERSION = 2
-
-TRANSFORMER_SIZES: dict[Size, dict[str, int]] = {
-    "tiny": {"width": 96, "heads": 3, "depth": 2},
-    "small": {"width": 384, "heads": 6, "depth": 12},
-    "medium": {"width": 512, "heads": 8, "depth": 12},
-}
 
 _OWN_NETWORKS = {"cdnet": CDNet, "cdnet-regions": RegionalCDNet, "vit": ViT}
 
@@ -90,18 +83,9 @@ class Timm(Section):
     arguments: dict[str, Any]
 
     def build(self, scaling: Preprocessing) -> EncoderNetwork:
-        import timm
+        from cdnet.models import timm_models
 
-        from cdnet.models.baselines import timm_arguments
-
-        # `create_model` would also fetch or unpickle files if the description told it to.
-        loads_files = ":" in self.model or self.arguments.keys() & {"checkpoint_path", "pretrained"}
-        if loads_files or not timm.is_model(self.model):
-            raise Refusal(
-                f"timm {timm.__version__} cannot build the architecture '{self.model}' as encoder.json describes it. "
-                "It must be a model that this timm knows, with no argument that loads weights. Try upgrading timm."
-            )
-        model = timm.create_model(self.model, **timm_arguments(self.arguments))
+        model = timm_models.build(self.model, self.arguments)
         return WrappedNetwork(model, self.width, scaling.mean, scaling.std)
 
 
@@ -138,16 +122,12 @@ class Description(Section):
 
 def describe_trained(settings: PretrainSettings) -> EncoderPart:
     """Describes the network that these settings train."""
-    if settings.architecture == "resnet":
-        sizes = {"width": 128, "depth": 1} if settings.size == "tiny" else {"width": 512, "depth": 2}
-    else:
-        sizes = TRANSFORMER_SIZES[settings.size]
     default_scaling = "imagenet" if settings.views == "dino" else "unit"
     mean, std = _SCALINGS[settings.input_scaling or default_scaling]
     return EncoderPart.model_validate(
         {
             "name": settings.encoder,
-            "architecture": {"kind": settings.kind, **sizes},
+            "architecture": {"kind": settings.kind, **settings.shape},
             "preprocessing": {"mpp": TILE_UM / settings.grid / IMAGE_PX, "mean": mean, "std": std},
             "recipe": settings.recipe(),
         }

@@ -12,10 +12,10 @@ from torch.overrides import TorchFunctionMode
 
 from cdnet.config.encoders import DESCRIPTION_FILE, WEIGHTS_FILE
 from cdnet.config.layout import PatchLayout, tile_spec
-from cdnet.config.pretrain import REGIONS
+from cdnet.config.pretrain import REGIONS, TRANSFORMER_SIZES
 from cdnet.config.tiling import TilingSettings
 from cdnet.errors import Refusal, check_version
-from cdnet.models.description import TRANSFORMER_SIZES, VERSION, Description
+from cdnet.models.description import VERSION, Description
 from cdnet.models.encoder import TIMM_INPUT, Encoder
 
 _RANDOM_FILLS = ("uniform_", "normal_", "kaiming_uniform_", "erfinv_")

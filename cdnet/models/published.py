@@ -2,16 +2,25 @@
 
 import json
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import constants as hub_constants
+from huggingface_hub import errors as hub_errors
 from timm.models import _hub
 from torch import nn
 
 from cdnet.config.encoders import FrozenSpec
+from cdnet.config.known_encoders import KNOWN
+from cdnet.config.workload import Workload
 from cdnet.errors import Refusal
 from cdnet.models import hugging_face, timm_models
+from cdnet.models.counting import count_work
 from cdnet.models.description import EncoderPart, HuggingFace, Preprocessing, Timm
 from cdnet.models.network import Colour, EncoderNetwork
 from cdnet.models.wrapped import WrappedNetwork, pooled_output
@@ -26,16 +35,41 @@ def fetch(spec: FrozenSpec, timm_input_px: int | None = None) -> tuple[EncoderPa
 
     `timm_input_px` adapts a timm model to another input size than its own.
     """
+    with _explaining_failures(spec):
+        place, revision, config = _locate(spec)
+        if "architecture" not in config:  # Only timm's format has this field.
+            return _from_transformers(spec, place, revision, config)
+        return _from_timm(spec, place, config, timm_input_px)
+
+
+@cache
+def count(spec: FrozenSpec) -> Workload:
+    """Counts the work of a model that has no short name. Only its configuration is fetched."""
+    with _explaining_failures(spec):
+        place, revision, config = _locate(spec)
+        if "architecture" not in config:
+            input_px, *_ = hugging_face.own_input(place, revision, config)
+            return count_work(partial(hugging_face.build, config, "class"), input_px)
+        input_px = timm_models.own_input_px(config, config["model_args"])
+        arguments = config["model_args"] | {"num_classes": 0}
+        if config.get("fixed_input_size"):
+            arguments["img_size"] = input_px
+        return count_work(partial(timm_models.build, config["architecture"], arguments), input_px)
+
+
+@contextmanager
+def _explaining_failures(spec: FrozenSpec) -> Iterator[None]:
     try:
         with torch.random.fork_rng(devices=[]):  # Building the model draws weights, and the caller's seed must hold.
-            return _fetch(spec, timm_input_px)
+            yield
     except Refusal:
         raise
     except Exception as error:  # timm, transformers, the hub and the model's code share no type of error.
         raise Refusal(f"The encoder '{spec.name}' cannot be loaded. {_explained(spec, error)}") from error
 
 
-def _fetch(spec: FrozenSpec, timm_input_px: int | None) -> tuple[EncoderPart, EncoderNetwork]:
+def _locate(spec: FrozenSpec) -> tuple[str, str | None, dict[str, Any]]:
+    """Returns the name by which its library loads the model, any revision that goes with it, and its configuration."""
     scheme, _, place = spec.source.partition(":")
     if spec.folder:
         repository = place = str(spec.folder)
@@ -45,23 +79,20 @@ def _fetch(spec: FrozenSpec, timm_input_px: int | None) -> tuple[EncoderPart, En
         repository, _, revision = place.partition("@")
         config_file = Path(_hub.download_from_hf(place, "config.json"))
     else:
-        return _from_timm(spec, spec.source, timm_models.registered_config(spec.source), spec.source, {}, timm_input_px)
+        config = timm_models.registered_config(spec.source)
+        return spec.source, None, config | {"architecture": spec.source, "model_args": {}}
 
     config = json.loads(config_file.read_bytes())
-    if "architecture" not in config:  # Only timm's format has this field.
-        return _from_transformers(spec, repository, revision or None, config)
+    if "architecture" not in config:
+        return repository, revision or None, config
     config, architecture, arguments = _hub.load_model_config_from_path(config_file.parent)
-    return _from_timm(spec, f"{scheme}:{place}", config, architecture, arguments, timm_input_px)
+    return f"{scheme}:{place}", None, config | {"architecture": architecture, "model_args": arguments}
 
 
 def _from_timm(
-    spec: FrozenSpec,
-    source: str,
-    config: dict[str, Any],
-    architecture: str,
-    arguments: dict[str, Any],
-    input_px: int | None,
+    spec: FrozenSpec, source: str, config: dict[str, Any], input_px: int | None
 ) -> tuple[EncoderPart, EncoderNetwork]:
+    architecture, arguments = config["architecture"], config["model_args"]
     known = spec.known
     input_px = input_px or (known.input_px if known else timm_models.own_input_px(config, arguments))
     arguments = arguments | {"num_classes": 0}
@@ -124,6 +155,8 @@ def _part(
 def _explained(spec: FrozenSpec, error: Exception) -> str:
     """Returns why a model did not load, and what to do about it."""
     folder = spec.folder
+    if folder and not folder.is_dir():
+        return f"There is no folder {folder}. Check its path."
     if folder and not (folder / "config.json").is_file():
         return f"There is no config.json in {folder}. Give the folder that holds it, with the weights beside it."
     if folder and (pointer := next(filter(_is_lfs_pointer, sorted(folder.glob("*.*"))), None)):
@@ -133,13 +166,45 @@ def _explained(spec: FrozenSpec, error: Exception) -> str:
 
     reason = f"{type(error).__name__}: {' '.join(str(error).split())[:400].rstrip('.')}."
     if not folder:
-        return (
-            f"{reason} Check the name and the network; a gated model also needs its terms accepted on Hugging Face "
-            "and HF_TOKEN set. On an offline machine, give a folder: see docs/encoders.md."
-        )
+        return _why_not_on_the_hub(spec, error) or reason
     if spec.known:
         return f"{reason} Check that the folder is a whole copy of {spec.known.repository}."
     return f"{reason} If it is a copy of an encoder that has a short name, write NAME:FOLDER, as in 'uni2-h:{folder}'."
+
+
+def _why_not_on_the_hub(spec: FrozenSpec, error: BaseException | None) -> str | None:
+    """Finds the Hub's own error among the causes, since timm and transformers wrap it."""
+    repository = spec.source.removeprefix("hf-hub:").partition("@")[0] if ":" in spec.source else f"timm/{spec.source}"
+    match error:
+        case None:
+            return None
+        case hub_errors.GatedRepoError():
+            return (
+                f"The repository {repository} is gated. Accept its terms on its Hugging Face page, and set HF_TOKEN "
+                "to a token of that account which may read gated repositories."
+            )
+        case hub_errors.RepositoryNotFoundError() | hub_errors.HFValidationError():
+            known = [one.repository for one in KNOWN.values()]
+            similar = [] if repository in known else get_close_matches(repository, known, n=1, cutoff=0.8)
+            advice = f"Did you mean {similar[0]}?" if similar else "Check the spelling of OWNER/NAME."
+            return f"Hugging Face has no repository {repository}, or none that HF_TOKEN may read. {advice}"
+        case hub_errors.RevisionNotFoundError():
+            return f"The repository {repository} has no such branch, tag or commit. Check what follows its first @."
+        case hub_errors.LocalEntryNotFoundError():
+            why = "HF_HUB_OFFLINE is set" if hub_constants.HF_HUB_OFFLINE else _why_unreachable(error.__cause__)
+            folder = f"{spec.short_name}:FOLDER" if spec.known else "local-dir:FOLDER@SCALE"
+            return (
+                f"{repository} is not in Hugging Face's cache on this machine, or only in part, and {why}. "
+                f"If this machine must stay offline, copy the repository to it and give --encoder {folder}."
+            )
+        case hub_errors.EntryNotFoundError():
+            return f"The repository {repository} lacks the config.json or the weights of a timm or transformers model."
+    return _why_not_on_the_hub(spec, error.__cause__ or error.__context__)
+
+
+def _why_unreachable(cause: BaseException | None) -> str:
+    detail = " ".join(str(cause).split())[:200]
+    return f"{hub_constants.ENDPOINT} cannot be reached ({detail}). Check the network, HTTPS_PROXY and HF_ENDPOINT"
 
 
 def _is_lfs_pointer(file: Path) -> bool:

@@ -6,9 +6,8 @@ from typing import Any
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
 
 from cdnet.config.encoders import DESCRIPTION_FILE
-from cdnet.config.pretrain import Size
+from cdnet.config.pretrain import TRANSFORMER_SIZES, Size
 from cdnet.models.cdnet import CDNet
-from cdnet.models.description import TRANSFORMER_SIZES
 from cdnet.models.encoder import TIMM_INPUT, Encoder
 from cdnet.models.folder import load_encoder
 from cdnet.models.regions import RegionalCDNet

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
 from typing import Any
 
 import timm
@@ -17,8 +18,13 @@ def registered_config(name: str) -> dict[str, Any]:
     """Returns timm's configuration of the published weights that have this name."""
     if not timm.is_model(name):
         similar = timm.list_models(f"*{name.partition('.')[0]}*", pretrained=True)[:3]
+        similar = similar or get_close_matches(name, timm.list_pretrained(), cutoff=0.5)
         hint = f" Similar names: {', '.join(similar)}." if similar else ""
         raise Refusal(f"timm has no model named '{name}'. A Hugging Face id is written OWNER/NAME.{hint}")
+    architecture, _, tag = name.partition(".")
+    tagged = timm.list_pretrained(f"{architecture}.*") if tag else []
+    if tagged and name not in tagged and not timm.models.get_arch_pretrained_cfgs(architecture).get(name):
+        raise Refusal(f"timm has no weights named '{tag}' for {architecture}. It has {examples(tagged)}.")
     known = timm.models.get_pretrained_cfg(name, allow_unregistered=False)
     if known is None or not known.has_weights:
         raise Refusal(f"timm has no published weights for '{name}'. Choose another encoder.")
@@ -29,6 +35,18 @@ def own_input_px(config: dict[str, Any], arguments: dict[str, Any]) -> int:
     """Returns the side of the image that the model was published for. Patches are square, so it is the shorter one."""
     size = arguments.get("img_size") or config.get("input_size", (3, 224, 224))[1:]
     return size if isinstance(size, int) else min(size)
+
+
+def build(architecture: str, arguments: dict[str, Any]) -> nn.Module:
+    """Builds the architecture with random weights."""
+    # `create_model` would also fetch or unpickle files if the arguments told it to.
+    loads_files = ":" in architecture or arguments.keys() & {"checkpoint_path", "pretrained"}
+    if loads_files or not timm.is_model(architecture):
+        raise Refusal(
+            f"timm {timm.__version__} cannot build the architecture '{architecture}' as it is described. "
+            "It must be a model that this timm knows, with no argument that loads weights. Try upgrading timm."
+        )
+    return timm.create_model(architecture, **timm_arguments(arguments))
 
 
 def load(source: str, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -25,7 +25,7 @@ def dry_run(run: Run) -> dict[str, Any]:
 def _of_features(run: Run) -> dict[str, Any]:
     """Counts the trainings that the store lacks."""
     is_missing = [evaluate.STAGE.needs_worker(own) for own in runs_of_stage(run, "evaluate")]
-    return {"work": {"evaluate": tally(sum(is_missing), is_missing.count(False))}}
+    return estimate(run, []) | {"work": {"evaluate": tally(sum(is_missing), is_missing.count(False))}}
 
 
 def _of_slides(run: Run) -> dict[str, Any]:

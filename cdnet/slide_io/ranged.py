@@ -49,7 +49,7 @@ class SlideCopy:
 
     def __init__(self, slide: PlannedSlide, cache: SlideCache, max_fraction: float = _MAX_FRACTION) -> None:
         """If more than `max_fraction` of the file is asked for, all of it is downloaded."""
-        self._slide = slide
+        self.slide = slide
         self._cache = cache
         self._budget = slide.size * max_fraction
         self._held = ExitStack()
@@ -62,7 +62,7 @@ class SlideCopy:
 
     def __enter__(self) -> Self:
         try:
-            if uris.is_bucket(self._slide.path) and self._slide.path.lower().endswith(TIFF_EXTENSIONS):
+            if uris.is_bucket(self.slide.path) and self.slide.path.lower().endswith(TIFF_EXTENSIONS):
                 self._fetch_directories()
             if self.levels:
                 # OpenSlide may try its decoder on each level's first tile as it opens, and hashes the smallest level.
@@ -90,14 +90,14 @@ class SlideCopy:
     def fetch_all(self) -> None:
         self._held.close()  # This frees the room of the partial copy, which the whole one may be waiting for.
         self._file = None
-        path = self._held.enter_context(self._cache.whole(self._slide))
-        if not (path and is_unchanged(self._slide)):
+        path = self._held.enter_context(self._cache.whole(self.slide))
+        if not (path and is_unchanged(self.slide)):
             raise TaskFailed(CHANGED)
         self.path = path
 
     def _fetch_directories(self) -> None:
         with _noticing_changes(), suppress(OverBudget):
-            info = planned_object(self._slide, self._slide.path)
+            info = planned_object(self.slide, self.slide.path)
             if not info.is_gzipped:
                 folder = self._held.enter_context(self._cache.room(int(min(self._budget, info.size))))
                 self._file = self._held.enter_context(PartialFile(info, folder / uris.name(info.uri), self._budget))

@@ -18,9 +18,10 @@ from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.run import Run
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.slide_io.devices import devices
-from cdnet.slide_io.slide_cache import CHANGED, LocalSlide, SlideCache, is_unchanged, with_slide_uri
+from cdnet.slide_io.slide_cache import CHANGED, LocalSlide, SlideCache, is_unchanged, peak_bytes, with_slide_uri
 from cdnet.slides.jobs import LevelRule, ReadJob, SlideEnd, TileBatch
 from cdnet.store.outputs import Attempt
+from cdnet.store.uris import is_bucket
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -117,11 +118,12 @@ def read_into(
     ):
         for group in groups:
             by_px = defaultdict(list)
-            for number, local in [(number, local) for local in group for number in unfinished[local.number]]:
-                if local.path:
-                    by_px[orders[number].px].append((number, local, orders[number].job(local.path)))
-                else:
-                    finish(number, local, SlideEnd(number, 0, CHANGED, ""))
+            for local in group:
+                for number in unfinished[local.number].copy():
+                    if local.path:
+                        by_px[orders[number].px].append((number, local, orders[number].job(local.path)))
+                    else:
+                        finish(number, local, SlideEnd(number, 0, CHANGED, ""))
             for px, readable in by_px.items():
                 with closing(streamer.stream([job for *_, job in readable], px)) as stream:
                     for item in stream:
@@ -132,6 +134,12 @@ def read_into(
                             writers.add(number, item)
         writers.wait_for_commits()
     return writers.failures
+
+
+def peak_scratch_bytes(run: Run, slides: Sequence[TiledSlide], largest_output: float) -> float:
+    """Returns the most that a task which calls `read_into` holds under $TMPDIR: slides, and outputs to upload."""
+    outputs = min(len(slides), _CONCURRENT_COMMITS + 1) * largest_output if is_bucket(run.plan.store) else 0
+    return outputs + peak_bytes(run.settings.storage, [tiled.slide for tiled in slides], run.plan.shards)
 
 
 def _streamer(reading: ReadingSettings, batch_size: int, device: str) -> AbstractContextManager["TileStreamer"]:

@@ -19,7 +19,7 @@ from cdnet.store.backends import bucket_at, storage_at
 from cdnet.store.backends.failures import ObjectGone
 from cdnet.store.backends.remote import place_under
 from cdnet.store.keys import digest
-from cdnet.store.scratch import require_scratch_space, scratch_folder
+from cdnet.store.scratch import require_scratch_space, scratch_folder, scratch_limit
 from cdnet.store.storage import ObjectInfo
 
 CHANGED = "the file changed during the run"
@@ -45,7 +45,7 @@ class SlideCache:
     def __init__(self, settings: StorageSettings, tasks: int = 1) -> None:
         """`tasks` is the number of caches that share the disk."""
         free = shutil.disk_usage(tempfile.gettempdir()).free
-        self._max_bytes = min(settings.slide_cache_gb * 1e9, free / 2) / tasks
+        self._max_bytes = min(_most_bytes(settings), free / 2) / tasks
         self._reserved: dict[Path, int] = {}
         self._space_freed = threading.Condition()
         self._cancelled = threading.Event()
@@ -152,6 +152,16 @@ class SlideCache:
         except ObjectGone:
             return None
         return str(place_under(folder, remote_folder, slide.path))
+
+
+def peak_bytes(settings: StorageSettings, slides: Sequence[PlannedSlide], shards: int) -> float:
+    """Returns the most that the cache of one of the tasks which read these slides will hold."""
+    sizes = [slide.size for slide in slides if uris.is_bucket(slide.path)]
+    return max([min(_most_bytes(settings), sum(sizes) / shards), *sizes])
+
+
+def _most_bytes(settings: StorageSettings) -> float:
+    return min(settings.slide_cache_gb * 1e9, scratch_limit() / 2)
 
 
 def planned_object(slide: PlannedSlide, uri: str) -> ObjectInfo:

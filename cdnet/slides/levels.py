@@ -17,7 +17,7 @@ from cdnet.slides.readers.choose import best_level, open_reader
 from cdnet.slides.resample import resample, window
 from cdnet.slides.slide import Slide
 
-_PROBE_PX = 64
+PROBE_PX = 64
 """The side of each square that is compared, at the scale that is wanted."""
 _GLASS_PROBES, _TISSUE_PROBES = 2, 3
 _NEAR_PX, _FAR_PX = 11, 21
@@ -55,7 +55,7 @@ def open_checked_reader(slide: Slide, rule: LevelRule, choice: str) -> Reader:
     """Returns a reader of the coarsest level that the rule allows."""
     trusted = open_reader(slide, best_level(slide, rule.trusted_step), rule.step, choice)
     coarsest = best_level(slide, rule.step)
-    size = round(_PROBE_PX * rule.step)
+    size = round(PROBE_PX * rule.step)
     for level in reversed(slide.levels):
         if trusted.level.downsample < level.downsample <= coarsest.downsample:
             reader = open_reader(slide, level, rule.step, choice)
@@ -78,5 +78,5 @@ def _agree(reader: Reader, trusted: Reader, x: int, y: int, size: int) -> bool:
 
 def _square(reader: Reader, x: int, y: int, size: int) -> np.ndarray:
     box, start = window(x, y, size, reader.step, reader.shift)
-    out = np.empty((_PROBE_PX, _PROBE_PX, 3), np.uint8)
-    return resample(reader.read(box), start, size / _PROBE_PX / reader.step, out)
+    out = np.empty((PROBE_PX, PROBE_PX, 3), np.uint8)
+    return resample(reader.read(box), start, size / PROBE_PX / reader.step, out)

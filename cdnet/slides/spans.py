@@ -1,9 +1,12 @@
 """Which bytes of a TIFF slide a read will touch, so that a partial copy of the file can fetch only those."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import product
 
+from cdnet.geometry import TILE_PX
+from cdnet.slides.jobs import LevelRule, ReadJob
+from cdnet.slides.levels import PROBE_PX
 from cdnet.slides.readers.choose import best_level
 from cdnet.slides.slide import Box, Level, Slide
 
@@ -16,7 +19,22 @@ _MARGIN_PX = 8
 
 def spans_under(slide: Slide, step: float, boxes: Iterable[Box]) -> list[Span]:
     """Returns all that is read to decode these level-0 boxes, with pixels that are `step` level-0 pixels wide."""
-    level = best_level(slide, step)
+    return _spans_in(slide, best_level(slide, step), boxes)
+
+
+def job_spans(job: ReadJob) -> list[Span]:
+    """Opens a slide, and returns all that is read to choose the level for a job and to decode its tiles."""
+    rule = job.levels or LevelRule(job.size / TILE_PX, job.size / TILE_PX)
+    side = round(PROBE_PX * rule.step)
+    tiles = [Box(x, y, job.size, job.size) for x, y in job.xy.tolist()]
+    probes = [Box(x - side // 2, y - side // 2, side, side) for x, y in rule.probes]
+    with Slide(job.path) as slide:
+        first, last = (slide.levels.index(best_level(slide, step)) for step in (rule.trusted_step, rule.step))
+        levels = slide.levels[first : last + 1]
+        return [span for level in levels for span in _spans_in(slide, level, tiles + probes)]
+
+
+def _spans_in(slide: Slide, level: Level, boxes: Iterable[Box]) -> list[Span]:
     stored = level.stored
     if not stored:
         return [(0, 2**62)]  # Only the format's own library knows where the tiles are.
@@ -35,12 +53,6 @@ def spans_under(slide: Slide, step: float, boxes: Iterable[Box]) -> list[Span]:
     for smaller, gap in product(slide.levels[slide.levels.index(level) + 1 :], gaps):
         spans += _spans(smaller, _cells(smaller, gap, _MARGIN_PX))
     return spans
-
-
-def square_spans(path: str, corners: Iterable[Sequence[int]], size: int, step: float) -> list[Span]:
-    """Opens a slide, and returns `spans_under` the squares of `size` level-0 pixels at these corners."""
-    with Slide(path) as slide:
-        return spans_under(slide, step, [Box(x, y, size, size) for x, y in corners])
 
 
 def _area_of(level: Level, row: int, column: int) -> Box:

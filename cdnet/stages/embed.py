@@ -10,11 +10,11 @@ import numpy as np
 
 from cdnet.artifacts import encoders, packs, tile_index
 from cdnet.artifacts.encoders import StoredEncoder
-from cdnet.artifacts.grids import row_layouts
-from cdnet.config.layout import PatchLayout, smallest_tile, tile_spec
+from cdnet.artifacts.workloads import Network, networks_of
+from cdnet.config.layout import smallest_tile, tile_spec
 from cdnet.config.tiling import TilingSettings
-from cdnet.geometry import IMAGE_PX, TileSpec
-from cdnet.graph.costs import READ_CORE_SECONDS, START_SECONDS, Cost, Forecast
+from cdnet.geometry import TileSpec
+from cdnet.graph.costs import START_SECONDS, Cost, Forecast
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.results import TaskResult, tally
 from cdnet.graph.run import Run
@@ -22,19 +22,24 @@ from cdnet.graph.stage import Folder, ShardedStage
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.parallel import map_concurrently
 from cdnet.slide_io import devices
-from cdnet.slide_io.reading import ReadOrder, read_into
+from cdnet.slide_io.read_time import reading_core_seconds
+from cdnet.slide_io.reading import ReadOrder, peak_scratch_bytes, read_into
 from cdnet.slides.placement import Placement, TooManyPatches
 from cdnet.stages import fuse, pretrain, resolve_encoder
 from cdnet.store.keys import digest
 from cdnet.store.outputs import Output
+from cdnet.store.uris import is_bucket
 
 VERSION = 4
 FILE = "features.parquet"
 
-# These are rough figures for one image of 224 px or one vector, on an H100 or a recent x86 core.
-_GPU_SECONDS = 1 / 8000
-_CORE_SECONDS = {"tiny": 0.02, "small": 0.15, "medium": 0.24}
-_VECTOR_BYTES = 1.6e3
+_PATCH_CORE_SECONDS = 0.5e-3
+"""The time to cut out a patch, and to measure its focus and colour."""
+_LIBRARY_SECONDS = 4.0
+"""The time that timm or transformers takes to load."""
+_WEIGHT_SECONDS = 4e-8
+"""The time to read, check and prepare one weight."""
+_NUMBER_BYTES = 4
 
 
 class EmbedJob(NamedTuple):
@@ -45,12 +50,19 @@ class EmbedJob(NamedTuple):
 class RowForecast(NamedTuple):
     """What is left to do for one encoder."""
 
-    networks: list[PatchLayout]
+    networks: list[Network]
     spec: TileSpec
     missing: list[TiledSlide]
 
+    @property
+    def width(self) -> int:
+        return sum(network.work.width for network in self.networks)
+
     def n_patches(self, slides: Sequence[TiledSlide]) -> int:
         return sum(tiled.n_patches(self.spec) for tiled in slides)
+
+    def feature_bytes(self, slides: Sequence[TiledSlide]) -> int:
+        return self.n_patches(slides) * self.width * _NUMBER_BYTES
 
 
 class EmbedStage(ShardedStage):
@@ -75,21 +87,22 @@ class EmbedStage(ShardedStage):
     def estimate(self, run: Run, forecast: Forecast) -> Cost:
         rows = forecast_rows(run, forecast.slides)
         files = sum(len(row.missing) for row in rows)
-        work = tally(files, len(rows) * len(forecast.slides) - files)
+        work = tally(files, len(run.plan.encoder_rows) * len(forecast.slides) - files)
         if not files:
             return Cost(work)
-        images = vectors = 0.0
-        for row in rows:
-            for network in row.networks:
-                patches = row.n_patches(row.missing)
-                span = network.span(row.spec, run.settings.tiling.patch_px)
-                images += patches / span**2 * (network.input_px / IMAGE_PX) ** 2
-                vectors += patches * (2 if network.regions > 1 else 1)  # Such a vector is twice as wide.
-        reads = list({tiled.slide_id: tiled for row in rows for tiled in row.missing}.values())
-        reading = sum(tiled.n_tiles for tiled in reads) * READ_CORE_SECONDS / forecast.cores
-        per_image = _GPU_SECONDS if forecast.gpus else _CORE_SECONDS[run.settings.pretrain.size] / forecast.cores
-        seconds = (reading + images * per_image) / run.plan.shards
-        return Cost(work, START_SECONDS + seconds, vectors * _VECTOR_BYTES, reads)
+        networks = {network for row in rows for network in row.networks}
+        weights = sum(network.work.weights for network in networks)
+        start = START_SECONDS + weights * _WEIGHT_SECONDS
+        if any(network.layout.is_published for network in networks):
+            start += _LIBRARY_SECONDS
+        seconds = start + _working_seconds(run, forecast, rows) / run.plan.shards
+
+        reads = _slides_to_read(rows)
+        largest = max(sum(row.feature_bytes([tiled]) for row in rows) for tiled in reads)
+        scratch = peak_scratch_bytes(run, reads, largest)
+        if is_bucket(run.plan.store):
+            scratch += weights * _NUMBER_BYTES
+        return Cost(work, seconds, sum(row.feature_bytes(row.missing) for row in rows), scratch, reads)
 
     def keys(self, run: Run, encoders: Collection[str]) -> set[str]:
         """Which encoder a run will use may be unknown yet, so this names the features of all of them."""
@@ -122,7 +135,7 @@ def encoders_of(run: Run) -> list[StoredEncoder]:
 
 
 def forecast_rows(run: Run, slides: Sequence[TiledSlide]) -> list[RowForecast]:
-    """Returns what is left for each encoder. One that is yet to be trained, fetched or joined needs every slide."""
+    """Returns each encoder that has slides left. One that is yet to be trained, fetched or joined needs them all."""
     to_train = run.plan.pretrainings
     trained = {name: output.uri() for name, output in packs.trained_encoders(run, slides).items() if output}
     rows = []
@@ -131,9 +144,33 @@ def forecast_rows(run: Run, slides: Sequence[TiledSlide]) -> list[RowForecast]:
         encoder = encoders.find(run, encoders.row_name(parts, trained)) if can_exist else None
         outputs = find_all(run, slides, encoder) if encoder else [None] * len(slides)
         missing = [tiled for tiled, output in zip(slides, outputs, strict=True) if not output]
-        networks = row_layouts(run, parts)
-        rows.append(RowForecast(networks, tile_spec(networks, run.settings.tiling), missing))
+        if missing:
+            networks = [network for part in parts for network in networks_of(run, part)]
+            spec = tile_spec([network.layout for network in networks], run.settings.tiling)
+            rows.append(RowForecast(networks, spec, missing))
     return rows
+
+
+def _working_seconds(run: Run, forecast: Forecast, rows: Sequence[RowForecast]) -> float:
+    """Returns the time that one task would take. Encoders with the same tiles share a read, and their networks."""
+    seconds = 0.0
+    for read in dict.fromkeys(row.spec.without_patches() for row in rows):
+        sharing = [row for row in rows if row.spec.without_patches() == read]
+        core_seconds = reading_core_seconds(run, _slides_to_read(sharing), read)
+        images: dict[Network, float] = {}
+        for row in sharing:
+            patches = row.n_patches(row.missing)
+            core_seconds += 0 if forecast.gpus else patches * _PATCH_CORE_SECONDS
+            for network in row.networks:
+                span = network.layout.span(row.spec, run.settings.tiling.patch_px)
+                images[network] = max(images.get(network, 0), patches / span**2)
+        seconds += core_seconds / forecast.cores
+        seconds += sum(count * forecast.network_seconds(network.work) for network, count in images.items())
+    return seconds
+
+
+def _slides_to_read(rows: Sequence[RowForecast]) -> list[TiledSlide]:
+    return list({tiled.slide_id: tiled for row in rows for tiled in row.missing}.values())
 
 
 def _jobs(run: Run, slides: Sequence[PlannedSlide]) -> list[EmbedJob]:

@@ -18,14 +18,16 @@ from cdnet.artifacts.run_features import features_of, open_bags, origin_of
 from cdnet.artifacts.slide_bags import bag_of_each, case_of_bag, colour_of_bag, covariates_of_bag, group_slides
 from cdnet.cohort.splits import Case, Scheme
 from cdnet.errors import Refusal
-from cdnet.graph.costs import START_SECONDS, Cost, Forecast
+from cdnet.graph.costs import START_SECONDS, Cost, Forecast, total
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.results import TaskResult, tally_one
 from cdnet.graph.run import Run
 from cdnet.graph.stage import Folder, Stage
+from cdnet.mil.cost import CohortSize, core_seconds, scratch_bytes
 from cdnet.mil.covariates import covariates_of
 from cdnet.stages import embed
 from cdnet.store.keys import digest, file_digest
+from cdnet.store.uris import is_bucket
 from cdnet.tasks import TASKS, task_for
 
 VERSION = 8
@@ -37,8 +39,8 @@ _FILES = {
     "model": MODEL,
 }
 _KEPT_WITH_THE_MODEL = {"time_column", "event_column", "event_values", "missing_labels", "merge_labels", "drop_labels"}
-_STEP_SECONDS = 1.5e-3
-_PATCH_CORE_SECONDS = 5e-6
+_USEFUL_CORES = 2
+"""The trainer gains little from more."""
 
 
 class Evaluated(TypedDict):
@@ -72,24 +74,35 @@ class EvaluateStage(Stage[Evaluated]):
 
     def estimate(self, run: Run, forecast: Forecast) -> Cost | None:
         """Counts a training for each encoder that has new features. It refuses a split that has lost too much."""
+        if run.plan.features:
+            return _cost(run, forecast, _size_of_features(run)) if self.needs_worker(run) else None
         assert run.plan.scheme
         cases = [tiled.slide.case for tiled in forecast.slides if tiled.slide.case]
         TASKS[run.settings.task.kind].check_split(cases, run.plan.scheme)
-        if not forecast.costs["embed"].seconds:
-            return None
-        mil = run.settings.mil
-        classifiers = mil.folds * mil.seeds * (run.settings.split.outer_folds or 1)
-        seconds = 0.0
-        for row in embed.forecast_rows(run, forecast.slides):
-            if row.missing:
-                epoch = len(forecast.slides) * _STEP_SECONDS
-                if not forecast.gpus:
-                    epoch += classifiers * row.n_patches(forecast.slides) * _PATCH_CORE_SECONDS / forecast.cores
-                seconds += START_SECONDS + mil.epochs * epoch
-        return Cost(seconds=seconds)
+        rows = embed.forecast_rows(run, forecast.slides) if forecast.costs["embed"].seconds else []
+        sizes = [CohortSize(len(forecast.slides), row.n_patches(forecast.slides), row.width) for row in rows]
+        return total([_cost(run, forecast, size) for size in sizes]) if sizes else None
 
 
 STAGE = EvaluateStage()
+
+
+def _cost(run: Run, forecast: Forecast, size: CohortSize) -> Cost:
+    sites = {slide.case.site for slide in run.plan.slides if slide.case and slide.case.site}
+    seconds = core_seconds(
+        size, run.settings.mil, run.settings.split.outer_folds or 1, len(sites) > 1, forecast.gpus > 0
+    )
+    scratch = scratch_bytes(size) if is_bucket(run.plan.store) else 0
+    if is_bucket(run.plan.features or run.plan.store) and not (run.plan.features and not features_of(run).members):
+        scratch = 4 * size.patches * size.width  # The files are fetched first. Other tools' may be smaller than this.
+    return Cost(seconds=START_SECONDS + seconds / min(forecast.cores, _USEFUL_CORES), scratch_bytes=scratch)
+
+
+def _size_of_features(run: Run) -> CohortSize:
+    listed = features_of(run).bags
+    bags = [listed[slide.slide_id] for slide in run.plan.slides if slide.case and slide.slide_id in listed]
+    _, rows = next(bags[0].read(bags[0].file))
+    return CohortSize(len(bags), sum(bag.rows for bag in bags), rows.shape[1])
 
 
 def _inputs(run: Run) -> tuple[list[PlannedSlide], Lineage, str]:

@@ -14,6 +14,7 @@ from cdnet.artifacts.imported_maps import ImportedMaps
 from cdnet.artifacts.maps import Maps, SlideView, slide_rows
 from cdnet.artifacts.run_features import features_of
 from cdnet.errors import Corrupt, Refusal, Unwritable
+from cdnet.graph.costs import Cost, Forecast
 from cdnet.graph.failures import warn_of_slides
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.results import TaskResult, tally
@@ -26,10 +27,10 @@ from cdnet.slide_io import inventory
 from cdnet.slide_io.ranged import SlideCopy
 from cdnet.slide_io.slide_cache import SlideCache
 from cdnet.slides.workers import TaskFailed, Workers
-from cdnet.stages import predict
+from cdnet.stages import embed, predict
 from cdnet.store import tables
 from cdnet.store.keys import digest, file_digest
-from cdnet.store.uris import is_file, local_path
+from cdnet.store.uris import is_bucket, is_file, local_path
 from cdnet.wording import examples
 
 VERSION = 5
@@ -93,6 +94,13 @@ class HeatmapStage(Stage[Heatmaps]):
         warn_of_slides(run, problems, "has no heat map", table=None)
         work = tally(len(drawn), len(cached), failed=len(problems))
         return TaskResult(work=work, results=Heatmaps(heatmaps=dict(sorted((cached | drawn).items()))))
+
+    def estimate(self, run: Run, forecast: Forecast) -> Cost | None:
+        """Counts only the disk. This task keeps a copy of each feature file that it fetches."""
+        if run.plan.features or not (run.settings.predict.heatmaps and is_bucket(run.plan.store)):
+            return None
+        rows = embed.forecast_rows(run, forecast.slides)
+        return Cost(scratch_bytes=sum(row.feature_bytes(row.missing) for row in rows))
 
 
 STAGE = HeatmapStage()

@@ -9,17 +9,20 @@ import numpy as np
 from cdnet import compute
 from cdnet.artifacts import packs, tile_index
 from cdnet.config.pretrain import PretrainSettings
-from cdnet.graph.costs import READ_CORE_SECONDS, START_SECONDS, Cost, Forecast
+from cdnet.geometry import TileSpec
+from cdnet.graph.costs import START_SECONDS, Cost, Forecast
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.results import TaskResult, tally
 from cdnet.graph.run import Run
 from cdnet.graph.stage import Folder, ShardedStage
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.parallel import map_concurrently
-from cdnet.slide_io.reading import ReadOrder, read_into
+from cdnet.slide_io.read_time import reading_core_seconds
+from cdnet.slide_io.reading import ReadOrder, peak_scratch_bytes, read_into
 
 _BATCH_SIZE = 16
 _TILE_BYTES = 260e3
+_ENCODE_CORE_SECONDS = 0.005
 
 
 class PackStage(ShardedStage):
@@ -52,9 +55,11 @@ class PackStage(ShardedStage):
         work = tally(len(missing), len(packs.training_slides(forecast.slides)) - len(missing))
         if not missing:
             return Cost(work)
-        n_tiles = sum(packs.n_tiles(run.settings.pretrain, tiled) for tiled in missing)
-        seconds = n_tiles * READ_CORE_SECONDS / forecast.cores / run.plan.shards
-        return Cost(work, START_SECONDS + seconds, n_tiles * _TILE_BYTES, missing)
+        sizes = [packs.n_tiles(run.settings.pretrain, tiled) for tiled in missing]
+        per_tile = reading_core_seconds(run, missing, TileSpec()) / sum(tiled.n_tiles for tiled in missing)
+        seconds = sum(sizes) * (per_tile + _ENCODE_CORE_SECONDS) / forecast.cores / run.plan.shards
+        scratch = peak_scratch_bytes(run, missing, max(sizes) * _TILE_BYTES)
+        return Cost(work, START_SECONDS + seconds, sum(sizes) * _TILE_BYTES, scratch, missing)
 
     def keys(self, run: Run, encoders: Collection[str]) -> set[str]:
         if run.recorded("pretrain"):

@@ -13,6 +13,7 @@ from cdnet.graph.stage import Folder, ShardedStage
 from cdnet.graph.tiled_slide import TiledSlide
 from cdnet.parallel import map_ahead, thread_pool, usable_cores
 from cdnet.slide_io.ranged import index_remote
+from cdnet.slide_io.read_time import sample_of
 from cdnet.slide_io.slide_cache import CHANGED, SlideCache, is_unchanged
 from cdnet.slides.jobs import IndexJob, TileIndex
 from cdnet.store import uris
@@ -58,11 +59,14 @@ STAGE = TileStage()
 def tile_in_memory(run: Run) -> tuple[list[TiledSlide], dict[str, str]]:
     """Returns the tiled slides, and why the others failed. It stores nothing."""
     tiled = tile_index.stored(run, run.plan.slides)
+    missing = tile_index.missing(run, run.plan.slides)
+    to_time = sample_of([slide.slide_id for slide in missing if slide.wanted])
 
     def keep(slide: PlannedSlide, index: TileIndex) -> None:
-        tiled.append(TiledSlide(slide, tile_index.facts_of(index), apply_icc=run.settings.tiling.apply_icc))
+        unstored = index if slide.slide_id in to_time else None
+        tiled.append(TiledSlide(slide, tile_index.facts_of(index), None, run.settings.tiling.apply_icc, unstored))
 
-    failures = _index_slides(run, tile_index.missing(run, run.plan.slides), keep)
+    failures = _index_slides(run, missing, keep)
     return sorted(tiled, key=lambda found: found.slide_id), failures
 
 

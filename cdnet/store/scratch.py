@@ -2,6 +2,7 @@
 
 import atexit
 import fcntl
+import math
 import os
 import shutil
 import tempfile
@@ -11,9 +12,12 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from cdnet.errors import Unwritable
+from cdnet.errors import Refusal, Unwritable
 from cdnet.store.full_disk import naming_full_disk
 
+SCRATCH_VARIABLE = "CDNET_SCRATCH_GB"
+"""A pod is told its --scratch-gb here, since it sees all of its node's disk as free."""
+_HEADROOM = 1.2
 _SCRATCH_PREFIX = "cdnet-scratch-"
 _DRAFT_PREFIX = ".cdnet-draft-"
 _creating = threading.Lock()
@@ -37,7 +41,27 @@ def write_at(path: Path, start: int, data: bytes) -> None:
         file.write(data)
 
 
+def scratch_limit() -> float:
+    """Returns how many bytes a task may keep under $TMPDIR."""
+    text = os.environ.get(SCRATCH_VARIABLE) or "inf"
+    with suppress(ValueError):
+        if float(text) > 0:
+            return float(text) * 1e9
+    raise Refusal(f"{SCRATCH_VARIABLE} must be a number of GB above 0, not {text!r}.")
+
+
+def require_within_scratch_limit(size: float, what: str) -> None:
+    limit = scratch_limit()
+    if size > limit:
+        raise Unwritable(
+            f"{what} needs {size / 1e9:,.1f} GB of a task's local disk, and the limit is {limit / 1e9:g} GB, beyond "
+            f"which Kubernetes evicts a pod. Raise --scratch-gb to {math.ceil(_HEADROOM * size / 1e9)} or more. "
+            f"Outside a pipeline, the limit is {SCRATCH_VARIABLE}."
+        )
+
+
 def require_scratch_space(size: int, what: str) -> None:
+    require_within_scratch_limit(size, f"A local copy of {what}")
     folder = scratch_folder()
     free = shutil.disk_usage(folder).free
     if size > free:

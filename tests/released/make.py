@@ -21,13 +21,13 @@ from typer.testing import CliRunner
 from cdnet.checkpoints import Checkpoints
 from cdnet.cli.main import app
 from cdnet.cluster.schedules import Choices
+from cdnet.config.pretrain import TRANSFORMER_SIZES
 from cdnet.mil import classifier_file
 from cdnet.mil.ensemble import Ensemble
 from cdnet.mil.linear import Linear
 from cdnet.mil.networks import NETWORKS
 from cdnet.mil.stack import Stack
 from cdnet.mil.standardisation import Standardisation
-from cdnet.models.description import TRANSFORMER_SIZES
 
 SIZE = {"width": 6, "heads": 1, "depth": 1}
 """In place of the tiny network's, so that the sample is small."""

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from cdnet.models.description import TRANSFORMER_SIZES
+from cdnet.config.pretrain import TRANSFORMER_SIZES
 from tests.released.make import COHORT, FINISHED, LABELS, POOLING, SIZE, STUDY, cdnet
 from tests.support import computed, rows
 

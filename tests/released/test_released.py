@@ -11,10 +11,10 @@ import pytest
 import cdnet as library
 from cdnet.checkpoints import Checkpoints
 from cdnet.cluster.schedules import Choices
+from cdnet.config.pretrain import TRANSFORMER_SIZES
 from cdnet.exchange.layouts import origin
 from cdnet.mil import classifier_file
 from cdnet.mil.reference import Reference
-from cdnet.models.description import TRANSFORMER_SIZES
 from cdnet.pretrain.packs import Packs
 from cdnet.slides.mask import SlideMask
 from cdnet.store.tables import read_table
