@@ -2,14 +2,14 @@
 
 import json
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from cdnet.artifacts import encoders
 from cdnet.artifacts.grids import row_layouts
 from cdnet.config.encoders import parse_frozen
 from cdnet.config.layout import PatchLayout
 from cdnet.config.pretrain import PretrainSettings
-from cdnet.config.workload import VitShape, Workload
+from cdnet.config.workload import Network, VitShape, Workload
 from cdnet.errors import Refusal
 from cdnet.graph.run import Run
 
@@ -17,13 +17,6 @@ _VIT_LARGE = VitShape(1024, 24)
 _RESNET_18 = Workload(multiply_adds=1.8e9, activations=2.5e6, weights=11e6, width=512)
 _DETAIL_ACTIVATIONS = 5e6
 """A block of CD-Net's or TNT's detail stream has little arithmetic, and takes as long as this many activations."""
-
-
-class Network(NamedTuple):
-    name: str
-    """The encoders of a study that have this name in common run the network once."""
-    layout: PatchLayout
-    work: Workload
 
 
 def networks_of(run: Run, part: str) -> list[Network]:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from cdnet.config.layout import PatchLayout
 from cdnet.geometry import IMAGE_PX
 
 
@@ -13,6 +14,13 @@ class Workload(NamedTuple):
     width: int
     """The length of a vector of features."""
     input_px: int = IMAGE_PX
+
+
+class Network(NamedTuple):
+    name: str
+    """The encoders of a study that have this name in common run the network once."""
+    layout: PatchLayout
+    work: Workload
 
 
 class VitShape(NamedTuple):

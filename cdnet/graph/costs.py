@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cdnet.config.workload import Workload
+from cdnet.config.workload import Network, Workload
 from cdnet.graph.plan import Plan
 from cdnet.graph.results import Work
 from cdnet.graph.tiled_slide import TiledSlide
@@ -58,6 +58,8 @@ class Forecast:
     costs: dict[str, Cost] = field(default_factory=dict)
     """The costs of the earlier stages."""
     cores: int = field(default_factory=worker_cores)
+    networks: dict[str, list[Network]] = field(default_factory=dict)
+    """The networks that have been counted so far, by their encoder's name."""
 
     @cached_property
     def gpus(self) -> int:

@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,6 @@ def fetch(spec: FrozenSpec, timm_input_px: int | None = None) -> tuple[EncoderPa
         return _from_timm(spec, place, config, timm_input_px)
 
 
-@cache
 def count(spec: FrozenSpec) -> Workload:
     """Counts the work of a model that has no short name. Only its configuration is fetched."""
     with _explaining_failures(spec):

@@ -10,9 +10,10 @@ import numpy as np
 
 from cdnet.artifacts import encoders, packs, tile_index
 from cdnet.artifacts.encoders import StoredEncoder
-from cdnet.artifacts.workloads import Network, networks_of
+from cdnet.artifacts.workloads import networks_of
 from cdnet.config.layout import smallest_tile, tile_spec
 from cdnet.config.tiling import TilingSettings
+from cdnet.config.workload import Network
 from cdnet.geometry import TileSpec
 from cdnet.graph.costs import START_SECONDS, Cost, Forecast
 from cdnet.graph.plan import PlannedSlide
@@ -39,7 +40,7 @@ _LIBRARY_SECONDS = 4.0
 """The time that timm or transformers takes to load."""
 _WEIGHT_SECONDS = 4e-8
 """The time to read, check and prepare one weight."""
-_NUMBER_BYTES = 4
+NUMBER_BYTES = 4
 
 
 class EmbedJob(NamedTuple):
@@ -62,7 +63,7 @@ class RowForecast(NamedTuple):
         return sum(tiled.n_patches(self.spec) for tiled in slides)
 
     def feature_bytes(self, slides: Sequence[TiledSlide]) -> int:
-        return self.n_patches(slides) * self.width * _NUMBER_BYTES
+        return self.n_patches(slides) * self.width * NUMBER_BYTES
 
 
 class EmbedStage(ShardedStage):
@@ -85,7 +86,7 @@ class EmbedStage(ShardedStage):
         return TaskResult(work=tally(computed, cached, failed=len(failures)), failures=failures)
 
     def estimate(self, run: Run, forecast: Forecast) -> Cost:
-        rows = forecast_rows(run, forecast.slides)
+        rows = forecast_rows(run, forecast)
         files = sum(len(row.missing) for row in rows)
         work = tally(files, len(run.plan.encoder_rows) * len(forecast.slides) - files)
         if not files:
@@ -101,7 +102,7 @@ class EmbedStage(ShardedStage):
         largest = max(sum(row.feature_bytes([tiled]) for row in rows) for tiled in reads)
         scratch = peak_scratch_bytes(run, reads, largest)
         if is_bucket(run.plan.store):
-            scratch += weights * _NUMBER_BYTES
+            scratch += weights * NUMBER_BYTES
         return Cost(work, seconds, sum(row.feature_bytes(row.missing) for row in rows), scratch, reads)
 
     def keys(self, run: Run, encoders: Collection[str]) -> set[str]:
@@ -134,8 +135,9 @@ def encoders_of(run: Run) -> list[StoredEncoder]:
     return [StoredEncoder(**fields) for fields in last.output(run)["encoders"]]
 
 
-def forecast_rows(run: Run, slides: Sequence[TiledSlide]) -> list[RowForecast]:
+def forecast_rows(run: Run, forecast: Forecast) -> list[RowForecast]:
     """Returns each encoder that has slides left. One that is yet to be trained, fetched or joined needs them all."""
+    slides = forecast.slides
     to_train = run.plan.pretrainings
     trained = {name: output.uri() for name, output in packs.trained_encoders(run, slides).items() if output}
     rows = []
@@ -145,7 +147,8 @@ def forecast_rows(run: Run, slides: Sequence[TiledSlide]) -> list[RowForecast]:
         outputs = find_all(run, slides, encoder) if encoder else [None] * len(slides)
         missing = [tiled for tiled, output in zip(slides, outputs, strict=True) if not output]
         if missing:
-            networks = [network for part in parts for network in networks_of(run, part)]
+            forecast.networks.update({part: networks_of(run, part) for part in parts if part not in forecast.networks})
+            networks = [network for part in parts for network in forecast.networks[part]]
             spec = tile_spec([network.layout for network in networks], run.settings.tiling)
             rows.append(RowForecast(networks, spec, missing))
     return rows

@@ -1,5 +1,6 @@
 """Trains the slide classifiers, scores the test slides once, and stores the model."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,7 @@ from cdnet.mil.cost import CohortSize, core_seconds, scratch_bytes
 from cdnet.mil.covariates import covariates_of
 from cdnet.stages import embed
 from cdnet.store.keys import digest, file_digest
+from cdnet.store.scratch import require_within_scratch_limit, scratch_limit
 from cdnet.store.uris import is_bucket
 from cdnet.tasks import TASKS, task_for
 
@@ -59,6 +61,8 @@ class EvaluateStage(Stage[Evaluated]):
     unit = "epochs"
 
     def run(self, run: Run) -> TaskResult:
+        if run.plan.features and scratch_limit() < math.inf and self.needs_worker(run):  # No survey has checked this.
+            require_within_scratch_limit(_scratch(run, _size_of_features(run)), "The stage `evaluate`")
         slides, lineage, key = _inputs(run)
         checkpoints = f"checkpoints/{key}"
         with compute.recording() as used:
@@ -79,7 +83,7 @@ class EvaluateStage(Stage[Evaluated]):
         assert run.plan.scheme
         cases = [tiled.slide.case for tiled in forecast.slides if tiled.slide.case]
         TASKS[run.settings.task.kind].check_split(cases, run.plan.scheme)
-        rows = embed.forecast_rows(run, forecast.slides) if forecast.costs["embed"].seconds else []
+        rows = embed.forecast_rows(run, forecast) if forecast.costs["embed"].seconds else []
         sizes = [CohortSize(len(forecast.slides), row.n_patches(forecast.slides), row.width) for row in rows]
         return total([_cost(run, forecast, size) for size in sizes]) if sizes else None
 
@@ -89,13 +93,17 @@ STAGE = EvaluateStage()
 
 def _cost(run: Run, forecast: Forecast, size: CohortSize) -> Cost:
     sites = {slide.case.site for slide in run.plan.slides if slide.case and slide.case.site}
-    seconds = core_seconds(
-        size, run.settings.mil, run.settings.split.outer_folds or 1, len(sites) > 1, forecast.gpus > 0
-    )
-    scratch = scratch_bytes(size) if is_bucket(run.plan.store) else 0
-    if is_bucket(run.plan.features or run.plan.store) and not (run.plan.features and not features_of(run).members):
-        scratch = 4 * size.patches * size.width  # The files are fetched first. Other tools' may be smaller than this.
-    return Cost(seconds=START_SECONDS + seconds / min(forecast.cores, _USEFUL_CORES), scratch_bytes=scratch)
+    outer_folds = run.settings.split.outer_folds or 1
+    seconds = core_seconds(size, run.settings.mil, outer_folds, has_sites=len(sites) > 1, on_gpu=forecast.gpus > 0)
+    return Cost(seconds=START_SECONDS + seconds / min(forecast.cores, _USEFUL_CORES), scratch_bytes=_scratch(run, size))
+
+
+def _scratch(run: Run, size: CohortSize) -> int:
+    """Returns the bytes that go under $TMPDIR. With a folder as the store, the trainer keeps its copy there."""
+    is_imported = run.plan.features and not features_of(run).members
+    if is_bucket(run.plan.features or run.plan.store) and not is_imported:
+        return size.patches * size.width * embed.NUMBER_BYTES  # The files are fetched first.
+    return scratch_bytes(size) if is_bucket(run.plan.store) else 0
 
 
 def _size_of_features(run: Run) -> CohortSize:

@@ -53,7 +53,8 @@ def test_the_compiled_pipeline(tmp_path):
     layout = json.loads(variables["pretrain"]["CDNET_TRAINJOB"])
     assert (layout["image"], layout["nodes"], layout["gpus"], layout["volume"]) == (IMAGE, 2, 4, "slides")
     settings = variables["cohort"]["CDNET_COMPILED_SETTINGS"].split()
-    assert settings == ["monitoring.pushgateway=http://gateway:9091", "storage.slide_cache_gb=35"]
+    assert settings == ["monitoring.pushgateway=http://gateway:9091"]
+    assert {variables[name]["CDNET_SCRATCH_GB"] for name in ("shard-list", "embed", "evaluate")} == {"70"}
     assert (variables["embed"]["A"], variables["embed"]["B"]) == ("1", "2")
     assert spec["root"]["dag"]["tasks"]["cohort"]["dependentTasks"] == ["check-image"]
     assert not any(gpus.get(name) for name in spec["root"]["dag"]["tasks"])  # only in loops, which may be empty
