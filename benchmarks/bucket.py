@@ -1,6 +1,6 @@
-"""The bytes that tiling fetches of each slide in a bucket, against the tests' emulator.
+"""The bytes that a command fetches of each slide in a bucket, against the tests' emulator.
 
-python -m benchmarks.bucket SLIDE...
+python -m benchmarks.bucket SLIDE... [--model MODEL]
 """
 
 import argparse
@@ -14,14 +14,20 @@ from tests.buckets import Service
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("slides", type=Path, nargs="+")
-    paths, service = parser.parse_args().slides, Service()
+    parser.add_argument("--model", help="After tiling, also predict with this model.")
+    options, service = parser.parse_args(), Service()
     root, environment = service.bucket(), os.environ | {"STORAGE_EMULATOR_HOST": service.url}
-    for path in paths:
-        uri = service.upload(path, f"{root}/slides/{path.name}")
+    uris = {path: service.upload(path, f"{root}/slides/{path.name}") for path in options.slides}
+    given = ["--slides", f"{root}/slides", "--store", f"{root}/store", "--set", "storage.slide_cache_gb=1e-6"]
+    for command in [["tile"], *([["predict", "--model", options.model]] if options.model else [])]:
         service.requests.clear()
-        measure.cdnet("tile", "--slides", uri, "--store", f"{root}/store", environment=environment)
-        size, fetched, requests = path.stat().st_size, service.downloaded(uri), [r.uri for r in service.requests]
-        print(f"{path.name}: {fetched:,} of {size:,} bytes ({fetched / size:.1%}), {requests.count(uri)} requests")
+        measure.cdnet(*command, *given, environment=environment)
+        for path, uri in uris.items():
+            size, fetched = path.stat().st_size, service.downloaded(uri)
+            requests = sum(request.uri == uri for request in service.requests)
+            print(
+                f"{command[0]} {path.name}: {fetched:,} of {size:,} bytes ({fetched / size:.1%}), {requests} requests"
+            )
 
 
 if __name__ == "__main__":
