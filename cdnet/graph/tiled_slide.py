@@ -56,7 +56,8 @@ class TiledSlide:
         if self.unstored and self.unstored.mask:
             return self.unstored.mask
         assert self.output
-        return SlideMask.load(self.output.path(MASK))
+        left, top, _, _ = self.facts["bounds"]
+        return SlideMask.load(self.output.path(MASK), (left, top))
 
     def placement(self, spec: TileSpec, tiling: TilingSettings) -> Placement:
         """Returns where a grid's tiles and kept patches lie. It may raise `TooManyPatches`."""
