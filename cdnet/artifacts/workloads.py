@@ -28,7 +28,7 @@ def networks_of(run: Run, part: str) -> list[Network]:
         for name in encoders.parts(part):
             if stored := encoders.find(run, name):
                 described = enumerate(encoders.described(stored.uri))
-                named += [(f"{stored.content}/{number}", _of_described(one)) for number, one in described]
+                named += [(f"{stored.content}/{number}", _of_described(run, one)) for number, one in described]
             else:
                 named.append((name, _of_unfetched(run, name)))
     pairs = zip(named, row_layouts(run, [part]), strict=True)
@@ -51,11 +51,16 @@ def _of_own(kind: str, width: int, depth: int) -> Workload:
     return work._replace(width=2 * width) if kind == "cdnet-regions" else work
 
 
-def _of_described(part: dict[str, Any]) -> Workload:
+def _of_described(run: Run, part: dict[str, Any]) -> Workload:
     architecture = part["architecture"]
-    if PatchLayout.of(part).is_published:
+    layout = PatchLayout.of(part)
+    if not layout.is_published:
+        return _of_own(architecture["kind"], architecture["width"], architecture["depth"])
+    try:
         return _counted(json.dumps(part))
-    return _of_own(architecture["kind"], architecture["width"], architecture["depth"])
+    except Exception:  # A model's code may need values where it gets only shapes, and that must not stop a run.
+        run.note(f"The work of {part['name']} cannot be counted, so this estimate is for a ViT-L in its place.")
+        return _VIT_LARGE.workload(layout.input_px)._replace(width=architecture["width"])
 
 
 @cache

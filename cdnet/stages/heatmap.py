@@ -99,7 +99,7 @@ class HeatmapStage(Stage[Heatmaps]):
         """Counts only the disk. This task keeps a copy of each feature file that it fetches."""
         if run.plan.features or not (run.settings.predict.heatmaps and is_bucket(run.plan.store)):
             return None
-        rows = embed.forecast_rows(run, forecast)
+        rows = embed.forecast_rows(run, forecast) if forecast.costs["embed"].seconds else []
         return Cost(scratch_bytes=sum(row.feature_bytes(row.missing) for row in rows))
 
 

@@ -110,6 +110,7 @@ def test_a_model_in_the_transformers_format(hub, tmp_path):
     save_encoder(frozen_encoder(parse_frozen(f"{folder}@5x")), tmp_path / "saved")
     wanted = model(context(tiles, (0.4, 0.5, 0.6), (0.2, 0.3, 0.4))).last_hidden_state[:, 0]
     assert relative_error(load_encoder(tmp_path / "saved").embed(tiles)[:, 0], wanted) < 1e-4
+    assert published.count(parse_frozen(f"{folder}@5x"))[-2:] == (32, 224)
 
     config.num_hidden_layers = 2
     config.save_pretrained(folder)

@@ -71,6 +71,7 @@ def assert_downloaded(cloud, uris, folder, times):
         assert cloud.downloaded(uri) < (times + 0.75) * size
 
 
+@pytest.mark.slow
 def test_a_prediction_downloads_each_slide_once_with_its_top_patches(cloud, plan, cohort, model, tmp_path):
     root = cloud.bucket()
     uris = [cloud.upload(cohort / f"slides/{number}.svs", f"{root}/{number}.svs") for number in range(2)]
@@ -117,6 +118,7 @@ def test_top_patches_by_ranges_are_those_on_disk(gcs, plan, cohort, tmp_path, is
                 views.append(SlideView.read(copy, patches, 3, workers, "auto"))
     local, fetched = views
     assert whole_downloads(gcs, uri, path.stat().st_size) == is_damaged
+    assert is_damaged or gcs.downloaded(uri) < path.stat().st_size / 2
     assert np.array_equal(local.overview, fetched.overview)
     assert local.top.keys() == fetched.top.keys() == {0, 1, 2}
     assert all(np.array_equal(local.top[row], fetched.top[row]) for row in local.top)
