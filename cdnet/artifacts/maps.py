@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -60,11 +60,11 @@ class SlideView:
     @classmethod
     def read(
         cls, copy: SlideCopy, patches: PatchMap, most: int, workers: Workers, reader: str, apply_icc: bool = False
-    ) -> Self:
+    ) -> "SlideView":
         """Fetches and reads the overview and up to `most` top patches, or raises `TaskFailed`."""
         from cdnet.slides.thumbnail import read_thumbnails, thumbnail_spans
 
-        def read() -> Self:
+        def read() -> "SlideView":
             seen = workers.call(read_thumbnails, copy.path, corners, patches.size, reader, apply_icc, copy.is_partial)
             return cls(patches, seen.bounds, seen.overview, seen.squares)
 

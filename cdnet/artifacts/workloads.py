@@ -69,7 +69,7 @@ def _counted(part_as_json: str) -> Workload:
     from cdnet.models.description import EncoderPart
 
     part = EncoderPart.model_validate_json(part_as_json)
-    return count_work(lambda: part.build().model, part.preprocessing.input_px)
+    return count_work(lambda: part.build().get_submodule("model"), part.preprocessing.input_px)
 
 
 def _of_unfetched(run: Run, name: str) -> Workload:

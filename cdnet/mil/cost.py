@@ -15,6 +15,7 @@ _PATCH_SECONDS = {
 """A core's time for one patch of `_WIDTH` features, forward only."""
 _LOADING_SECONDS = 50e-6
 _STEP_SECONDS = 3e-4
+_START_SECONDS = 20
 
 
 class CohortSize(NamedTuple):
@@ -38,7 +39,7 @@ def core_seconds(size: CohortSize, mil: MilSettings, outer_folds: int, has_sites
     per_patch = 0 if on_gpu else _PATCH_SECONDS.get(mil.classifier, 0) * size.width / _WIDTH
     loading = bag * _LOADING_SECONDS * size.width / _WIDTH
     training = mil.epochs * trained * (2.6 * in_a_step * per_patch + _STEP_SECONDS)
-    return size.slides * (loading + networks * (training + scored * bag * per_patch))
+    return _START_SECONDS + size.slides * (loading + networks * (training + scored * bag * per_patch))
 
 
 def scratch_bytes(size: CohortSize) -> int:

@@ -19,7 +19,7 @@ from cdnet.artifacts.run_features import features_of, open_bags, origin_of
 from cdnet.artifacts.slide_bags import Group, bag_of_each, case_of_bag, colour_of_bag, covariates_of_bag, group_slides
 from cdnet.cohort.splits import Case, Scheme
 from cdnet.errors import Refusal
-from cdnet.graph.costs import START_SECONDS, Cost, Forecast, total
+from cdnet.graph.costs import Cost, Forecast, total
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.results import TaskResult, tally_one
 from cdnet.graph.run import Run
@@ -96,7 +96,7 @@ def _cost(run: Run, forecast: Forecast, size: CohortSize) -> Cost:
     sites = {slide.case.site for slide in run.plan.slides if slide.case and slide.case.site}
     outer_folds = run.settings.split.outer_folds or 1
     seconds = core_seconds(size, run.settings.mil, outer_folds, has_sites=len(sites) > 1, on_gpu=forecast.gpus > 0)
-    return Cost(seconds=START_SECONDS + seconds / min(forecast.cores, _USEFUL_CORES), scratch_bytes=_scratch(run, size))
+    return Cost(seconds=seconds / min(forecast.cores, _USEFUL_CORES), scratch_bytes=_scratch(run, size))
 
 
 def _scratch(run: Run, size: CohortSize) -> int:
