@@ -15,7 +15,8 @@ from cdnet.slides.slide import Box, Slide
 from cdnet.slides.spans import Span, spans_under
 from cdnet.slides.tiles import TILE_SHAPE, TileReader
 
-_OVERVIEW_PX = 1280
+_OVERVIEW_PX = 2048
+"""The width of a journal's page, 17 cm, at 300 dots per inch."""
 
 
 @dataclass(frozen=True)
