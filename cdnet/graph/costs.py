@@ -1,6 +1,8 @@
 """The rough cost of a stage's work, and the facts that a stage has for estimating it."""
 
+import statistics
 import time
+import timeit
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -77,12 +79,13 @@ class Forecast:
 @cache
 def _core_multiply_adds() -> float:
     """Measures how many a core of this machine does in a second. That takes about a twentieth of a second."""
-    count, side = 64, 64  # BLAS multiplies matrices this small on one thread.
+    count, side = 16, 64  # BLAS multiplies matrices this small on one thread, and all of them fit in the core's cache.
     matrices = np.ones((count, side, side), np.float32)
     products = matrices.copy()
-    start = time.thread_time()
-    repeats = 0
-    while (seconds := time.thread_time() - start) < 0.05:
+
+    def multiply() -> None:
         np.matmul(matrices, matrices, out=products)
-        repeats += 1
+
+    repeats = 10
+    seconds = statistics.median(timeit.repeat(multiply, timer=time.thread_time, repeat=31, number=repeats))
     return repeats * count * side**3 / seconds
