@@ -1,5 +1,6 @@
 """Trains the slide classifiers, scores the test slides once, and stores the model."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -18,14 +19,17 @@ from cdnet.artifacts.run_features import features_of, open_bags, origin_of
 from cdnet.artifacts.slide_bags import Group, bag_of_each, case_of_bag, colour_of_bag, covariates_of_bag, group_slides
 from cdnet.cohort.splits import Case, Scheme
 from cdnet.errors import Refusal
-from cdnet.graph.costs import START_SECONDS, Cost, Forecast
+from cdnet.graph.costs import Cost, Forecast, total
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.results import TaskResult, tally_one
 from cdnet.graph.run import Run
 from cdnet.graph.stage import Folder, Stage
+from cdnet.mil.cost import CohortSize, core_seconds, scratch_bytes
 from cdnet.mil.covariates import covariates_of
 from cdnet.stages import embed
 from cdnet.store.keys import digest, file_digest
+from cdnet.store.scratch import require_within_scratch_limit, scratch_limit
+from cdnet.store.uris import is_bucket
 from cdnet.tasks import TASKS, task_for
 from cdnet.tasks.predictions import Predictions
 
@@ -38,8 +42,8 @@ _FILES = {
     "model": MODEL,
 }
 _KEPT_WITH_THE_MODEL = {"time_column", "event_column", "event_values", "missing_labels", "merge_labels", "drop_labels"}
-_STEP_SECONDS = 1.5e-3
-_PATCH_CORE_SECONDS = 5e-6
+_USEFUL_CORES = 2
+"""The trainer gains little from more."""
 
 
 class Evaluated(TypedDict):
@@ -58,6 +62,8 @@ class EvaluateStage(Stage[Evaluated]):
     unit = "epochs"
 
     def run(self, run: Run) -> TaskResult:
+        if run.plan.features and scratch_limit() < math.inf and self.needs_worker(run):  # No survey has checked this.
+            require_within_scratch_limit(_scratch(run, _size_of_features(run)), "The stage `evaluate`")
         slides, lineage, key = _inputs(run)
         checkpoints = f"checkpoints/{key}"
         with compute.recording() as used:
@@ -73,24 +79,39 @@ class EvaluateStage(Stage[Evaluated]):
 
     def estimate(self, run: Run, forecast: Forecast) -> Cost | None:
         """Counts a training for each encoder that has new features. It refuses a split that has lost too much."""
+        if run.plan.features:
+            return _cost(run, forecast, _size_of_features(run)) if self.needs_worker(run) else None
         assert run.plan.scheme
         cases = [tiled.slide.case for tiled in forecast.slides if tiled.slide.case]
         TASKS[run.settings.task.kind].check_split(cases, run.plan.scheme)
-        if not forecast.costs["embed"].seconds:
-            return None
-        mil = run.settings.mil
-        classifiers = mil.folds * mil.seeds * (run.settings.split.outer_folds or 1)
-        seconds = 0.0
-        for row in embed.forecast_rows(run, forecast.slides):
-            if row.missing:
-                epoch = len(forecast.slides) * _STEP_SECONDS
-                if not forecast.gpus:
-                    epoch += classifiers * row.n_patches(forecast.slides) * _PATCH_CORE_SECONDS / forecast.cores
-                seconds += START_SECONDS + mil.epochs * epoch
-        return Cost(seconds=seconds)
+        rows = embed.forecast_rows(run, forecast) if forecast.costs["embed"].seconds else []
+        sizes = [CohortSize(len(forecast.slides), row.n_patches(forecast.slides), row.width) for row in rows]
+        return total([_cost(run, forecast, size) for size in sizes]) if sizes else None
 
 
 STAGE = EvaluateStage()
+
+
+def _cost(run: Run, forecast: Forecast, size: CohortSize) -> Cost:
+    sites = {slide.case.site for slide in run.plan.slides if slide.case and slide.case.site}
+    outer_folds = run.settings.split.outer_folds or 1
+    seconds = core_seconds(size, run.settings.mil, outer_folds, has_sites=len(sites) > 1, on_gpu=forecast.gpus > 0)
+    return Cost(seconds=seconds / min(forecast.cores, _USEFUL_CORES), scratch_bytes=_scratch(run, size))
+
+
+def _scratch(run: Run, size: CohortSize) -> int:
+    """Returns the bytes that go under $TMPDIR. With a folder as the store, the trainer keeps its copy there."""
+    is_imported = run.plan.features and not features_of(run).members
+    if is_bucket(run.plan.features or run.plan.store) and not is_imported:
+        return size.patches * size.width * embed.NUMBER_BYTES  # The files are fetched first.
+    return scratch_bytes(size) if is_bucket(run.plan.store) else 0
+
+
+def _size_of_features(run: Run) -> CohortSize:
+    listed = features_of(run).bags
+    bags = [listed[slide.slide_id] for slide in run.plan.slides if slide.case and slide.slide_id in listed]
+    _, rows = next(bags[0].read(bags[0].file))
+    return CohortSize(len(bags), sum(bag.rows for bag in bags), rows.shape[1])
 
 
 def _inputs(run: Run) -> tuple[list[PlannedSlide], Lineage, str]:

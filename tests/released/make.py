@@ -23,13 +23,13 @@ from typer.testing import CliRunner
 from cdnet.checkpoints import Checkpoints
 from cdnet.cli.main import app
 from cdnet.cluster.schedules import Choices
+from cdnet.config.pretrain import TRANSFORMER_SIZES
 from cdnet.mil import classifier_file
 from cdnet.mil.ensemble import Ensemble
 from cdnet.mil.linear import Linear
 from cdnet.mil.networks import NETWORKS
 from cdnet.mil.stack import Stack
 from cdnet.mil.standardisation import Standardisation
-from cdnet.models.description import TRANSFORMER_SIZES
 from cdnet.slides.strokes import Stroke
 from cdnet.store.edits import Edits, save_edits
 from cdnet.store.outputs import open_storage
