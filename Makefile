@@ -38,7 +38,7 @@ lint: .venv/installed-dev
 	touch $@
 
 # Real servers for the tests, which start them on loopback. They are only unpacked, so no service starts.
-servers: $(foreach name,kubernetes node prometheus seaweedfs,$(SERVERS)/$(name)/installed)
+servers: $(foreach name,kubernetes node prometheus seaweedfs slurm,$(SERVERS)/$(name)/installed)
 
 unpack = cd $(@D) && apt-get download -qq $(1) && for deb in *.deb; do dpkg --extract $$deb . && rm $$deb || exit 1; done
 
@@ -64,4 +64,10 @@ $(SERVERS)/prometheus/installed:
 $(SERVERS)/seaweedfs/installed:
 	rm -rf $(@D)
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --override-channels --channel conda-forge seaweedfs=4.18
+	touch $@
+
+# The libraries are those of Slurm's that a slim Debian lacks.
+$(SERVERS)/slurm/installed:
+	rm -rf $(@D) && mkdir -p $(@D)
+	$(call unpack,slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge libmunge2 libhwloc15 libnuma1)
 	touch $@

@@ -1,21 +1,15 @@
 """What every component does around its stage: it opens the plan, and reports through the task's log."""
 
-import os
-import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import quote, unquote
 
-from cdnet.errors import Refusal
-from cdnet.events import Event
 from cdnet.executors import remote
+from cdnet.executors.task_log import log_event, reporting
 from cdnet.graph.monitor import monitored
 from cdnet.graph.run import Run
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
-from cdnet.startup import collect_garbage_seldom
-from cdnet.store.copies import with_uris
 
 
 def start(request: Request) -> str:
@@ -58,30 +52,9 @@ def encode(uri: str) -> str:
     return quote(uri).replace("python3", "python%33")
 
 
-def log_event(event: Event) -> None:
-    os.write(sys.stdout.fileno(), f"{event.as_line()}\n".encode())
-
-
-@contextmanager
-def reporting() -> Iterator[None]:
-    """Logs warnings as events, and makes a refusal fail the task with its message and no traceback."""
-    collect_garbage_seldom()
-    warnings.showwarning = _log_warning
-    try:
-        yield
-    except (Refusal, OSError) as error:
-        log_event(Event("refusal", with_uris(str(error))))
-        raise SystemExit(1) from None
-
-
 @contextmanager
 def running(plan: str) -> Iterator[Run]:
     with reporting():
         run = Run.open(unquote(plan), log_event)
         with monitored(run):
             yield run
-
-
-def _log_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
-    if category is UserWarning:
-        log_event(Event("warning", str(message)))

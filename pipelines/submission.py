@@ -65,6 +65,8 @@ def parameters_of(
     pairs += options["pairs"] or ()
     settings = load_settings(preset, config, pairs)
     check_targets(settings)
+    if settings.slurm.partition:
+        raise Refusal("This submits to Kubeflow, so leave out the slurm settings. For Slurm, use `cdnet run`.")
     varied = filter(str.strip, parameters.get("vary", "").splitlines())
     variants_of(varied, lambda more: load_settings(preset, config, [*pairs, *more]))  # This refuses a wrong value.
 

@@ -11,7 +11,10 @@ from pathlib import Path
 
 import pytest
 
-_FOLDERS = ("kubernetes/bin", "node/bin", "node/usr/bin", "node/lib/cni", "prometheus/usr/bin", "seaweedfs/bin")
+_FOLDERS = (
+    *("kubernetes/bin", "node/bin", "node/usr/bin", "node/lib/cni"),
+    *("prometheus/usr/bin", "seaweedfs/bin", "slurm/usr/sbin"),
+)
 
 
 def program(name):

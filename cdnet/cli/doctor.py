@@ -46,6 +46,8 @@ def doctor(
     }
     if slides:
         checks["slides"] = lambda: access.slides(slides, store, settings)
+    if settings.slurm.partition:
+        checks["slurm"] = lambda: access.slurm(settings)
     if namespace:
         checks["cluster"] = lambda: access.cluster(namespace, account)
     findings = []

@@ -19,6 +19,7 @@ from cdnet.config.pretrain import PRESETS as PRETRAINING
 from cdnet.config.pretrain import PretrainSettings
 from cdnet.config.retraining import RetrainingSettings
 from cdnet.config.section import Section
+from cdnet.config.slurm import SlurmSettings
 from cdnet.config.storage import StorageSettings
 from cdnet.config.task import TaskSettings
 from cdnet.config.tiling import ReadingSettings, TilingSettings
@@ -44,6 +45,7 @@ class Settings(Section):
     retrain: RetrainingSettings = RetrainingSettings()
     storage: StorageSettings = StorageSettings()
     monitoring: MonitoringSettings = MonitoringSettings()
+    slurm: SlurmSettings = SlurmSettings()
 
     @model_validator(mode="after")
     def _columns_fit_the_task(self) -> Self:

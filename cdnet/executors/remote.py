@@ -38,12 +38,17 @@ def list_tasks(run: Run, name: str) -> list[WorkerTask]:
     if name not in run.plan.stages:
         return []
     stage = load_stage(name)
+    is_sharded = isinstance(stage, ShardedStage)
+    return [WorkerTask(owner.uri, number if is_sharded else None) for owner, number in tasks_for_workers(run, stage)]
+
+
+def tasks_for_workers(run: Run, stage: Stage[Any]) -> list[tuple[Run, int]]:
+    """Returns the run and the number of each task that needs a worker. It stores the plans of the child runs."""
     tasks = []
-    for owner in runs_of_stage(run, name):
+    for owner in runs_of_stage(run, stage.name):
         if owner is not run:
             owner.save()
-        for number in stage.tasks_for_workers(owner):
-            tasks.append(WorkerTask(owner.uri, number if isinstance(stage, ShardedStage) else None))
+        tasks += [(owner, number) for number in stage.tasks_for_workers(owner)]
     return tasks
 
 

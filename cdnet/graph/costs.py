@@ -33,7 +33,11 @@ class Forecast:
     """The slides that are wanted and have tiles."""
     costs: dict[str, Cost] = field(default_factory=dict)
     """The costs of the earlier stages."""
-    cores: int = field(default_factory=worker_cores)
+
+    @cached_property
+    def cores(self) -> int:
+        slurm = self.plan.settings.slurm
+        return slurm.cores if slurm.partition else worker_cores()
 
     @cached_property
     def gpus(self) -> int:

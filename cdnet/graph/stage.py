@@ -52,6 +52,9 @@ class Stage(ABC, Generic[StageOutput]):
     def run(self, run: Run) -> TaskResult:
         """Finds the stage's outputs in the store, or computes them."""
 
+    def assist(self, run: Run) -> None:
+        """Is called on each further node of a task that has several, while the first node calls `run`."""
+
     def output(self, run: Run) -> StageOutput:
         return cast(StageOutput, run.output(self.name))
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from cdnet.config.variants import Vary, variants_of
 from cdnet.config.written import write_pair
 from cdnet.errors import Refusal, TooManyFailures
 from cdnet.events import Listener
-from cdnet.executors.local import execute
+from cdnet.executors import local
 from cdnet.graph import history
 from cdnet.graph.order import Command
 from cdnet.operations.dry_run import dry_run
@@ -59,8 +60,15 @@ def make_request(
 
 
 def carry_out(request: Request, listener: Listener, dry: bool = False) -> dict[str, Any]:
-    """Runs the command's stages in this process, and returns what `--json` prints."""
+    """Runs the command's stages in this process or on Slurm, and returns what `--json` prints."""
     require_slides(request)
+    execute = local.execute
+    if (slurm := request.settings.slurm).partition:
+        from cdnet.executors.slurm import executor
+
+        executor.check(slurm)
+        execute = executor.execute
+        request = replace(request, shards=slurm.shards, gpus=slurm.gpus * slurm.nodes)
     run = prepare(request, listener, dry)
     if dry:
         return dry_run(run)

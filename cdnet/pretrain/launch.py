@@ -17,6 +17,9 @@ from cdnet.parallel import usable_cores
 from cdnet.pretrain.job import Job, Preempted, Progress, TrainingEvent, TrainingOutcome
 from cdnet.pretrain.signals import catching_sigterm
 
+AS_NODE_VARIABLE = "CDNET_AS_NODE"
+"""Is set where the pretrain stage itself runs on one of several nodes, as in a Slurm job."""
+
 _ATTEMPTS = 3
 _RENDEZVOUS_SECONDS = 7200
 """How long a node waits for the others, which may start later and take longer to fetch their packs."""

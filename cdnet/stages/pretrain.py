@@ -1,4 +1,6 @@
-"""Trains an encoder on the packs, on this machine or as a TrainJob."""
+"""Trains an encoder on the packs, on this machine, on the nodes of a Slurm job or as a TrainJob."""
+
+import os
 
 from cdnet.artifacts import encoders, packs, tile_index
 from cdnet.artifacts.encoders import EncoderList, StoredEncoder
@@ -15,6 +17,7 @@ from cdnet.graph.stage import Folder, Stage
 from cdnet.pretrain import launch
 from cdnet.pretrain.schedule import estimate_seconds, plan_schedule
 from cdnet.store.outputs import Output
+from cdnet.training_job.node import train_as_node
 from cdnet.training_job.training import Training
 from cdnet.wording import count, examples
 
@@ -41,6 +44,11 @@ class PretrainStage(Stage[EncoderList]):
         work = tally(1, 0, resumed_from_step=output.facts["resumed_from_step"])
         # A TrainJob's first node leaves its record in the encoder's manifest.
         return TaskResult(work=work, results=results, compute=Compute(**output.facts.get("compute", {})))
+
+    def assist(self, run: Run) -> None:
+        training = Training(run)
+        if not training.encoder():
+            train_as_node(training, training.tell)
 
     def needs_worker(self, run: Run) -> bool:
         return Training(run).encoder() is None
@@ -84,6 +92,10 @@ def _check_slides(run: Run) -> dict[str, object]:
 
 
 def _train(training: Training) -> Output:
+    if launch.AS_NODE_VARIABLE in os.environ:
+        encoder = train_as_node(training, training.tell)
+        assert encoder, "Only the first node runs the stage."
+        return encoder
     if on_cluster := trainjob.from_environment():
         from cdnet.training_job import train_job
 

@@ -1,31 +1,28 @@
 """One node of a TrainJob: `python -m cdnet.training_job.node PLAN`, under Trainer's `PET_*` variables.
 
 Every node fetches the packs. The first also keeps the checkpoints and stores the encoder.
+The nodes of a Slurm job train in the same way, with `train_as_node`.
 """
 
 import os
 import signal
 import sys
 import tempfile
-import threading
-import time
 import warnings
 from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
 from cdnet.errors import Refusal
+from cdnet.executors import heartbeat
 from cdnet.graph.run import Run
 from cdnet.pretrain import launch
 from cdnet.pretrain.job import Preempted, Progress, TrainingEvent
 from cdnet.pretrain.signals import catching_sigterm
 from cdnet.pretrain.worker import REFUSED
-from cdnet.training_job import heartbeat
-from cdnet.training_job.training import Training
+from cdnet.store.outputs import Output
+from cdnet.training_job.training import OnProgress, Training
 from cdnet.wording import count
-
-GRACE_SECONDS = 120.0
-"""How long an abandoned node has to write its checkpoint."""
 
 
 def main(plan: str) -> int:
@@ -35,8 +32,8 @@ def main(plan: str) -> int:
     warnings.showwarning = lambda message, *_, **__: _report(TrainingEvent(warning=str(message)))
     try:
         run = Run.open(unquote(plan), lambda _: None)
-        threading.Thread(target=_stop_when_abandoned, args=(run,), daemon=True).start()
-        _train(Training(run))
+        heartbeat.stop_when_abandoned(run)
+        train_as_node(Training(run), _report_progress)
     except Refusal as refusal:
         _report(TrainingEvent(refusal=str(refusal)))
         return REFUSED
@@ -46,24 +43,17 @@ def main(plan: str) -> int:
     return 0
 
 
-def _train(training: Training) -> None:
+def train_as_node(training: Training, on_progress: OnProgress) -> Output | None:
+    """Trains together with the other nodes. Only the first returns the encoder."""
     print(f"Opening {count(len(training.packs), 'pack')}.", flush=True)
     _ = training.local_packs  # fetched while a signal still ends this process at once
     with catching_sigterm() as terminated:  # so that a signal does not interrupt the last checkpoint's upload
         train = partial(launch.pretrain_as_node, terminated=terminated)
         if os.environ["PET_NODE_RANK"] == "0":
-            training.store_encoder(train, _report_progress)
-        else:
-            with tempfile.TemporaryDirectory() as unused:
-                training.train(train, Path(unused), Path(unused), _report_progress)
-
-
-def _stop_when_abandoned(run: Run) -> None:
-    heartbeat.wait_for_silence(run)
-    print("No task waits for this job any longer, so it stops.", flush=True)
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(GRACE_SECONDS)  # a rank that waits for a lost node cannot write one
-    os._exit(Preempted.STATUS)
+            return training.store_encoder(train, on_progress)
+        with tempfile.TemporaryDirectory() as unused:
+            training.train(train, Path(unused), Path(unused), on_progress)
+    return None
 
 
 def _report_progress(progress: Progress) -> None:

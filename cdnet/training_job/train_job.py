@@ -9,13 +9,13 @@ from cdnet.artifacts import packs
 from cdnet.cluster import trainjob
 from cdnet.cluster.launcher import JobFailed, JobPreempted, Launcher, out_of_time
 from cdnet.errors import Refusal
+from cdnet.executors import heartbeat
 from cdnet.graph.results import TaskResult
 from cdnet.graph.run import Run
 from cdnet.pretrain.job import TrainingEvent
 from cdnet.store.keys import digest
 from cdnet.store.outputs import Output
 from cdnet.store.uris import is_bucket
-from cdnet.training_job import heartbeat
 from cdnet.training_job.training import Training
 
 _FUTILE_ATTEMPTS = 3

@@ -22,6 +22,7 @@ from cdnet.cluster import api, launcher, trainjob
 from cdnet.components.task import encode
 from cdnet.config.settings import load_settings
 from cdnet.errors import Refusal
+from cdnet.executors import heartbeat
 from cdnet.operations.demo import draw_cohort
 from cdnet.operations.doctor import access
 from cdnet.pipelines.placement import Cluster
@@ -30,7 +31,7 @@ from cdnet.pipelines.tcga_lung import build
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
 from cdnet.pretrain.job import Preempted
-from cdnet.training_job import heartbeat, node
+from cdnet.training_job import node
 from cdnet.training_job.training import Training
 from tests.cluster.control_plane import CORE, MANIFESTS, NAMESPACE, control_plane
 from tests.cluster.controller import controlling
@@ -343,8 +344,9 @@ def test_a_retry_adopts_the_job_of_a_killed_task_and_sigterm_deletes_it(plane, b
 
 def test_the_nodes_of_a_job_that_no_task_waits_for_stop(packed):
     """This node waits for a second that never comes. It has nothing to save, so it needs none of its grace."""
-    quick = "heartbeat.BEAT_SECONDS, heartbeat.PATIENCE_SECONDS, node.GRACE_SECONDS = 0.1, 1, 600"
-    code = f"import sys; from cdnet.training_job import heartbeat, node; {quick}; node.main(sys.argv[1])"
+    quick = "heartbeat.BEAT_SECONDS, heartbeat.PATIENCE_SECONDS, heartbeat.GRACE_SECONDS = 0.1, 1, 600"
+    imports = "import sys; from cdnet.executors import heartbeat; from cdnet.training_job import node"
+    code = f"{imports}; {quick}; node.main(sys.argv[1])"
     options = {"env": os.environ | FIRST_OF_TWO}
     command = [sys.executable, "-c", code, encode(packed()[0].uri)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True, **options) as first:
@@ -369,7 +371,7 @@ def test_a_sigterm_while_a_node_fetches_its_checkpoint_is_not_lost(packed, monke
     for name, value in FIRST_OF_TWO.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(Preempted):
-        node._train(training)
+        node.train_as_node(training, print)
 
 
 def test_a_waiting_task_keeps_its_nodes_going(packed, monkeypatch):

@@ -71,6 +71,8 @@ OF_OTHER_QUESTIONS = {
 """These change the labels or what is asked of them, so they need sheets of their own: tests/tasks tries their keys."""
 OF_PUBLISHED_ENCODERS = {"tiling.patch_px", "tiling.overlap"}
 """The lab pre-trains its encoder, so tests/flows/test_embedding.py tries their keys."""
+OF_SLURM = {name for name, _ in flatten(Settings().model_dump()) if name.startswith("slurm.")}
+"""These need a cluster. tests/slurm shows that a local run finds all that a run there has stored."""
 PAIR = {pair.partition("=")[0]: pair for pairs in CHANGES.values() for pair in pairs.split()}
 STAGE = {pair.partition("=")[0]: stage for stage, pairs in CHANGES.items() for pair in pairs.split()}
 
@@ -129,7 +131,7 @@ def first_miss(lab, monkeypatch):
 
 def test_every_setting_is_classed():
     """If this fails for a new setting, add it to CHANGES."""
-    assert sorted({*STAGE, *OF_OTHER_QUESTIONS, *OF_PUBLISHED_ENCODERS}) == sorted(
+    assert sorted({*STAGE, *OF_OTHER_QUESTIONS, *OF_PUBLISHED_ENCODERS, *OF_SLURM}) == sorted(
         dict(flatten(Settings().model_dump()))
     )
 

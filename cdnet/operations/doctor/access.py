@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from cdnet.cluster import trainjob
 from cdnet.config.settings import Settings
 from cdnet.errors import Refusal
+from cdnet.executors.slurm import executor
 from cdnet.graph.run import Run
 from cdnet.planning.request import Request, new_plan
 from cdnet.slide_io import inventory
@@ -63,3 +64,8 @@ def cluster(namespace: str, account: str | None) -> str:
     layout = trainjob.JobLayout(image="cdnet", nodes=1, gpus=1, volume="data", max_hours=1)
     api.create_job(trainjob.manifest("cdnet-doctor", layout, ["true"], seconds=60), dry=True)
     return f"{who} may run TrainJobs, and the cluster accepts cdnet's."
+
+
+def slurm(settings: Settings) -> str:
+    executor.check(settings.slurm)
+    return "Slurm would accept the jobs. The other checks are of this machine, and not of the nodes."

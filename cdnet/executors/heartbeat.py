@@ -1,9 +1,11 @@
-"""A heartbeat in the store, which tells a TrainJob's nodes that the launching task is still alive.
+"""A heartbeat in the store, which tells a TrainJob or a Slurm job that the process that started it is still alive.
 
-A task that is killed with no warning, as for memory, cannot delete its job.
-The task's pod owns the job, but Kubeflow keeps that pod for an hour or a day.
+A process that is killed with no warning, as for memory, cannot end its jobs.
+On Kubeflow its pod owns the job, but that pod is kept for an hour or a day.
 """
 
+import os
+import signal
 import threading
 import time
 import uuid
@@ -12,10 +14,13 @@ from contextlib import contextmanager, suppress
 
 from cdnet.errors import Refusal
 from cdnet.graph.run import Run
+from cdnet.pretrain.job import Preempted
 
 BEAT_SECONDS = 30.0
 PATIENCE_SECONDS = 900.0
 """How long the nodes go on without a heartbeat. It lets Kubeflow retry the task, which then adopts the job."""
+GRACE_SECONDS = 120.0
+"""How long an abandoned node has to write its checkpoint."""
 
 
 @contextmanager
@@ -40,6 +45,19 @@ def beating(run: Run) -> Iterator[None]:
         stop.set()
         thread.join()
         storage.remove(folder)
+
+
+def stop_when_abandoned(run: Run) -> None:
+    """Starts a background thread that ends this process once the heartbeat has stopped."""
+
+    def watch() -> None:
+        wait_for_silence(run)
+        print("No task waits for this job any longer, so it stops.", flush=True)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(GRACE_SECONDS)  # a rank that waits for a lost node cannot write a checkpoint
+        os._exit(Preempted.STATUS)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def wait_for_silence(run: Run) -> None:
