@@ -25,7 +25,7 @@ from tests.ops.conftest import api  # noqa: F401
 from tests.ops.kubeflow_api import IMAGE
 
 IMAGES = {"REPOSITORY@sha256:DIGEST": IMAGE, "$IMAGE": IMAGE}
-ONLY_PARSED = re.compile(r"cdnet (demo|doctor .*--namespace)")
+ONLY_PARSED = re.compile(r"cdnet (demo|doctor .*--namespace|.*slurm\.yaml)")
 """The demo has a test of its own, and this machine may have no GPU and no cluster."""
 ONLY_FORECAST = re.compile(r"cdnet (study|run .*(warm_start|--encoder \S+@))")
 """A study trains many encoders, and published weights must be fetched."""
@@ -95,7 +95,7 @@ CHECKS = {
     "make": check_make,
     "pip": check_pip,
 }
-SYNTAX_ONLY = {"gcloud", "docker", "curl", "source", "export", "for", "do", "done"}
+SYNTAX_ONLY = {"gcloud", "docker", "apptainer", "sbatch", "curl", "source", "export", "for", "do", "done"}
 
 
 def check(words):

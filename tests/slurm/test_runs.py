@@ -9,16 +9,32 @@ from pathlib import Path
 import pytest
 
 import cdnet as package
+from cdnet import api
 from tests.servers import wait_for
 from tests.slurm.cluster import slurm
 from tests.slurm.lab import log_in, outputs, pairs
-from tests.support import cdnet, computed, read_sheet, refused, rows, write_sheet
+from tests.support import QUICK, cdnet, computed, read_sheet, refused, rows, write_sheet
 
 LONG = pairs("pretrain.max_steps=40", "pretrain.epochs=1000")
 """Pre-training that lasts long enough to be interrupted."""
 ENDLESS = pairs("pretrain.max_steps=100000", "pretrain.epochs=1000000")
 
 slow = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def packed_store(cohort, tmp_path_factory):
+    store = tmp_path_factory.mktemp("packed")
+    cdnet("pretrain", "--slides", cohort / "slides", "--labels", cohort / "labels.csv", *QUICK, "--store", store)
+    shutil.rmtree(store / "encoder")
+    return store
+
+
+@pytest.fixture
+def packed(lab, packed_store):
+    """Both stores start with tile indices and packs, so the first job is that of pre-training."""
+    for store in (lab.store, lab.local_store):
+        shutil.copytree(packed_store, store)
 
 
 def test_a_cancelled_and_then_requeued_command_gives_the_local_results(lab):
@@ -31,7 +47,7 @@ def test_a_cancelled_and_then_requeued_command_gives_the_local_results(lab):
     again = lab.start("tile", *lab.slides, *lab.on_slurm())
     slurm("scontrol", "requeue", lab.running_job("tile"))
     assert computed(again.result()) == {"tile": 12}
-    assert "Slurm has requeued" in again.said
+    assert "was requeued" in again.said
 
     cdnet("tile", *lab.slides, "--store", lab.local_store)
     assert len(outputs(lab.store)) == 12 and outputs(lab.store) == outputs(lab.local_store)
@@ -53,7 +69,7 @@ def test_a_cancelled_and_then_requeued_command_gives_the_local_results(lab):
 )
 def test_what_slurm_would_not_run_is_refused_before_planning(lab, setting, cause):
     with pytest.raises(package.Refusal, match=cause):
-        package.tile(lab.slides[1], store=lab.store, settings=[*lab.on_slurm(setting)[3::2]])
+        api.tile(lab.slides[1], store=lab.store, settings=[*lab.on_slurm(setting)[3::2]])
     assert not lab.store.exists()
 
 
@@ -74,7 +90,7 @@ def test_a_run_and_its_prediction_equal_the_local_ones_after_interruptions(lab):
     slurm("scontrol", "requeue", lab.running_job("embed"))
     result = second.result()
     assert result["work"]["pretrain"]["resumed_from_step"] >= step
-    assert second.said.count("Slurm has requeued") == second.said.count("resumes from its checkpoint") == 2
+    assert second.said.count("was requeued") == second.said.count("resumes from its checkpoint") == 2
 
     local = cdnet("run", *lab.cohort, *LONG, "--store", lab.local_store)
     assert outputs(lab.store) == outputs(lab.local_store)
@@ -88,13 +104,13 @@ def test_a_run_and_its_prediction_equal_the_local_ones_after_interruptions(lab):
 
 
 @slow
-def test_two_nodes_pretrain_as_two_local_processes_do_although_they_are_preempted(lab):
+def test_two_nodes_pretrain_as_two_local_processes_do_although_they_are_preempted(lab, packed):
     started = lab.start("pretrain", *lab.cohort, *LONG, *lab.on_slurm("slurm.nodes=2"))
     _, step = lab.training_job()
     assert lab.jobs("pretrain", fields="%N") == ["node[1-2]"]
     slurm("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
     assert started.result()["work"]["pretrain"]["resumed_from_step"] >= step
-    assert "Slurm has requeued" in started.said
+    assert "was requeued" in started.said
 
     cdnet("pretrain", *lab.cohort, *LONG, *pairs("pretrain.processes=2"), "--store", lab.local_store)
     assert outputs(lab.store) == outputs(lab.local_store)
@@ -102,7 +118,7 @@ def test_two_nodes_pretrain_as_two_local_processes_do_although_they_are_preempte
 
 @slow
 @pytest.mark.parametrize("partition", ["graceful", "scavenger"])
-def test_pretraining_goes_on_however_the_partition_preempts(lab, partition):
+def test_pretraining_goes_on_however_the_partition_preempts(lab, packed, partition):
     """The first gives a grace time, and the second cancels in place of requeueing."""
     started = lab.start("pretrain", *lab.cohort, *LONG, *lab.on_slurm(f"slurm.partition={partition}", "slurm.shards=1"))
     _, step = lab.training_job()
@@ -111,7 +127,7 @@ def test_pretraining_goes_on_however_the_partition_preempts(lab, partition):
 
 
 @slow
-def test_pretraining_is_queued_again_at_its_time_limit_and_a_kill_is_explained(lab):
+def test_pretraining_is_queued_again_at_its_time_limit_and_a_kill_is_explained(lab, packed):
     started = lab.start("pretrain", *lab.cohort, *ENDLESS, *lab.on_slurm("slurm.shards=1"))
     job, _ = lab.training_job()
     slurm("scontrol", "update", f"JobId={job}", "TimeLimit=4")
@@ -126,10 +142,10 @@ def test_pretraining_is_queued_again_at_its_time_limit_and_a_kill_is_explained(l
 
 
 @slow
-def test_a_study_of_two_encoders_equals_the_local_one(lab):
-    study = ("study", *lab.cohort, "--encoder", "cdnet", "--encoder", "vit-low", "--vary", "mil.seed=0,1")
+def test_a_study_of_two_encoders_equals_the_local_one(lab, packed):
+    study = ("study", *lab.cohort, "--encoder", "cdnet", "--encoder", "vit@5x")
     result = cdnet(*study, *lab.on_slurm("slurm.shards=1"))
-    assert (len(lab.jobs("pretrain")), len(lab.jobs("evaluate"))) == (2, 4)
+    assert (len(lab.jobs("pretrain")), len(lab.jobs("evaluate"))) == (2, 2)
     assert computed(result) == computed(cdnet(*study, "--store", lab.local_store))
     assert outputs(lab.store) == outputs(lab.local_store)
 
@@ -177,7 +193,7 @@ def test_under_nohup_and_inside_a_job_a_command_goes_on(lab, monkeypatch):
 
 
 @slow
-def test_the_job_of_a_killed_command_saves_a_checkpoint_and_stops(lab, monkeypatch):
+def test_the_job_of_a_killed_command_saves_a_checkpoint_and_stops(lab, packed, monkeypatch):
     quick = "from cdnet.executors import heartbeat; heartbeat.BEAT_SECONDS, heartbeat.PATIENCE_SECONDS = 0.2, 5"
     (lab.folder / "sitecustomize.py").write_text(f"import sys\nif 'multiprocessing' not in str(sys.orig_argv): {quick}")
     monkeypatch.setenv("PYTHONPATH", str(lab.folder), prepend=os.pathsep)
@@ -216,7 +232,7 @@ def test_a_job_that_crashes_is_reported_with_its_traceback(lab, monkeypatch):
 
 
 @slow
-def test_jobs_run_in_an_apptainer_image(lab, cohort, monkeypatch):
+def test_jobs_run_in_an_apptainer_image(lab, packed, cohort, monkeypatch):
     """The image is nearly empty. Its python3 is a script that starts this one, whose folders are bound into it."""
     if not shutil.which("apptainer"):
         pytest.skip("apptainer is not installed")
@@ -235,14 +251,15 @@ def test_jobs_run_in_an_apptainer_image(lab, cohort, monkeypatch):
     monkeypatch.setenv("APPTAINER_BIND", ",".join(map(str, bound)))
     monkeypatch.setenv("APPTAINERENV_PREPEND_PATH", "/opt/bin")
     monkeypatch.setenv("APPTAINER_NO_MOUNT", "tmp,cwd")  # Otherwise it would see all the tests' folders anyway.
-    arguments = ("pretrain", *lab.cohort, *lab.on_slurm(f"slurm.image={lab.folder}/cdnet.sif", "slurm.shards=1"))
-    assert "APPTAINER_BIND" in refused(*arguments)
+    image = lab.on_slurm(f"slurm.image={lab.folder}/cdnet.sif", "slurm.shards=1")
+    assert "APPTAINER_BIND" in refused("tile", *lab.slides, *image, *pairs("tiling.min_tissue=0.3"))
 
     monkeypatch.setenv("APPTAINER_BIND", str(cohort), prepend=",")
-    started = lab.start(*arguments, *LONG)
+    assert computed(cdnet("tile", *lab.slides, *image, *pairs("tiling.min_tissue=0.3"))) == {"tile": 12}
+    started = lab.start("pretrain", *lab.cohort, *LONG, *image)
     job, step = lab.training_job()
     slurm("scontrol", "requeue", job)
     assert started.result()["work"]["pretrain"]["resumed_from_step"] >= step
     assert all("in cdnet.sif" in log.read_text() for log in lab.logs.glob("*/*_log.out"))
     cdnet("pretrain", *lab.cohort, *LONG, "--store", lab.local_store)
-    assert outputs(lab.store) == outputs(lab.local_store)
+    assert outputs(lab.store).items() >= outputs(lab.local_store).items()

@@ -77,6 +77,7 @@ class Batch:
             if statuses is not None:
                 unfinished = [task for task in unfinished if not self._settle(task, _status_of(task, statuses))]
                 self._tell_of_waiting([_status_of(task, statuses) for task in unfinished])
+        self.run.listener(Event("progress", stage=self.stage.name))  # Nothing is left, which ends a progress bar.
 
     def _statuses(self) -> dict[str, JobStatus] | None:
         """Returns None while the controller is away. Jobs go on running then, so that is no reason to stop."""
@@ -107,7 +108,9 @@ class Batch:
 
     def _relay(self, tasks: list[Task]) -> None:
         """Passes on the jobs' messages, and their progress as one sum."""
-        messages = [(task.run, event) for task in tasks for event in task.new_messages()]
+        for task in tasks:
+            for event in task.new_messages():
+                self._say(task.run, event)
         if reports := [task.progress for task in self.tasks if task.progress]:
             text = reports[0].text if len(reports) == 1 else ""
             done, total = sum(report.done for report in reports), sum(report.total for report in reports)
@@ -115,8 +118,6 @@ class Batch:
             if progress != self._progress:
                 self._progress = progress
                 self.run.listener(progress)
-        for run, event in messages:
-            self._say(run, event)
 
     def _say(self, run: Run, event: Event) -> None:
         """Says once what every shard says, such as a warning about the nodes."""

@@ -1,6 +1,7 @@
 """One task of a stage, as the waiting process follows it from job to job."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import submitit
@@ -39,9 +40,8 @@ class Task:
         self._logs = [Log(job.task(node).paths.stdout) for node in range(job.num_tasks)]
         self._restarts = 0
 
-    def new_messages(self) -> list[Event]:
-        """Returns the job's new events, apart from its progress. A refusal is raised here."""
-        messages = []
+    def new_messages(self) -> Iterator[Event]:
+        """Yields the job's new events, apart from its progress. A refusal is raised here."""
         for log in self._logs:
             for event in log.new_events():
                 if event.kind == "refusal":
@@ -50,8 +50,7 @@ class Task:
                 if event.kind == "progress":
                     self.progress = event
                 else:
-                    messages.append(event)
-        return messages
+                    yield event
 
     def check_unfinished(self, status: JobStatus) -> None:
         """Takes note of a job that waits or runs."""
@@ -62,7 +61,7 @@ class Task:
             )
         if status.restarts > self._restarts:
             self._restarts = status.restarts
-            self.run.note(f"Slurm has requeued {self._title}. It will go on from what it has stored.")
+            self.run.note(f"{self._title} was requeued, and will go on from what it has stored.")
 
     def check_ended(self, status: JobStatus) -> None:
         """Refuses to go on after a job that has no result, unless it was only interrupted."""
