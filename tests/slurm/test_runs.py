@@ -15,7 +15,7 @@ from tests.slurm.cluster import slurm
 from tests.slurm.lab import log_in, outputs, pairs
 from tests.support import QUICK, cdnet, computed, read_sheet, refused, rows, write_sheet
 
-LONG = pairs("pretrain.max_steps=40", "pretrain.epochs=1000")
+LONG = pairs("pretrain.max_steps=24", "pretrain.epochs=1000")
 """Pre-training that lasts long enough to be interrupted."""
 ENDLESS = pairs("pretrain.max_steps=100000", "pretrain.epochs=1000000")
 

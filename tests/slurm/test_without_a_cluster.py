@@ -86,8 +86,10 @@ def test_a_log_is_read_in_whole_lines(tmp_path):
 
 
 @pytest.fixture
-def task():
-    return Task(SimpleNamespace(settings=ON_SLURM, note=lambda _: None), "embed", 0, job_id="7")
+def task(tmp_path):
+    return Task(
+        SimpleNamespace(settings=ON_SLURM, note=lambda _: None), "embed", 0, job_id="7", _logs=[Log(tmp_path / "log")]
+    )
 
 
 def test_a_job_that_is_out_of_memory_names_the_setting(task):
