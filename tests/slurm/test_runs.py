@@ -247,9 +247,11 @@ def test_jobs_run_in_an_apptainer_image(lab, packed, cohort, monkeypatch):
     )
     python.chmod(0o755)
     slurm("apptainer", "build", lab.folder / "cdnet.sif", root)
-    bound = dict.fromkeys(["/usr", checkout, sys.base_prefix, Path(sys.prefix).resolve()])
+    bound = dict.fromkeys(["/usr", checkout, sys.base_prefix, Path(sys.prefix).resolve(), f"{lab.folder}/scratch:/var/tmp"])
+    (lab.folder / "scratch").mkdir()
     monkeypatch.setenv("APPTAINER_BIND", ",".join(map(str, bound)))
     monkeypatch.setenv("APPTAINERENV_PREPEND_PATH", "/opt/bin")
+    monkeypatch.setenv("APPTAINER_NO_PRIVS", "1")  # The tests run as root, and a cluster's users do not.
     monkeypatch.setenv("APPTAINER_NO_MOUNT", "tmp,cwd")  # Otherwise it would see all the tests' folders anyway.
     image = lab.on_slurm(f"slurm.image={lab.folder}/cdnet.sif", "slurm.shards=1")
     assert "APPTAINER_BIND" in refused("tile", *lab.slides, *image, *pairs("tiling.min_tissue=0.3"))

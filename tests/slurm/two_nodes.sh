@@ -26,6 +26,7 @@ SlurmdSpoolDir=/run/slurmd-%n
 SlurmdPidFile=/run/slurmd-%n.pid
 SlurmctldLogFile=$STATE/slurmctld.log
 SlurmdLogFile=$STATE/%n.log
+MinJobAge=0 # The tests count jobs that ended long ago.
 MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
