@@ -1,7 +1,9 @@
 """The assessment: the stored record of a model's test results, which reports and studies read."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
 from pydantic import BaseModel
 
 from cdnet.artifacts import scoring
@@ -67,6 +69,11 @@ class EditedTests(BaseModel):
     """The task's main metric, by slide."""
     problem: str = ""
     """Why there is no score."""
+
+
+def members_of_fold(member_folds: Sequence[int], fold: int | None) -> np.ndarray:
+    """Selects the classifiers that score a slide of this fold, since those of other folds learnt from it."""
+    return np.array(member_folds) == (fold or 0)
 
 
 class Assessment(Record):

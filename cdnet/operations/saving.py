@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any
 
-from cdnet.artifacts.assessment import Assessment
+from cdnet.artifacts.assessment import Assessment, members_of_fold
 from cdnet.artifacts.feature_set import Features, open_features
 from cdnet.artifacts.maps import preview_uri, slide_rows
 from cdnet.artifacts.model import ModelCard
@@ -120,7 +120,7 @@ def _draw_maps(run: Run, results: Results) -> dict[str, str]:
     shown = [tested[index] for index in sorted(range(len(tested)), key=lambda index: -errors[index])]
     del shown[_MAPS_AT_EACH_END:-_MAPS_AT_EACH_END]
     folds = Assessment.at(results["assessment"]).member_folds
-    members = {row["slide_id"]: [fold == (row["fold"] or 0) for fold in folds] for row in shown}
+    members = {row["slide_id"]: members_of_fold(folds, row["fold"]).tolist() for row in shown}
     try:
         return heatmap.draw_maps(run, results["model"], shown, members).results["heatmaps"]
     except (Corrupt, ReadOnly) as refusal:

@@ -6,11 +6,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypedDict
 
-import numpy as np
-
 from cdnet.artifacts import cautions
 from cdnet.artifacts.assessing import strata_of
-from cdnet.artifacts.assessment import Assessment
+from cdnet.artifacts.assessment import Assessment, members_of_fold
 from cdnet.artifacts.dependence import Dependence, has_detail_input, measure_dependence
 from cdnet.artifacts.feature_set import Features
 from cdnet.artifacts.health import health_rows, verdict_on
@@ -263,8 +261,8 @@ def _heat_maps(
         shown = findings.worst_first[:_PICTURES]
     else:
         return
-    folds = np.array(findings.assessment["member_folds"])
+    folds = findings.assessment["member_folds"]
     for row in shown:
-        members = folds == (row["fold"] or 0) if findings.training else slice(None)
+        members = members_of_fold(folds, row["fold"]) if findings.training else slice(None)
         if picture := maps.thumbnail(row["slide_id"], row["predicted"], members):
             yield row["slide_id"], picture

@@ -4,6 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from functools import partial
+from importlib import import_module
 from typing import Generic, TypeVar
 
 from cdnet.errors import Refusal
@@ -53,18 +54,22 @@ class Catalogue:
 
     def first_page(self, name: str | None) -> str:
         """Returns the address of the named run or, without a name, of the newest run that finished."""
-        if name is not None:
-            run_id = history.find_run(self.storage, name).plan.run_id
-            self.cohort(run_id)  # If the run cannot be shown, the terminal says why.
-            return f"runs/{run_id}"
+        run_id = self._newest_finished() if name is None else history.find_run(self.storage, name).plan.run_id
+        if not run_id:
+            return "runs"
+        if self.cohort(run_id).model:  # If the run cannot be shown, the terminal says why.
+            import_module("cdnet.mil.classifier_file")  # Loading PyTorch later would hold up the first slide.
+        return f"runs/{run_id}"
+
+    def _newest_finished(self) -> str | None:
         ids = history.run_ids(self.storage)
         if not ids:
             raise Refusal(f"There are no runs in {self.storage.uri()}. Name another --store, or try `cdnet demo`.")
         for summary in history.summaries(self.storage, warn=lambda _: None):
             is_child = any(history.is_child(summary["run"], other) for other in ids)
             if summary["state"] == "finished" and not is_child:
-                return f"runs/{summary['run']}"
-        return "runs"
+                return summary["run"]
+        return None
 
     def run(self, run_id: str) -> Run:
         run = next(history.runs(self.storage, [run_id]), None) if run_id in history.run_ids(self.storage) else None

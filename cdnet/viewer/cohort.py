@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cdnet.artifacts.assessment import Assessment
+from cdnet.artifacts.assessment import Assessment, members_of_fold
 from cdnet.artifacts.feature_set import FILE, Features, open_features
 from cdnet.artifacts.model import CARD, ModelCard
 from cdnet.config.tiling import TilingSettings
@@ -145,15 +145,13 @@ class Cohort:
         return Store(join(self._table_uri, "../../../..")).find("tile", preview.split("/")[-3])
 
     def members_for(self, entry: Entry) -> np.ndarray | slice:
-        """Returns the classifiers that scored a slide. In cross-validation, those of other folds learnt from it."""
-        if self.run.plan.model or not len(self._member_folds):
-            return slice(None)
-        return self._member_folds == (entry.prediction.get("fold") or 0)
+        """Selects the classifiers that scored a slide. A prediction uses them all."""
+        return members_of_fold(self._member_folds, entry.prediction["fold"]) if self._member_folds else slice(None)
 
     @once
-    def _member_folds(self) -> np.ndarray:
+    def _member_folds(self) -> list[int]:
         uri = self.scored.get("assessment")
-        return np.array(Assessment.at(self.run.relocate(uri)).member_folds if uri else [])
+        return Assessment.load(self._file(uri)).member_folds if uri else []
 
     @property
     def _has_feature_set(self) -> bool:

@@ -34,7 +34,10 @@ class ModelMaps:
         for name, (values, scale) in shown.items():
             self.layers[name] = PatchLayer(patches.xy, patches.size, values, scale)
             self.legends[name] = Legend.of_scale(scale)
-        self.top = [TopPatch(*patches.xy[row].tolist(), self._describe(row)) for row in patches.top(_TOP_PATCHES)]
+        rows = patches.top(_TOP_PATCHES)
+        self.top = [
+            TopPatch(x, y, self._describe(row)) for row, (x, y) in zip(rows, patches.xy[rows].tolist(), strict=True)
+        ]
 
     def _describe(self, row: int) -> str:
         scores = self.patches.scores

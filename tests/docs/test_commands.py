@@ -25,8 +25,8 @@ from tests.ops.conftest import api  # noqa: F401
 from tests.ops.kubeflow_api import IMAGE
 
 IMAGES = {"REPOSITORY@sha256:DIGEST": IMAGE, "$IMAGE": IMAGE}
-ONLY_PARSED = re.compile(r"cdnet (demo|doctor .*--namespace)")
-"""The demo has a test of its own, and this machine may have no GPU and no cluster."""
+ONLY_PARSED = re.compile(r"cdnet (demo|view|doctor .*--namespace)")
+"""The demo and the viewer have tests of their own, and this machine may have no GPU and no cluster."""
 ONLY_FORECAST = re.compile(r"cdnet (study|run .*(warm_start|--encoder \S+@))")
 """A study trains many encoders, and published weights must be fetched."""
 BEFORE = {

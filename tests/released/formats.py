@@ -19,7 +19,7 @@ from cdnet.mil.networks import NETWORKS
 from cdnet.models import folder
 from cdnet.pretrain import health, packs
 from cdnet.slides import mask
-from cdnet.store import records, tables
+from cdnet.store import edits, records, tables
 
 OWN_VERSIONS = {
     schedules: {"cdnet schedule": schedules.Choices.model_fields["version"].default},
@@ -32,6 +32,7 @@ OWN_VERSIONS = {
     packs: {"cdnet-pack": packs.VERSION},
     tables: {f"table {name}": version for name, version in tables.VERSIONS.items()},
     mask: {"mask": mask.VERSION},
+    edits: {"edits": edits.VERSION},
     records: {},
 }
 """By the module that checks the version: the formats that are not a `Record`."""
@@ -70,6 +71,8 @@ def format_of(path):
         if "cdnet.table" in about:
             return f"table {about['cdnet.table']}", int(about["cdnet.version"])
         return about["format"], int(about["version"])
+    if path.suffix == ".geojson" and path.parent.parent.name == "edits":
+        return "edits", json.loads(path.read_bytes())["cdnet"]["version"]
     if path.name == "mask.png":
         with Image.open(path) as image:
             return "mask", int(image.info["cdnet.version"])

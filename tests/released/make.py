@@ -10,7 +10,9 @@ import sys
 import tarfile
 import tempfile
 from contextlib import chdir, suppress
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -28,6 +30,9 @@ from cdnet.mil.networks import NETWORKS
 from cdnet.mil.stack import Stack
 from cdnet.mil.standardisation import Standardisation
 from cdnet.models.description import TRANSFORMER_SIZES
+from cdnet.slides.strokes import Stroke
+from cdnet.store.edits import Edits, save_edits
+from cdnet.store.outputs import open_storage
 
 SIZE = {"width": 6, "heads": 1, "depth": 1}
 """In place of the tiny network's, so that the sample is small."""
@@ -40,6 +45,9 @@ COHORT = f"--slides slides {LABELS}"
 POOLING = "--set mil.classifier=mean_pooling"
 STUDY = f"study {COHORT} {FINISHED} {POOLING} --encoder cdnet-regions --encoder ./published@5x"
 BAG = np.sin(np.arange(30, dtype=np.float32)).reshape(5, 6)
+EDITED = SimpleNamespace(slide_id="s1", content="0" * 32)
+EDITS = Edits([Stroke("remove", [(10, 20), (500, 20), (500, 300)])], excluded=True, reason="folded", number=1)
+"""They are kept in a store of their own, so that they change no run."""
 
 
 def cdnet(line):
@@ -119,6 +127,8 @@ def fill():
     result["study"] = cdnet(STUDY)
     Path("scales.csv").write_text("slide_id,mpp\n" + "".join(f"s{n},0.1\n" for n in range(8)))
     cdnet("tile --slides slides --labels scales.csv")  # no tile fits, so every slide is empty
+    cdnet("tile --slides slides/s1.svs --out results")
+    save_edits(open_storage("edited"), EDITED, replace(EDITS, number=0), result["run"], origin=(10, 20))
     interrupt()
     result["runs"] = cdnet("runs --last 100")["runs"]
     result["logits"] = dict(classifiers(Path("classifiers")))

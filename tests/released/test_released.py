@@ -17,9 +17,11 @@ from cdnet.mil.reference import Reference
 from cdnet.models.description import TRANSFORMER_SIZES
 from cdnet.pretrain.packs import Packs
 from cdnet.slides.mask import SlideMask
+from cdnet.store.edits import load_edits
+from cdnet.store.outputs import open_storage
 from cdnet.store.tables import read_table
 from tests.released import formats
-from tests.released.make import BAG, COHORT, LABELS, POOLING, SIZE, STUDY, cdnet
+from tests.released.make import BAG, COHORT, EDITED, EDITS, LABELS, POOLING, SIZE, STUDY, cdnet
 from tests.support import by_slide, computed, rows
 
 SAMPLES = sorted(path.name.removesuffix(".tar.xz") for path in Path(__file__).parent.glob("*.tar.xz"))
@@ -86,6 +88,7 @@ def test_every_file_opens_whole(old):
 
 
 _OPENS = {
+    "edits": lambda path: load_edits(open_storage(str(path.parents[2])), [EDITED]) == {"s1": EDITS},
     "mask": lambda path: SlideMask.load(path).tissue.size,
     "cdnet-encoder": lambda path: library.load_encoder(path.parent).width,
     "cdnet-pack": lambda path: [Packs([path]).read(0)] == pq.read_table(path).sort_by("x")["jpeg"].to_pylist()[:1],

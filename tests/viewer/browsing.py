@@ -100,14 +100,14 @@ def seen(page):
 
 
 def on_screen(page, x, y):
-    """Returns where in the page a level-0 point is."""
+    """Returns where in the page a level-0 point is. Bokeh draws half a pixel to the right, and lower."""
     return page.evaluate(
         """(point) => {
           const [x, y] = slideMap.toMicrons(point);
           const { x_range: across, y_range: down } = slideMap.plot;
           const box = slideMap.element.getBoundingClientRect();
           const [right, below] = [(x - across.start) / across.span, (down.end - y) / down.span];
-          return [box.x + box.width * right, box.y + box.height * below];
+          return [box.x + box.width * right + 0.5, box.y + box.height * below + 0.5];
         }""",
         [x, y],
     )

@@ -143,7 +143,7 @@ def test_a_real_slide_is_shown_at_full_resolution_and_the_next_run_uses_its_corr
         with openslide.OpenSlide(slide) as reference:
             truth = np.asarray(reference.read_region((4800, 4800), 0, (401, 401)).convert("RGB"))
         ours = shown[top : top + 400, left : left + 400]
-        assert error(ours, truth[:-1, :-1]) < min(6, error(ours, truth[1:, 1:]) / 2)
+        assert error(ours, truth[:-1, :-1]) < 2 < 10 < error(ours, truth[1:, 1:])
 
         page.click("text=Fit")
         for tool, (x, y, _) in (("add", glass), ("remove", tissue), ("remove", min(before))):

@@ -122,9 +122,12 @@ export class SlideMap {
     const sides = [this.element.clientWidth, this.element.clientHeight];
     [this.plot.x_range, this.plot.y_range].forEach((range, axis) => {
       const lengthAt1x = sides[axis] * MICRONS_PER_PIXEL_AT_1X;
-      const half = lengthAt1x / magnification / 2;
-      const shortest = Math.min(2 * half, lengthAt1x / HIGHEST_MAGNIFICATION);
-      range.setv({ start: centre[axis] - half, end: centre[axis] + half, min_interval: shortest });
+      const length = lengthAt1x / magnification;
+      const pixel = length / sides[axis];
+      // Bokeh draws everything half a pixel off, which would blur the slide unless the view starts half a pixel off too.
+      const start = (Math.round((centre[axis] - length / 2) / pixel) + (axis ? -0.5 : 0.5)) * pixel;
+      const shortest = Math.min(length, lengthAt1x / HIGHEST_MAGNIFICATION);
+      range.setv({ start, end: start + length, min_interval: shortest });
     });
   }
 
