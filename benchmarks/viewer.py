@@ -3,7 +3,8 @@
     python -m benchmarks.viewer FOLDER [--cohort 10000] [--views 200]
 
 The slide is JPEG, and 100,000 px wide. Its 50,000 patches have random features, 1,536 wide, since an encoder would take
-hours. The cohort's slides have one tile each. Both are kept in FOLDER. Chromium draws on the server's cores, with no GPU.
+hours. The cohort's slides have one tile each. Both are kept in FOLDER.
+Chromium draws on the server's cores, with no GPU.
 """
 
 import argparse

@@ -2,6 +2,8 @@
 import { editor } from "./editor.js";
 import { SlideMap } from "./map.js";
 
+const OPACITY_OVER_A_PATCH = 0.25;
+
 const panel = document.querySelector("#map");
 const map = new SlideMap(panel, JSON.parse(panel.dataset.slide));
 window.slideMap = map;
@@ -15,12 +17,22 @@ document.addEventListener("click", ({ target }) => {
   if (data.zoom === "fit") map.fit();
   else if (data.zoom === "full") map.zoomTo(map.fullMagnification);
   else if (data.zoom) map.zoomTo(Number(data.zoom));
-  else if (data.patch) map.showPatch(...JSON.parse(data.patch));
+  else if (data.patch) showPatch(...JSON.parse(data.patch));
 });
 document.addEventListener("input", ({ target }) => {
   const control = target.closest("[data-layer]");
   if (control) updateLayer(control);
 });
+
+// A top patch has the strongest colour, which would hide its cells.
+function showPatch(x, y, side) {
+  for (const control of document.querySelectorAll("#maps [data-layer]")) {
+    const slider = control.querySelector("[type=range]");
+    slider.value = Math.min(slider.valueAsNumber, OPACITY_OVER_A_PATCH);
+    updateLayer(control);
+  }
+  map.showPatch(x, y, side);
+}
 
 function updateLayer(control) {
   const isOn = control.querySelector("[type=checkbox]").checked;
