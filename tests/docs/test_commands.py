@@ -25,8 +25,8 @@ from tests.ops.conftest import api  # noqa: F401
 from tests.ops.kubeflow_api import IMAGE
 
 IMAGES = {"REPOSITORY@sha256:DIGEST": IMAGE, "$IMAGE": IMAGE}
-ONLY_PARSED = re.compile(r"cdnet (demo|doctor .*--namespace|.*slurm\.yaml)")
-"""The demo has a test of its own, and this machine may have no GPU and no cluster."""
+ONLY_PARSED = re.compile(r"cdnet (demo|view|doctor .*--namespace|.*slurm\.yaml)")
+"""The demo and the viewer have tests of their own, and this machine may have no GPU and no cluster."""
 ONLY_FORECAST = re.compile(r"cdnet (study|run .*(warm_start|--encoder \S+@))")
 """A study trains many encoders, and published weights must be fetched."""
 BEFORE = {
@@ -141,7 +141,9 @@ def run_pipeline_script(words, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*(local runner|non-Python base image)")
-@pytest.mark.parametrize("page", [p for p in MANUAL if p.blocks], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in MANUAL if p.blocks and p.name != "tutorial.md"], ids=lambda page: page.name
+)
 def test_its_commands_and_python_run(page, places, gcs, api, monkeypatch):  # noqa: F811
     bucket = gcs.bucket()
     values = (

@@ -247,7 +247,9 @@ def test_jobs_run_in_an_apptainer_image(lab, packed, cohort, monkeypatch):
     )
     python.chmod(0o755)
     slurm("apptainer", "build", lab.folder / "cdnet.sif", root)
-    bound = dict.fromkeys(["/usr", checkout, sys.base_prefix, Path(sys.prefix).resolve(), f"{lab.folder}/scratch:/var/tmp"])
+    bound = dict.fromkeys(
+        ["/usr", checkout, sys.base_prefix, Path(sys.prefix).resolve(), f"{lab.folder}/scratch:/var/tmp"]
+    )
     (lab.folder / "scratch").mkdir()
     monkeypatch.setenv("APPTAINER_BIND", ",".join(map(str, bound)))
     monkeypatch.setenv("APPTAINERENV_PREPEND_PATH", "/opt/bin")
