@@ -12,7 +12,7 @@ from cdnet.config.variants import Vary, variants_of
 from cdnet.config.written import write_pair
 from cdnet.errors import Refusal, TooManyFailures
 from cdnet.events import Listener
-from cdnet.executors.local import execute
+from cdnet.executors import local
 from cdnet.graph import history
 from cdnet.graph.order import Command
 from cdnet.operations.dry_run import dry_run
@@ -62,8 +62,15 @@ def make_request(
 
 
 def carry_out(request: Request, listener: Listener, dry: bool = False, out: str | None = None) -> dict[str, Any]:
-    """Runs the command's stages in this process, and returns what `--json` prints. `out` is as for `--out`."""
+    """Runs the command's stages here or on Slurm, and returns what `--json` prints. `out` is as for `--out`."""
     require_slides(request)
+    execute = local.execute
+    if (slurm := request.settings.slurm).partition:
+        from cdnet.executors.slurm import executor
+
+        executor.check(slurm)
+        execute = executor.execute
+        request = replace(request, shards=slurm.shards, gpus=slurm.gpus * slurm.nodes)
     folder = None if out is None else open_out(out, request.goal, request.store, dry)
     if folder and request.goal == "predict":  # Its last stage writes the folder, on a cluster too.
         request, folder = replace(request, settings=request.settings.with_out(folder.uri)), None
