@@ -19,17 +19,18 @@ import torch
 
 from benchmarks.rates import DEVICE, ON_GPU, print_hardware, seconds
 from cdnet.config.evaluation import MilSettings
-from cdnet.mil.bags import BagInfo, Bags
+from cdnet.mil.bags import BagInfo
+from cdnet.mil.training_bags import TrainingBags
 from tests.mil.reference import ReferenceDsmil, fit_classes, members_of, train_alone
 
 FOLDS = 5
 
 
-def random_bags(sizes: list[int], width: int, folder: str) -> Bags:
+def random_bags(sizes: list[int], width: int, folder: str) -> TrainingBags:
     def read(name: str) -> Iterator[tuple[str, np.ndarray]]:
         yield name, np.random.default_rng(int(name)).random((sizes[int(name)], width), np.float32) - 0.5
 
-    return Bags({str(at): BagInfo(str(at), size, "", read) for at, size in enumerate(sizes)}, Path(folder))
+    return TrainingBags({str(at): BagInfo(str(at), size, "", read) for at, size in enumerate(sizes)}, Path(folder))
 
 
 def spread_sizes(mean: int, bags: int) -> list[int]:
@@ -40,7 +41,7 @@ def spread_sizes(mean: int, bags: int) -> list[int]:
 class Training:
     """Cross-validation on some bags. Rates are updates per second, including set-up and validation."""
 
-    def __init__(self, bags: Bags) -> None:
+    def __init__(self, bags: TrainingBags) -> None:
         numbers = np.arange(len(bags))
         self._bags = bags
         self._folds = numbers % FOLDS
@@ -72,7 +73,7 @@ def _settings(epochs: int) -> MilSettings:
     return MilSettings(epochs=epochs, decay_attention=True)
 
 
-def compare(bags: Bags, models: int, epochs: int) -> tuple[float, float]:
+def compare(bags: TrainingBags, models: int, epochs: int) -> tuple[float, float]:
     """Returns the updates per second alone and together, each the best of three runs."""
     training = Training(bags)
     turns = [(training.rate_alone(epochs, FOLDS), training.rate_together(models, epochs)) for _ in range(3)]

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -35,13 +35,20 @@ def cdnet(*arguments: object, environment: Mapping[str, str] | None = None) -> C
     return python("-m", "cdnet", *arguments, environment=environment)
 
 
-def python(*arguments: object, environment: Mapping[str, str] | None = None, interpreter: str = sys.executable) -> Cost:
+def python(
+    *arguments: object,
+    environment: Mapping[str, str] | None = None,
+    interpreter: str = sys.executable,
+    watch: Callable[[psutil.Process], None] = lambda command: None,
+) -> Cost:
+    """`watch` is called with the running command, a few times a second."""
     memory = files = 0
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
         start, used = time.perf_counter(), _cpu_seconds()
         command = psutil.Popen([interpreter, *map(str, arguments)], stdout=output, stderr=log, env=environment)
         while not _ends_soon(command):
             with suppress(psutil.Error):  # a process ended while it was being looked at
+                watch(command)
                 family = [command, *command.children(recursive=True)]
                 memory = max(memory, sum(process.memory_full_info().pss for process in family))
                 files = max(files, *(process.num_fds() for process in family))

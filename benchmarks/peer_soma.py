@@ -1,8 +1,8 @@
 """Runs soma's MIL preset, with ABMIL and its defaults. `benchmarks.soma` runs this in soma's own environment.
 
-python peer_soma.py FOLDER classification|regression
+python peer_soma.py FOLDER classification|regression [EPOCHS]
 
-FOLDER holds dataset.csv, splits.csv and bags.npz.
+FOLDER holds dataset.csv, splits.csv and either bags.npz or a folder `features` with a file for each slide.
 """
 
 import dataclasses
@@ -21,5 +21,11 @@ config = dataclasses.replace(
     cohort=CohortConfig(folder / "dataset.csv", folder / "splits.csv"),
     run=RunConfig(output_dir=folder / "runs"),
 )
-result = soma.Pipeline(config, source=soma.data.from_arrays(dict(np.load(folder / "bags.npz")))).run()
+if sys.argv[3:]:
+    config = dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, max_epochs=int(sys.argv[3])))
+if (folder / "features").is_dir():
+    source = soma.data.from_directory(folder / "features")
+else:
+    source = soma.data.from_arrays(dict(np.load(folder / "bags.npz")))
+result = soma.Pipeline(config, source=source).run()
 (folder / "result.json").write_text(json.dumps({"summary": result.summary, "run_dir": str(result.run_dir)}))

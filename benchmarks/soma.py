@@ -31,7 +31,7 @@ def run_cdnet(cohort: tcga.Cohort, folder: Path) -> tuple[Predictions, float]:
     """Returns the test predictions and the CPU seconds."""
     task = task_for(cohort.cases, cohort.settings)
     rows = [(case.slide_id, case.patient, case.label) for case in cohort.cases]
-    _write(folder / "labels.csv", ("slide_id", "patient_id", "label"), rows)
+    write_table(folder / "labels.csv", ("slide_id", "patient_id", "label"), rows)
     # The sheet names no sites, but TCGA's barcodes do.
     pairs = [f"task.kind={task.settings.kind}", "split.outer_folds=5", "mil.classifier=auto", "mil.site_folds=0"]
     inputs = ("--features", cohort.file, "--labels", folder / "labels.csv", "--store", folder / "store")
@@ -47,14 +47,14 @@ def run_soma(cohort: tcga.Cohort, folder: Path, python: str) -> tuple[Prediction
     np.savez(folder / "bags.npz", **{case.slide_id: cohort.bags[index] for index, case in enumerate(cases)})
     truth = task.truth([case.label for case in cases])
     rows = [(case.slide_id, case.patient, "unused.svs", value) for case, value in zip(cases, truth, strict=True)]
-    _write(
+    write_table(
         folder / "dataset.csv", ("sample_id", "patient_id", "image_path", "label" if task.classes else "value"), rows
     )
     splits = []
     for number, fold in enumerate(outer_folds(cases, tcga.FIVE_FOLDS, task)):
         names = np.select([fold.test, fold.validations[0]], ["test", "tune"], "train")
         splits += [(case.slide_id, name, number) for case, name in zip(cases, names, strict=True)]
-    _write(folder / "splits.csv", ("sample_id", "split", "fold"), splits)
+    write_table(folder / "splits.csv", ("sample_id", "split", "fold"), splits)
 
     script = Path(__file__).with_name("peer_soma.py")
     # -P keeps this file from being imported in place of soma.
@@ -69,7 +69,7 @@ def _predictions(cohort: tcga.Cohort, rows: dict[str, dict], columns: Sequence[s
     return Predictions.of(np.array([[rows[case.slide_id][name] for name in columns] for case in cohort.cases]))
 
 
-def _write(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     with path.open("w", newline="") as file:
         csv.writer(file).writerows([header, *rows])
 

@@ -14,8 +14,9 @@ from cdnet.cohort.outcomes import survival_label
 from cdnet.cohort.splits import Case, Scheme, assign
 from cdnet.config.settings import Settings, load_settings
 from cdnet.mil import covariates
-from cdnet.mil.bags import Bags, index_bags
+from cdnet.mil.bags import index_bags
 from cdnet.mil.parquet_bags import parquet_parts
+from cdnet.mil.training_bags import TrainingBags
 from cdnet.statistics.sample import Sample
 from cdnet.tasks import TASKS, task_for
 from cdnet.tasks.predictions import Predictions
@@ -48,7 +49,7 @@ class Cohort:
     """Labelled slides in five outer folds. In survival, a patient's slides form one bag."""
 
     file: Path
-    bags: Bags
+    bags: TrainingBags
     cases: list[Case]
     clinical: list[Row]
     settings: Settings
@@ -116,6 +117,6 @@ def _file(data: Path, cohort: str) -> Path:
     return data / ("tcga_lung_features/features.parquet" if cohort == "lung" else f"tcga_features/{cohort}.parquet")
 
 
-def _bags(data: Path, cohort: str, rows: list[Row]) -> Bags:
+def _bags(data: Path, cohort: str, rows: list[Row]) -> TrainingBags:
     found = index_bags([str(_file(data, cohort))], lambda name: parquet_parts(Path(name)))
-    return Bags({row["slide"]: found[row["slide"]] for row in rows}, Path(tempfile.gettempdir()))
+    return TrainingBags({row["slide"]: found[row["slide"]] for row in rows}, Path(tempfile.gettempdir()))

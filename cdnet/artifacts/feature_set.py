@@ -18,7 +18,7 @@ from cdnet.errors import Corrupt, Refusal
 from cdnet.exchange.origin import Origin, common_origin
 from cdnet.graph.run import Run
 from cdnet.mil.bags import BagInfo
-from cdnet.store import integrity
+from cdnet.store import copies, integrity
 from cdnet.store.records import Record
 from cdnet.store.uris import absolute, is_file, join, local_path, parent, unchecked_paths
 from cdnet.wording import count, examples
@@ -124,7 +124,7 @@ def open_features(uri: str) -> Features:
     found = open_imported(uri)
     origins = {slide_id: found.origins[bag.file] for slide_id, bag in found.bags.items()}
     maker = next(iter(origins.values())).maker
-    return Features(found.bags, maker=maker, path_of=found.paths.__getitem__, origins=origins, empty=found.empty)
+    return Features(found.bags, maker=maker, path_of=found.path_of, origins=origins, empty=found.empty)
 
 
 def _open_set(uri: str) -> Features:
@@ -140,10 +140,12 @@ def _open_set(uri: str) -> Features:
 
     def path_of(file: str) -> Path:
         expected = fetched()[file]
+        copies.restore(file)
         try:
             integrity.require([expected])
         except Corrupt:
-            integrity.require([*fetched().values()])  # This finds all the damaged files now, instead of one per run.
+            # This finds all the damaged files now, instead of one per run. A released file was found intact.
+            integrity.require([each for each in fetched().values() if not copies.is_released(each.uri)])
             raise
         return expected.path
 

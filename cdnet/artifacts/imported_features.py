@@ -21,15 +21,15 @@ from cdnet.exchange.files import (
 from cdnet.exchange.origin import Origin
 from cdnet.mil.bags import BagInfo, Reader, index_bags
 from cdnet.mil.parquet_bags import parquet_parts
-from cdnet.store import integrity, tables
+from cdnet.store import copies, integrity, tables
 from cdnet.store.uris import join, local_path, require_text
 from cdnet.wording import examples
 
 
 class ImportedFeatures(NamedTuple):
     bags: dict[str, BagInfo]
-    paths: dict[str, Path]
-    """The local path of each file, by URI."""
+    path_of: Callable[[str], Path]
+    """Returns the local path of the file at a URI."""
     origins: dict[str, Origin]
     """The origin that each file states, by URI. All state the same encoder."""
     empty: list[str]
@@ -61,7 +61,11 @@ def open_imported(uri: str) -> ImportedFeatures:
             "Give a folder that holds the features of one encoder."
         )
 
-    reader = parquet_reader(paths.__getitem__) if parquet else _other_tools_reader(paths)
+    def path_of(file: str) -> Path:
+        copies.restore(file)
+        return paths[file]
+
+    reader = parquet_reader(path_of) if parquet else _other_tools_reader(path_of)
     bags = index_bags(list(paths), reader)
     if not bags:
         raise Refusal(
@@ -69,7 +73,7 @@ def open_imported(uri: str) -> ImportedFeatures:
             f"{', '.join(kind[0] for kind in ONE_SLIDE_A_FILE)}."
         )
     empty = [] if parquet else sorted({file.stem for file in stated} - bags.keys())
-    return ImportedFeatures(bags, paths, origins, empty)
+    return ImportedFeatures(bags, path_of, origins, empty)
 
 
 def parquet_reader(path_of: Callable[[str], Path]) -> Reader:
@@ -137,7 +141,11 @@ def _refuse_contents(files: Sequence[Path]) -> None:
             raise Refusal(f"{file} holds no features: it has {names}, and no dataset named `features` or `feats`.")
 
 
-def _other_tools_reader(paths: dict[str, Path]) -> Reader:
+def _other_tools_reader(path_of: Callable[[str], Path]) -> Reader:
     from cdnet.exchange import layouts  # This imports h5py.
 
-    return lambda uri: ((paths[uri].stem, piece) for piece in layouts.pieces(paths[uri]))
+    def read(uri: str) -> Iterator[tuple[str, np.ndarray]]:
+        path = path_of(uri)
+        return ((path.stem, piece) for piece in layouts.pieces(path))
+
+    return read

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import compress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -26,11 +27,13 @@ from cdnet.config.prediction import PredictionSettings
 from cdnet.geometry import TILE_UM
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.run import Run
-from cdnet.mil.bags import Bags, Subset
-from cdnet.mil.reference import Attend, Reference
+from cdnet.mil.reference import Attended, Reference
 from cdnet.mil.trust import Checks
 from cdnet.report.markdown import render_model_card
 from cdnet.report.views import view_of
+
+if TYPE_CHECKING:
+    from cdnet.mil.training_bags import TrainingBags
 
 VERSION = 11
 FILE = "MODEL_CARD.md"
@@ -40,10 +43,10 @@ def complete(
     folder: Path,
     run: Run,
     slides: Sequence[PlannedSlide],
-    bags: Bags,
+    bags: "TrainingBags",
     bag_cases: Sequence[Case],
     found: Assessment,
-    attend: Attend,
+    attended: Attended,
 ) -> None:
     """Writes both files into a folder that has the rest of the model. `bag_cases` has a case for each of the `bags`."""
     scheme = run.plan.scheme
@@ -59,10 +62,8 @@ def complete(
 
     rows_per_tile = card.rows_per_tile(str(folder))
     unjudged = has_unjudged_patches(features_of(run), rows_per_tile)
-    learnt = np.flatnonzero([case.side != "test" for case in bag_cases])
-    reference = Reference.fit(
-        Subset(bags, learnt), [bag_cases[index].patient for index in learnt.tolist()], attend, unjudged
-    )
+    patients = {index: case.patient for index, case in enumerate(bag_cases) if case.side != "test"}
+    reference = Reference.fit(bags, patients, attended, unjudged)
     reference.save(folder / REFERENCE)
     if card.encoder:
         from cdnet.models.folder import write_timm_config

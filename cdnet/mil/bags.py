@@ -5,10 +5,9 @@ import tempfile
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,9 +15,6 @@ from cdnet.errors import Refusal
 from cdnet.slides.discover import MAX_SLIDES
 
 MAX_INSTANCES = 16_000_000
-_MAX_NUMBERS_IN_SINGLE_PRECISION = 2**28
-_ROWS_CHECKED = 64
-_MAX_ROUNDING = 0.02
 
 
 Reader = Callable[[str], Iterator[tuple[str, np.ndarray]]]
@@ -59,76 +55,38 @@ def evenly_spaced(total: int, most: int) -> list[int]:
     return np.linspace(0, total - 1, min(most, total)).round().astype(int).tolist()
 
 
-class BagList(Protocol):
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int, /) -> np.ndarray: ...
-
-
-class Subset:
-    """A lazy view of some of the bags."""
-
-    def __init__(self, bags: BagList, indices: np.ndarray) -> None:
-        self._bags = bags
-        self._indices = indices.tolist()
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        return self._bags[self._indices[index]]
-
-
 class Bags:
-    """`bags[i]` is the float32 (N, F) bag of the i-th slide of `wanted`, read from disk each time.
+    """`bags[i]` is a float32 (N, F) bag, read from disk each time."""
 
-    A large cohort is stored in half precision, unless that would distort its features.
-    """
-
-    def __init__(self, wanted: Mapping[str, BagInfo], scratch: Path, may_round: bool = False) -> None:
+    def __init__(
+        self, wanted: Mapping[str, BagInfo], scratch: Path, slides_per_bag: Sequence[int] | None = None
+    ) -> None:
+        """Each bag is a run of consecutive slides of `wanted`, and by default one slide."""
         self.width = 0
         self.dtype: type[np.floating] = np.float32
-        self.starts = np.cumsum([0, *(bag.rows for bag in wanted.values())])
+        self._slide_starts = np.cumsum([0, *(bag.rows for bag in wanted.values())])
+        self.starts = self._slide_starts[np.cumsum([0, *(slides_per_bag or [1] * len(wanted))])]
         """The first row of each bag, followed by the number of rows in all."""
+        self.sizes = np.diff(self.starts)
         # The file has no name, so a killed run leaves nothing behind.
         # It is not memory-mapped, because every mapped page would count as this process's memory.
         self._spool = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
-        if not self._fill(wanted, may_round):
-            self._fill(wanted, may_round=False)
+        self._fill(wanted)
         self._spool.flush()
 
     def __len__(self) -> int:
-        return len(self.starts) - 1
+        return len(self.sizes)
 
     def __getitem__(self, index: int | np.integer) -> np.ndarray:
-        return self.rows(np.arange(self.starts[index], self.starts[index + 1])).astype(np.float32, copy=False)
-
-    @cached_property
-    def sizes(self) -> np.ndarray:
-        return np.diff(self.starts)
+        return self.rows(np.arange(self.starts[index], self.starts[index + 1]))
 
     @property
     def n_bytes(self) -> int:
         return int(self.starts[-1]) * self._row_bytes
 
-    @cached_property
-    def moments(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each bag's own means and variances, both (B, F)."""
-        means, variances = np.zeros((2, len(self), self.width))
-        for index in range(len(self)):
-            bag = self[index]
-            means[index] = bag.mean(0, np.float64)
-            bag -= means[index].astype(np.float32)
-            variances[index] = np.einsum("nf,nf->f", bag, bag, dtype=np.float64) / len(bag)
-        return means, variances
-
-    def merge(self, slides_per_bag: Sequence[int]) -> None:
-        """Makes one bag of each run of that many consecutive slides. Call it before any bag is read."""
-        self.starts = self.starts[np.cumsum([0, *slides_per_bag])]
-
     def rows(self, rows: np.ndarray) -> np.ndarray:
-        """Returns rows of the whole cohort, in the stored precision. Consecutive rows take one read."""
+        """Returns rows of the whole file, in the stored precision. Consecutive rows take one read."""
         found = np.empty((len(rows), self.width), self.dtype)
         breaks = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
         for first, last in pairwise(breaks):
@@ -140,10 +98,20 @@ class Bags:
     def _row_bytes(self) -> int:
         return self.width * self.dtype().itemsize
 
-    def _fill(self, wanted: Mapping[str, BagInfo], may_round: bool) -> bool:
-        """Copies the bags into the file. It gives up, and returns False, if half precision would distort one."""
-        next_row = dict(zip(wanted, self.starts.tolist(), strict=False))
-        end_row = dict(zip(wanted, self.starts[1:].tolist(), strict=True))
+    def _write(self, first_row: int, rows: np.ndarray) -> None:
+        self._spool.seek(first_row * self._row_bytes)
+        self._spool.write(np.ascontiguousarray(rows, self.dtype).data)
+
+    def _fill(self, wanted: Mapping[str, BagInfo]) -> None:
+        for first_row, rows in self._chunks(wanted):
+            self._write(first_row, rows)
+
+    def _chunks(
+        self, wanted: Mapping[str, BagInfo], on_file_read: Callable[[str], None] = lambda file: None
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Reads and checks the slides' files, and yields each chunk with its place in the scratch file."""
+        next_row = dict(zip(wanted, self._slide_starts.tolist(), strict=False))
+        end_row = dict(zip(wanted, self._slide_starts[1:].tolist(), strict=True))
         readers = {bag.file: bag.read for bag in wanted.values()}
         for file, read in readers.items():
             for slide_id, rows in read(file):
@@ -157,25 +125,10 @@ class Bags:
                     )
                 if not np.isfinite(rows).all():
                     raise Refusal(f"Slide {slide_id} has missing or infinite features in {file}. Embed it again.")
-                rounds = may_round and self.starts[-1] * self.width > _MAX_NUMBERS_IN_SINGLE_PRECISION
-                self.dtype = np.float16 if rounds else np.float32
-                if rounds and not _survives_rounding(rows):
-                    return False
-                self._spool.seek(next_row[slide_id] * self._row_bytes)
                 next_row[slide_id] += len(rows)
                 if next_row[slide_id] <= end_row[slide_id]:
-                    self._spool.write(np.ascontiguousarray(rows, self.dtype).data)
+                    yield next_row[slide_id] - len(rows), rows
+            on_file_read(file)
         for slide_id, bag in wanted.items():
             if next_row[slide_id] != end_row[slide_id]:
                 raise Refusal(f"{bag.file} no longer holds the features of slide {slide_id}. Run the command again.")
-        return True
-
-
-def _survives_rounding(rows: np.ndarray) -> bool:
-    """Whether the values fit in half precision, and its error is far below each feature's own variation."""
-    if max(rows.max(), -rows.min()) > np.finfo(np.float16).max:
-        return False
-    sample = rows[evenly_spaced(len(rows), _ROWS_CHECKED)]
-    spread = np.ptp(sample, axis=0)
-    error = np.abs(sample.astype(np.float16) - sample).max(0)
-    return len(sample) < _ROWS_CHECKED or bool(((error <= _MAX_ROUNDING * spread) | (spread == 0)).all())

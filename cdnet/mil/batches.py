@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cdnet import compute, hardware
-from cdnet.mil.bags import Bags
+from cdnet.mil.training_bags import LARGE_BAG, TrainingBags
 
 _MAX_BYTES_IN_MEMORY = 2**28
 
@@ -24,7 +24,7 @@ class Batch(NamedTuple):
 class Batches:
     """Makes batches on the device that trains. The bags stay there if it has room, and are otherwise read from disk."""
 
-    def __init__(self, bags: Bags) -> None:
+    def __init__(self, bags: TrainingBags) -> None:
         self.bags = bags
         self.device = torch.device("cuda" if hardware.count_gpus() else "cpu")
 
@@ -32,15 +32,20 @@ class Batches:
         """Returns these bags, with at most `most` patches of each.
 
         A larger bag is divided into that many stretches. Each gives a random patch or, without `rng`, its middle one.
+        A large bag gives one run of its stored rows instead, which is spread as evenly.
         """
         sizes = self.bags.sizes[indices, None]
         n = min(sizes.max(), most or sizes.max())
         steps = np.arange(n)
         mask = steps < sizes
-        spread = (steps + (rng.random(mask.shape) if rng else 0.5)) * sizes / n
-        rows = self.bags.starts[indices, None] + np.where(sizes > n, spread.astype(int), steps).clip(max=sizes - 1)
+        draws = rng.random(mask.shape) if rng else np.full(mask.shape, 0.5)
+        spread = ((steps + draws) * sizes / n).astype(int)
+        run = (steps + (draws[:, :1] * sizes).astype(int)) % sizes
+        own = np.select([sizes <= n, sizes <= LARGE_BAG], [steps, spread], run).clip(max=sizes - 1)
+        rows = self.bags.starts[indices, None] + own
         if self._resident is None:
-            features = torch.from_numpy(self.bags.rows(rows.ravel())).to(self.device)
+            read = self.bags.floats if self.device.type == "cpu" else self.bags.rows
+            features = torch.from_numpy(read(rows.ravel())).to(self.device)
         else:
             features = self._resident.index_select(0, torch.from_numpy(rows.ravel()).to(self.device))
         return Batch(features.float().unflatten(0, rows.shape), torch.from_numpy(mask).to(self.device))

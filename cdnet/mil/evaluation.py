@@ -10,7 +10,6 @@ import numpy as np
 from cdnet import compute
 from cdnet.checkpoints import Checkpoints
 from cdnet.cohort.splits import Case, Scheme
-from cdnet.mil.bags import Bags
 from cdnet.mil.batches import Batches
 from cdnet.mil.blending import add_to_covariates, blend
 from cdnet.mil.ensemble import BASELINES, COLOUR, COVARIATES, MEAN_POOLING, MODEL, Ensemble, Inputs
@@ -19,7 +18,9 @@ from cdnet.mil.folds import OuterFold, in_any_development, in_any_test, outer_fo
 from cdnet.mil.linear import Linear, fit_linear
 from cdnet.mil.members import Members
 from cdnet.mil.recipes import Recipe, recipes_for
+from cdnet.mil.reference import attended_patches
 from cdnet.mil.sites import SitePlan, hold_out_sites, site_alone
+from cdnet.mil.training_bags import LARGE_BAG, TrainingBags
 from cdnet.tasks.base import Task
 from cdnet.tasks.predictions import Calibration, Predictions
 
@@ -50,6 +51,15 @@ class ScoredEnsemble:
     methods: dict[str, Method]
     """`MODEL`, those of the `BASELINES` whose inputs are known, and with covariates also `features_alone`."""
     attention_spread: np.ndarray
+    attended: dict[int, np.ndarray]
+    """For each large bag, the `attended_patches` of the members that scored it."""
+
+    def attended_in(self, bags: TrainingBags, index: int) -> np.ndarray:
+        """Returns a bag's `attended_patches`. A large bag is not scored again, which would take as long as the rest."""
+        if index in self.attended:
+            return self.attended[index]
+        # One outer fold's members attend much as all of them do, at a fraction of the cost.
+        return attended_patches(self.ensemble.score(bags[index], self.fold_of == 0).attention)
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,7 @@ class Evaluation:
 
 
 def evaluate(
-    bags: Bags,
+    bags: TrainingBags,
     cases: Sequence[Case],
     scheme: Scheme,
     task: Task,
@@ -80,7 +90,7 @@ def evaluate(
     trainer = _Trainer(bags, cases, task, inputs, folds, checkpoints)
     total = task.mil.epochs * max(1, len(trainer.recipes)) * (2 if site_plan.folds else 1)
     progress(0, total)
-    model = trainer.train_and_score(folds, lambda done: progress(done, total))
+    model = trainer.train_and_score(folds, lambda done: progress(done, total), every_bag=True)
     by_site = {"site_alone": site_alone(cases, folds, task)}
     if site_plan.folds or site_plan.already_held_out:
         held_out = model
@@ -97,7 +107,7 @@ class _Trainer:
 
     def __init__(
         self,
-        bags: Bags,
+        bags: TrainingBags,
         cases: Sequence[Case],
         task: Task,
         inputs: Inputs,
@@ -115,26 +125,32 @@ class _Trainer:
         if not self.recipes:  # A network records its own device.
             compute.note("devices", "cpu")
 
-    def train_and_score(self, folds: Sequence[OuterFold], on_epoch: Callable[[int], None]) -> ScoredEnsemble:
+    def train_and_score(
+        self, folds: Sequence[OuterFold], on_epoch: Callable[[int], None], every_bag: bool = False
+    ) -> ScoredEnsemble:
+        """Without `every_bag`, only the validation and test predictions are made."""
         task = self._task
         repeats = task.mil.seeds if self.recipes else 1
         members = Members.of(folds, repeats, task.mil.seed)
         fits = [self._fit_network(recipe, members, on_epoch) for recipe in self.recipes]
         linear = {}
-        linear[MEAN_POOLING], pooling_loss = self._fit_linear(self._bags.moments[0], members, repeats)
+        linear[MEAN_POOLING], pooling_loss = self._fit_linear(self._bags.means, members, repeats)
         for name, rows in self._inputs.items():
             linear[name], _ = self._fit_linear(rows, members, repeats)
 
         ones = np.ones((len(fits) + len(linear), len(members)))
         ensemble = Ensemble([each.stack for each in fits], linear, {MODEL: ones})
-        logits, spreads = self._score(ensemble, members, folds)
+        scorers = members.validates | np.array([folds[number].test for number in members.fold_of])
+        if every_bag:  # A slide that the sheet gives for training is validated by no member.
+            scorers |= ~scorers.any(0)
+        logits, spreads, attended = self._score(ensemble, scorers)
         shares = self._shares(logits, members, ensemble)
         methods = {
             name: _method(task, self._truth, folds, members, np.einsum("gkbc,gk->kbc", logits, own))
             for name, own in shares.items()
         }
         history = fits[0].validation_loss if fits else pooling_loss[None]
-        return ScoredEnsemble(replace(ensemble, shares=shares), members.fold_of, history, methods, spreads)
+        return ScoredEnsemble(replace(ensemble, shares=shares), members.fold_of, history, methods, spreads, attended)
 
     def _fit_network(self, recipe: Recipe, members: Members, on_epoch: Callable[[int], None]) -> Fit:
         number = self._networks_done
@@ -151,21 +167,19 @@ class _Trainer:
         linear, losses = fit_linear(rows, self._task, self._truth, members[::repeats])
         return Linear(*(part.repeat(repeats, 0) for part in vars(linear).values())), losses
 
-    def _score(self, ensemble: Ensemble, members: Members, folds: Sequence[OuterFold]) -> tuple[np.ndarray, np.ndarray]:
-        """Returns logits, (G, K, B, C), of the members that test or validate on each bag, and `attention_spread`."""
-        tests = np.array([folds[number].test for number in members.fold_of])
+    def _score(self, ensemble: Ensemble, scorers: np.ndarray) -> tuple[np.ndarray, np.ndarray, dict[int, np.ndarray]]:
+        """Returns logits, (G, K, B, C), where `scorers`, (K, B), is true, and `attention_spread` and `attended`."""
         logits = np.zeros((*ensemble.shares[MODEL].shape, len(self._bags), self._task.outputs))
         spreads = np.zeros(len(self._bags))
-        for index in range(len(self._bags)):
-            bag = self._bags[index]
+        attended = {}
+        for index in np.flatnonzero(scorers.any(0)).tolist():
             inputs = {name: rows[index] for name, rows in self._inputs.items()}
-            chosen = members.validates[:, index] | tests[:, index]
-            if not chosen.any():  # A slide that the sheet gives for training is validated by no member.
-                chosen[:] = True
-            score = ensemble.score(bag, chosen, inputs)
-            logits[:, chosen, index] = score.by_part
+            score = ensemble.score(self._bags[index], scorers[:, index], inputs)
+            logits[:, scorers[:, index], index] = score.by_part
             spreads[index] = score.attention_spread
-        return logits, spreads
+            if self._bags.sizes[index] > LARGE_BAG:
+                attended[index] = attended_patches(score.attention)
+        return logits, spreads, attended
 
     def _shares(self, logits: np.ndarray, members: Members, ensemble: Ensemble) -> dict[str, np.ndarray]:
         """Returns each method's shares, (G, K). Each outer fold sets its own, on its own validation bags."""

@@ -23,7 +23,7 @@ from cdnet.mil.networks.base import Scores
 from cdnet.mil.recipes import Recipe
 from cdnet.mil.stack import Stack, as_rows
 from cdnet.mil.standardisation import Standardisation, means_and_gains, whitened, without_whitening
-from cdnet.mil.stepping import RecordedStepper, Step, Stepper, mean_loss
+from cdnet.mil.stepping import RecordedStepper, Step, Stepper, summed_loss
 from cdnet.tasks.base import Task
 
 _FINAL_LR_RATIO = 1 / 40
@@ -83,7 +83,7 @@ class _Training:
         self.stack = _untrained(batches, task.outputs, members, recipe, used)
         hardware.note_work(batches.device, self.stack.weights.dtype)
         self._stepper = (RecordedStepper if self.stack.weights.is_cuda else Stepper)(self.stack, task, recipe)
-        self._loss = partial(mean_loss, task, self.stack.network.SIGMOID)
+        self._loss = partial(summed_loss, task, self.stack.network.SIGMOID)
         self._targets, self._weights = (self._on_device(part) for part in members.targets(task, truth))
         self._training_weights = self._weights * self._on_device(members.trains)
         self.epoch = 0
@@ -152,7 +152,8 @@ class _Training:
         logits, *auxiliary = torch.cat(heads, 1)
         columns = self._on_device(own)
         scores = Scores(logits, torch.empty(0), tuple(auxiliary))
-        return self._loss(scores, self._targets[member, columns], self._weights[member, columns])
+        weights = self._weights[member, columns]
+        return self._loss(scores, self._targets[member, columns], weights) / (weights > 0).sum().clamp(min=1)
 
     def snapshot(self) -> dict[str, Tensor]:
         return {name: part.clone() for name, part in self._state().items()} | {"epoch": torch.tensor(self.epoch)}
@@ -179,7 +180,8 @@ def _untrained(batches: Batches, outputs: int, members: Members, recipe: Recipe,
             for parameter in network.get_submodule(head).parameters():
                 torch.nn.init.zeros_(parameter)
         rows.append(as_rows(network, {name: values[None] for name, values in network.state_dict().items()}))
-    standardisation = without_whitening(*map(torch.from_numpy, means_and_gains(*batches.bags.moments, members.trains)))
+    statistics = means_and_gains(batches.bags.means, batches.bags.variances, members.trains)
+    standardisation = without_whitening(*map(torch.from_numpy, statistics))
     if recipe.whiten:
         sample = batches.take(used, math.ceil(_WHITENING_PATCHES / len(used))).features.cpu()
         standardisation = whitened(standardisation, sample, members.trains[:, used])

@@ -12,18 +12,22 @@ import pyarrow.parquet as pq
 from cdnet.errors import Refusal
 
 _SLIDE_COLUMNS = ("slide_id", "slide", "bag")
-_ROWS_PER_READ = 8192
+_MAX_ROWS_PER_READ = 8192
+_VALUES_PER_READ = 1 << 21
+_BUFFER_BYTES = 1 << 20
 
 
 def parquet_parts(path: Path) -> Iterator[tuple[str, np.ndarray]]:
     """Yields the file's feature rows in chunks of bounded size, each with the id of its slide."""
     try:
-        with pq.ParquetFile(path) as file:
+        # By default pyarrow reads the whole file ahead, and without a buffer it reads a whole row group.
+        with pq.ParquetFile(path, pre_buffer=False, buffer_size=_BUFFER_BYTES) as file:
             names = {name.casefold(): name for name in file.schema_arrow.names}
             slide = slide_column(names)
             if not slide or "features" not in names:
                 raise Refusal(f"{path} needs the columns slide_id and features; it has: {', '.join(names.values())}.")
-            for batch in file.iter_batches(_ROWS_PER_READ, columns=[slide, names["features"]]):
+            columns = [slide, names["features"]]
+            for batch in file.iter_batches(_rows_per_read(file.metadata), columns=columns, use_threads=False):
                 if batch[slide].null_count:
                     raise Refusal(f"{path} has rows with no {slide}.")
                 yield from by_slide(batch[slide], _matrix(batch[names["features"]], path))
@@ -39,9 +43,20 @@ def slide_column(names: Mapping[str, str]) -> str | None:
 def by_slide(slide_ids: pa.Array, rows: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     """Groups the rows by slide, keeping their order within each slide."""
     coded = slide_ids.cast(pa.string()).dictionary_encode()
+    if len(coded.dictionary) == 1:
+        return iter([(coded.dictionary[0].as_py(), rows)])
     codes = coded.indices.to_numpy()
     groups = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
     return zip(coded.dictionary.to_pylist(), (rows[group] for group in groups), strict=True)
+
+
+def _rows_per_read(metadata: pq.FileMetaData) -> int:
+    """Returns a number of rows that takes little memory, however wide they are."""
+    if not (metadata.num_row_groups and metadata.row_group(0).num_rows):
+        return _MAX_ROWS_PER_READ
+    group = metadata.row_group(0)
+    values = max(group.column(number).num_values for number in range(group.num_columns))
+    return int(np.clip(_VALUES_PER_READ * group.num_rows // values, 1, _MAX_ROWS_PER_READ))
 
 
 def _matrix(column: pa.Array, path: Path) -> np.ndarray:

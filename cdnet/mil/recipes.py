@@ -12,8 +12,9 @@ _BATCH = 48
 _MIN_BATCH = 8
 _MIN_STEPS_PER_EPOCH = 8
 _MIN_SUB_BAG = 16
-_MAX_SUB_BAG = 512
+_MAX_SUB_BAG = 256
 _MAX_SUB_BAG_IN_DETECTION = 4096
+_PATCHES_PER_STEP_IN_DETECTION = 512 * _BATCH
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,9 @@ def recipes_for(task: Task, sizes: np.ndarray) -> list[Recipe]:
         batch_size = 1
     sub_bag = mil.sub_bag
     if sub_bag is None and batch_size > 1:
-        # A small lesion could be missing from a small sub-bag.
-        most = _MAX_SUB_BAG_IN_DETECTION if task.is_detection else _MAX_SUB_BAG
+        most = _MAX_SUB_BAG
+        if task.is_detection:  # A small lesion could be missing from a small sub-bag. A larger batch has more lesions.
+            most = np.clip(_PATCHES_PER_STEP_IN_DETECTION // batch_size, most, _MAX_SUB_BAG_IN_DETECTION)
         sub_bag = int(np.clip(math.ceil(np.median(sizes) / 2), _MIN_SUB_BAG, most))
     shared = mil.model_dump(include={"epochs", "lr", "weight_decay", "decay_attention", "whiten", "seed"})
     recipe = Recipe(

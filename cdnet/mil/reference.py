@@ -5,17 +5,20 @@ The attention-weighted distance finds a few unusual patches that decide the pred
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from cdnet.errors import Refusal, check_version
-from cdnet.mil.bags import BagList, evenly_spaced
+from cdnet.mil.bags import evenly_spaced
+
+if TYPE_CHECKING:
+    from cdnet.mil.training_bags import TrainingBags
 
 VERSION = 2
 MIN_PATIENTS = 5
@@ -29,8 +32,8 @@ _ATTENDED_DRAWS = 256
 """The number of patches that are sampled from one attention map."""
 _MIN_DISTANCE = 1e-6
 
-Attend = Callable[[np.ndarray], np.ndarray]
-"""Returns a bag's attention, (C, N): for each output of the classifier, weights that sum to 1."""
+Attended = Callable[[int], np.ndarray]
+"""Returns the `attended_patches` of the bag with this index."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,9 @@ class Gaussian:
     def median_distance(self, rows: np.ndarray) -> float:
         return float(np.median(self._distances(rows)))
 
-    def attended_distance(self, rows: np.ndarray, attention: np.ndarray) -> float:
-        """Returns the patches' attention-weighted mean distance. With several outputs, it is the largest of them."""
-        return max(float(self._distances(rows[_draw(weights)]).mean()) for weights in attention)
+    def attended_distance(self, samples: Iterable[np.ndarray]) -> float:
+        """Returns the mean distance of the rows of `attended_patches`. With several outputs, it is the largest."""
+        return max(float(self._distances(rows).mean()) for rows in samples)
 
     def _distances(self, rows: np.ndarray) -> np.ndarray:
         pieces = np.array_split(rows, math.ceil(len(rows) / 4096))
@@ -83,16 +86,17 @@ class Reference:
     """Whether the training bags may include patches that were never checked for tissue, such as bare glass."""
 
     @classmethod
-    def fit(cls, bags: BagList, patients: Sequence[str], attend: Attend, unjudged: bool) -> Self:
-        stride = math.ceil(len(bags) / _MAX_SLIDES)
-        sizes, samples = [], []
-        for index in range(0, len(bags), stride):
-            bag = bags[index]
-            sizes.append(len(bag))
-            rows = evenly_spaced(len(bag), _MAX_ROWS * stride // len(bags))
-            samples.append(_narrow(bag)[rows].astype(np.float64))
+    def fit(cls, bags: "TrainingBags", patients: Mapping[int, str], attended: Attended, unjudged: bool) -> Self:
+        """`patients` has the index and the patient of each training bag. Only a few patches of each are read."""
+        stride = math.ceil(len(patients) / _MAX_SLIDES)
+        used = list(patients)[::stride]
+        sizes = bags.sizes[used]
+        samples = []
+        for index in used:
+            rows = evenly_spaced(bags.sizes[index], _MAX_ROWS * stride // len(patients))
+            samples.append(_narrow(bags.patches(index, rows)).astype(np.float64))
         centre = np.mean([sample.mean(0) for sample in samples], 0)
-        names, patient = np.unique(patients[::stride], return_inverse=True)
+        names, patient = np.unique([patients[index] for index in used], return_inverse=True)
         folds = [np.flatnonzero(patient % _FOLDS == fold).tolist() for fold in range(min(_FOLDS, len(names)))]
         moments = []
         for fold in folds:
@@ -103,15 +107,15 @@ class Reference:
             return cls(np.sort(sizes), gaussian, np.zeros(0), np.zeros(0), unjudged)
 
         # Cross-validation: each patient is measured against a Gaussian that was fitted to the other folds.
-        medians, attended = np.zeros((2, len(names)))
+        medians, of_attended = np.zeros((2, len(names)))
         for fold, fold_moments in zip(folds, moments, strict=True):
             others = Gaussian.from_moments(list(map(np.subtract, totals, fold_moments)), centre)
             for index in fold:
-                bag = bags[index * stride]
+                drawn = (_narrow(bags.patches(used[index], patches)) for patches in attended(used[index]))
                 person = patient[index]
                 medians[person] = max(medians[person], others.median_distance(samples[index]))
-                attended[person] = max(attended[person], others.attended_distance(_narrow(bag), attend(bag)))
-        return cls(np.sort(sizes), gaussian, np.sort(medians), np.sort(attended), unjudged)
+                of_attended[person] = max(of_attended[person], others.attended_distance(drawn))
+        return cls(np.sort(sizes), gaussian, np.sort(medians), np.sort(of_attended), unjudged)
 
     def distance(self, bag: np.ndarray) -> float:
         """Returns the median patch's distance, scaled so that a typical unseen patient has 1."""
@@ -119,7 +123,8 @@ class Reference:
 
     def attended_distance(self, bag: np.ndarray, attention: np.ndarray) -> float:
         """Returns the attention-weighted distance, scaled so that a typical unseen patient has 1."""
-        return self.gaussian.attended_distance(_narrow(bag), attention) / float(np.median(self.held_out_attended))
+        drawn = (_narrow(bag[patches]) for patches in attended_patches(attention))
+        return self.gaussian.attended_distance(drawn) / float(np.median(self.held_out_attended))
 
     def save(self, path: Path) -> None:
         arrays = {
@@ -168,6 +173,11 @@ def distance_limit(held_out: np.ndarray, false_alarms: float) -> float:
     observed = np.quantile(held_out, 1 - rarest_seen, method="weibull")
     limit = max(predicted(false_alarms), observed * predicted(false_alarms) / predicted(rarest_seen))
     return float(limit / np.median(held_out))
+
+
+def attended_patches(attention: np.ndarray) -> np.ndarray:
+    """Returns a row of patch indices for each distinct row of `attention`, (C, N)."""
+    return np.unique([_draw(weights) for weights in attention], axis=0)
 
 
 def _draw(attention: np.ndarray) -> np.ndarray:

@@ -19,6 +19,8 @@ Layers = dict[str, Tensor]
 
 _MAX_CPU_ACTIVATIONS = 2**20
 _MAX_GPU_ACTIVATIONS = 2**27
+_MAX_NUMBERS_TO_STANDARDISE = 2**20
+"""For a larger batch on a CPU, the standardisation is folded into the weights, which saves each member a copy."""
 _PATCHES_AT_ONCE = 4096
 _ONE_CALL_AT_A_TIME = threading.Lock()
 """`functional_call` puts the weights into the shared network while it runs, and heat maps are drawn in threads."""
@@ -47,9 +49,18 @@ class Stack:
 
     def run(self, layers: Layers, members: Tensor, features: Tensor, mask: Tensor) -> Scores:
         """Scores a batch of bags with the members whose `layers` are given. Each result gains an axis for them."""
+        is_large = features.is_cpu and features.numel() > _MAX_NUMBERS_TO_STANDARDISE
+        folds = is_large and self.network.feature_readers() and self.standardisation.is_near_zero
 
         def one(own_layers: Layers, standardisation: Standardisation) -> Scores:
-            return functional_call(self.network, own_layers, (standardisation.apply(features), mask), tie_weights=False)
+            given = features
+            if folds:
+                own_layers = self._for_raw_features(own_layers, standardisation)
+            else:
+                given = standardisation.apply(features)
+                if self.network.training and self.network.feature_dropout:
+                    given = given * self.network.feature_dropout(torch.ones_like(given[:, :1]))
+            return functional_call(self.network, own_layers, (given, mask), tie_weights=False)
 
         with _ONE_CALL_AT_A_TIME:
             return vmap(one, randomness="different")(layers, self.standardisation.select(members))
@@ -73,6 +84,17 @@ class Stack:
         pieces = np.array_split(bag[:, None], math.ceil(len(bag) / _PATCHES_AT_ONCE))
         logits = [torch.cat([scores.logits for scores in self._in_turn(piece, members)]) for piece in pieces]
         return torch.cat(logits, 1).cpu().numpy()
+
+    def _for_raw_features(self, layers: Layers, standardisation: Standardisation) -> Layers:
+        """Folds one member's standardisation and feature dropout into its layers. All bags lose the same features."""
+        kept = torch.ones_like(standardisation.mean)
+        if self.network.feature_dropout:
+            kept = self.network.feature_dropout(kept)
+        folded = dict(layers)
+        for name, copies in self.network.feature_readers().items():
+            weight, bias = f"{name}.weight", f"{name}.bias"
+            folded[weight], folded[bias] = standardisation.fold_into(layers[weight], layers[bias], copies, kept)
+        return folded
 
     def _in_turn(self, bags: np.ndarray, members: np.ndarray) -> Iterator[Scores]:
         features = torch.from_numpy(bags).to(self.weights.device)

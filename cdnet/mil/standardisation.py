@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _DIRECTIONS = 32
+_MAX_DEVIATIONS_FROM_ZERO = 100
 
 
 class Standardisation(NamedTuple):
@@ -25,11 +26,31 @@ class Standardisation(NamedTuple):
         """Standardises (..., F) for one member."""
         features = (features - self.mean).mul_(self.gain)
         if len(self.damping):
-            features -= features @ self.directions.mT @ (self.damping[:, None] * self.directions)
+            features -= self._damped_part(features)
         return features
+
+    def fold_into(self, weight: Tensor, bias: Tensor, copies: int, kept: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the linear layer that gives for raw features what one member's layer gives for standardised ones.
+
+        The layer's input starts with `copies` vectors of standardised features, each multiplied by `kept`, (F,).
+        """
+        columns = copies * len(self.mean)
+        own = weight[:, :columns].unflatten(1, (copies, -1)) * kept
+        if len(self.damping):
+            own = own - self._damped_part(own)
+        own = own * self.gain
+        return torch.cat([own.flatten(1), weight[:, columns:]], 1), bias - (own @ self.mean).sum(1)
+
+    @property
+    def is_near_zero(self) -> bool:
+        """Whether `fold_into` is precise. It subtracts the mean after the products, where a large one would cancel."""
+        return bool((self.mean * self.gain).abs().max() < _MAX_DEVIATIONS_FROM_ZERO)
 
     def select(self, members: Tensor) -> "Standardisation":
         return Standardisation(*(part.index_select(0, members) for part in self))
+
+    def _damped_part(self, vectors: Tensor) -> Tensor:
+        return vectors @ self.directions.mT @ (self.damping[:, None] * self.directions)
 
 
 def means_and_gains(means: np.ndarray, variances: np.ndarray, trains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,7 @@
 """Training steps, each for one batch of bags and all the members that learn from any of them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ from cdnet.tasks.base import Task
 MemberIndices = tuple[int, ...]
 
 _MAX_RECORDED_PATCHES = 4096
+_MAX_CPU_NUMBERS = 2**22
+"""A CPU takes a larger batch in pieces, which stay in its cache and need no fresh memory."""
 
 
 class Step(NamedTuple):
@@ -35,9 +37,11 @@ class Step(NamedTuple):
     weights: Tensor
     """(K, B). It is 0 for a bag that the member does not train on."""
 
-    def select(self, bags: Tensor) -> "Step":
-        bags = bags.to(self.features.device)
-        return Step(*(part.index_select(axis, bags) for part, axis in zip(self, (0, 0, 1, 1), strict=True)))
+    def select(self, bags: np.ndarray) -> "Step":
+        if len(bags) == len(self.features):
+            return self
+        chosen = torch.from_numpy(bags).to(self.features.device)
+        return Step(*(part.index_select(axis, chosen) for part, axis in zip(self, (0, 0, 1, 1), strict=True)))
 
 
 class _ModelBatch(NamedTuple):
@@ -49,11 +53,10 @@ class _ModelBatch(NamedTuple):
     """Views of each one's weights, Adam's two moments and its step count."""
 
 
-def mean_loss(task: Task, sigmoid: bool, scores: Scores, targets: Tensor, weights: Tensor) -> Tensor:
-    """Returns one member's loss per bag, averaged over the network's heads."""
+def summed_loss(task: Task, sigmoid: bool, scores: Scores, targets: Tensor, weights: Tensor) -> Tensor:
+    """Returns one member's loss, summed over the bags and averaged over the network's heads."""
     heads = (scores.logits, *scores.auxiliary)
-    total = torch.stack([task.loss(logits, targets, weights, sigmoid) for logits in heads]).mean()
-    return total / (weights > 0).sum().clamp(min=1)
+    return torch.stack([task.loss(logits, targets, weights, sigmoid) for logits in heads]).mean()
 
 
 class Stepper:
@@ -64,7 +67,8 @@ class Stepper:
         self.lr = weights.new_tensor(recipe.lr)
         self.state = [weights, torch.zeros_like(weights), torch.zeros_like(weights), weights.new_zeros(len(weights))]
         self._stack = stack
-        self._losses = vmap(partial(mean_loss, task, stack.network.SIGMOID))
+        self._losses = vmap(partial(summed_loss, task, stack.network.SIGMOID))
+        self._compares_bags = task.COMPARES_BAGS
         self._decay = weights.new_full(weights.shape[1:], recipe.weight_decay)
         for name, decay in stack.layers(self._decay[None]).items():
             if name.split(".")[0] in stack.network.ATTENTION and not recipe.decay_attention:
@@ -81,9 +85,15 @@ class Stepper:
         for some in np.array_split(members, math.ceil(len(members) / self._stack.most_members(step.features))):
             # Neighbouring members share an outer fold, so none of them needs that fold's test bags.
             needed = np.flatnonzero(learns[some].any(0))
-            own_step = step if len(needed) == learns.shape[1] else step.select(torch.from_numpy(needed))
             batch = self._batch(tuple(some.tolist()))
-            self._adam(batch.state, self._gradient(batch.rows, own_step))
+            self._adam(batch.state, self._gradient(batch.rows, step, self._pieces(step, needed)))
+
+    def _pieces(self, step: Step, bags: np.ndarray) -> Iterator[Step]:
+        """Yields these bags of the step, a few at a time. A loss that compares bags needs them all at once."""
+        at_once = len(bags)
+        if step.features.is_cpu and not self._compares_bags:
+            at_once = max(1, _MAX_CPU_NUMBERS // step.features[0].numel())
+        return map(step.select, np.array_split(bags, math.ceil(len(bags) / at_once)))
 
     def _batch(self, members: MemberIndices) -> _ModelBatch:
         if members not in self._known:
@@ -92,15 +102,19 @@ class Stepper:
             self._known[members] = _ModelBatch(rows, state)
         return self._known[members]
 
-    def _gradient(self, rows: Tensor, step: Step) -> Tensor:
+    def _gradient(self, rows: Tensor, step: Step, pieces: Iterable[Step]) -> Tensor:
+        """Returns the gradient of these members' losses on the step, added up over its `pieces`."""
         weights = torch.index_select(self._stack.weights, 0, rows, out=self._gathered[: len(rows)])
         layers = {name: layer.requires_grad_() for name, layer in self._stack.layers(weights).items()}
-        scores = self._stack.run(layers, rows, step.features, step.mask)
-        loss = self._losses(scores, step.targets.index_select(0, rows), step.weights.index_select(0, rows)).sum()
-        parts = torch.autograd.grad(loss, [*layers.values()])
+        counts = (step.weights.index_select(0, rows) > 0).sum(1).clamp(min=1)
         gradients = self._gradients[: len(rows)]
-        for gradient, part in zip(self._stack.layers(gradients).values(), parts, strict=True):
-            gradient.copy_(part)
+        sums = self._stack.layers(gradients).values()
+        for number, piece in enumerate(pieces):
+            scores = self._stack.run(layers, rows, piece.features, piece.mask)
+            losses = self._losses(scores, piece.targets.index_select(0, rows), piece.weights.index_select(0, rows))
+            parts = torch.autograd.grad((losses / counts).sum(), [*layers.values()])
+            for total, part in zip(sums, parts, strict=True):
+                total.add_(part) if number else total.copy_(part)
         return gradients.addcmul_(weights, self._decay)
 
     def _adam(self, state: Sequence[list[Tensor]], gradients: Tensor) -> None:
@@ -173,7 +187,7 @@ class RecordedStepper(Stepper):
         def run() -> Tensor:
             """Reads `rows` on the device, so that one graph serves any batch of that many members."""
             state = [part.index_select(0, rows) for part in self.state]
-            self._adam([list(part) for part in state], self._gradient(rows, step))
+            self._adam([list(part) for part in state], self._gradient(rows, step, [step]))
             for part, changed in zip(self.state, state, strict=True):
                 part.index_copy_(0, rows, changed)
             return rows

@@ -14,7 +14,7 @@ from cdnet.artifacts.assessing import Assessor, feature_map
 from cdnet.artifacts.encoders import StoredEncoder
 from cdnet.artifacts.feature_set import Features
 from cdnet.artifacts.lineage import Lineage
-from cdnet.artifacts.run_features import features_of, open_bags, origin_of
+from cdnet.artifacts.run_features import features_of, open_training_bags, origin_of
 from cdnet.artifacts.slide_bags import bag_of_each, case_of_bag, colour_of_bag, covariates_of_bag, group_slides
 from cdnet.cohort.splits import Case, Scheme
 from cdnet.errors import Refusal
@@ -156,7 +156,7 @@ def _evaluate(
     covariates = covariates_of(run.settings.cohort.covariates, [slide.clinical for slide in slides])
     encoded = np.array([covariates_of_bag(group, covariates) for group in groups]) if covariates else None
     colours = np.array([colour_of_bag(group, features) for group in groups]) if features.colours else None
-    bags = open_bags(run, groups, may_round=True)
+    bags = open_training_bags(run, groups)
     bag_cases = [case_of_bag(group, task) for group in groups]
     progress = partial(run.progress, "evaluate")
     with run.store.storage.synced(checkpoints) as kept:
@@ -202,10 +202,8 @@ def _evaluate(
     found.validation = assessor.sample(own.validation[bag_of]).metrics()
     found.member_folds = done.model.fold_of.tolist()
     found.site_note = done.site_plan.note
-    found.feature_map = feature_map(bags.moments[0][bag_of], slides)
+    found.feature_map = feature_map(bags.means[bag_of], slides)
     (folder / assessment.FILE).write_bytes(found.dump())
 
-    # One outer fold's members attend much as all of them do, at a fraction of the cost.
-    score = partial(done.model.ensemble.score, members=done.model.fold_of == 0)
-    model_card.complete(folder / MODEL, run, slides, bags, bag_cases, found, lambda bag: score(bag).attention)
+    model_card.complete(folder / MODEL, run, slides, bags, bag_cases, found, partial(done.model.attended_in, bags))
     return found.results()

@@ -14,6 +14,8 @@ from cdnet.store.storage import ObjectInfo
 
 _origins: dict[str, str] = {}
 """For each local folder that holds a copy, the URI of the folder that the copy came from."""
+_copies: dict[str, tuple[ObjectInfo, set[Path]]] = {}
+"""For the URI of each object that was fetched, its version and the paths of its copy."""
 
 
 def fetch(uris: Sequence[str]) -> list[Path]:
@@ -34,6 +36,26 @@ def fetch_objects(uris: Sequence[str], objects: Sequence[Sequence[ObjectInfo]]) 
         _origins[str(path.parent)] = uri.rpartition("/")[0]
         paths.append(path)
     return paths
+
+
+def release(uri: str) -> None:
+    """Deletes the copy of an object, if there is one, to free the disk. Call `restore` before it is read again."""
+    if uri in _copies:
+        for path in _copies[uri][1]:
+            path.unlink(missing_ok=True)
+
+
+def is_released(uri: str) -> bool:
+    return uri in _copies and not _path_of(_copies[uri][0]).exists()
+
+
+def restore(uri: str) -> None:
+    """Fetches the same version of a released object again, to the same paths. Does nothing for any other URI."""
+    if is_released(uri):
+        info, paths = _copies[uri]
+        _download_once(info)
+        for path in paths:
+            _link(info, path)
 
 
 def with_uris(message: str) -> str:
@@ -64,12 +86,19 @@ def _download_once(info: ObjectInfo) -> None:
 def _assemble(uri: str, objects: Sequence[ObjectInfo]) -> Path:
     """Returns the copy of a file, or links the copies of a folder's objects into a local folder and returns that."""
     if objects and objects[0].uri == uri:
+        _link(objects[0], _path_of(objects[0]))
         return _path_of(objects[0])
     versions = [(info.uri, info.stamp) for info in objects]
     folder = scratch_folder() / digest(uri, versions) / uri.rpartition("/")[2]
     for info in objects:
-        path = place_under(folder, uri, info.uri)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(FileExistsError):
-            path.hardlink_to(_path_of(info))
+        _link(info, place_under(folder, uri, info.uri))
     return folder
+
+
+def _link(info: ObjectInfo, path: Path) -> None:
+    """Gives an object's copy this path too, and remembers that."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        path.hardlink_to(_path_of(info))
+    known, paths = _copies.get(info.uri, (info, set()))
+    _copies[info.uri] = info, {path, _path_of(info), *(paths if known.stamp == info.stamp else ())}

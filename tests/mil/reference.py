@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from cdnet.config.evaluation import MilSettings
-from cdnet.mil.bags import BagInfo, Bags
+from cdnet.mil.bags import BagInfo
 from cdnet.mil.batches import Batches
 from cdnet.mil.fitting import fit
 from cdnet.mil.members import Members
 from cdnet.mil.recipes import recipes_for
+from cdnet.mil.training_bags import TrainingBags
 from cdnet.tasks.classification import Classification
 
 
@@ -63,7 +64,7 @@ def reference_model(stack, member):
 
 def as_bags(arrays, **options):
     listed = {str(n): BagInfo(str(n), len(bag), "", lambda n: [(n, arrays[int(n)])]) for n, bag in enumerate(arrays)}
-    return Bags(listed, Path(tempfile.gettempdir()), **options)
+    return TrainingBags(listed, Path(tempfile.gettempdir()), **options)
 
 
 def members_of(folds, count):
@@ -75,7 +76,7 @@ def members_of(folds, count):
 def fit_classes(bags, labels, members, checkpoints=None, on_epoch=lambda done: None, **settings):
     """Trains the first network of these `mil` settings, on class indices."""
     task = Classification(list(map(str, range(labels.max() + 1))), mil=MilSettings(**settings))
-    bags = bags if isinstance(bags, Bags) else as_bags(bags)
+    bags = bags if isinstance(bags, TrainingBags) else as_bags(bags)
     return fit(Batches(bags), task, labels, members, recipes_for(task, bags.sizes)[0], on_epoch, checkpoints)
 
 

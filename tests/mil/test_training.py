@@ -11,8 +11,7 @@ from sklearn.preprocessing import StandardScaler
 from cdnet.checkpoints import Checkpoints
 from cdnet.config.evaluation import MilSettings
 from cdnet.config.settings import load_settings
-from cdnet.mil import bags as bags_module
-from cdnet.mil import batches, fitting, linear, stack, stepping
+from cdnet.mil import batches, fitting, linear, stack, stepping, training_bags
 from cdnet.mil.blending import add_to_covariates, blend
 from cdnet.mil.networks import NETWORKS
 from cdnet.mil.networks.base import Dropout
@@ -129,10 +128,10 @@ def test_a_sub_bag_spans_its_bag_and_is_the_same_from_disk_as_from_memory(monkey
     ("scale", "offset", "dtype"), [(1, 0, "float16"), (1e6, 0, "float32"), (1, 4096, "float32"), (1e-8, 0, "float32")]
 )
 def test_a_large_cohort_is_stored_in_half_precision_unless_that_distorts_it(monkeypatch, scale, offset, dtype):
-    monkeypatch.setattr(bags_module, "_MAX_NUMBERS_IN_SINGLE_PRECISION", 100)
+    monkeypatch.setattr(training_bags, "_MAX_NUMBERS_IN_SINGLE_PRECISION", 100)
     arrays = np.random.default_rng(0).normal(size=(3, 80, 4)).astype(np.float32)
     arrays[2] = scale * arrays[2] + offset
-    bags = as_bags(arrays, may_round=True)
+    bags = as_bags(arrays)
     assert bags.n_bytes == arrays.astype(np.float32).size * np.dtype(dtype).itemsize
     np.testing.assert_array_equal([bags[n] for n in range(3)], arrays.astype(dtype))
 

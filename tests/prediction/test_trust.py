@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cdnet.config.prediction import PredictionSettings
-from cdnet.mil.reference import Reference, distance_limit
+from cdnet.mil.reference import Reference, attended_patches, distance_limit
 from cdnet.mil.trust import Checks
 from cdnet.report.sheets import write_csv
+from tests.mil.reference import as_bags
 
 
 def cohort(rng, patients, width=64, rows=4):
@@ -32,7 +33,8 @@ def to_the_largest(bag):
 
 
 def fit(bags, patients, attend=even):
-    return Reference.fit(bags, patients, attend, unjudged=False)
+    attended = [attended_patches(attend(bag)) for bag in bags]
+    return Reference.fit(as_bags(bags), dict(enumerate(patients)), attended.__getitem__, unjudged=False)
 
 
 def check(checks, bag, attend=even):

@@ -24,6 +24,9 @@ class Dsmil(MilNetwork):
         self.query = nn.Linear(QUERY, QUERY)
         make_orthogonal(self)
 
+    def feature_readers(self) -> dict[str, int]:
+        return {"instance": 1, "hidden": 1, "bag": self.outputs}
+
     def forward(self, features: Tensor, mask: Tensor) -> Scores:
         critical, critical_index = self.instance(features).masked_fill(~mask[..., None], -inf).max(1)  # (B, C)
         queries = self.query(self.hidden(features).relu_()).tanh_()  # (B, N, 128)

@@ -23,6 +23,9 @@ class GatedAttention(MilNetwork):
         self.attention = nn.Linear(GATE, 1)
         make_orthogonal(self)
 
+    def feature_readers(self) -> dict[str, int]:
+        return {"hidden": 1}
+
     def forward(self, features: Tensor, mask: Tensor) -> Scores:
         hidden = self.hidden(features).relu_()  # (B, N, 512)
         gated = self.content(hidden).tanh_() * self.gate(hidden).sigmoid_()

@@ -26,9 +26,10 @@ class LightAttention(MilNetwork):
         self.dropout = Dropout(0.25)
         self.bag = nn.Linear(width + HIDDEN, outputs)
 
+    def feature_readers(self) -> dict[str, int]:
+        return {"hidden": 1, "gates": 1, "bag": 1}
+
     def forward(self, features: Tensor, mask: Tensor) -> Scores:
-        if self.training:  # Each bag loses the same features in all its patches.
-            features = features * self.feature_dropout(torch.ones_like(features[:, :1]))
         content, gate = self.gates(features).sigmoid_().chunk(2, 2)
         attention = over_patches(self.attention((2 * content - 1) * gate).mT, mask)  # (B, 1, N)
         pooled = torch.cat([attention @ features, attention @ self.hidden(features).relu_()], 2)

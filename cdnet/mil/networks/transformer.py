@@ -29,6 +29,9 @@ class Transformer(MilNetwork):
         self.dropout = Dropout(0.25)
         self.bag = nn.Linear(WIDTH, outputs)
 
+    def feature_readers(self) -> dict[str, int]:
+        return {"embedding": 1}
+
     def forward(self, features: Tensor, mask: Tensor) -> Scores:
         bags, patches = mask.shape
         groups = math.ceil(patches / MAX_GROUP)
