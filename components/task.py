@@ -14,7 +14,7 @@ from cdnet.graph.monitor import monitored
 from cdnet.graph.run import Run
 from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
-from cdnet.startup import collect_garbage_seldom
+from cdnet.startup import collect_garbage_seldom, let_waiting_threads_sleep
 from cdnet.store.copies import with_uris
 
 
@@ -66,6 +66,7 @@ def log_event(event: Event) -> None:
 def reporting() -> Iterator[None]:
     """Logs warnings as events, and makes a refusal fail the task with its message and no traceback."""
     collect_garbage_seldom()
+    let_waiting_threads_sleep()
     warnings.showwarning = _log_warning
     try:
         yield

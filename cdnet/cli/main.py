@@ -28,7 +28,7 @@ from cdnet.cli.options import (
 from cdnet.cli.repeats import CheckedGroup
 from cdnet.config import DEFAULT_PRESET, DEFAULT_STORE
 from cdnet.errors import Refusal
-from cdnet.startup import collect_garbage_seldom
+from cdnet.startup import collect_garbage_seldom, let_waiting_threads_sleep
 from cdnet.wording import printable
 
 app = typer.Typer(
@@ -166,6 +166,7 @@ for _module in (cohort, predict, attention, study, export, tissue, submit, histo
 
 def main() -> None:
     collect_garbage_seldom()
+    let_waiting_threads_sleep()
     try:
         app()
     except (Refusal, OSError) as error:

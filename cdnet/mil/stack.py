@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -50,18 +50,8 @@ class Stack:
     def run(self, layers: Layers, members: Tensor, features: Tensor, mask: Tensor) -> Scores:
         """Scores a batch of bags with the members whose `layers` are given. Each result gains an axis for them."""
         is_large = features.is_cpu and features.numel() > _MAX_NUMBERS_TO_STANDARDISE
-        folds = is_large and self.network.feature_readers() and self.standardisation.is_near_zero
-
-        def one(own_layers: Layers, standardisation: Standardisation) -> Scores:
-            given = features
-            if folds:
-                own_layers = self._for_raw_features(own_layers, standardisation)
-            else:
-                given = standardisation.apply(features)
-                if self.network.training and self.network.feature_dropout:
-                    given = given * self.network.feature_dropout(torch.ones_like(given[:, :1]))
-            return functional_call(self.network, own_layers, (given, mask), tie_weights=False)
-
+        folds = is_large and self.network.READERS and self.standardisation.is_near_zero
+        one = partial(self._run_folded if folds else self._run_standardised, features, mask)
         with _ONE_CALL_AT_A_TIME:
             return vmap(one, randomness="different")(layers, self.standardisation.select(members))
 
@@ -85,16 +75,24 @@ class Stack:
         logits = [torch.cat([scores.logits for scores in self._in_turn(piece, members)]) for piece in pieces]
         return torch.cat(logits, 1).cpu().numpy()
 
-    def _for_raw_features(self, layers: Layers, standardisation: Standardisation) -> Layers:
-        """Folds one member's standardisation and feature dropout into its layers. All bags lose the same features."""
-        kept = torch.ones_like(standardisation.mean)
+    def _run_standardised(self, features: Tensor, mask: Tensor, layers: Layers, own: Standardisation) -> Scores:
+        """Runs one member."""
+        features = own.apply(features)
+        if self.network.training and self.network.feature_dropout:
+            features = features * self.network.feature_dropout(torch.ones_like(features[:, :1]))
+        return functional_call(self.network, layers, (features, mask), tie_weights=False)
+
+    def _run_folded(self, features: Tensor, mask: Tensor, layers: Layers, own: Standardisation) -> Scores:
+        """Gives the result of `_run_standardised`, except that dropout hides the same features in all the bags."""
+        kept = torch.ones_like(own.mean)
         if self.network.feature_dropout:
             kept = self.network.feature_dropout(kept)
-        folded = dict(layers)
-        for name, copies in self.network.feature_readers().items():
+        layers = dict(layers)
+        for name in self.network.READERS:
             weight, bias = f"{name}.weight", f"{name}.bias"
-            folded[weight], folded[bias] = standardisation.fold_into(layers[weight], layers[bias], copies, kept)
-        return folded
+            layers[weight], layers[bias] = own.fold_into(layers[weight] * kept, layers[bias])
+        with self.network.pooled.register_forward_hook(lambda _module, _inputs, mean: own.apply(mean) * kept):
+            return functional_call(self.network, layers, (features, mask), tie_weights=False)
 
     def _in_turn(self, bags: np.ndarray, members: np.ndarray) -> Iterator[Scores]:
         features = torch.from_numpy(bags).to(self.weights.device)

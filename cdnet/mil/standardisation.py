@@ -29,17 +29,12 @@ class Standardisation(NamedTuple):
             features -= self._damped_part(features)
         return features
 
-    def fold_into(self, weight: Tensor, bias: Tensor, copies: int, kept: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the linear layer that gives for raw features what one member's layer gives for standardised ones.
-
-        The layer's input starts with `copies` vectors of standardised features, each multiplied by `kept`, (F,).
-        """
-        columns = copies * len(self.mean)
-        own = weight[:, :columns].unflatten(1, (copies, -1)) * kept
+    def fold_into(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the linear layer that gives for raw features what one member's layer gives for standardised ones."""
         if len(self.damping):
-            own = own - self._damped_part(own)
-        own = own * self.gain
-        return torch.cat([own.flatten(1), weight[:, columns:]], 1), bias - (own @ self.mean).sum(1)
+            weight = weight - self._damped_part(weight)
+        weight = weight * self.gain
+        return weight, bias - weight @ self.mean
 
     @property
     def is_near_zero(self) -> bool:

@@ -24,7 +24,7 @@ _CHECKPOINT_BYTES = {"tiny": 2e7, "small": 1.5e9, "medium": 2e9}
 class PretrainStage(Stage[EncoderList]):
     resources = "launcher"
     folders = {
-        "checkpoints": Folder("unfinished pre-training"),
+        "checkpoints": Folder("unfinished training"),
         "encoder": Folder("encoders", keep="always"),  # No second training gives the same one.
     }
     unit = "tiles"

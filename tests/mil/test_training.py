@@ -203,4 +203,4 @@ def test_each_classifier_has_its_own_recipe_unless_one_is_given():
     real = np.full(800, 15_000)
     [paper], [survival] = recipes_for(Classification("ab"), real), recipes_for(Survival(), real)
     assert (paper.network, paper.batch_size, paper.sub_bag) == ("dsmil", 1, None)
-    assert (survival.batch_size, survival.sub_bag) == (48, 512)
+    assert (survival.batch_size, survival.sub_bag) == (48, 256)

@@ -30,6 +30,10 @@ class MilNetwork(nn.Module):
     """Adam's betas."""
     ATTENTION: ClassVar[tuple[str, ...]] = ()
     """The layers that compute attention, which weight decay skips by default."""
+    READERS: ClassVar[tuple[str, ...]] = ()
+    """Optionally, all the linear layers that read the features. A large bag is then given unstandardised, which is
+    faster, and these layers make up for that. The features' only other use may be to pool them through `pooled`.
+    """
     HEADS: ClassVar[tuple[str, ...]] = ("bag",)
     """The layers that give logits. With mini-batches they start at 0: few steps cannot undo a random start."""
     PATIENCE: ClassVar[float] = inf
@@ -43,20 +47,14 @@ class MilNetwork(nn.Module):
         super().__init__()
         self.width = width
         self.outputs = outputs
+        self.pooled = nn.Identity()
+        """Marks an attention-weighted mean of the features: see `READERS`."""
         self.feature_dropout: Dropout | None = None
         """If it is set, training hides some of the features from the network, the same in all patches of a bag."""
 
     def forward(self, features: Tensor, mask: Tensor) -> Scores:
         """Scores standardised `features`, (B, N, F). `mask`, (B, N), is false for rows that only pad a bag."""
         raise NotImplementedError
-
-    def feature_readers(self) -> dict[str, int]:
-        """Optionally names every linear layer that reads the features, or an attention-weighted mean of them.
-
-        Each name comes with the number of such vectors at the start of the layer's input. These layers then take over
-        the standardisation of large bags, which is faster. Name none if the features are also used in any other way.
-        """
-        return {}
 
 
 class Dropout(nn.Dropout):

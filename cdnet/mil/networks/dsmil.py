@@ -12,6 +12,7 @@ QUERY = 128
 class Dsmil(MilNetwork):
     NAME = "dsmil"
     BETAS = (0.5, 0.9)
+    READERS = ("instance", "hidden")
     ATTENTION = ("hidden", "query")
     HEADS = ("instance", "bag")
     SIGMOID = True
@@ -24,12 +25,9 @@ class Dsmil(MilNetwork):
         self.query = nn.Linear(QUERY, QUERY)
         make_orthogonal(self)
 
-    def feature_readers(self) -> dict[str, int]:
-        return {"instance": 1, "hidden": 1, "bag": self.outputs}
-
     def forward(self, features: Tensor, mask: Tensor) -> Scores:
         critical, critical_index = self.instance(features).masked_fill(~mask[..., None], -inf).max(1)  # (B, C)
         queries = self.query(self.hidden(features).relu_()).tanh_()  # (B, N, 128)
         keys = queries.gather(1, critical_index[..., None].expand(-1, -1, QUERY)) * QUERY**-0.5  # (B, C, 128)
         attention = over_patches(keys @ queries.mT, mask)
-        return Scores(self.bag((attention @ features).flatten(1)), attention, (critical,))
+        return Scores(self.bag(self.pooled(attention @ features).flatten(1)), attention, (critical,))

@@ -10,6 +10,7 @@ GATE = 256
 
 class GatedAttention(MilNetwork):
     NAME = "gated_attention"
+    READERS = ("hidden",)
     ATTENTION = ("content", "gate", "attention")
     PATIENCE = 5
     ACTIVATIONS = HIDDEN
@@ -22,9 +23,6 @@ class GatedAttention(MilNetwork):
         self.gate = nn.Linear(HIDDEN, GATE)
         self.attention = nn.Linear(GATE, 1)
         make_orthogonal(self)
-
-    def feature_readers(self) -> dict[str, int]:
-        return {"hidden": 1}
 
     def forward(self, features: Tensor, mask: Tensor) -> Scores:
         hidden = self.hidden(features).relu_()  # (B, N, 512)

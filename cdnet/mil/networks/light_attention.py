@@ -15,6 +15,7 @@ GATE = 32
 
 class LightAttention(MilNetwork):
     NAME = "light_attention"
+    READERS = ("hidden", "gates")
     ATTENTION = ("gates", "attention")
 
     def __init__(self, width: int, outputs: int) -> None:
@@ -26,11 +27,8 @@ class LightAttention(MilNetwork):
         self.dropout = Dropout(0.25)
         self.bag = nn.Linear(width + HIDDEN, outputs)
 
-    def feature_readers(self) -> dict[str, int]:
-        return {"hidden": 1, "gates": 1, "bag": 1}
-
     def forward(self, features: Tensor, mask: Tensor) -> Scores:
         content, gate = self.gates(features).sigmoid_().chunk(2, 2)
         attention = over_patches(self.attention((2 * content - 1) * gate).mT, mask)  # (B, 1, N)
-        pooled = torch.cat([attention @ features, attention @ self.hidden(features).relu_()], 2)
+        pooled = torch.cat([self.pooled(attention @ features), attention @ self.hidden(features).relu_()], 2)
         return Scores(self.bag(self.dropout(pooled[:, 0])), attention)

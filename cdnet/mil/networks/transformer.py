@@ -17,6 +17,7 @@ MAX_GROUP = 512
 
 class Transformer(MilNetwork):
     NAME = "transformer"
+    READERS = ("embedding",)
     ATTENTION = ("attention",)
     ACTIVATIONS = 512
 
@@ -28,9 +29,6 @@ class Transformer(MilNetwork):
         self.attention = nn.Linear(WIDTH, 1)
         self.dropout = Dropout(0.25)
         self.bag = nn.Linear(WIDTH, outputs)
-
-    def feature_readers(self) -> dict[str, int]:
-        return {"embedding": 1}
 
     def forward(self, features: Tensor, mask: Tensor) -> Scores:
         bags, patches = mask.shape
