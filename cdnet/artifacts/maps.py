@@ -1,7 +1,6 @@
 """Computes a model's attention and prediction maps for slides whose features are stored."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -11,10 +10,9 @@ import numpy as np
 from cdnet.artifacts import model
 from cdnet.artifacts.feature_set import Features
 from cdnet.errors import Refusal
-from cdnet.graph.plan import PlannedSlide
 from cdnet.report.tile_map import Bounds, PatchMap
 from cdnet.report.views import view_of
-from cdnet.slide_io.slide_cache import CHANGED, SlideCache, is_unchanged
+from cdnet.slide_io.ranged import SlideCopy
 from cdnet.slides.workers import TaskFailed, Workers
 from cdnet.store import tables
 from cdnet.store.uris import join, local_path
@@ -61,23 +59,25 @@ class SlideView:
 
     @classmethod
     def read(
-        cls, path: str, patches: PatchMap, most: int, workers: Workers, reader: str, apply_icc: bool = False
+        cls, copy: SlideCopy, patches: PatchMap, most: int, workers: Workers, reader: str, apply_icc: bool = False
     ) -> Self:
-        """Reads the overview and up to `most` top patches, or raises `TaskFailed`."""
-        from cdnet.slides.thumbnail import read_thumbnails
+        """Fetches and reads the overview and up to `most` top patches, or raises `TaskFailed`."""
+        from cdnet.slides.thumbnail import read_thumbnails, thumbnail_spans
+
+        def read() -> Self:
+            seen = workers.call(read_thumbnails, copy.path, corners, patches.size, reader, apply_icc, copy.is_partial)
+            return cls(patches, seen.bounds, seen.overview, seen.squares)
 
         corners = {row: patches.xy[row].tolist() for row in patches.top(most).tolist()}
-        seen = workers.call(read_thumbnails, path, corners, patches.size, reader, apply_icc)
-        return cls(patches, seen.bounds, seen.overview, seen.squares)
-
-
-@contextmanager
-def local_slide(cache: SlideCache, slide: PlannedSlide) -> Iterator[str]:
-    """Gives the local path of a slide. Raises `TaskFailed` if it has changed since it was listed."""
-    with cache.whole(slide) as path:
-        if not (path and is_unchanged(slide)):
-            raise TaskFailed(CHANGED)
-        yield path
+        try:
+            if copy.is_partial:
+                copy.fetch(workers.call(thumbnail_spans, copy.path, corners, patches.size))
+            return read()
+        except TaskFailed:
+            if not copy.is_partial:
+                raise
+        copy.fetch_all()  # What a partial copy lacks may have been the cause.
+        return read()
 
 
 class Maps:
