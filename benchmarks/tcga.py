@@ -96,8 +96,8 @@ def survival_cohort(data: Path, name: str, pairs: list[str]) -> Cohort:
     folds = {row["id"]: f"fold{row['fold']}" for row in listed}
     rows = [row for row in _rows(data, SURVIVAL[name]) if row["patient"] in folds and float(row["os_days"] or 0) > 0]
     patients = {row["patient"]: row for row in rows}
-    bags = _bags(data, SURVIVAL[name], rows)
-    bags.merge([sum(row["patient"] == patient for row in rows) for patient in patients])
+    slides_per_bag = [sum(row["patient"] == patient for row in rows) for patient in patients]
+    bags = _bags(data, SURVIVAL[name], rows, slides_per_bag)
     cases = []
     for patient, row in patients.items():
         label = survival_label(float(row["os_days"]), row["os_event"] == "1")
@@ -117,6 +117,8 @@ def _file(data: Path, cohort: str) -> Path:
     return data / ("tcga_lung_features/features.parquet" if cohort == "lung" else f"tcga_features/{cohort}.parquet")
 
 
-def _bags(data: Path, cohort: str, rows: list[Row]) -> TrainingBags:
+def _bags(data: Path, cohort: str, rows: list[Row], slides_per_bag: list[int] | None = None) -> TrainingBags:
     found = index_bags([str(_file(data, cohort))], lambda name: parquet_parts(Path(name)))
-    return TrainingBags({row["slide"]: found[row["slide"]] for row in rows}, Path(tempfile.gettempdir()))
+    return TrainingBags(
+        {row["slide"]: found[row["slide"]] for row in rows}, Path(tempfile.gettempdir()), slides_per_bag
+    )
