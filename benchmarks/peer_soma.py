@@ -8,11 +8,13 @@ FOLDER holds dataset.csv, splits.csv and either bags.npz or a folder `features` 
 import dataclasses
 import json
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import soma
 from soma.config import CohortConfig, FeaturesConfig, RunConfig
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 folder = Path(sys.argv[1])
 config = dataclasses.replace(
@@ -27,5 +29,8 @@ if (folder / "features").is_dir():
     source = soma.data.from_directory(folder / "features")
 else:
     source = soma.data.from_arrays(dict(np.load(folder / "bags.npz")))
+steps = []
+register_optimizer_step_post_hook(lambda *_: steps.append(time.process_time()))
 result = soma.Pipeline(config, source=source).run()
-(folder / "result.json").write_text(json.dumps({"summary": result.summary, "run_dir": str(result.run_dir)}))
+found = {"summary": result.summary, "run_dir": str(result.run_dir), "cpu_seconds_at_steps": steps}
+(folder / "result.json").write_text(json.dumps(found))

@@ -8,6 +8,7 @@ In one class, a compact lesion of 75 patches is also shifted in one direction. T
 """
 
 import argparse
+import json
 import tempfile
 import time
 from collections.abc import Iterator
@@ -91,16 +92,18 @@ def run_cdnet(folder: Path, slides: int, pairs: list[str]) -> float:
 
 
 def compare_with_soma(folder: Path, slides: int, python: str, our_seconds: float) -> None:
-    """Times soma for one epoch and for two, and extrapolates. It trains on as many slides as each of our members."""
+    """Times soma for two epochs, and extrapolates. It trains on as many slides as each of our members."""
     rows = [(f"S{number}", f"P{number}", "unused.svs", number % 2) for number in range(slides)]
     write_table(folder / "dataset.csv", ("sample_id", "patient_id", "image_path", "label"), rows)
     names = ["test"] * round(0.2 * slides) + ["tune"] * round(0.16 * slides) + ["train"] * slides
     write_table(folder / "splits.csv", ("sample_id", "split"), [(f"S{n}", names[n]) for n in range(slides)])
     command = ("-P", Path(__file__).with_name("peer_soma.py"), folder, "classification")
-    one, two = (measure.python(*command, n, environment=ENVIRONMENT, interpreter=python).cpu_seconds for n in (1, 2))
-    print(f"soma: {one:.0f} CPU seconds with one epoch, and {two:.0f} with two")
+    total = measure.python(*command, 2, environment=ENVIRONMENT, interpreter=python).cpu_seconds
+    steps = json.loads((folder / "result.json").read_text())["cpu_seconds_at_steps"]
+    epoch = steps[-1] - steps[len(steps) // 2 - 1]  # This is one validation and one pass of training.
+    print(f"soma: {total:.0f} CPU seconds with two epochs, and {epoch:.1f} for each further one")
     for epochs in SOMA_EPOCHS:
-        seconds = one + (epochs - 1) * (two - one)
+        seconds = total + (epochs - 2) * epoch
         print(f"With {epochs} epochs it would take {seconds:.0f}, which is {seconds / our_seconds:.1f} times as long")
 
 
