@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from cdnet.errors import Refusal
 from cdnet.events import Event
-from cdnet.startup import collect_garbage_seldom
+from cdnet.startup import collect_garbage_seldom, let_waiting_threads_sleep
 from cdnet.store.copies import with_uris
 
 
@@ -20,6 +20,7 @@ def log_event(event: Event) -> None:
 def reporting() -> Iterator[None]:
     """Logs warnings as events, and makes a refusal fail the task with its message and no traceback."""
     collect_garbage_seldom()
+    let_waiting_threads_sleep()
     warnings.showwarning = _log_warning
     try:
         yield

@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -19,6 +19,8 @@ Layers = dict[str, Tensor]
 
 _MAX_CPU_ACTIVATIONS = 2**20
 _MAX_GPU_ACTIVATIONS = 2**27
+_MAX_NUMBERS_TO_STANDARDISE = 2**20
+"""For a larger batch on a CPU, the standardisation is folded into the weights, which saves each member a copy."""
 _PATCHES_AT_ONCE = 4096
 _ONE_CALL_AT_A_TIME = threading.Lock()
 """`functional_call` puts the weights into the shared network while it runs, and heat maps are drawn in threads."""
@@ -47,10 +49,9 @@ class Stack:
 
     def run(self, layers: Layers, members: Tensor, features: Tensor, mask: Tensor) -> Scores:
         """Scores a batch of bags with the members whose `layers` are given. Each result gains an axis for them."""
-
-        def one(own_layers: Layers, standardisation: Standardisation) -> Scores:
-            return functional_call(self.network, own_layers, (standardisation.apply(features), mask), tie_weights=False)
-
+        is_large = features.is_cpu and features.numel() > _MAX_NUMBERS_TO_STANDARDISE
+        folds = is_large and self.network.READERS and self.standardisation.is_near_zero
+        one = partial(self._run_folded if folds else self._run_standardised, features, mask)
         with _ONE_CALL_AT_A_TIME:
             return vmap(one, randomness="different")(layers, self.standardisation.select(members))
 
@@ -73,6 +74,25 @@ class Stack:
         pieces = np.array_split(bag[:, None], math.ceil(len(bag) / _PATCHES_AT_ONCE))
         logits = [torch.cat([scores.logits for scores in self._in_turn(piece, members)]) for piece in pieces]
         return torch.cat(logits, 1).cpu().numpy()
+
+    def _run_standardised(self, features: Tensor, mask: Tensor, layers: Layers, own: Standardisation) -> Scores:
+        """Runs one member."""
+        features = own.apply(features)
+        if self.network.training and self.network.feature_dropout:
+            features = features * self.network.feature_dropout(torch.ones_like(features[:, :1]))
+        return functional_call(self.network, layers, (features, mask), tie_weights=False)
+
+    def _run_folded(self, features: Tensor, mask: Tensor, layers: Layers, own: Standardisation) -> Scores:
+        """Gives the result of `_run_standardised`, except that dropout hides the same features in all the bags."""
+        kept = torch.ones_like(own.mean)
+        if self.network.feature_dropout:
+            kept = self.network.feature_dropout(kept)
+        layers = dict(layers)
+        for name in self.network.READERS:
+            weight, bias = f"{name}.weight", f"{name}.bias"
+            layers[weight], layers[bias] = own.fold_into(layers[weight] * kept, layers[bias])
+        with self.network.pooled.register_forward_hook(lambda _module, _inputs, mean: own.apply(mean) * kept):
+            return functional_call(self.network, layers, (features, mask), tie_weights=False)
 
     def _in_turn(self, bags: np.ndarray, members: np.ndarray) -> Iterator[Scores]:
         features = torch.from_numpy(bags).to(self.weights.device)

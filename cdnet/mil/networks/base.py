@@ -30,6 +30,10 @@ class MilNetwork(nn.Module):
     """Adam's betas."""
     ATTENTION: ClassVar[tuple[str, ...]] = ()
     """The layers that compute attention, which weight decay skips by default."""
+    READERS: ClassVar[tuple[str, ...]] = ()
+    """Optionally, all the linear layers that read the features. A large bag is then given unstandardised, which is
+    faster, and these layers make up for that. The features' only other use may be to pool them through `pooled`.
+    """
     HEADS: ClassVar[tuple[str, ...]] = ("bag",)
     """The layers that give logits. With mini-batches they start at 0: few steps cannot undo a random start."""
     PATIENCE: ClassVar[float] = inf
@@ -43,6 +47,10 @@ class MilNetwork(nn.Module):
         super().__init__()
         self.width = width
         self.outputs = outputs
+        self.pooled = nn.Identity()
+        """Marks an attention-weighted mean of the features: see `READERS`."""
+        self.feature_dropout: Dropout | None = None
+        """If it is set, training hides some of the features from the network, the same in all patches of a bag."""
 
     def forward(self, features: Tensor, mask: Tensor) -> Scores:
         """Scores standardised `features`, (B, N, F). `mask`, (B, N), is false for rows that only pad a bag."""

@@ -12,6 +12,7 @@ QUERY = 128
 class Dsmil(MilNetwork):
     NAME = "dsmil"
     BETAS = (0.5, 0.9)
+    READERS = ("instance", "hidden")
     ATTENTION = ("hidden", "query")
     HEADS = ("instance", "bag")
     SIGMOID = True
@@ -29,4 +30,4 @@ class Dsmil(MilNetwork):
         queries = self.query(self.hidden(features).relu_()).tanh_()  # (B, N, 128)
         keys = queries.gather(1, critical_index[..., None].expand(-1, -1, QUERY)) * QUERY**-0.5  # (B, C, 128)
         attention = over_patches(keys @ queries.mT, mask)
-        return Scores(self.bag((attention @ features).flatten(1)), attention, (critical,))
+        return Scores(self.bag(self.pooled(attention @ features).flatten(1)), attention, (critical,))

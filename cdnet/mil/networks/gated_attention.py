@@ -10,6 +10,7 @@ GATE = 256
 
 class GatedAttention(MilNetwork):
     NAME = "gated_attention"
+    READERS = ("hidden",)
     ATTENTION = ("content", "gate", "attention")
     PATIENCE = 5
     ACTIVATIONS = HIDDEN

@@ -17,6 +17,7 @@ MAX_GROUP = 512
 
 class Transformer(MilNetwork):
     NAME = "transformer"
+    READERS = ("embedding",)
     ATTENTION = ("attention",)
     ACTIVATIONS = 512
 
