@@ -29,7 +29,8 @@ from tests.viewer.browsing import CHROMIUM_OPTIONS, IS_FILLED, wait_until
 
 SIDE_PX, PATCH_PX, PATCH_UM, WIDTH = 100_000, 448, 112, 1536
 _FIRST_PICTURE = """new Promise((done) => new PerformanceObserver((list) =>
-  done((performance.timeOrigin + list.getEntries()[0].renderTime) / 1000)).observe({ type: "element", buffered: true }))"""
+  done((performance.timeOrigin + list.getEntries()[0].renderTime) / 1000),
+).observe({ type: "element", buffered: true }))"""
 """When the browser painted the slide's overview, in seconds since 1970."""
 _SHOWS_THUMBNAILS = """() => [...document.images].every(
   (image) => image.complete || image.getBoundingClientRect().top > innerHeight)"""

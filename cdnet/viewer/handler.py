@@ -86,7 +86,7 @@ class Guarded(RequestHandler):
 class Handler(Guarded):
     """A subclass has a method `respond`. It runs in a thread, so that the other requests go on meanwhile."""
 
-    SUPPORTED_METHODS = ("GET",)  # type: ignore[assignment]
+    SUPPORTED_METHODS = ("GET",)
     respond: Callable[..., Reply]
 
     @property

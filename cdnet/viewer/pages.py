@@ -150,7 +150,7 @@ class TopPatch(Handler):
 
 
 class SlideEdits(Handler):
-    SUPPORTED_METHODS = ("POST",)  # type: ignore[assignment]
+    SUPPORTED_METHODS = ("POST",)
 
     def respond(self, run_id: str, number: str) -> Reply:
         _, entry = self.catalogue.entry(run_id, number)
