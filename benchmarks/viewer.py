@@ -105,7 +105,7 @@ def time_slide(page: Page, server: psutil.Popen, views: int, is_scored: bool) ->
             wait_until(page, IS_FILLED, ["slide"])
         print(f"  {'… and to the first picture of the slide':<60}{page.evaluate(_FIRST_PICTURE) - clicked:6.2f} s")
         with timed("From the map to its layers"):
-            wait_until(page, "(name) => slideMap.layers.has(name)", "attention" if is_scored else "tissue")
+            wait_until(page, "(name) => slideMap.layers.get(name).visible", "attention" if is_scored else "tissue")
             wait_until(page, IS_FILLED)
         if which == "first":
             page.go_back()

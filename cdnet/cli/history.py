@@ -175,7 +175,8 @@ def _main_scores(run: dict[str, Any]) -> tuple[str, str, str]:
     if "metrics" not in run:
         return "", "", ""
     name = headline_metrics(run)[0]
-    return TITLES[name], _value(run.get("validation_metrics", {}).get(name)), _value(run["metrics"][name])
+    test = _value(run["metrics"][name]) + (" (edited)" if run.get("test_edits") else "")
+    return TITLES[name], _value(run.get("validation_metrics", {}).get(name)), test
 
 
 def _details(run: dict[str, Any]) -> Iterator[str]:

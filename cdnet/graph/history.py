@@ -25,7 +25,8 @@ OUTPUT_URIS = ("predictions", "model", "report", "table")
 
 _LAST_STEPS_OF_0_1 = {"tile": "survey", "pretrain": "pretrain", "embed": "collect", "predict": "predict"}
 """Version 0.1 recorded neither a run's planning nor its end. Its other commands ended with the report."""
-_SUMMARISED = ("work", "target", "task", "metrics", "validation_metrics", "positive_class", "promotion", "chosen")
+_SCORES = ("task", "metrics", "validation_metrics", "test_edits", "positive_class")
+_SUMMARISED = ("work", "target", *_SCORES, "promotion", "chosen")
 _LISTED_AT_ONCE = 20
 _FAILED = ".failed.json"
 _RUN_ID = re.compile(r"\d{8}T\d{6}Z-[\w-]+")

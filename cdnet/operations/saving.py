@@ -170,6 +170,7 @@ def _overview_files(run: Run, results: Results, folder: str, children: Mapping[s
                 "is_chosen": name == results.get("chosen"),
                 "validation": own.get("validation_metrics", {}).get(main),
                 "test": own["metrics"][main],
+                "warnings": [] if run.plan.study else child.output("report").get("warnings", []),
             }
         )
         columns = {"row": name} if run.plan.study else {}

@@ -47,7 +47,8 @@ def save(draw: Callable[[], Axes], formats: Sequence[str]) -> list[bytes]:
     files = []
     for format_ in formats:
         file = io.BytesIO()
-        figure.savefig(file, format=format_, metadata=_NO_DATES[format_])
+        # A tight box grows to hold a label that long numbers have pushed over the edge.
+        figure.savefig(file, format=format_, metadata=_NO_DATES[format_], bbox_inches="tight", pad_inches=0.04)
         files.append(file.getvalue())
     return files
 

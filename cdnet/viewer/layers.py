@@ -14,7 +14,7 @@ Colour = tuple[int, int, int]
 TISSUE, INK, BLUR = (0, 150, 60), (235, 120, 0), (0, 90, 200)
 
 _OUTLINE_PX = 2
-_FILL_ALPHA = 40
+_FILL_ALPHA = 16
 
 
 class Layer(Protocol):

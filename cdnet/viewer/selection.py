@@ -95,14 +95,18 @@ class Selection:
 
 
 def menus(entries: Sequence[Entry]) -> dict[str, dict[str, str]]:
-    """Returns the items of each field of a `Selection`, with their titles. A filter that finds nothing is left out."""
+    """Returns the items of each field of a `Selection`, with their titles. Those that would do nothing are left out."""
+
+    def changes_order(choice: Choice) -> bool:
+        return len(set(map(choice.function, entries))) > 1
+
     counts = {name: sum(bool(choice.function(entry)) for entry in entries) for name, choice in FILTERS.items()}
     filters = {name: f"{FILTERS[name].title}: {number:,}" for name, number in counts.items() if number}
     splits = sorted({entry.split for entry in entries} - {""})
     labels = sorted({entry.label for entry in entries} - {""})
     return {
         "show": filters | {EDITED: "Edited or excluded"},
-        "order": {name: choice.title for name, choice in ORDERS.items()},
+        "order": {name: choice.title for name, choice in ORDERS.items() if name == "id" or changes_order(choice)},
         "split": {"": "Any"} | {split: split for split in splits},
         "label": {"": "Any"} | {label: label for label in labels if len(labels) <= _MOST_LABELS},
     }

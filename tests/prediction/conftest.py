@@ -1,5 +1,6 @@
 """A model that finds a planted purple region, trained once on drawn slides."""
 
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -23,6 +24,12 @@ def untrained(name, folder):
 
 @pytest.fixture(scope="session")
 def study(tmp_path_factory):
+    return _study(tmp_path_factory)
+
+
+@cache
+def _study(tmp_path_factory):
+    """pytest would make it again for each folder that imports the fixture."""
     home = tmp_path_factory.mktemp("study")
     (home / "slides").mkdir()
     sheet = [("slide_id", "patient_id", "label")]

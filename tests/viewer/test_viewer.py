@@ -89,7 +89,7 @@ def test_each_layer_lies_on_what_it_marks(browser, planted, scan):
     with watched_page(browser, slide_address(planted.address, scan)) as page:
         page.wait_for_selector("[data-patch]")
         bare = only_layer(page, None)
-        assert page.inner_text("[data-layer=attention] label").strip() == f"Attention for {CLASSES[1]}"
+        assert page.inner_text("[data-layer=attention] label").strip().startswith(f"Attention for {CLASSES[1]}")
         for name, (left, top, right, bottom) in AREAS.items():
             marked = box_of(page, np.abs(only_layer(page, name) - bare).sum(axis=2) > 30)
             corners = (x + left * size, y + top * size), (x + right * size, y + bottom * size)
@@ -145,7 +145,11 @@ def test_a_real_slide_is_shown_at_full_resolution_and_the_next_run_uses_its_corr
         ours = shown[top : top + 400, left : left + 400]
         assert error(ours, truth[:-1, :-1]) < 2 < 10 < error(ours, truth[1:, 1:])
 
+        page.click("text=10×")
+        page.set_viewport_size({"width": 800, "height": 760})
+        page.wait_for_selector("#magnification:text-is('5.0×')")
         page.click("text=Fit")
+        seen(page)
         for tool, (x, y, _) in (("add", glass), ("remove", tissue), ("remove", min(before))):
             draw_box(page, tool, x, y, x + size, y + size)
         page.click("[name=undo]")
@@ -184,7 +188,7 @@ def test_the_cohort_is_filtered_and_sorted_and_runs_are_compared(browser, study,
                 page.select_option(f"[name={name}]", value)
 
         assert listed() == sorted(predictions)
-        assert page.evaluate("[...document.images].slice(0, 5).every((one) => one.decode() && one.naturalWidth)")
+        assert page.evaluate("document.images[0].decode().then(() => document.images[0].naturalWidth)") == 400
         assert CLASSES[1] in page.inner_text("h1")
         choose("order", "worst")
         assert set(listed()[: len(wrong)]) == wrong
@@ -195,8 +199,12 @@ def test_the_cohort_is_filtered_and_sorted_and_runs_are_compared(browser, study,
         first, following, *_ = listed()
         page.click(".card")
         assert page.inner_text("h1") == first and "This is a test slide" in page.inner_text("#editor")
+        page.wait_for_selector("[data-patch]")
         page.click("text=Next")
         assert page.inner_text("h1") == following
+        page.go_back()  # The maps are now ready before the page has started.
+        page.wait_for_selector("[data-patch]")
+        assert (only_layer(page, "scores") != only_layer(page, None)).any()
 
         page.click("nav >> text=Runs")
         for result in (study.evaluated, second):

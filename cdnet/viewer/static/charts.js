@@ -15,6 +15,7 @@ for (const element of document.querySelectorAll("[data-chart]")) {
   const { legend } = plot;
   plot.center = plot.center.filter((part) => part !== legend);
   legend.setv({ orientation: "horizontal", ncols: 3, border_line_color: null, location: "center", padding: 0 });
+  legend.spacing = 14;
   plot.add_layout(legend, "below");
   Bokeh.Plotting.show(plot, element);
 }

@@ -21,6 +21,8 @@ export function editor(form, map) {
     undo.disabled = !strokes.length;
     save.disabled = isSaved;
     reason.hidden = !excluded.checked;
+    reason.required = excluded.checked;
+    message.classList.toggle("wrong", !isSaved);
   }
 
   function change() {

@@ -2,6 +2,7 @@
 // The map's unit is the µm, and its y axis points up from the top of the scanned area.
 // Its methods take and give level-0 pixels.
 
+const LAYERS = ["slide", "scores", "attention", "blur", "tissue", "ink"]; // From the bottom up.
 const MOST_SQUARES_KEPT = 400;
 const MICRONS_PER_PIXEL_AT_1X = 10;
 const HIGHEST_MAGNIFICATION = 160;
@@ -86,12 +87,16 @@ export class SlideMap {
       context_menu: null,
     });
     this.fit();
-    this.showLayer("slide", true, 1);
+    LAYERS.forEach((name) => this.addLayer(name));
     this.layers.get("slide").tile_source.onFilled = onFilled;
     this.mark = this.addShapes({ fill_alpha: 0, line_color: MARK_COLOUR, line_width: 3 }).data_source;
     const scaleBar = { range: this.plot.x_range, unit: "µm", bar_length: 0.12, location: "bottom_left", padding: 6 };
     this.plot.add_layout(new Bokeh.ScaleBar(scaleBar));
-    Bokeh.Plotting.show(this.plot, element);
+  }
+
+  // Every layer and shape must have been added, since Bokeh overlooks one that is added while it starts.
+  start() {
+    Bokeh.Plotting.show(this.plot, this.element);
   }
 
   get magnification() {
@@ -105,7 +110,7 @@ export class SlideMap {
 
   onMove(listener) {
     this.plot.x_range.change.connect(listener);
-    listener();
+    new ResizeObserver(listener).observe(this.element);
   }
 
   fit() {
@@ -141,19 +146,20 @@ export class SlideMap {
     return this.fullMagnification * Math.min(this.element.clientWidth / width, this.element.clientHeight / height);
   }
 
+  addLayer(name) {
+    const isSlide = name === "slide";
+    const layer = new Bokeh.TileRenderer({
+      tile_source: Squares.of(this.slide, name),
+      level: isSlide ? "image" : "underlay",
+      smoothing: isSlide,
+      render_parents: isSlide, // A transparent layer would be drawn twice where a coarser square stands in.
+      visible: isSlide,
+    });
+    this.layers.set(name, layer);
+    this.plot.add_renderers(layer);
+  }
+
   showLayer(name, isOn, opacity) {
-    if (!this.layers.has(name)) {
-      const isSlide = name === "slide";
-      const layer = new Bokeh.TileRenderer({
-        tile_source: Squares.of(this.slide, name),
-        level: isSlide ? "image" : "underlay",
-        smoothing: isSlide,
-        render_parents: isSlide, // A transparent layer would be drawn twice where a coarser square stands in.
-        visible: false,
-      });
-      this.layers.set(name, layer);
-      this.plot.add_renderers(layer);
-    }
     this.layers.get(name).setv({ visible: isOn, alpha: opacity });
   }
 

@@ -58,3 +58,4 @@ async function loadMaps(section) {
 document.querySelectorAll("[data-layer]").forEach(updateLayer);
 document.querySelectorAll("[data-source]").forEach(loadMaps);
 editor(document.querySelector("#editor"), map);
+map.start();
