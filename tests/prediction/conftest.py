@@ -24,14 +24,13 @@ def untrained(name, folder):
 
 @pytest.fixture(scope="session")
 def study(tmp_path_factory):
-    return _study(tmp_path_factory)
+    return _study(tmp_path_factory.getbasetemp() / "study")
 
 
 @cache
-def _study(tmp_path_factory):
+def _study(home):
     """pytest would make it again for each folder that imports the fixture."""
-    home = tmp_path_factory.mktemp("study")
-    (home / "slides").mkdir()
+    (home / "slides").mkdir(parents=True)
     sheet = [("slide_id", "patient_id", "label")]
     for n in range(20):
         planted = [(n // 2 % 3, n // 6 % 2)] if n % 2 else []
