@@ -3,6 +3,7 @@
     python -m benchmarks.real_size [--slides 100] [--seed 1] [--soma SOMA/bin/python] [--set KEY=VALUE]...
 
 It needs 140 MB of disk for each slide. Every command runs on one thread.
+A real cohort trains on sub-bags of 256 patches, so `--set mil.sub_bag=256` gives its cost for each slide.
 A patch is the sum of one of eight kinds of tissue, its slide's own offset, and noise.
 In one class, a compact lesion of 75 patches is also shifted in one direction. Ten sites have no effect.
 """

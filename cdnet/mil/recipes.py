@@ -12,9 +12,9 @@ _BATCH = 48
 _MIN_BATCH = 8
 _MIN_STEPS_PER_EPOCH = 8
 _MIN_SUB_BAG = 16
-_MAX_SUB_BAG = 256
+_MAX_SUB_BAG = 512
 _MAX_SUB_BAG_IN_DETECTION = 4096
-_PATCHES_PER_STEP_IN_DETECTION = 512 * _BATCH
+_PATCHES_PER_STEP = 256 * _BATCH
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,10 @@ def recipes_for(task: Task, sizes: np.ndarray) -> list[Recipe]:
         batch_size = 1
     sub_bag = mil.sub_bag
     if sub_bag is None and batch_size > 1:
-        most = _MAX_SUB_BAG
-        if task.is_detection:  # A small lesion could be missing from a small sub-bag. A larger batch has more lesions.
-            most = np.clip(_PATCHES_PER_STEP_IN_DETECTION // batch_size, most, _MAX_SUB_BAG_IN_DETECTION)
+        # A larger batch has more lesions, so each bag may give fewer patches. In detection a lesion may be small.
+        most = min(_MAX_SUB_BAG, _PATCHES_PER_STEP // min(batch_size, _BATCH))
+        if task.is_detection:
+            most = min(_MAX_SUB_BAG_IN_DETECTION, 2 * _PATCHES_PER_STEP // min(batch_size, _BATCH))
         sub_bag = int(np.clip(math.ceil(np.median(sizes) / 2), _MIN_SUB_BAG, most))
     shared = mil.model_dump(include={"epochs", "lr", "weight_decay", "decay_attention", "whiten", "seed"})
     recipe = Recipe(
