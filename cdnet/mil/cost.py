@@ -16,6 +16,8 @@ _PATCH_SECONDS = {
 _LOADING_SECONDS = 50e-6
 _STEP_SECONDS = 3e-4
 _START_SECONDS = 20
+_SUB_BAG = 256
+"""That of a large cohort. A small one has up to twice as many patches in each, and takes little time anyway."""
 
 
 class CohortSize(NamedTuple):
@@ -35,7 +37,7 @@ def core_seconds(size: CohortSize, mil: MilSettings, outer_folds: int, has_sites
     networks = {"auto": 2, "mean_pooling": 0}.get(mil.classifier, 1)
 
     bag = size.patches / max(1, size.slides)
-    in_a_step = bag if mil.classifier in ONE_BAG_PER_STEP else min(max(bag / 2, 16), 256)
+    in_a_step = bag if mil.classifier in ONE_BAG_PER_STEP else min(max(bag / 2, 16), _SUB_BAG)
     per_patch = 0 if on_gpu else _PATCH_SECONDS.get(mil.classifier, 0) * size.width / _WIDTH
     loading = bag * _LOADING_SECONDS * size.width / _WIDTH
     training = mil.epochs * trained * (2.6 * in_a_step * per_patch + _STEP_SECONDS)
