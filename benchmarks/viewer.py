@@ -19,6 +19,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 from playwright.sync_api import Page, sync_playwright
 
 import cdnet
@@ -45,7 +47,7 @@ def large_slide(home: Path) -> tuple[Path, str, str]:
         write_features(features, home / "labels.csv")
     given = {"slides": slide, "patch_um": PATCH_UM, "store": store, "settings": {"mil.classifier": "auto"}}
     scored = cdnet.evaluate(features, home / "labels.csv", **given)
-    return store, measure.cdnet("tile", "--slides", slide, "--store", store, "--json").result["run"], scored.json["run"]
+    return store, tile(slide, store), scored.json["run"]
 
 
 def write_features(folder: Path, sheet: Path) -> None:
@@ -63,12 +65,20 @@ def write_features(folder: Path, sheet: Path) -> None:
     sheet.write_text("\n".join(rows))
 
 
-def large_cohort(home: Path, size: int) -> tuple[Path, str]:
+def large_cohort(home: Path, size: int) -> tuple[Path, str, str]:
+    """Returns a store, and the ids of the runs that tiled the slides and that scored random features of them."""
+    store, features = home / "store", home / "features.parquet"
     if not home.exists():
         write_cohort(home, size)
-    settings = {"pretrain.encoder": "cdnet", "pretrain.max_steps": 4, "mil.classifier": "mean_pooling"}
-    result = cdnet.run(home / "slides", home / "labels.csv", store=home / "store", preset="tiny", settings=settings)
-    return home / "store", result.json["run"]
+        vectors = np.random.default_rng(0).standard_normal((size, 8), np.float32)
+        pq.write_table(pa.table({"slide_id": [f"S{n:05}" for n in range(size)], "features": list(vectors)}), features)
+    settings = {"mil.classifier": "mean_pooling", "mil.site_folds": 0}
+    scored = cdnet.evaluate(features, home / "labels.csv", store=store, settings=settings)
+    return store, tile(home / "slides", store), scored.json["run"]
+
+
+def tile(source: Path, store: Path) -> str:
+    return measure.cdnet("tile", "--slides", source, "--store", store, "--json").result["run"]
 
 
 @contextmanager
@@ -125,14 +135,11 @@ def time_slide(page: Page, server: psutil.Popen, views: int, is_scored: bool) ->
         print(f"  {f'The memory of the server after {number} views':<60}{megabytes[number - 1]:6.0f} MB")
 
 
-def time_cohort(page: Page) -> None:
-    for title, query in (("The worst predictions first", "?order=worst"), ("Page 100", "?page=100")):
+def time_cohort(page: Page, order: str) -> None:
+    for title, query in (("Sorting", f"?order={order}"), ("Page 100", "?page=100")):
         with timed(title):
             page.goto(page.url.partition("?")[0] + query)
             wait_until(page, _SHOWS_THUMBNAILS)
-    with timed("From a click to a slide"):
-        page.click(".card")
-        wait_until(page, IS_FILLED, ["slide"])
 
 
 def main() -> None:
@@ -151,9 +158,11 @@ def main() -> None:
             with viewing(page, store, run) as server:
                 time_slide(page, server, args.views, run == scored)
         if cohort:
-            print(f"A cohort of {args.cohort:,} slides")
-            with viewing(page, *cohort):
-                time_cohort(page)
+            store, tiled, scored = cohort
+            for run, part, order in ((tiled, "thumbnails", "least"), (scored, "predictions", "worst")):
+                print(f"A cohort of {args.cohort:,} slides, with {part}")
+                with viewing(page, store, run):
+                    time_cohort(page, order)
 
 
 if __name__ == "__main__":
