@@ -12,15 +12,15 @@ if TYPE_CHECKING:
 
 
 def render_template(name: str, /, **values: Any) -> str:
-    return _environment().get_template(name).render(**values)
+    return templates_of("cdnet.report").get_template(name).render(**values)
 
 
 @cache
-def _environment() -> "jinja2.Environment":
+def templates_of(package: str) -> "jinja2.Environment":
     import jinja2
 
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("cdnet.report"),
+        loader=jinja2.PackageLoader(package),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

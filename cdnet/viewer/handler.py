@@ -7,13 +7,13 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
-import jinja2
 from tornado.web import HTTPError, RequestHandler, StaticFileHandler
 
 from cdnet.errors import Refusal
+from cdnet.report.html import templates_of
 from cdnet.statistics.estimate import Estimate
 from cdnet.viewer.catalogue import Catalogue, NotFound
-from cdnet.wording import count, duration
+from cdnet.wording import duration
 
 HTML, JPEG = "text/html; charset=utf-8", "image/jpeg"
 
@@ -29,15 +29,8 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",  # Slides are patients' data, so the browser must not keep them on its disk.
 }
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("cdnet.viewer"),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_TEMPLATES.filters.update(counted=count, duration=duration, number="{:,}".format)
-_TEMPLATES.filters["estimate"] = lambda figure: Estimate(**figure)
+_TEMPLATES = templates_of("cdnet.viewer")
+_TEMPLATES.filters.update(duration=duration, estimate=lambda figure: Estimate(**figure))
 
 
 class Forbidden(Refusal):
