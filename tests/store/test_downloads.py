@@ -35,7 +35,7 @@ def cohort(tmp_path_factory):
     """Each slide is a strip that is long enough for its overview to come from a smaller level."""
     folder = tmp_path_factory.mktemp("cohort")
     (folder / "slides").mkdir()
-    strip = glass(9216, 896)
+    strip = glass(16384, 896)
     for number in range(8):
         write_slide(folder / f"slides/{number}.svs", paint(strip, 900, 0, 4480 + number, 896), levels=(1, 8, 32))
     write_sheet(folder / "labels.csv", [("slide_id", "patient_id", "label"), *((n, n, "ab"[n % 2]) for n in range(8))])
@@ -109,7 +109,7 @@ def test_top_patches_by_ranges_are_those_on_disk(gcs, plan, cohort, tmp_path, is
     if is_damaged:  # The overview then needs the full scan.
         damage(path, [(0, 0)], "noise", page=1)
     uri = gcs.upload(path, f"{gcs.bucket()}/a.svs")
-    patches = PatchMap(np.array([[0, 0], [1000, 255], [8992, 672]]), 224, {None: np.arange(3.0)}, SCORES)
+    patches = PatchMap(np.array([[0, 0], [1000, 255], [16160, 672]]), 224, {None: np.arange(3.0)}, SCORES)
     views = []
     with SlideCache(StorageSettings()) as cache, Workers(1, 60) as workers:
         for place in (path, uri):
