@@ -22,6 +22,8 @@ Inputs = Mapping[str, np.ndarray]
 Chosen = np.ndarray | slice
 """Selects some of an ensemble's members."""
 _ALL = slice(None)
+_PATCHES_AT_ONCE = 1024
+"""Every member makes copies of the patches that it scores singly. Small copies stay in the processor's cache."""
 
 
 class BagScore(NamedTuple):
@@ -71,6 +73,10 @@ class Ensemble:
     def patch_logits(self, bag: np.ndarray, members: Chosen = _ALL) -> np.ndarray:
         """Returns (N, C): the logits that each patch would get if it were the whole bag of an average patient."""
         chosen = self._indices(members)
+        pieces = np.array_split(bag, math.ceil(len(bag) / _PATCHES_AT_ONCE))
+        return np.concatenate([self._patch_logits(piece, chosen) for piece in pieces])
+
+    def _patch_logits(self, bag: np.ndarray, chosen: np.ndarray) -> np.ndarray:
         parts = [stack.patch_logits(bag, chosen) for stack in self.networks] + self._linear_logits(bag, chosen, {})
         shares = self.shares[MODEL][:, chosen] / len(chosen)
         return np.einsum("gknc,gk->nc", np.broadcast_arrays(*parts), shares)

@@ -1,6 +1,5 @@
 """K copies of one network that run together, each with its own weights and its own standardisation."""
 
-import math
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -21,7 +20,6 @@ _MAX_CPU_ACTIVATIONS = 2**20
 _MAX_GPU_ACTIVATIONS = 2**27
 _MAX_NUMBERS_TO_STANDARDISE = 2**20
 """For a larger batch on a CPU, the standardisation is folded into the weights, which saves each member a copy."""
-_PATCHES_AT_ONCE = 4096
 _ONE_CALL_AT_A_TIME = threading.Lock()
 """`functional_call` puts the weights into the shared network while it runs, and heat maps are drawn in threads."""
 
@@ -71,9 +69,7 @@ class Stack:
 
     def patch_logits(self, bag: np.ndarray, members: np.ndarray) -> np.ndarray:
         """Returns (k, N, C): the logits that each patch would get if it were the whole bag."""
-        pieces = np.array_split(bag[:, None], math.ceil(len(bag) / _PATCHES_AT_ONCE))
-        logits = [torch.cat([scores.logits for scores in self._in_turn(piece, members)]) for piece in pieces]
-        return torch.cat(logits, 1).cpu().numpy()
+        return torch.cat([scores.logits for scores in self._in_turn(bag[:, None], members)]).cpu().numpy()
 
     def _run_standardised(self, features: Tensor, mask: Tensor, layers: Layers, own: Standardisation) -> Scores:
         """Runs one member."""

@@ -129,8 +129,7 @@ class LayerSquare(Handler):
         if square and name == "slide":
             return _jpeg(slide.picture.draw(square))
         if square and (layer := slide.layer(name)):
-            _, png = cv2.imencode(".png", cv2.cvtColor(layer.draw(square), cv2.COLOR_RGBA2BGRA))
-            return Reply(png.tobytes(), "image/png")
+            return _png(layer.draw(square))
         raise NotFound("The slide has no such layer, or no such square.")
 
 
@@ -168,6 +167,15 @@ class SlideEdits(Handler):
 def _selection(handler: Handler) -> Selection:
     given = [field.name for field in fields(Selection) if field.name in handler.request.query_arguments]
     return Selection(**{name: handler.get_query_argument(name, strip=False) for name in given})
+
+
+def _png(pixels: np.ndarray) -> Reply:
+    """Many squares of a layer have one colour. Those are sent as one pixel, which the browser stretches."""
+    packed = np.ascontiguousarray(pixels).view(np.uint32)
+    if packed.min() == packed.max():
+        pixels = pixels[:1, :1]
+    _, png = cv2.imencode(".png", cv2.cvtColor(pixels, cv2.COLOR_RGBA2BGRA))
+    return Reply(png.tobytes(), "image/png")
 
 
 def _jpeg(pixels: np.ndarray) -> Reply:
