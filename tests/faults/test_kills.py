@@ -63,6 +63,7 @@ def test_each_stage_killed_at_a_random_moment(new_lab, undisturbed, seed):
     assert_nothing_was_made_twice(new_lab, undisturbed)
 
 
+@pytest.mark.slow
 def test_pretraining_killed_at_random_moments_ends_with_the_undisturbed_weights(lab, tmp_path):
     def pretrain(fault=None):
         return lab.cdnet("pretrain", "--slides", lab.slides, "--labels", lab.sheet, *lab.options, fault=fault)

@@ -265,6 +265,7 @@ def test_a_killed_run_leaves_no_process_behind_and_resumes(drawn, tmp_path):
     assert not list(tmp_path.glob("checkpoints/*"))
 
 
+@pytest.mark.slow
 def test_the_demo_learns_tells_its_classes_apart_and_says_where_the_report_is(tmp_path):
     done = attempt("demo", cwd=tmp_path, new_interpreter=True)
     assert done.returncode == 0, done.stderr

@@ -102,6 +102,7 @@ def set_taints(plane, *keys):
     plane.call("PATCH", node.PATH, {"spec": {"taints": [{"key": key, "effect": "NoSchedule"} for key in keys]}})
 
 
+@pytest.mark.slow
 def test_the_pipeline_ends_with_a_model_though_pretraining_loses_one_of_its_two_pods(cluster, plane, follow):
     set_taints(plane, "dedicated")
     plane.call("POST", f"{CORE}/secrets", {"metadata": {"name": "huggingface"}, "stringData": {"HF_TOKEN": "made-up"}})

@@ -37,6 +37,7 @@ def packed(lab, packed_store):
         shutil.copytree(packed_store, store)
 
 
+@slow
 def test_a_cancelled_and_then_requeued_command_gives_the_local_results(lab):
     """The first job is cancelled while it waits. The next command's is requeued while it runs."""
     held = lab.start("tile", *lab.slides, *lab.on_slurm("slurm.options=hold"))
