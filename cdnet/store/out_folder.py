@@ -7,6 +7,7 @@ process is killed, some record therefore lists every file that it wrote.
 
 import os
 import shutil
+import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -79,8 +80,8 @@ class OutFolder:
         with self._writing():
             if self._storage.is_local:
                 Path(self.uri).mkdir(parents=True, exist_ok=True)
-                with draft_folder(Path(self.uri)):
-                    return
+                tempfile.TemporaryFile(dir=self.uri).close()
+                return
             self._storage.create(probe, b"")
             self._storage.delete([probe])
 

@@ -28,9 +28,8 @@ def test_the_disk_fills_before_each_kind_of_write(new_lab, undisturbed, small_di
             )
             assert str(new_lab.disk) in ended.refusal, fault.injected()[-1]
             fill.file.unlink()
-            if command == "predict" and "predictions.csv" in contents(
-                new_lab.out
-            ):  # the disk filled after they had arrived
+            has_arrived = command == "predict" and "predictions.csv" in contents(new_lab.out)
+            if has_arrived:  # The disk filled after that.
                 assert contents(new_lab.out) == undisturbed.outcome["out"]
                 shutil.rmtree(new_lab.out)
         fill.file.unlink(missing_ok=True)
