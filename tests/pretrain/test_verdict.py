@@ -35,7 +35,7 @@ def record(steps=200, noise=0.02, seed=0, feature_rank=12, **columns):
 @pytest.mark.parametrize(
     ("settings", "rows", "outcome", "words"),
     [
-        (PAPER, record(steps=1000, loss=(10.7, 3), chance=(10.8, 8), teacher_entropy=(9, 2)), "learnt", "chance is 8."),
+        (PAPER, record(steps=1000, loss=(10.7, 3), chance=(10.8, 8), teacher_entropy=(9, 2)), "learnt", "scores 8."),
         (TINY, record(loss=(2, 3), chance=(2, 4), teacher_entropy=(1, 2)), "learnt", "learnt"),  # The loss may rise.
         (TINY, record(loss=(4, 1.6), chance=(3, 1.5), teacher_entropy=0.3), "no better", "than chance"),
         (WARM, record(loss=8, chance=9, teacher_entropy=7), "no better", "than those of vit_small"),
@@ -43,7 +43,7 @@ def record(steps=200, noise=0.02, seed=0, feature_rank=12, **columns):
         (PAPER, record(loss=0.02, chance=0.01, teacher_entropy=0.005), "collapsed", "nearly the same output"),
         (TINY, record(loss=(4, 1), chance=2, teacher_entropy=0.1, feature_rank=1.1), "collapsed", "rank is 1.1"),
         (TINY, record(steps=19, loss=(4, 1), chance=3, teacher_entropy=0.1), "too short", "only 19 steps"),
-        (SIMCLR, record(loss=(3.3, 2)), "learnt", "chance is 3.43"),
+        (SIMCLR, record(loss=(3.3, 2)), "learnt", "scores 3.43"),
         (SIMCLR, record(loss=(3.03, 3), noise=0), "no better", "than it began"),
         (SIMCLR, record(loss=math.log(31)), "collapsed", "simclr_learning_rate"),
         # Release 0.3.0 did not record chance.
