@@ -152,12 +152,17 @@ class Features:
                 )
 
 
+def feature_set_file(uri: str) -> str | None:
+    """Returns the file of the feature set that `uri` names, or None if it names imported features."""
+    if uri.lower().endswith(".json"):
+        return uri
+    return join(uri, FILE) if is_file(join(uri, FILE)) else None
+
+
 def open_features(uri: str) -> Features:
     uri = absolute(uri)
-    if uri.lower().endswith(".json"):
-        return _open_set(uri)
-    if is_file(join(uri, FILE)):
-        return _open_set(join(uri, FILE))
+    if file := feature_set_file(uri):
+        return _open_set(file)
     found = open_imported(uri)
     origins = {slide_id: found.origins[bag.file] for slide_id, bag in found.bags.items()}
     maker = next(iter(origins.values())).maker

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cdnet.artifacts.assessment import Assessment, members_of_fold
-from cdnet.artifacts.feature_set import FILE, Features, open_features
+from cdnet.artifacts.feature_set import Features, feature_set_file, open_features
 from cdnet.artifacts.model import CARD, ModelCard
 from cdnet.config.tiling import TilingSettings
 from cdnet.graph import history
@@ -21,7 +21,7 @@ from cdnet.statistics.estimate import TITLES, Estimate
 from cdnet.store import tables
 from cdnet.store.edits import Edits, load_edits
 from cdnet.store.outputs import Output, Store
-from cdnet.store.uris import is_file, join, local_path
+from cdnet.store.uris import join, local_path
 from cdnet.viewer.once import once
 
 Row = dict[str, Any]
@@ -155,8 +155,7 @@ class Cohort:
 
     @property
     def _has_feature_set(self) -> bool:
-        uri = self._features_uri
-        return bool(uri and (uri.lower().endswith(".json") or is_file(join(uri, FILE))))
+        return bool(self._features_uri and feature_set_file(self._features_uri))
 
     def _output_of(self, stage: str) -> Mapping[str, Any]:
         result = self.run.recorded(stage)
