@@ -11,6 +11,7 @@ import numpy as np
 from cdnet.artifacts.assessment import Assessment, members_of_fold
 from cdnet.artifacts.feature_set import Features, feature_set_file, open_features
 from cdnet.artifacts.model import CARD, ModelCard
+from cdnet.artifacts.scoring import patient_of
 from cdnet.config.tiling import TilingSettings
 from cdnet.graph import history
 from cdnet.graph.plan import PlannedSlide
@@ -52,7 +53,7 @@ class Entry:
 
     @property
     def patient(self) -> str:
-        return (self.slide.case.patient if self.slide.case else self.slide.patient) or ""
+        return patient_of(self.slide) or ""
 
     @property
     def split(self) -> str:
