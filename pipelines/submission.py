@@ -133,12 +133,14 @@ def _split_fusion(name: str) -> list[str]:
 def _as_pairs(settings: Settings, preset: str, config: Path | None, typed: Sequence[str]) -> str:
     """Writes the settings that were typed or differ from the preset, since the cluster cannot read a local --config."""
     defaults = dict(flatten(load_settings(preset).model_dump(mode="json")))
-    typed_keys = {key for pair in typed for key in read_pair(pair, Settings.model_fields, defaults)}
-    given_keys = typed_keys | (read_file(config, defaults).keys() if config else set())
+    typed_values = dict(item for pair in typed for item in read_pair(pair, Settings.model_fields, defaults).items())
+    given = (read_file(config, defaults) if config else {}) | typed_values
     pairs = []
     for key, value in flatten(settings.model_dump(mode="json")):
         # Here a default differs from the same value given: each classifier has its own, and a kind confirms the labels.
         goes_by_presence = key.startswith(("mil.", "task."))
-        if key in given_keys if goes_by_presence else (key in typed_keys or value != defaults[key]):
+        if goes_by_presence and key in given:
+            pairs.append(write_pair(key, None if given[key] is None else value))
+        elif not goes_by_presence and (key in typed_values or value != defaults[key]):
             pairs.append(write_pair(key, value))
     return shlex.join(pairs)

@@ -19,6 +19,9 @@ TITLES: dict[Classifier, str] = {
 ONE_BAG_PER_STEP = ("dsmil", "gated_attention")
 """The networks that their papers train on one whole slide at a time."""
 
+RECIPE = ("epochs", "lr", "weight_decay")
+"""The settings for which each classifier has its own default."""
+
 _SHORT_TRAINING = {"epochs": 15, "lr": 2e-3, "weight_decay": 0}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "auto": _SHORT_TRAINING,
@@ -35,7 +38,7 @@ class MilSettings(Section):
     bag: Literal["slide", "patient"] = "slide"
     """With patient, all of a patient's slides form one bag, and get one prediction."""
     epochs: int = Field(40, ge=1)
-    """Passes over the training slides. This default and the next two are DSMIL's: each classifier has its own."""
+    """Passes over the training slides. For this and the next two, null is the classifier's own default."""
     lr: float = Field(2e-4, gt=0)
     """Adam's initial learning rate, with cosine decay to a fortieth of it."""
     weight_decay: float = Field(0.05, ge=0)
@@ -71,5 +74,10 @@ class MilSettings(Section):
     @classmethod
     def _defaults_of_the_classifier(cls, values: Any) -> Any:
         if isinstance(values, dict):
-            return _DEFAULTS.get(str(values.get("classifier")).lower(), {}) | values
+            given = {name: value for name, value in values.items() if value is not None or name not in RECIPE}
+            return _DEFAULTS.get(str(values.get("classifier")).lower(), {}) | given
         return values
+
+    def has_default_of(self, classifier: Classifier, name: str) -> bool:
+        """Returns whether one of the `RECIPE` settings has that classifier's default."""
+        return getattr(self, name) == getattr(MilSettings(classifier=classifier), name)

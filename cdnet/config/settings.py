@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 
 from cdnet.config import DEFAULT_PRESET
 from cdnet.config.cohort import CohortSettings, SplitSettings
-from cdnet.config.evaluation import MilSettings
+from cdnet.config.evaluation import RECIPE, MilSettings
 from cdnet.config.monitoring import MonitoringSettings
 from cdnet.config.prediction import PredictionSettings
 from cdnet.config.pretrain import PRESETS as PRETRAINING
@@ -107,10 +107,17 @@ def as_yaml(settings: Settings) -> str:
         for key, value in section.model_dump(mode="json").items():
             meaning = type(section).model_fields[key].description or ""
             lines += textwrap.wrap(meaning, 120, initial_indent="  # ", subsequent_indent="  # ")
-            # Setting task.kind confirms that the labels are classes, which a saved copy of the defaults must not do.
-            comment = "# " if (name, key) == ("task", "kind") and key not in section.model_fields_set else ""
-            lines.append(f"  {comment}{key}: {json.dumps(value, ensure_ascii=False)}")
+            lines.append(f"  {_yaml_line(section, key, json.dumps(value, ensure_ascii=False))}")
     return "\n".join(lines)
+
+
+def _yaml_line(section: Section, key: str, value: str) -> str:
+    """A saved copy of the defaults must neither confirm that the labels are classes, nor fix a classifier's recipe."""
+    if isinstance(section, TaskSettings) and key == "kind" and key not in section.model_fields_set:
+        return f"# {key}: {value}"
+    if isinstance(section, MilSettings) and key in RECIPE and section.has_default_of(section.classifier, key):
+        return f"{key}: null  # {value} for {section.classifier}"
+    return f"{key}: {value}"
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

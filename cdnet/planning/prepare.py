@@ -31,7 +31,7 @@ from cdnet.planning.targets import (
     rows_for_all_targets,
     slide_names_in,
 )
-from cdnet.planning.task_checks import check_covariates_given, check_task
+from cdnet.planning.task_checks import check_covariates_given, check_recipe, check_task
 from cdnet.slide_io import inventory
 from cdnet.store.uris import absolute
 from cdnet.wording import count, examples
@@ -140,6 +140,7 @@ def describe(run: Run, rows: Mapping[str, Row], splits: bool, card: ModelCard | 
             )
             caution(run, text, first=True)
     if splits and "evaluation" in plan.phases:
+        check_recipe(run)
         for_each_target(run, _check_labels)
 
 

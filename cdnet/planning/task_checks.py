@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from cdnet.artifacts.model import ModelCard
 from cdnet.artifacts.slide_bags import case_of_bag, covariates_of_bag, group_slides
+from cdnet.config.evaluation import RECIPE
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.run import Run
 from cdnet.mil.covariates import covariates_of
@@ -26,6 +27,22 @@ def check_task(run: Run, labelled: Sequence[PlannedSlide]) -> None:
         if missing := sum(slide.clinical.get(covariate.name) is None for slide in labelled):
             text = f"{covariate.name} is missing for {count(missing, 'slide')}, where the training average is used."
             caution(run, f"The covariate {text}")
+
+
+def check_recipe(run: Run) -> None:
+    """Warns if another classifier is given DSMIL's whole recipe, as by a settings file that 0.3.0 printed."""
+    variants = run.plan.study.variants if run.plan.study else []
+    mismatched = [
+        mil.classifier
+        for mil in [variant.mil for variant in variants] or [run.settings.mil]
+        if all(mil.has_default_of("dsmil", name) for name in RECIPE)
+        and not all(mil.has_default_of(mil.classifier, name) for name in RECIPE)
+    ]
+    if mismatched:
+        run.warn(
+            "mil.epochs, mil.lr and mil.weight_decay are set to DSMIL's values, so they replace the defaults of "
+            f"{examples(sorted(set(mismatched)))}. Unless you mean that, remove them from your settings."
+        )
 
 
 def check_threshold(run: Run) -> None:
