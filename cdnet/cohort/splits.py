@@ -12,6 +12,9 @@ from cdnet.errors import Refusal
 from cdnet.wording import count, examples
 
 MAX_CLASSES = 100
+_LOPSIDED_FACTOR = 2
+_LOPSIDED_PATIENTS = 2
+"""A split is lopsided if it misses its share of a class by over that factor, and by at least this many patients."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,22 @@ def check_split(cases: Sequence[Case], scheme: Scheme, every_class_tested: bool,
                 )
         if not tested:
             raise Refusal(f"No usable slide is in the {split} set when the cohort is split {scheme}. Add slides to it.")
+
+
+def lopsided_shares(cases: Sequence[Case], scheme: Scheme) -> list[str]:
+    """Describes each split that has far more or far fewer than its share of a class's patients."""
+    found = Counter((label, split) for _, label, split in {(case.patient, case.label, case.side) for case in cases})
+    described = []
+    for label in sorted({label for label, _ in found}):
+        total = sum(found[label, split] for split in scheme.shares)
+        for split, share in scheme.shares.items():
+            low, high = sorted((found[label, split], share * total))
+            if high > _LOPSIDED_FACTOR * low and high - low >= _LOPSIDED_PATIENTS:
+                described.append(
+                    f"the {split} set has {found[label, split]:,} of the {total:,} patients whose label is {label}, "
+                    f"where its share is {share * total:,.0f}"
+                )
+    return described
 
 
 def validation_folds(cases: Sequence[Case], by: str, max_folds: int, seed: int) -> list[set[str]]:

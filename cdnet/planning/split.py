@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cdnet.cohort.given import GivenSplit, given_split
 from cdnet.cohort.sheet import Row
-from cdnet.cohort.splits import Case, Scheme, assign, group_of
+from cdnet.cohort.splits import Case, Scheme, assign, group_of, lopsided_shares
 from cdnet.cohort.text import normalize_name
 from cdnet.config.cohort import SplitSettings
 from cdnet.errors import Refusal
@@ -121,10 +121,22 @@ def _check_split(run: Run, is_drawn: bool, inherited: bool) -> None:
 
 def _tell_of_split(run: Run) -> None:
     assert run.plan.scheme
-    run.note(f"{_summary(_strata_of(run), run.plan.scheme)}; project {run.plan.project}.")
+    strata = _strata_of(run)
+    run.note(f"{_summary(strata, run.plan.scheme)}; project {run.plan.project}.")
     warn_about_sites(run, _cases(run), run.plan.scheme)
     if "evaluation" in run.plan.phases:
+        _warn_if_lopsided(run, strata, run.plan.scheme)
         check_threshold(run)
+
+
+def _warn_if_lopsided(run: Run, strata: Sequence[Case], scheme: Scheme) -> None:
+    """A split by site or by the sheet promises no shares, so it is not judged."""
+    if scheme.by == "patient" and (lopsided := lopsided_shares(strata, scheme)):
+        caution(
+            run,
+            f"The split is lopsided: {lopsided[0]}. A project keeps its split, even if that was made for other labels. "
+            "To split the patients for these labels alone, name a new project with --project.",
+        )
 
 
 def exclude_test_slides(run: Run, project: str | None) -> None:
