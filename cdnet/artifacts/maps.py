@@ -15,6 +15,7 @@ from cdnet.report.views import view_of
 from cdnet.slide_io.ranged import SlideCopy
 from cdnet.slides.workers import TaskFailed, Workers
 from cdnet.store import tables
+from cdnet.store.manifests import StoredFile
 from cdnet.store.uris import join, local_path
 
 if TYPE_CHECKING:
@@ -33,8 +34,8 @@ def preview_uri(features: Features, row: dict[str, Any]) -> str | None:
     """Returns the URI of the preview that a row of the slides table names, even if the store has been moved."""
     if not (row.get("preview") and features.slides_table):
         return None
-    # The table and the preview are both at STORE/STAGE/KEY/ATTEMPT/FILE.
-    return join(features.slides_table, "../../../..", *row["preview"].split("/")[-4:])
+    _, *within_store = StoredFile.at(row["preview"])
+    return join(StoredFile.at(features.slides_table).store, *within_store)
 
 
 def placed_bag(features: Features, slide_id: str) -> tuple[np.ndarray, int, np.ndarray]:

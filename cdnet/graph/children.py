@@ -8,6 +8,9 @@ from cdnet.events import Event
 from cdnet.graph.plan import Plan
 from cdnet.graph.run import Run
 
+_ROW, _TARGET = "row-{}", "target-{}"
+"""What a child's id adds to its parent's."""
+
 
 def runs_of_stage(run: Run, stage: str) -> Iterable[Run]:
     """Returns the runs that carry out a stage: the run itself, or its children."""
@@ -31,7 +34,7 @@ def evaluation_runs(study: Run) -> Iterator[Run]:
     for number, row in enumerate(study.plan.study.crossed):
         plan = study.plan.for_variant(row.variant)
         features = _feature_set(study, row.encoder or 0)
-        yield _child(study, plan, f"row-{number}", row.name, goal="evaluate", encoders=[], features=features)
+        yield _child(study, plan, _ROW.format(number), row.name, goal="evaluate", encoders=[], features=features)
 
 
 def target_runs(run: Run) -> Iterator[Run]:
@@ -39,7 +42,18 @@ def target_runs(run: Run) -> Iterator[Run]:
     names = [target.name for target in run.plan.targets]
     for number, target in enumerate(run.plan.targets):
         plan = run.plan.for_target(target)
-        yield _child(run, plan, f"target-{number}", target.name, features=_feature_set(run), parent_targets=names)
+        yield _child(run, plan, _TARGET.format(number), target.name, features=_feature_set(run), parent_targets=names)
+
+
+def evaluation_names(plan: Plan) -> dict[str, str]:
+    """Returns the name of each row of a study, or of each target, by the id of the child that evaluates it."""
+    if plan.study:
+        return {_child_id(plan, _ROW.format(number)): row.name for number, row in enumerate(plan.study.crossed)}
+    return {_child_id(plan, _TARGET.format(number)): target.name for number, target in enumerate(plan.targets)}
+
+
+def _child_id(parent: Plan, suffix: str) -> str:
+    return f"{parent.run_id}-{suffix}"
 
 
 def _feature_set(run: Run, encoder: int = 0) -> str:
@@ -54,8 +68,7 @@ def _child(parent: Run, plan: Plan, suffix: str, name: str, **fields: Any) -> Ru
             event = replace(event, text=f"{name}: {event.text}")
         parent.listener(event)
 
-    parent_id = parent.plan.run_id
-    fields |= {"run_id": f"{parent_id}-{suffix}", "parent": parent_id, "study": None}
+    fields |= {"run_id": _child_id(parent.plan, suffix), "parent": parent.plan.run_id, "study": None}
     child = Run(plan.model_copy(update=fields), name_the_child)
     if parent.plan.features:
         child.features = parent.features

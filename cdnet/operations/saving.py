@@ -116,8 +116,7 @@ def _draw_maps(run: Run, results: Results) -> dict[str, str]:
     tested = [row for row in rows if row["split"] == "test" and row["slide_id"] in drawable]
     if not (tested and run.settings.predict.heatmaps):
         return {}
-    errors = ModelCard.at(results["model"]).task.errors(tested)
-    shown = [tested[index] for index in sorted(range(len(tested)), key=lambda index: -errors[index])]
+    shown = ModelCard.at(results["model"]).task.worst_first(tested)
     del shown[_MAPS_AT_EACH_END:-_MAPS_AT_EACH_END]
     folds = Assessment.at(results["assessment"]).member_folds
     members = {row["slide_id"]: members_of_fold(folds, row["fold"]).tolist() for row in shown}

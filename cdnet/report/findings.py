@@ -50,9 +50,7 @@ class Findings:
     @property
     def worst_first(self) -> Rows:
         """The test slides, starting with the worst prediction."""
-        tested = [row for row in self.predictions if row["split"] == "test"]
-        errors = self.view.task.errors(tested)
-        return [tested[index] for index in sorted(range(len(tested)), key=lambda index: -errors[index])]
+        return self.view.task.worst_first([row for row in self.predictions if row["split"] == "test"])
 
 
 @dataclass(frozen=True)

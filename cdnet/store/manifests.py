@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from cdnet.errors import Corrupt
 from cdnet.store.keys import file_digest
@@ -23,6 +23,21 @@ ATTEMPT = r"[0-9a-f]{12}"
 NAME = re.compile(r"(?P<prefix>[^/]+/[^/]+)/manifest-(?P<number>\d+)\.json")
 SUSPECT_MARKER = ".doubted"
 """A reader that finds a file damaged leaves this in the attempt's folder. It removes nothing, so a user can restore."""
+
+
+class StoredFile(NamedTuple):
+    """The parts of the URI of a file at the top of an output."""
+
+    store: str
+    stage: str
+    key: str
+    attempt: str
+    name: str
+
+    @classmethod
+    def at(cls, uri: str) -> Self:
+        store, stage, key, attempt, name = uri.rsplit("/", 4)
+        return cls(store or "/", stage, key, attempt, name)
 
 
 class Manifest(Record):

@@ -173,6 +173,10 @@ class Task(ABC):
     def errors(self, rows: Sequence[Row]) -> list[float]:
         """Returns a number for each labelled row that is higher for a worse prediction."""
 
+    def worst_first(self, rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        errors = self.errors(rows)
+        return [rows[index] for index in sorted(range(len(rows)), key=lambda index: -errors[index])]
+
     # From slides to patients.
 
     @property

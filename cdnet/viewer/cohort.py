@@ -14,6 +14,7 @@ from cdnet.artifacts.model import CARD, ModelCard
 from cdnet.artifacts.scoring import patient_of
 from cdnet.config.tiling import TilingSettings
 from cdnet.graph import history
+from cdnet.graph.children import evaluation_names
 from cdnet.graph.plan import PlannedSlide
 from cdnet.graph.run import Run
 from cdnet.report.views import view_of
@@ -21,6 +22,7 @@ from cdnet.report.views.base import View
 from cdnet.statistics.estimate import TITLES, Estimate
 from cdnet.store import tables
 from cdnet.store.edits import Edits, load_edits
+from cdnet.store.manifests import StoredFile
 from cdnet.store.outputs import Output, Store
 from cdnet.store.uris import join, local_path
 from cdnet.viewer.once import once
@@ -119,11 +121,9 @@ class Cohort:
     @once
     def children(self) -> dict[str, str]:
         """The name of each target, or of each row of a study, by the id of the run that evaluated it."""
-        plan = self.run.plan
-        names = [row.name for row in plan.study.crossed] if plan.study else [target.name for target in plan.targets]
-        ids = [f"{plan.run_id}-{'row' if plan.study else 'target'}-{number}" for number in range(len(names))]
+        names = evaluation_names(self.run.plan)
         started = history.run_ids(self.run.store.storage) if names else []
-        return {run_id: name for run_id, name in zip(ids, names, strict=True) if run_id in started}
+        return {run_id: name for run_id, name in names.items() if run_id in started}
 
     def edits(self) -> dict[str, Edits]:
         """Returns the edits that the next run will use, by the slide's id."""
@@ -142,8 +142,8 @@ class Cohort:
         preview = entry.tiling.get("preview")
         if not (preview and self._table_uri):
             return None
-        # The table and the preview are both at STORE/STAGE/KEY/ATTEMPT/FILE.
-        return Store(join(self._table_uri, "../../../..")).find("tile", preview.split("/")[-3])
+        stored = StoredFile.at(preview)
+        return Store(StoredFile.at(self._table_uri).store).find(stored.stage, stored.key)
 
     def members_for(self, entry: Entry) -> np.ndarray | slice:
         """Selects the classifiers that scored a slide. A prediction uses them all."""
