@@ -52,6 +52,11 @@ def evaluation_names(plan: Plan) -> dict[str, str]:
     return {_child_id(plan, _TARGET.format(number)): target.name for number, target in enumerate(plan.targets)}
 
 
+def study_of_row(run_id: str) -> str | None:
+    """Returns the study's id, if this is the id of one of its rows."""
+    return run_id.rpartition(f"-{_ROW.format('')}")[0] or None
+
+
 def _child_id(parent: Plan, suffix: str) -> str:
     return f"{parent.run_id}-{suffix}"
 

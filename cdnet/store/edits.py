@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -45,9 +45,9 @@ class Edits:
     """How many times the slide's edits have been saved."""
 
 
-def load_edits(storage: Storage, slides: Iterable[Identified]) -> dict[str, Edits]:
+def load_edits(storage: Storage, slides: Sequence[Identified]) -> dict[str, Edits]:
     """Returns the newest edits of each slide that was ever saved, by its id. Edits that were undone are empty."""
-    listed = storage.listing(FOLDER)
+    listed = storage.listing(_folder(slides[0]) if len(slides) == 1 else FOLDER)
     if not listed:
         return {}
     newest = {match[1]: match for match in map(_FILE.fullmatch, sorted(listed)) if match}

@@ -2,16 +2,19 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from typing import Generic, TypeVar
 
 from cdnet.errors import Refusal
 from cdnet.graph import history
+from cdnet.graph.children import evaluation_names, study_of_row
 from cdnet.graph.run import Run
 from cdnet.store.outputs import open_storage
 from cdnet.viewer.cohort import Cohort, Entry
+from cdnet.viewer.once import once
 from cdnet.viewer.open_slide import OpenSlide
 
 T = TypeVar("T")
@@ -24,26 +27,42 @@ class NotFound(Refusal):
     """The address names nothing in the store."""
 
 
+class _Slot(Generic[T]):
+    """Many requests for one value arrive together, and only the first of them makes it."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+
+    @once
+    def value(self) -> T:
+        return self._make()
+
+
 class _Recent(Generic[T]):
-    """The values that were used last. Many requests arrive together, and only the first of them makes a value."""
+    """The values that were used last. Making one, which may take a whole download, does not hold up the others."""
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self._values: OrderedDict[Hashable, T] = OrderedDict()
+        self._slots: OrderedDict[Hashable, _Slot[T]] = OrderedDict()
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         with self._lock:
-            if key not in self._values:
-                self._values[key] = make()
-            self._values.move_to_end(key)
-            if len(self._values) > self._most:
-                self._values.popitem(last=False)
-            return self._values[key]
+            slot = self._slots.setdefault(key, _Slot(make))
+            self._slots.move_to_end(key)
+        try:
+            value = slot.value
+        except Exception:
+            self.forget(key)
+            raise
+        with self._lock:
+            while len(self._slots) > self._most:
+                self._slots.popitem(last=False)
+        return value
 
     def forget(self, key: Hashable) -> None:
         with self._lock:
-            self._values.pop(key, None)
+            self._slots.pop(key, None)
 
 
 class Catalogue:
@@ -76,6 +95,14 @@ class Catalogue:
         if not run:
             raise NotFound(f"The store has no run {run_id}.")
         return run
+
+    def row_names(self, run_ids: Iterable[str]) -> dict[str, str]:
+        """Returns the name of each row, by its run's id, in the studies that these runs are rows of."""
+        names: dict[str, str] = {}
+        for study_id in set(filter(None, map(study_of_row, run_ids))):
+            with suppress(Refusal):  # Its record may be damaged or removed, and the rows are still worth showing.
+                names |= evaluation_names(self.run(study_id).plan)
+        return names
 
     def cohort(self, run_id: str) -> Cohort:
         return self._cohorts.get(run_id, lambda: Cohort(self.run(run_id)))

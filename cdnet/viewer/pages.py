@@ -37,6 +37,7 @@ class Runs(Handler):
             "runs.html",
             store=self.catalogue.storage.uri(),
             runs=runs[:_RUNS_PER_PAGE],
+            row_names=self.catalogue.row_names(run["run"] for run in runs),
             has_more=len(runs) > _RUNS_PER_PAGE,
             page=self.page,
             problems=problems,
@@ -51,7 +52,7 @@ class Comparison(Handler):
         if not 1 <= len(ids) <= MOST_RUNS:
             raise Refusal(f"Tick between 1 and {MOST_RUNS} runs to compare, not {len(ids)}.")
         cohorts = [*map(self.catalogue.current_cohort, ids)]
-        return self.html("comparison.html", comparison=RunComparison(cohorts))
+        return self.html("comparison.html", comparison=RunComparison(cohorts), row_names=self.catalogue.row_names(ids))
 
 
 class Report(Handler):
