@@ -13,7 +13,7 @@ from cdnet.config.layout import PatchLayout
 from cdnet.errors import Refusal
 from cdnet.geometry import IMAGE_PX
 from cdnet.graph.run import Run
-from cdnet.store.keys import digest, file_digest
+from cdnet.store.keys import digest, remembered_digest
 from cdnet.store.outputs import Output
 from cdnet.store.uris import absolute, is_bucket, is_file, is_folder, join, local_path, local_paths
 
@@ -29,7 +29,8 @@ class StoredEncoder:
     @classmethod
     def at(cls, uri: str) -> Self:
         try:
-            return cls(uri, digest([file_digest(path) for path in local_paths([join(uri, name) for name in FILES])]))
+            paths = local_paths([join(uri, name) for name in FILES])
+            return cls(uri, digest([remembered_digest(path) for path in paths]))
         except OSError as error:
             raise Refusal(f"Cannot read {Path(error.filename).name} of the encoder {uri}: {error.strerror}.") from None
 
@@ -169,7 +170,7 @@ def _key(name: str, halves: Sequence[StoredEncoder | None]) -> str:
     spec = parse_frozen(name)
     files = sorted(spec.folder.glob("*.*")) if spec.folder else []
     fields = {field: value for field, value in asdict(spec).items() if value}  # An unused option changes no key.
-    return digest(VERSION, fields, [file_digest(file) for file in files if file.is_file()])
+    return digest(VERSION, fields, [remembered_digest(file) for file in files if file.is_file()])
 
 
 def _warn_of_a_lookalike(run: Run, spec: FrozenSpec) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,17 @@ def digest(*parts: Any) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:_LENGTH]
+
+
+def remembered_digest(path: Path) -> str:
+    """Returns `file_digest`, but reads the file again only if its inode, size or times have changed."""
+    stat = path.stat()
+    return _digest_in_state(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+@lru_cache(maxsize=4096)
+def _digest_in_state(path: Path, *_file_state: int) -> str:
+    return file_digest(path)
 
 
 def file_crc32c(path: Path) -> int:

@@ -7,12 +7,11 @@ the outputs that are suspect.
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from cdnet.errors import Corrupt
-from cdnet.store.keys import file_digest
+from cdnet.store.keys import remembered_digest
 from cdnet.store.records import Record
 from cdnet.store.storage import ObjectInfo, Storage
 
@@ -58,12 +57,4 @@ def read_manifests(storage: Storage, listed: Mapping[str, ObjectInfo]) -> dict[s
 
 
 def has_digest(path: Path, digest: str) -> bool:
-    if not path.is_file():
-        return False
-    stat = path.stat()
-    return _cached_digest(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) == digest
-
-
-@lru_cache(maxsize=4096)
-def _cached_digest(path: Path, *_file_state: int) -> str:
-    return file_digest(path)
+    return path.is_file() and remembered_digest(path) == digest
