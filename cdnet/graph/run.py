@@ -78,6 +78,12 @@ class Run:
             self.store.storage.create(name, self.plan.dump())
         self.record(PLANNING, TaskResult())
 
+    def quiet(self) -> "Run":
+        """Returns a view of the run that says nothing, for looking ahead at work that will speak for itself."""
+        view = Run(self.plan, lambda _: None, self.first_store)
+        view.store, view.features = self.store, self.features
+        return view
+
     def relocate(self, uri: str) -> str:
         """Returns where one of the run's outputs is now, if the store has been moved since."""
         if self.first_store and uri.startswith(f"{self.first_store}/"):

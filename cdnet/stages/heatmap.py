@@ -75,12 +75,17 @@ class HeatmapStage(Stage[Heatmaps]):
         assert run.plan.model
         if not run.settings.predict.heatmaps:
             return TaskResult()
-        features = features_of(run)
-        if not (features.slides_table or run.plan.slide_paths):
+        if not _has_slides(run):
             run.note("No heat maps are drawn. To draw them for these features, give their slides too, with --slides.")
             return TaskResult()
-        rows = tables.read_table(local_path(predict.STAGE.output(run)["predictions"])).to_pylist()
-        return draw_maps(run, run.plan.model, rows, {})
+        return draw_maps(run, run.plan.model, _predictions(run), {})
+
+    def needs_worker(self, run: Run) -> bool:
+        assert run.plan.model
+        if not (run.settings.predict.heatmaps and _has_slides(run)):
+            return False
+        *_, jobs = _plan_maps(run.quiet(), run.plan.model, _predictions(run), {})
+        return not all(run.store.find_all("heatmap", [job.key for job in jobs]))
 
     def estimate(self, run: Run, forecast: Forecast) -> Cost | None:
         """Counts only the disk. This task keeps a copy of each feature file that it fetches."""
@@ -98,6 +103,26 @@ def draw_maps(run: Run, model: str, rows: Sequence[dict[str, Any]], members: Map
 
     `members` says which classifiers scored a slide, by its id, unless all did.
     """
+    maps, imported, jobs = _plan_maps(run, model, rows, members)
+    outputs = run.store.find_all("heatmap", [job.key for job in jobs])
+    cached = {job.slide_id: output.uri() for job, output in zip(jobs, outputs, strict=True) if output}
+    drawn, problems = _draw_all(run, maps, imported, [job for job in jobs if job.slide_id not in cached])
+    warn_of_slides(run, problems, "has no heat map", table=None)
+    work = tally(len(drawn), len(cached), failed=len(problems))
+    return TaskResult(work=work, results=Heatmaps(heatmaps=dict(sorted((cached | drawn).items()))))
+
+
+def _has_slides(run: Run) -> bool:
+    return bool(features_of(run).slides_table or run.plan.slide_paths)
+
+
+def _predictions(run: Run) -> list[dict[str, Any]]:
+    return tables.read_table(local_path(predict.STAGE.output(run)["predictions"])).to_pylist()
+
+
+def _plan_maps(
+    run: Run, model: str, rows: Sequence[dict[str, Any]], members: Mapping[str, list[bool]]
+) -> tuple[Maps, ImportedMaps | None, list[_MapJob]]:
     features = features_of(run)
     maps = Maps(model, features, slide_rows(features))
     if not features.slides_table:
@@ -113,13 +138,7 @@ def draw_maps(run: Run, model: str, rows: Sequence[dict[str, Any]], members: Map
         inputs = digest(features.bags[name].content, scorer, imported and imported.key(name))
         caption = _caption(maps.view, row)
         jobs.append(_MapJob(name, inputs, row["predicted"], caption, top_tiles, slides.get(name), members.get(name)))
-
-    outputs = run.store.find_all("heatmap", [job.key for job in jobs])
-    cached = {job.slide_id: output.uri() for job, output in zip(jobs, outputs, strict=True) if output}
-    drawn, problems = _draw_all(run, maps, imported, [job for job in jobs if job.slide_id not in cached])
-    warn_of_slides(run, problems, "has no heat map", table=None)
-    work = tally(len(drawn), len(cached), failed=len(problems))
-    return TaskResult(work=work, results=Heatmaps(heatmaps=dict(sorted((cached | drawn).items()))))
+    return maps, imported, jobs
 
 
 def _caption(view: View, row: dict[str, Any]) -> list[str]:

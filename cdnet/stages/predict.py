@@ -1,6 +1,6 @@
 """Scores slides with a stored model, and flags those on which it should not be trusted."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
@@ -32,6 +32,7 @@ from cdnet.mil.trust import Checks, Trust
 from cdnet.store import tables
 from cdnet.store.keys import digest, file_digest
 from cdnet.store.uris import join, local_paths
+from cdnet.tasks.base import Task
 from cdnet.tasks.predictions import Predictions
 from cdnet.wording import count, examples
 
@@ -61,59 +62,23 @@ class _Scored(NamedTuple):
     predict: without_edits.Predict
 
 
+class _Job(NamedTuple):
+    """The output's key, and the function that writes it if the store lacks it."""
+
+    key: str
+    write: Callable[[Path], dict[str, Any]]
+    task: Task
+    unscored: list[Row]
+
+
 class PredictStage(Stage[Predicted]):
     resources = "cpu"
     folders = {"predict": Folder("predictions", keep="always")}
     unit = "slides"
 
     def run(self, run: Run) -> TaskResult:
-        assert run.plan.model
-        uri = run.plan.model
-        features = features_of(run)
-        card = model.ModelCard.at(uri)
-        task = card.task
-        if run.plan.features:
-            card.check_features(uri, origin_of(run), features.tiling, run.warn)
-            card.check_classifier(uri)
-        slides = [slide for slide in run.plan.slides if slide.slide_id in features.bags and not slide.excluded]
-        splits = _splits(run, card, slides)
-        rows = slide_rows(features)
-        focus = [focus_check(rows.get(slide.slide_id, {})) for slide in slides]
-        unscored = _unscored(run, features, rows.values())
-        set_aside = _set_aside(run, slides, unscored)
-        classifier, reference_file = local_paths([join(uri, model.CLASSIFIER), join(uri, model.REFERENCE)])
-
-        def write(folder: Path) -> dict[str, Any]:
-            reference = Reference.load(reference_file) if reference_file.is_file() else None
-            checks = Checks.of(reference, card.rows_per_tile(uri), card.within_regions, run.settings.predict)
-            if reference and not reference.unjudged and has_unjudged_patches(features, checks.rows_per_tile):
-                raise Refusal(
-                    f"The model learnt from tissue only, but these features {UNJUDGED}. Give the slides instead."
-                )
-            scored = _score(run, slides, set_aside, card, classifier, checks)
-            table = scoring.slide_table(task, slides, splits, scored.model, scored.attention_spread)
-            table = prediction_tables.with_trust(table, scored.trusts, focus)
-            counts = [slide.slide_id not in set_aside for slide in slides]
-            counted = list(compress(slides, counts)), list(compress(splits, counts))
-            patients = scoring.patient_table(task, *counted, scored.model[np.array(counts, bool)])
-            prediction_tables.write(folder, table, patients, unscored, set_aside, task.positive_class)
-            regions_known = all(features.in_regions(slide.slide_id) is not None for slide in slides)
-            return {
-                "scores": _assess(run, slides, splits, card, scored, patients, folder),
-                "omissions": checks.omissions(card.members, regions_known=regions_known),
-            }
-
-        inputs = []
-        for slide in slides:
-            name = slide.slide_id
-            about = slide.patient, slide.case, slide.clinical, features.colours.get(name)
-            inputs.append((name, features.bags[name].content, features.in_regions(name), *about))
-        model_files = [file_digest(file) for file in (classifier, reference_file) if file.is_file()]
-        limits = run.settings.predict.model_dump(include={"min_tiles", "false_alarms", "max_disagreement"})
-        subgroups = run.settings.cohort.subgroups
-        edits = without_edits.key_parts(run, _tested(run, card))
-        key = digest(VERSION, inputs, focus, splits, unscored, set_aside, card, model_files, limits, subgroups, *edits)
-        output, computed = run.store.ensure("predict", key, write)
+        job = _job(run)
+        output, computed = run.store.ensure("predict", job.key, job.write)
 
         verdicts = tables.read_table(output.path(scoring.PREDICTIONS)).select(["slide_id", "flagged", "reason"])
         flagged = {row["slide_id"]: row["reason"] for row in verdicts.to_pylist() if row["flagged"]}
@@ -121,16 +86,70 @@ class PredictStage(Stage[Predicted]):
             run.warn(omission)
         warn_of_slides(run, flagged, "is flagged", "predictions")
         results: dict[str, Any] = {name: output.uri(file) for name, file in FILES.items()}
-        results["model"] = uri
-        results["flagged"] = flagged | {row["slide_id"]: row["reason"] for row in unscored}
+        results["model"] = run.plan.model
+        results["flagged"] = flagged | {row["slide_id"]: row["reason"] for row in job.unscored}
         results["unchecked"] = output.facts["omissions"]
-        results |= {"task": task.settings.kind, "positive_class": task.positive_class}
+        results |= {"task": job.task.settings.kind, "positive_class": job.task.positive_class}
         if output.facts["scores"]:
             results["assessment"] = output.uri(assessment.FILE)
         return TaskResult(work=tally_one(computed), results=results | output.facts["scores"])
 
+    def needs_worker(self, run: Run) -> bool:
+        return run.store.find("predict", _job(run.quiet()).key) is None
+
 
 STAGE = PredictStage()
+
+
+def _job(run: Run) -> _Job:
+    """Checks that the model fits the features, and scores nothing yet."""
+    assert run.plan.model
+    uri = run.plan.model
+    features = features_of(run)
+    card = model.ModelCard.at(uri)
+    task = card.task
+    if run.plan.features:
+        card.check_features(uri, origin_of(run), features.tiling, run.warn)
+        card.check_classifier(uri)
+    slides = [slide for slide in run.plan.slides if slide.slide_id in features.bags and not slide.excluded]
+    splits = _splits(run, card, slides)
+    rows = slide_rows(features)
+    focus = [focus_check(rows.get(slide.slide_id, {})) for slide in slides]
+    unscored = _unscored(run, features, rows.values())
+    set_aside = _set_aside(run, slides, unscored)
+    classifier, reference_file = local_paths([join(uri, model.CLASSIFIER), join(uri, model.REFERENCE)])
+
+    def write(folder: Path) -> dict[str, Any]:
+        reference = Reference.load(reference_file) if reference_file.is_file() else None
+        checks = Checks.of(reference, card.rows_per_tile(uri), card.within_regions, run.settings.predict)
+        if reference and not reference.unjudged and has_unjudged_patches(features, checks.rows_per_tile):
+            raise Refusal(
+                f"The model learnt from tissue only, but these features {UNJUDGED}. Give the slides instead."
+            )
+        scored = _score(run, slides, set_aside, card, classifier, checks)
+        table = scoring.slide_table(task, slides, splits, scored.model, scored.attention_spread)
+        table = prediction_tables.with_trust(table, scored.trusts, focus)
+        counts = [slide.slide_id not in set_aside for slide in slides]
+        counted = list(compress(slides, counts)), list(compress(splits, counts))
+        patients = scoring.patient_table(task, *counted, scored.model[np.array(counts, bool)])
+        prediction_tables.write(folder, table, patients, unscored, set_aside, task.positive_class)
+        regions_known = all(features.in_regions(slide.slide_id) is not None for slide in slides)
+        return {
+            "scores": _assess(run, slides, splits, card, scored, patients, folder),
+            "omissions": checks.omissions(card.members, regions_known=regions_known),
+        }
+
+    inputs = []
+    for slide in slides:
+        name = slide.slide_id
+        about = slide.patient, slide.case, slide.clinical, features.colours.get(name)
+        inputs.append((name, features.bags[name].content, features.in_regions(name), *about))
+    model_files = [file_digest(file) for file in (classifier, reference_file) if file.is_file()]
+    limits = run.settings.predict.model_dump(include={"min_tiles", "false_alarms", "max_disagreement"})
+    subgroups = run.settings.cohort.subgroups
+    edits = without_edits.key_parts(run, _tested(run, card))
+    key = digest(VERSION, inputs, focus, splits, unscored, set_aside, card, model_files, limits, subgroups, *edits)
+    return _Job(key, write, task, unscored)
 
 
 def _splits(run: Run, card: model.ModelCard, slides: Sequence[PlannedSlide]) -> list[str]:
