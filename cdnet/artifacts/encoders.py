@@ -13,7 +13,7 @@ from cdnet.config.layout import PatchLayout
 from cdnet.errors import Refusal
 from cdnet.geometry import IMAGE_PX
 from cdnet.graph.run import Run
-from cdnet.store.keys import digest, remembered_digest
+from cdnet.store.keys import digest, file_digest, is_settled, remembered_digest
 from cdnet.store.outputs import Output
 from cdnet.store.uris import absolute, is_bucket, is_file, is_folder, join, local_path, local_paths
 
@@ -29,8 +29,7 @@ class StoredEncoder:
     @classmethod
     def at(cls, uri: str) -> Self:
         try:
-            paths = local_paths([join(uri, name) for name in FILES])
-            return cls(uri, digest([remembered_digest(path) for path in paths]))
+            return cls(uri, digest([_digest_of(path) for path in local_paths([join(uri, name) for name in FILES])]))
         except OSError as error:
             raise Refusal(f"Cannot read {Path(error.filename).name} of the encoder {uri}: {error.strerror}.") from None
 
@@ -170,7 +169,12 @@ def _key(name: str, halves: Sequence[StoredEncoder | None]) -> str:
     spec = parse_frozen(name)
     files = sorted(spec.folder.glob("*.*")) if spec.folder else []
     fields = {field: value for field, value in asdict(spec).items() if value}  # An unused option changes no key.
-    return digest(VERSION, fields, [remembered_digest(file) for file in files if file.is_file()])
+    return digest(VERSION, fields, [_digest_of(file) for file in files if file.is_file()])
+
+
+def _digest_of(file: Path) -> str:
+    """A run looks an encoder up several times, and its weights may take seconds to hash."""
+    return remembered_digest(file) if is_settled(file.stat().st_ctime_ns) else file_digest(file)
 
 
 def _warn_of_a_lookalike(run: Run, spec: FrozenSpec) -> None:

@@ -1,18 +1,16 @@
 """The checksums of input files, remembered in the store so that an unchanged slide is read only once."""
 
-import time
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 
 from cdnet.errors import Corrupt, Unwritable
 from cdnet.store.backends import is_bucket, storage_at
-from cdnet.store.keys import digest
+from cdnet.store.keys import digest, is_settled
 from cdnet.store.records import Record
 from cdnet.store.storage import ObjectInfo, Storage
 
 _WORTH_REMEMBERING_BYTES = 1 << 20
-_CLOCK_TICK_NS = 2 * 10**9
 
 
 class Fingerprint(Record):
@@ -50,11 +48,10 @@ class Fingerprints:
         if data:
             with suppress(Corrupt):
                 return Fingerprint.parse(data, name).crc32c
-        # A file that has only just changed could change again within the same tick, and keep its times.
-        is_settled = time.time_ns() - info.changed_ns > _CLOCK_TICK_NS
+        was_settled = is_settled(info.changed_ns)
         checksum = storage_at(info.uri).checksum(info)
         is_costly = is_bucket(info.uri) or info.size >= _WORTH_REMEMBERING_BYTES
-        if self._remember and is_settled and is_costly:
+        if self._remember and was_settled and is_costly:
             with suppress(Unwritable):
                 Fingerprint(crc32c=checksum).keep(self._store, name)
         return checksum
