@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import shapely
 
-_FURTHEST_PX = 1e9
+from cdnet.geometry import FURTHEST_PX
 
 
 class Annotation(NamedTuple):
@@ -30,5 +30,5 @@ def areas_of(geometry: shapely.Geometry) -> Iterator[shapely.Geometry]:
 
 
 def check_coordinates(xy: np.ndarray) -> None:
-    if not (np.abs(xy) < _FURTHEST_PX).all():
+    if not (np.abs(xy) < FURTHEST_PX).all():
         raise ValueError("a coordinate is not a number of pixels")

@@ -9,6 +9,8 @@ import numpy as np
 from cdnet.errors import check_version
 
 VERSION = 1
+TISSUE_COLOUR, INK_COLOUR = (0, 150, 60), (235, 120, 0)
+"""The green and the orange of previews, QuPath's outlines and the viewer."""
 _TISSUE, _INK = 255, 96
 """The grey levels in the stored picture. Glass is black."""
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from cdnet.slides.mask import INK_COLOUR, TISSUE_COLOUR
+
 TISSUE_CLASS, INK_CLASS = "Tissue", "Detected ink*"
-_COLOURS = {TISSUE_CLASS: (0, 150, 60), INK_CLASS: (235, 120, 0)}
+_COLOURS = {TISSUE_CLASS: TISSUE_COLOUR, INK_CLASS: INK_COLOUR}
 """QuPath cannot parse a class that has no colour."""
 
 

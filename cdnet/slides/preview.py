@@ -4,9 +4,9 @@ import cv2
 import numpy as np
 import simplejpeg
 
+from cdnet.slides.mask import INK_COLOUR, TISSUE_COLOUR
+
 _LONGEST_PX = 1024
-_GREEN = (0, 150, 60)
-_ORANGE = (235, 120, 0)
 
 
 def draw_preview(
@@ -19,10 +19,10 @@ def draw_preview(
     cell_px = tile_px * zoom
     for corner in _corners(kept):
         start, end = np.rint(cell_px * np.array([corner, corner + 1])).astype(int).tolist()
-        cv2.rectangle(picture, start, end, _GREEN)
+        cv2.rectangle(picture, start, end, TISSUE_COLOUR)
     for corner in _corners(inked):
         centre = np.rint(cell_px * (corner + 0.5)).astype(int).tolist()
-        cv2.drawMarker(picture, centre, _ORANGE, cv2.MARKER_TILTED_CROSS, max(2, round(cell_px / 2)))
+        cv2.drawMarker(picture, centre, INK_COLOUR, cv2.MARKER_TILTED_CROSS, max(2, round(cell_px / 2)))
     return simplejpeg.encode_jpeg(picture, quality=80)
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from cdnet.errors import Corrupt, Refusal, check_version
+from cdnet.geometry import FURTHEST_PX
+from cdnet.slides.mask import TISSUE_COLOUR
 from cdnet.slides.strokes import Stroke
 from cdnet.store.keys import digest
 from cdnet.store.storage import Storage
@@ -17,11 +19,10 @@ MAX_STROKES = 1000
 MAX_POINTS = 100_000
 """In all the strokes of one slide."""
 MAX_REASON = 500
-_FURTHEST_PX = 1e9
 _FILE = re.compile(rf"({FOLDER}/[0-9a-f]+)/(\d{{6}})\.geojson")
 _CLASSES = {
-    "add": {"name": "Added tissue", "color": [0, 150, 60]},
-    "remove": {"name": "Removed tissue*", "color": [200, 30, 30]},
+    "add": {"name": "Added tissue", "color": TISSUE_COLOUR},
+    "remove": {"name": "Removed tissue*", "color": (200, 30, 30)},
 }
 """QuPath needs a colour, and ignores the area of a class whose name ends in `*`."""
 
@@ -113,7 +114,7 @@ def _check(edits: Edits) -> None:
 
 
 def _is_point(point: tuple[float, float]) -> bool:
-    return len(point) == 2 and all(isinstance(value, int | float) and abs(value) < _FURTHEST_PX for value in point)
+    return len(point) == 2 and all(isinstance(value, int | float) and abs(value) < FURTHEST_PX for value in point)
 
 
 def _feature(stroke: Stroke, origin: tuple[int, int]) -> dict[str, Any]:

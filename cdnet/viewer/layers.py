@@ -8,10 +8,11 @@ import cv2
 import numpy as np
 
 from cdnet.report.tile_map import Bounds
+from cdnet.slides.mask import INK_COLOUR, TISSUE_COLOUR
 from cdnet.viewer.squares import SQUARE_PX, Square
 
 Colour = tuple[int, int, int]
-TISSUE, INK, BLUR = (0, 150, 60), (235, 120, 0), (0, 90, 200)
+TISSUE, INK, BLUR = TISSUE_COLOUR, INK_COLOUR, (0, 90, 200)
 
 _OUTLINE_PX = 2
 _FILL_ALPHA = 16
