@@ -20,6 +20,7 @@ IMAGE_PX = TILE_PX // CONTEXT_FACTOR
 
 STANDARD_GRIDS = (1, 2, 4)
 """The numbers of patches along a standard tile's side for which tiling records which are kept."""
+
 FURTHEST_PX = 1e9
 """No coordinate that a user draws may reach this."""
 

@@ -13,7 +13,8 @@ from cdnet.config.layout import PatchLayout
 from cdnet.errors import Refusal
 from cdnet.geometry import IMAGE_PX
 from cdnet.graph.run import Run
-from cdnet.store.keys import digest, file_digest, is_settled, remembered_digest
+from cdnet.store.fingerprints import is_settled
+from cdnet.store.keys import digest, file_digest, remembered_digest
 from cdnet.store.outputs import Output
 from cdnet.store.uris import absolute, is_bucket, is_file, is_folder, join, local_path, local_paths
 

@@ -123,9 +123,7 @@ def _job(run: Run) -> _Job:
         reference = Reference.load(reference_file) if reference_file.is_file() else None
         checks = Checks.of(reference, card.rows_per_tile(uri), card.within_regions, run.settings.predict)
         if reference and not reference.unjudged and has_unjudged_patches(features, checks.rows_per_tile):
-            raise Refusal(
-                f"The model learnt from tissue only, but these features {UNJUDGED}. Give the slides instead."
-            )
+            raise Refusal(f"The model learnt from tissue only, but these features {UNJUDGED}. Give the slides instead.")
         scored = _score(run, slides, set_aside, card, classifier, checks)
         table = scoring.slide_table(task, slides, splits, scored.model, scored.attention_spread)
         table = prediction_tables.with_trust(table, scored.trusts, focus)

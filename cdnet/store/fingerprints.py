@@ -1,16 +1,18 @@
 """The checksums of input files, remembered in the store so that an unchanged slide is read only once."""
 
+import time
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 
 from cdnet.errors import Corrupt, Unwritable
 from cdnet.store.backends import is_bucket, storage_at
-from cdnet.store.keys import digest, is_settled
+from cdnet.store.keys import digest
 from cdnet.store.records import Record
 from cdnet.store.storage import ObjectInfo, Storage
 
 _WORTH_REMEMBERING_BYTES = 1 << 20
+_CLOCK_TICK_NS = 2 * 10**9
 
 
 class Fingerprint(Record):
@@ -55,6 +57,11 @@ class Fingerprints:
             with suppress(Unwritable):
                 Fingerprint(crc32c=checksum).keep(self._store, name)
         return checksum
+
+
+def is_settled(changed_ns: int) -> bool:
+    """A file that has only just changed could change again within the same tick of its clock, and keep its times."""
+    return time.time_ns() - changed_ns > _CLOCK_TICK_NS
 
 
 def _record_name(info: ObjectInfo) -> str:

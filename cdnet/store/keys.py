@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import time
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -13,7 +12,6 @@ from pydantic_core import to_jsonable_python
 
 _LENGTH = 32
 _CHUNK_BYTES = 4 << 20
-_CLOCK_TICK_NS = 2 * 10**9
 
 
 def digest(*parts: Any) -> str:
@@ -25,11 +23,6 @@ def digest(*parts: Any) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:_LENGTH]
-
-
-def is_settled(changed_ns: int) -> bool:
-    """A file that has only just changed could change again within the same tick of its clock, and keep its times."""
-    return time.time_ns() - changed_ns > _CLOCK_TICK_NS
 
 
 def remembered_digest(path: Path) -> str:
