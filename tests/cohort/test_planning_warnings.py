@@ -17,7 +17,9 @@ IDS = [f"s{number:02}" for number in range(60)]
 @pytest.fixture
 def plan(tmp_path):
     """Plans an evaluation with these labels, and returns the plan and its warnings."""
-    features = write_bags(tmp_path / "bags.parquet", {name: np.full((1, 2), number, float) for number, name in enumerate(IDS)})
+    features = write_bags(
+        tmp_path / "bags.parquet", {name: np.full((1, 2), number, float) for number, name in enumerate(IDS)}
+    )
 
     def plan(positive=IDS[::2], command="evaluate", **options):
         rows = [(name, f"p-{name}", "MUT" if name in positive else "WT") for name in IDS]
