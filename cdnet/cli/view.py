@@ -29,7 +29,7 @@ def view(
 
     def announce(address: str) -> None:
         typer.echo(
-            "Open this address in a browser. Whoever has it can see the slides. Ctrl+C stops the viewer.", err=True
+            "Open this address in a browser. Whoever has it can see the slides. Ctrl-C stops the viewer.", err=True
         )
         typer.echo(address)
 
