@@ -30,8 +30,11 @@ class Linear:
 
     def logits(self, rows: np.ndarray, members: np.ndarray) -> np.ndarray:
         """Returns (k, n, C) for `rows`, (n, F). A missing value counts as the member's mean."""
-        logits = [_standardised(rows, self.mean[k], self.gain[k]) @ self.weight[k] + self.bias[k] for k in members]
-        return np.stack(logits)
+        rows = np.broadcast_to(rows, (len(rows), self.mean.shape[1]))
+        is_known = ~np.isnan(rows)
+        weight = self.gain[members, :, None].astype(float) * self.weight[members]
+        of_means = is_known @ (self.mean[members, :, None] * weight)
+        return np.where(is_known, rows, 0) @ weight - of_means + self.bias[members, None]
 
 
 def fit_linear(rows: np.ndarray, task: Task, truth: np.ndarray, members: Members) -> tuple[Linear, np.ndarray]:

@@ -4,11 +4,14 @@ import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.func import functional_call, vmap
+from torch.overrides import TorchFunctionMode
 
 from cdnet.mil.networks.base import MilNetwork, Scores
 from cdnet.mil.standardisation import Standardisation
@@ -48,10 +51,19 @@ class Stack:
     def run(self, layers: Layers, members: Tensor, features: Tensor, mask: Tensor) -> Scores:
         """Scores a batch of bags with the members whose `layers` are given. Each result gains an axis for them."""
         is_large = features.is_cpu and features.numel() > _MAX_NUMBERS_TO_STANDARDISE
-        folds = is_large and self.network.READERS and self.standardisation.is_near_zero
-        one = partial(self._run_folded if folds else self._run_standardised, features, mask)
+        chosen = self.standardisation.select(members)
         with _ONE_CALL_AT_A_TIME:
-            return vmap(one, randomness="different")(layers, self.standardisation.select(members))
+            if not (is_large and self.network.READERS and chosen.is_near_zero):
+                return vmap(partial(self._run_standardised, features, mask), randomness="different")(layers, chosen)
+            # One member's products are already large enough to keep the cores busy.
+            scores = []
+            for number, own in enumerate(map(Standardisation, *chosen)):
+                own_layers = {name: layer[number] for name, layer in layers.items()}
+                scores.append(self._run_folded(features, mask, own_layers, own))
+        logits, attention, auxiliary = zip(*scores, strict=True)
+        return Scores(
+            torch.stack(logits), torch.stack(attention), tuple(map(torch.stack, zip(*auxiliary, strict=True)))
+        )
 
     def most_members(self, features: Tensor) -> int:
         """Returns how many members may read a batch at once. The limit keeps memory from growing with K."""
@@ -87,7 +99,8 @@ class Stack:
         for name in self.network.READERS:
             weight, bias = f"{name}.weight", f"{name}.bias"
             layers[weight], layers[bias] = own.fold_into(layers[weight] * kept, layers[bias])
-        with self.network.pooled.register_forward_hook(lambda _module, _inputs, mean: own.apply(mean) * kept):
+        pooling = self.network.pooled.register_forward_hook(lambda _module, _inputs, mean: own.apply(mean) * kept)
+        with pooling, _ReadByConvolution(features):
             return functional_call(self.network, layers, (features, mask), tie_weights=False)
 
     def _in_turn(self, bags: np.ndarray, members: np.ndarray) -> Iterator[Scores]:
@@ -95,6 +108,22 @@ class Stack:
         mask = features.new_ones(bags.shape[:2], dtype=torch.bool)
         for some in torch.from_numpy(members).to(features.device).split(self.most_members(features)):
             yield self.run(self.layers(self.weights.index_select(0, some)), some, features, mask)
+
+
+class _ReadByConvolution(TorchFunctionMode):
+    """Runs the linear layers that read `features` as oneDNN's 1 × 1 convolutions, which beat the default BLAS."""
+
+    def __init__(self, features: Tensor) -> None:
+        super().__init__()
+        self._features = features
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.linear or kwargs or args[0] is not self._features or not torch.backends.mkldnn.is_available():
+            return func(*args, **(kwargs or {}))
+        features, weight, bias = args
+        row = features.flatten(0, 1)[None, None].permute(0, 3, 1, 2)
+        products = torch.mkldnn_convolution(row, weight[:, :, None, None], bias, (0, 0), (1, 1), (1, 1), 1)
+        return products.permute(0, 2, 3, 1).reshape(*features.shape[:2], -1)
 
 
 def as_rows(network: MilNetwork, layers: Mapping[str, Tensor]) -> Tensor:

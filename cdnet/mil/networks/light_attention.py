@@ -5,6 +5,7 @@ A narrow hidden layer is pooled beside the features. As in nnMIL, each step sees
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cdnet.mil.networks.base import Dropout, MilNetwork, Scores, over_patches
@@ -28,7 +29,13 @@ class LightAttention(MilNetwork):
         self.bag = nn.Linear(width + HIDDEN, outputs)
 
     def forward(self, features: Tensor, mask: Tensor) -> Scores:
-        content, gate = self.gates(features).sigmoid_().chunk(2, 2)
+        # One wide product reads the features faster than two narrow ones.
+        weight, bias = (
+            torch.cat([self.gates.weight, self.hidden.weight]),
+            torch.cat([self.gates.bias, self.hidden.bias]),
+        )
+        gates, hidden = F.linear(features, weight, bias).split([2 * GATE, HIDDEN], 2)
+        content, gate = gates.sigmoid().chunk(2, 2)
         attention = over_patches(self.attention((2 * content - 1) * gate).mT, mask)  # (B, 1, N)
-        pooled = torch.cat([self.pooled(attention @ features), attention @ self.hidden(features).relu_()], 2)
+        pooled = torch.cat([self.pooled(attention @ features), attention @ hidden.relu()], 2)
         return Scores(self.bag(self.dropout(pooled[:, 0])), attention)
