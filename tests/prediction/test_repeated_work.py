@@ -3,6 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
+import pytest
+
 from cdnet.executors.local import LocalExecutor
 from cdnet.graph.stage import load_stages
 from cdnet.operations.commands import make_request
@@ -10,6 +12,7 @@ from cdnet.planning.prepare import prepare
 from cdnet.viewer.catalogue import _Recent
 
 
+@pytest.mark.slow
 def test_only_a_prediction_and_heat_maps_that_the_store_lacks_need_a_worker(study, tmp_path):
     def stages_that_need_one(*settings):
         slide = study.home / "slides/s01.svs"
