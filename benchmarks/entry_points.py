@@ -1,22 +1,43 @@
-"""Seconds for every command, Python call and pipeline step, start-up included: the first time, and again.
+"""Seconds for every command, Python call, kind of task, page and pipeline step: the first time, and again.
 
     python -m benchmarks.entry_points [--slides SRC --labels SHEET]
 
 Without a cohort of yours, it draws a small one (24 slides of 1 tile) and a large one (24 slides of 64). The network
 is the tiny preset's, and the schedules are short. Commands, Python and the pipeline each start from an empty store.
+A command's time includes its start. A page's is the server's time for it and its pictures, without a browser.
 """
 
 import argparse
+import csv
+import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks import measure
 from benchmarks.cohorts import write_cohort
 from cdnet.graph.run import Run
+from tests.install.served import get, get_with_parts, serving
 
 SHORT = {"pretrain.max_steps": 4, "mil.epochs": 2}
 OPTIONS = "--preset=tiny", *(f"--set={key}={value}" for key, value in SHORT.items())
+
+TASKS = {
+    "ordinal": ["cohort.label_column=grade"],
+    "regression": ["cohort.label_column=purity"],
+    "survival": ["cohort.time_column=days", "cohort.event_column=died"],
+}
+PAGES = {
+    "the cohort": (get_with_parts, ""),
+    "a slide": (get_with_parts, "/slides/0"),
+    "a square of the slide": (get, "/slides/0/layers/slide/0/0/0"),
+    "its attention and top patches": (get_with_parts, "/slides/0/maps"),
+    "the report": (get, "/report"),
+    "the list of runs": (get_with_parts, "/../../runs"),
+}
 
 Row = tuple[str, float, float]
 
@@ -53,6 +74,10 @@ def timings(slides: Path, labels: Path, home: Path) -> Iterator[Row]:
     features = made["feature_set"]
     yield command("evaluate", "--features", features, "--labels", labels)
     model = made["model"]
+    outcomes = with_random_outcomes(labels, home / "outcomes.csv")
+    for kind, columns in TASKS.items():
+        pairs = (f"--set={pair}" for pair in (f"task.kind={kind}", *columns))
+        yield command(f"evaluate, {kind}", "--features", features, "--labels", outcomes, *pairs)
     yield command("study", *cohort, "--encoder", encoder, "--encoder", "vit@5x")
     yield command("predict, one new slide", "--slides", one, "--model", model, store="prediction")
     yield command("export", "--features", features, "--format", "trident", "--out", home / "exported")
@@ -72,9 +97,43 @@ def timings(slides: Path, labels: Path, home: Path) -> Iterator[Row]:
     yield command("run", *cohort, store="pipeline")
     plans = sorted((home / "pipeline/runs").glob("*/plan.json"), key=lambda plan: plan.stat().st_mtime)
     first, again = (Run.open(str(plan), print).seconds() for plan in plans)
-    yield from ((f"of which {step}", seconds, again[step]) for step, seconds in first.items() if step != "cohort")
+    yield from ((f"… of which {step}", seconds, again[step]) for step, seconds in first.items() if step != "cohort")
+    yield from viewer_timings(home / "pipeline")
     for name in ("runs", "models", "gc"):
         yield command(name, store="pipeline", settings=False)
+
+
+def with_random_outcomes(labels: Path, copy: Path) -> Path:
+    """Gives the sheet's patients an outcome of each kind."""
+    with labels.open(encoding="utf-8") as sheet:
+        rows = list(csv.DictReader(sheet))
+    _, patients = np.unique([row["patient_id"] for row in rows], return_inverse=True)
+    draws = np.random.default_rng(0).random(len(rows))
+    with copy.open("w", newline="", encoding="utf-8") as sheet:
+        writer = csv.writer(sheet)
+        writer.writerow(("slide_id", "patient_id", "grade", "purity", "days", "died"))
+        for row, patient in zip(rows, patients, strict=True):
+            outcomes = 1 + patient % 3, draws[patient], round(30 + 2000 * draws[patient]), int(patient % 4 > 0)
+            writer.writerow((row["slide_id"], row["patient_id"], *outcomes))
+    return copy
+
+
+def viewer_timings(store: Path) -> Iterator[Row]:
+    def seconds(work: Callable[..., object], *arguments: object) -> float:
+        start = time.perf_counter()
+        work(*arguments)
+        return time.perf_counter() - start
+
+    command = sys.executable, "-m", "cdnet", "view", "--store", store
+
+    def start_and_stop() -> None:
+        with serving(*command):
+            pass
+
+    yield "`cdnet view`, until it listens", seconds(start_and_stop), seconds(start_and_stop)
+    with serving(*command) as address:
+        for name, (fetch, path) in PAGES.items():
+            yield f"… {name}", seconds(fetch, address + path), seconds(fetch, address + path)
 
 
 def main() -> None:

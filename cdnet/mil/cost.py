@@ -2,22 +2,19 @@
 
 from typing import NamedTuple
 
-from cdnet.config.evaluation import ONE_BAG_PER_STEP, MilSettings
+import numpy as np
+
+from cdnet.mil.recipes import recipes_for
+from cdnet.tasks.base import Task
 
 _WIDTH = 1536
-_PATCH_SECONDS = {
-    "auto": 14e-6,
-    "light_attention": 14e-6,
-    "dsmil": 20e-6,
-    "gated_attention": 70e-6,
-    "transformer": 25e-6,
-}
+_PATCH_SECONDS = {"light_attention": 10e-6, "dsmil": 14e-6, "gated_attention": 50e-6}
 """A core's time for one patch of `_WIDTH` features, forward only."""
+_OTHER_PATCH_SECONDS = 25e-6
+_STEP_OVER_FORWARD = 2.6
 _LOADING_SECONDS = 50e-6
 _STEP_SECONDS = 3e-4
 _START_SECONDS = 20
-_SUB_BAG = 256
-"""That of a large cohort. A small one has up to twice as many patches in each, and takes little time anyway."""
 
 
 class CohortSize(NamedTuple):
@@ -27,21 +24,23 @@ class CohortSize(NamedTuple):
     width: int
 
 
-def core_seconds(size: CohortSize, mil: MilSettings, outer_folds: int, has_sites: bool, on_gpu: bool) -> float:
+def core_seconds(size: CohortSize, task: Task, outer_folds: int, has_sites: bool, on_gpu: bool) -> float:
     """With a GPU, the arithmetic is taken to be free."""
+    mil = task.mil
     members = mil.folds * mil.seeds * outer_folds
     holds_out_sites = has_sites and mil.site_folds > 0
     # These count how often each slide is trained on in one epoch, and how often it is scored whole.
     trained = members * (1.7 if holds_out_sites else 0.64)
     scored = members * (0.7 if holds_out_sites else 0.36)
-    networks = {"auto": 2, "mean_pooling": 0}.get(mil.classifier, 1)
 
     bag = size.patches / max(1, size.slides)
-    in_a_step = bag if mil.classifier in ONE_BAG_PER_STEP else min(max(bag / 2, 16), _SUB_BAG)
-    per_patch = 0 if on_gpu else _PATCH_SECONDS.get(mil.classifier, 0) * size.width / _WIDTH
-    loading = bag * _LOADING_SECONDS * size.width / _WIDTH
-    training = mil.epochs * trained * (2.6 * in_a_step * per_patch + _STEP_SECONDS)
-    return _START_SECONDS + size.slides * (loading + networks * (training + scored * bag * per_patch))
+    per_slide = bag * _LOADING_SECONDS * size.width / _WIDTH
+    for recipe in recipes_for(task, np.full(max(1, size.slides), bag)):
+        per_patch = 0 if on_gpu else _PATCH_SECONDS.get(recipe.network, _OTHER_PATCH_SECONDS) * size.width / _WIDTH
+        in_a_step = min(bag, recipe.sub_bag or bag)
+        per_slide += recipe.epochs * trained * (_STEP_OVER_FORWARD * in_a_step * per_patch + _STEP_SECONDS)
+        per_slide += scored * bag * per_patch
+    return _START_SECONDS + size.slides * per_slide
 
 
 def scratch_bytes(size: CohortSize) -> int:

@@ -93,9 +93,11 @@ STAGE = EvaluateStage()
 
 
 def _cost(run: Run, forecast: Forecast, size: CohortSize) -> Cost:
-    sites = {slide.case.site for slide in run.plan.slides if slide.case and slide.case.site}
+    cases = [slide.case for slide in run.plan.slides if slide.case]
+    task = task_for(cases, run.settings)
+    sites = {case.site for case in cases if case.site}
     outer_folds = run.settings.split.outer_folds or 1
-    seconds = core_seconds(size, run.settings.mil, outer_folds, has_sites=len(sites) > 1, on_gpu=forecast.gpus > 0)
+    seconds = core_seconds(size, task, outer_folds, has_sites=len(sites) > 1, on_gpu=forecast.gpus > 0)
     return Cost(seconds=seconds / min(forecast.cores, _USEFUL_CORES), scratch_bytes=_scratch(run, size))
 
 

@@ -16,6 +16,8 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from tests.install.served import get_with_parts, serving
+
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 FOLDERS = ("cdnet", "components", "pipelines")
@@ -118,11 +120,16 @@ def test_the_wheel_works_outside_the_checkout(wheel, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "sdist", "git"])
-def test_the_demo_runs_in_a_fresh_environment(origin, request, tmp_path):
+def test_the_demo_and_the_viewer_run_in_a_fresh_environment(origin, request, tmp_path):
     """It downloads every dependency, at its newest. The git URL gives the last commit."""
     call(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
     package = f"git+{ROOT.as_uri()}" if origin == "git" else request.getfixturevalue(origin)
     call("venv/bin/pip", "install", package, cwd=tmp_path)
     result = json.loads(call("venv/bin/cdnet", "demo", "--json", cwd=tmp_path).stdout)
     assert result["metrics"]["auc"]["value"] > 0.8 and Path(result["report"]).is_file()
+    with serving("venv/bin/cdnet", "view", cwd=tmp_path, env=os.environ | {"PYTHONPATH": ""}) as address:
+        parts = get_with_parts(address) + get_with_parts(f"{address}/slides/0")
+        parts += get_with_parts(f"{address}/slides/0/maps")
+    for expected in ("/thumbnail", "/static/slide.js", "/bokeh.min.js", "/patches/0"):
+        assert any(expected in part for part in parts), expected
     shutil.rmtree(tmp_path / "venv")

@@ -10,6 +10,7 @@ from cdnet.artifacts import tile_index
 from cdnet.artifacts.workloads import networks_of
 from cdnet.config.evaluation import MilSettings
 from cdnet.config.known_encoders import KNOWN
+from cdnet.config.task import TaskSettings
 from cdnet.errors import Refusal
 from cdnet.geometry import TileSpec
 from cdnet.graph.estimates import estimate
@@ -20,6 +21,7 @@ from cdnet.slide_io import read_time
 from cdnet.stages.tile import tile_in_memory
 from cdnet.store import partial
 from cdnet.store.scratch import SCRATCH_VARIABLE, require_scratch_space
+from cdnet.tasks.classification import Classification
 from tests.models.helpers import publish
 from tests.slides.drawing import glass, paint, write_slide
 from tests.support import run_stages, write_bags, write_sheet
@@ -104,11 +106,13 @@ def test_decoding_is_timed_in_a_dry_run_with_no_download(gcs, plan, home, tmp_pa
 
 
 def test_evaluation_follows_the_cohort_and_the_classifier():
-    def seconds(slides=1000, patches=15e6, width=1536, classifier="dsmil"):
+    def seconds(slides=1000, patches=15e6, width=1536, classifier="dsmil", **settings):
         size = CohortSize(slides, patches, width)
-        return core_seconds(size, MilSettings(classifier=classifier), 1, has_sites=False, on_gpu=False)
+        task = Classification(("a", "b"), TaskSettings(), MilSettings(classifier=classifier, **settings))
+        return core_seconds(size, task, 1, has_sites=False, on_gpu=False)
 
     assert seconds(classifier="mean_pooling") < seconds(classifier="auto") < seconds() / 5
+    assert seconds(classifier="auto", sub_bag=2048) > 3 * seconds(classifier="auto")
     for half in ({"slides": 500, "patches": 7.5e6}, {"patches": 7.5e6}, {"width": 768}):
         assert seconds(**half) == pytest.approx(seconds() / 2, rel=0.1)
 
