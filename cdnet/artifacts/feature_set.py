@@ -21,6 +21,7 @@ from cdnet.graph.run import Run
 from cdnet.mil.bags import BagInfo
 from cdnet.store import copies, integrity
 from cdnet.store.records import Record
+from cdnet.store.storage import Storage
 from cdnet.store.uris import absolute, is_file, join, local_path, parent, unchecked_paths
 from cdnet.wording import count, examples
 
@@ -159,11 +160,12 @@ def feature_set_file(uri: str) -> str | None:
     return join(uri, FILE) if is_file(join(uri, FILE)) else None
 
 
-def open_features(uri: str) -> Features:
+def open_features(uri: str, store: Storage | None = None, remember: bool = False) -> Features:
+    """Imported features are read whole, unless `store` has their index. With `remember`, it is then stored there."""
     uri = absolute(uri)
     if file := feature_set_file(uri):
         return _open_set(file)
-    found = open_imported(uri)
+    found = open_imported(uri, store, remember)
     origins = {slide_id: found.origins[bag.file] for slide_id, bag in found.bags.items()}
     maker = next(iter(origins.values())).maker
     return Features(found.bags, maker=maker, path_of=found.path_of, origins=origins, empty=found.empty)

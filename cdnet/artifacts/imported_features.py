@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cdnet.artifacts.feature_index import index_features
 from cdnet.errors import Refusal
 from cdnet.exchange.files import (
     HDF5,
@@ -19,9 +20,10 @@ from cdnet.exchange.files import (
     refuse_unread_kinds,
 )
 from cdnet.exchange.origin import Origin
-from cdnet.mil.bags import BagInfo, Reader, index_bags
+from cdnet.mil.bags import BagInfo, Reader
 from cdnet.mil.parquet_bags import parquet_parts
 from cdnet.store import copies, integrity, tables
+from cdnet.store.storage import Storage
 from cdnet.store.uris import join, local_path, require_text
 from cdnet.wording import examples
 
@@ -36,7 +38,7 @@ class ImportedFeatures(NamedTuple):
     """The slides whose file has no rows."""
 
 
-def open_imported(uri: str) -> ImportedFeatures:
+def open_imported(uri: str, store: Storage | None, remember: bool) -> ImportedFeatures:
     root = local_path(uri)
     if not root.exists():
         raise Refusal(f"There are no features at {uri}: no such file or folder.")
@@ -66,7 +68,7 @@ def open_imported(uri: str) -> ImportedFeatures:
         return paths[file]
 
     reader = parquet_reader(path_of) if parquet else _other_tools_reader(path_of)
-    bags = index_bags(list(paths), reader)
+    bags = index_features(list(paths), reader, store, remember)
     if not bags:
         raise Refusal(
             f"{uri} holds no features. Give a feature set, Parquet files, or a folder with a file for each slide: "

@@ -20,10 +20,10 @@ if TYPE_CHECKING:
 _FILES_AT_ONCE = 32
 
 
-def features_of(run: Run) -> Features:
+def features_of(run: Run, remember: bool = False) -> Features:
     if not run.features:
         uri = run.plan.features or run.output("collect")["feature_set"]
-        run.features = open_features(uri)
+        run.features = open_features(uri, run.store.storage, remember)
     return run.features
 
 

@@ -64,6 +64,16 @@ def pieces(path: Path) -> Iterator[np.ndarray]:
         yield from shapes.feature_pieces(arrays.features(path), path)
 
 
+def refers_to_other_files(path: Path) -> bool:
+    """Whether an HDF5 file's features lie in other files, as those of a virtual dataset or an external link do."""
+    with hdf5.opened(path) as file:
+        layout = _layout(file)
+        if not layout:
+            return False
+        values = file[layout.FEATURES]
+        return bool(values.is_virtual or values.external or values.file.filename != file.filename)
+
+
 def patch_grid(path: Path, known_mpp: float | None, fallback_mpp: float | None, patch_um: float | None) -> PatchGrid:
     """Returns where the patches lie. The scale is an export's, else the known one, the layout's or the fallback."""
     if not has_suffix(path, HDF5):

@@ -59,7 +59,7 @@ def _make_plan(request: Request, listener: Listener, dry: bool) -> Run:
     sheets = read_for_each_target(request.sheets, plan, splits)
     if request.features:
         plan.features = absolute(request.features)
-        features = features_of(run)
+        features = features_of(run, remember=not dry)
         features.warn_of_empty(partial(caution, run))
         slide_ids = features.slide_ids
     elif request.declared != Origin():

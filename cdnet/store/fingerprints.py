@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from cdnet.errors import Corrupt, Unwritable
@@ -50,14 +50,20 @@ class Fingerprints:
         if data:
             with suppress(Corrupt):
                 return Fingerprint.parse(data, name).crc32c
-        # A file that has only just changed could change again within the same tick, and keep its times.
-        is_settled = time.time_ns() - info.changed_ns > _CLOCK_TICK_NS
+        remembers = self._remember and may_be_remembered([info])
         checksum = storage_at(info.uri).checksum(info)
-        is_costly = is_bucket(info.uri) or info.size >= _WORTH_REMEMBERING_BYTES
-        if self._remember and is_settled and is_costly:
+        if remembers:
             with suppress(Unwritable):
                 Fingerprint(crc32c=checksum).keep(self._store, name)
         return checksum
+
+
+def may_be_remembered(files: Sequence[ObjectInfo]) -> bool:
+    """Whether what these files hold is worth storing under their stamps, and safe to. Ask before reading them."""
+    # A file that has only just changed could change again within the same tick, and keep its times.
+    is_settled = all(time.time_ns() - info.changed_ns > _CLOCK_TICK_NS for info in files)
+    size = sum(info.size for info in files)
+    return is_settled and (size >= _WORTH_REMEMBERING_BYTES or any(is_bucket(info.uri) for info in files))
 
 
 def _record_name(info: ObjectInfo) -> str:

@@ -13,6 +13,7 @@ from contextlib import chdir, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import cv2
 import numpy as np
@@ -20,6 +21,7 @@ import tifffile
 import torch
 from typer.testing import CliRunner
 
+from cdnet.artifacts import feature_index
 from cdnet.checkpoints import Checkpoints
 from cdnet.cli.main import app
 from cdnet.cluster.schedules import Choices
@@ -123,7 +125,8 @@ def fill():
     result["predicted"] = cdnet("predict --slides slides/s1.svs --set predict.top_tiles=0")
     for layout in ("clam", "trident", "stamp"):
         cdnet(f"export --features {result['feature_set']} --format {layout} --out {layout} {LABELS}")
-    result["imported"] = cdnet(f"evaluate --features stamp {LABELS} {POOLING}")
+    with patch.object(feature_index, "may_be_remembered", return_value=True):  # These files are too small and new.
+        result["imported"] = cdnet(f"evaluate --features stamp {LABELS} {POOLING}")
     result["study"] = cdnet(STUDY)
     Path("scales.csv").write_text("slide_id,mpp\n" + "".join(f"s{n},0.1\n" for n in range(8)))
     cdnet("tile --slides slides --labels scales.csv")  # no tile fits, so every slide is empty
