@@ -13,7 +13,8 @@ from cdnet.config.layout import PatchLayout
 from cdnet.errors import Refusal
 from cdnet.geometry import IMAGE_PX
 from cdnet.graph.run import Run
-from cdnet.store.fingerprints import is_settled
+from cdnet.store.backends import storage_at
+from cdnet.store.fingerprints import may_be_remembered
 from cdnet.store.keys import digest, file_digest, remembered_digest
 from cdnet.store.outputs import Output
 from cdnet.store.uris import absolute, is_bucket, is_file, is_folder, join, local_path, local_paths
@@ -175,7 +176,8 @@ def _key(name: str, halves: Sequence[StoredEncoder | None]) -> str:
 
 def _digest_of(file: Path) -> str:
     """A run looks an encoder up several times, and its weights may take seconds to hash."""
-    return remembered_digest(file) if is_settled(file.stat().st_ctime_ns) else file_digest(file)
+    info = storage_at(str(file)).stat()
+    return remembered_digest(file) if info and may_be_remembered([info]) else file_digest(file)
 
 
 def _warn_of_a_lookalike(run: Run, spec: FrozenSpec) -> None:
