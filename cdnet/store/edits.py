@@ -20,7 +20,7 @@ MAX_POINTS = 100_000
 """In all the strokes of one slide."""
 MAX_REASON = 500
 _FILE = re.compile(rf"({FOLDER}/[0-9a-f]+)/(\d{{6}})\.geojson")
-_CLASSES = {
+_CLASSES: dict[str, dict[str, Any]] = {
     "add": {"name": "Added tissue", "color": TISSUE_COLOUR},
     "remove": {"name": "Removed tissue*", "color": (200, 30, 30)},
 }
