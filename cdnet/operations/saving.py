@@ -67,7 +67,7 @@ def save_past_run(run: Run, out: str, listener: Listener) -> dict[str, Any]:
 def _features_if_left(run: Run, uri: str) -> Features:
     """A past run's features may have been freed or moved since. Its scores are then still worth having."""
     try:
-        return open_features(run.relocate(uri))
+        return open_features(run.relocate(uri), run.store.storage)
     except Refusal as refusal:
         run.warn(f"Heat maps and pre-training figures are left out, since the features cannot be read. {refusal}")
         return Features({})

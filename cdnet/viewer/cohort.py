@@ -98,7 +98,7 @@ class Cohort:
     @once
     def features(self) -> Features:
         assert self._features_uri
-        self.run.features = open_features(self._features_uri)
+        self.run.features = open_features(self._features_uri, self.run.store.storage)
         return self.run.features
 
     @property
