@@ -46,7 +46,7 @@ class MilSettings(Section):
     keep_best_epoch: bool | None = None
     """Keep the epoch with the lowest validation loss, not the last. Default: yes, unless light attention classifies."""
     batch_size: int | None = Field(None, ge=1, le=4096)
-    """Bags per step. Default: up to 48, but 1 for dsmil and gated_attention unless the task is survival."""
+    """Bags per step. Default: 8 to 48, but 1 for dsmil and gated_attention unless the task is survival."""
     sub_bag: int | None = Field(None, ge=0)
     """The most patches of a bag in one step; 0 is all. Default: all at one bag per step, else half the median bag."""
     whiten: bool = False

@@ -9,12 +9,14 @@ from cdnet.config.evaluation import ONE_BAG_PER_STEP
 from cdnet.tasks.base import Task
 
 _BATCH = 48
+_BATCH_OF_LARGE_BAGS = 12
+"""Attention needs many steps to find a small lesion. With large sub-bags, more steps take little more time."""
 _MIN_BATCH = 8
 _MIN_STEPS_PER_EPOCH = 8
+
 _MIN_SUB_BAG = 16
-_MAX_SUB_BAG = 512
-_MAX_SUB_BAG_IN_DETECTION = 4096
-_PATCHES_PER_STEP = 256 * _BATCH
+_LARGE_SUB_BAG = 256
+_PATCHES_PER_EPOCH = 100_000
 
 
 @dataclass(frozen=True)
@@ -39,16 +41,10 @@ def recipes_for(task: Task, sizes: np.ndarray) -> list[Recipe]:
     mil = task.mil
     if mil.classifier == "mean_pooling":
         return []
-    batch_size = mil.batch_size or int(np.clip(len(sizes) // _MIN_STEPS_PER_EPOCH, _MIN_BATCH, _BATCH))
-    if not mil.batch_size and mil.classifier in ONE_BAG_PER_STEP and not task.COMPARES_BAGS:
-        batch_size = 1
+    batch_size = mil.batch_size or _batch_size(task, sizes)
     sub_bag = mil.sub_bag
     if sub_bag is None and batch_size > 1:
-        # A larger batch has more lesions, so each bag may give fewer patches. In detection a lesion may be small.
-        most = min(_MAX_SUB_BAG, _PATCHES_PER_STEP // min(batch_size, _BATCH))
-        if task.is_detection:
-            most = min(_MAX_SUB_BAG_IN_DETECTION, 2 * _PATCHES_PER_STEP // min(batch_size, _BATCH))
-        sub_bag = int(np.clip(math.ceil(np.median(sizes) / 2), _MIN_SUB_BAG, most))
+        sub_bag = _sub_bag(task, sizes)
     shared = mil.model_dump(include={"epochs", "lr", "weight_decay", "decay_attention", "whiten", "seed"})
     recipe = Recipe(
         mil.classifier, batch_size=batch_size, sub_bag=sub_bag or None, keep_best_epoch=task.keeps_best_epoch, **shared
@@ -57,3 +53,22 @@ def recipes_for(task: Task, sizes: np.ndarray) -> list[Recipe]:
         return [recipe]
     light = replace(recipe, network="light_attention")
     return [replace(light, whiten=False), replace(light, whiten=True, seed=mil.seed + 1)]
+
+
+def _batch_size(task: Task, sizes: np.ndarray) -> int:
+    """A loss that compares bags, as Cox's does, needs many of them in each step."""
+    most = _BATCH
+    if not task.COMPARES_BAGS:
+        if task.mil.classifier in ONE_BAG_PER_STEP:
+            return 1
+        if _sub_bag(task, sizes) >= _LARGE_SUB_BAG:
+            most = _BATCH_OF_LARGE_BAGS
+    return int(np.clip(len(sizes) // _MIN_STEPS_PER_EPOCH, _MIN_BATCH, most))
+
+
+def _sub_bag(task: Task, sizes: np.ndarray) -> int:
+    """A larger cohort has more lesions, so each bag may give fewer patches. In detection a lesion may be small."""
+    most = np.clip(_PATCHES_PER_EPOCH // len(sizes), _LARGE_SUB_BAG, 2 * _LARGE_SUB_BAG)
+    if task.is_detection:
+        most = np.clip(2 * _PATCHES_PER_EPOCH // len(sizes), 2 * _LARGE_SUB_BAG, 12 * _LARGE_SUB_BAG)
+    return int(np.clip(math.ceil(np.median(sizes) / 2), _MIN_SUB_BAG, most))

@@ -33,7 +33,7 @@ from cdnet.store.uris import is_bucket
 from cdnet.tasks import TASKS, task_for
 from cdnet.tasks.predictions import Predictions
 
-VERSION = 9
+VERSION = 10
 MODEL = "model"
 _FILES = {
     "predictions": scoring.PREDICTIONS,

@@ -81,7 +81,7 @@ def test_a_sub_bag_of_a_large_bag_is_one_run_of_the_file_and_spans_the_slide(mon
 
 def test_detection_takes_larger_sub_bags_the_fewer_slides_there_are():
     task = Classification(["normal", "tumor"], mil=MilSettings(classifier="auto"))
-    assert [recipes_for(task, np.full(slides, 15_000))[0].sub_bag for slides in (80, 800)] == [2457, 512]
+    assert [recipes_for(task, np.full(slides, 15_000))[0].sub_bag for slides in (80, 800)] == [2500, 512]
 
 
 def test_one_parquet_file_is_read_in_little_memory_even_with_one_row_group(tmp_path, monkeypatch):

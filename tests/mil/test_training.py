@@ -204,3 +204,5 @@ def test_each_classifier_has_its_own_recipe_unless_one_is_given():
     [paper], [survival] = recipes_for(Classification("ab"), real), recipes_for(Survival(), real)
     assert (paper.network, paper.batch_size, paper.sub_bag) == ("dsmil", 1, None)
     assert (survival.batch_size, survival.sub_bag) == (48, 256)
+    auto = Classification("ab", mil=MilSettings(classifier="auto"))
+    assert [recipes_for(auto, np.full(800, patches))[0].batch_size for patches in (40, 15_000)] == [48, 12]
