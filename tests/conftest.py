@@ -7,7 +7,9 @@ import pytest
 from hypothesis import settings
 
 from cdnet.startup import collect_garbage_seldom
+from tests.blank_charts import leave_charts_blank
 from tests.buckets import gcs, gcs_server  # noqa: F401
+from tests.forked_workers import fork_workers
 from tests.seaweed import s3, s3_server  # noqa: F401
 
 # Set before any cloud client loads, so that none looks for a metadata server or finds the developer's own account.
@@ -41,6 +43,13 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # No later collection searches the millions of objects that the imports made.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """This comes before the test's fixtures, so that it holds for those of its module too."""
+    leave_charts_blank(not item.get_closest_marker("charts"))
+    fork_workers(not item.get_closest_marker("new_workers"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -192,6 +192,7 @@ def test_unsound_features_are_refused(evaluate, bag, message):
         evaluate(table, bags | {"s1-0": bag})
 
 
+@pytest.mark.charts
 def test_users_text_stays_text(evaluate):
     classes = ("<script>document.title='x'</script>", "$a_{$", "é & ü")
     result = evaluate(*cohort(45, classes))

@@ -18,23 +18,12 @@ from cdnet.components import display, steps
 from cdnet.events import Event
 from cdnet.pipelines import command, graph
 from cdnet.pipelines.placement import Cluster
-from cdnet.pipelines.tcga_lung import build
+from cdnet.pipelines.tcga_lung import build, tcga_lung
+from tests.kfp_local import kfp_session, new_interpreter_for_each_component
 from tests.support import QUICK, cdnet, computed
 
 PIPELINE = Path(__file__).parents[2] / "pipelines/tcga_lung.py"
 IMAGE = "example.org/cdnet@sha256:" + "0" * 64
-
-SCRIPT = """
-import json, sys
-from kfp import local
-from cdnet.pipelines.tcga_lung import tcga_lung
-
-local.init(local.SubprocessRunner(use_venv=False), pipeline_root="tasks")
-outputs = tcga_lung(**json.loads(sys.argv[1])).outputs
-found = {"model": outputs["model"], "metrics": outputs["metrics"].metadata, "report": outputs["report"].path}
-found["charts"] = outputs["charts"].metadata
-json.dump(found, open("outputs.json", "w"))
-"""
 
 
 def test_the_compiled_pipeline(tmp_path):
@@ -139,20 +128,20 @@ def test_kubeflows_charts_agree_with_scikit_learn(classes, tmp_path):
 def test_three_shards_under_kfp_local_give_what_one_process_gives(drawn, tmp_path):
     arguments = {"slides": str(drawn / "slides"), "labels": str(drawn / "labels.csv"), "store": str(tmp_path / "store")}
     arguments |= {"preset": "tiny", "settings": " ".join(QUICK[3::2]), "shards": 3}
-    done = subprocess.run([sys.executable, "-c", SCRIPT, json.dumps(arguments)], cwd=tmp_path, capture_output=True)
-    assert done.returncode == 0, done.stdout.decode()[-3000:]
-    outputs = json.loads((tmp_path / "outputs.json").read_text())
-    assert outputs["metrics"]["auc_low"] <= outputs["metrics"]["auc"] <= outputs["metrics"]["auc_high"]
-    assert (outputs["metrics"]["slides_ok"], outputs["metrics"]["tiles"]) == (12, 48)
-    assert {"confidenceMetrics", "confusionMatrix"} <= outputs["charts"].keys()
-    assert "cdnet report" in Path(outputs["report"]).read_text()
+    with kfp_session(tmp_path, new_interpreter_for_each_component()):
+        outputs = tcga_lung(**arguments).outputs
+    scores = outputs["metrics"].metadata
+    assert scores["auc_low"] <= scores["auc"] <= scores["auc_high"]
+    assert (scores["slides_ok"], scores["tiles"]) == (12, 48)
+    assert {"confidenceMetrics", "confusionMatrix"} <= outputs["charts"].metadata.keys()
+    assert "cdnet report" in Path(outputs["report"].path).read_text()
     assert Path(outputs["model"], "model.json").is_file()
     shards = [json.loads(file.read_text()) for file in tmp_path.glob("store/runs/*/embed-?.json")]
     assert [shard["work"]["computed"] for shard in shards] == [4, 4, 4]
 
     here = cdnet("run", "--slides", drawn / "slides", "--labels", drawn / "labels.csv", *QUICK, cwd=tmp_path)
     assert computed(here)["pretrain"] == 1
-    assert outputs["metrics"]["auc"] == here["metrics"]["auc"]["value"]
+    assert scores["auc"] == here["metrics"]["auc"]["value"]
     for folder in ("tile", "pack", "encoder", "embed", "evaluate"):
         assert stored(tmp_path / "store" / folder) == stored(tmp_path / "cdnet-store" / folder)
     assert len(list(tmp_path.glob("store/runs/*/end-0.json"))) == 1

@@ -20,6 +20,8 @@ from cdnet.planning.prepare import prepare
 from cdnet.planning.request import Request
 from tests.support import write_bags, write_sheet
 
+pytestmark = pytest.mark.charts
+
 CLASSES = ("<script>document.title='x'</script>", "$a_{$", "é & ü")
 SITES = ("<img src=http://127.0.0.1:9/x>", "_b", "=1+1")
 

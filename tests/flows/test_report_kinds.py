@@ -22,6 +22,8 @@ from cdnet.tasks import TASKS
 from tests.prediction.planting import command, read_csv
 from tests.support import rows, write_bags, write_sheet
 
+pytestmark = pytest.mark.charts
+
 SETTINGS = {
     "classification": ["cohort.label_column=status", "task.sensitivity=0.9"],
     "ordinal": ["cohort.label_column=grade", "task.order=[low, mid, high]", "mil.train_fraction=0.5"],

@@ -180,6 +180,7 @@ def test_file_names_are_distinct_and_stay_in_their_folder():
     assert (names["=1+1"], names["007"]) == ("=1+1", "007")
 
 
+@pytest.mark.charts
 def test_a_figure_has_real_text_and_the_same_bytes_at_any_time(monkeypatch):
     drawn = {"f": figures.forest_plot("", {"$a_{$": Estimate(0.7, 0.6, 0.8), "none": Estimate()}, "auc", 0.5)}
     first = figures.as_files(drawn)

@@ -96,6 +96,7 @@ def test_an_old_encoders_folder_is_judged_and_what_is_made_from_it_keeps_the_war
 
 
 @pytest.mark.parametrize("columns", [{"chance": 2}, {}])
+@pytest.mark.charts
 def test_the_loss_chart_shows_chance_if_it_was_recorded(columns):
     rows = [{"step": step, "loss": 1 / step, **columns} for step in (1, 2, 3)]
     assert (b"Guessing" in dict(pretraining_figures(rows))["pretraining-loss"].svg()) == bool(columns)

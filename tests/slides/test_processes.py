@@ -26,6 +26,7 @@ from cdnet.slides.tiling import index_slides
 from cdnet.slides.workers import TaskFailed, WorkerBug, Workers
 from tests.slides.drawing import error, grid, read, stream, texture, write_slide
 
+pytestmark = pytest.mark.new_workers
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc")
 
 
