@@ -49,7 +49,7 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     """This comes before the test's fixtures, so that it holds for those of its module too."""
     leave_charts_blank(not item.get_closest_marker("charts"))
-    fork_workers(not item.get_closest_marker("new_workers"))
+    fork_workers(not (item.get_closest_marker("new_workers") or item.get_closest_marker("gpu")))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,7 +14,7 @@ from unittest.mock import patch
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.fork_server"])
 _TIMEOUT_SECONDS = 900
-polling = threading.Lock()
+polling = threading.RLock()
 """Starting a process polls all the others, and only one thread at a time may do that."""
 
 

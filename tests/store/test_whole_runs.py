@@ -46,6 +46,7 @@ def local(cohort, run_here, tmp_path_factory):
     return run_here(cohort, tmp_path_factory.mktemp("store"))
 
 
+@pytest.mark.parametrize("cloud", ["gcs", pytest.param("s3", marks=pytest.mark.slow)], indirect=True)
 def test_two_pipelines_racing_on_a_faulty_bucket_give_the_local_results(cloud, cohort, local, run_here):
     root, store = cloud.upload(cohort, cloud.bucket()), f"{cloud.bucket()}/store"
     cloud.faults(*FAULTS, share=0.05)
