@@ -31,21 +31,8 @@ def _run_task_forked(full_command, env_vars=None):
     return done.returncode
 
 
-def new_interpreter_for_each_component():
-    """Returns a `run_task` that leaves each component's first task to `kfp.local`, and forks its later ones."""
-    seen, run_unchanged = set(), subprocess_task_handler.run_local_subprocess
-
-    def run_task(full_command, env_vars=None):
-        component = dict(pairwise(full_command))["--function_to_execute"]
-        run = _run_task_forked if component in seen else run_unchanged
-        seen.add(component)
-        return run(full_command, env_vars)
-
-    return run_task
-
-
 @contextmanager
-def kfp_session(folder, run_task=_run_task_forked):
+def kfp_session(folder, new_interpreters=False):
     """Gives a list that holds the tasks' events afterwards."""
     events, log = [], io.StringIO()
     try:
@@ -53,7 +40,8 @@ def kfp_session(folder, run_task=_run_task_forked):
             warnings.filterwarnings("ignore", module="kfp")  # It warns that images and resources mean nothing here.
             for owner, name in ((LocalExecutionConfig, "instance"), (builtins, "print")):  # kfp replaces both.
                 patch.setattr(owner, name, getattr(owner, name))
-            patch.setattr(subprocess_task_handler, "run_local_subprocess", run_task)
+            if not new_interpreters:
+                patch.setattr(subprocess_task_handler, "run_local_subprocess", _run_task_forked)
             local.init(local.SubprocessRunner(use_venv=False), pipeline_root=str(folder / "tasks"))
             yield events
     finally:

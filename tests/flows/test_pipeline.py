@@ -19,7 +19,7 @@ from cdnet.events import Event
 from cdnet.pipelines import command, graph
 from cdnet.pipelines.placement import Cluster
 from cdnet.pipelines.tcga_lung import build, tcga_lung
-from tests.kfp_local import kfp_session, new_interpreter_for_each_component
+from tests.kfp_local import kfp_session
 from tests.support import QUICK, cdnet, computed
 
 PIPELINE = Path(__file__).parents[2] / "pipelines/tcga_lung.py"
@@ -125,10 +125,11 @@ def test_kubeflows_charts_agree_with_scikit_learn(classes, tmp_path):
     assert metrics.auc(*zip(*points, strict=True)) == pytest.approx(expected)
 
 
-def test_three_shards_under_kfp_local_give_what_one_process_gives(drawn, tmp_path):
+@pytest.mark.parametrize("new_interpreters", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_three_shards_under_kfp_local_give_what_one_process_gives(drawn, tmp_path, new_interpreters):
     arguments = {"slides": str(drawn / "slides"), "labels": str(drawn / "labels.csv"), "store": str(tmp_path / "store")}
     arguments |= {"preset": "tiny", "settings": " ".join(QUICK[3::2]), "shards": 3}
-    with kfp_session(tmp_path, new_interpreter_for_each_component()):
+    with kfp_session(tmp_path, new_interpreters):
         outputs = tcga_lung(**arguments).outputs
     scores = outputs["metrics"].metadata
     assert scores["auc_low"] <= scores["auc"] <= scores["auc_high"]
