@@ -13,7 +13,9 @@ from cdnet.config.layout import PatchLayout
 from cdnet.errors import Refusal
 from cdnet.geometry import IMAGE_PX
 from cdnet.graph.run import Run
-from cdnet.store.keys import digest, file_digest
+from cdnet.store.backends import storage_at
+from cdnet.store.fingerprints import may_be_remembered
+from cdnet.store.keys import digest, file_digest, remembered_digest
 from cdnet.store.outputs import Output
 from cdnet.store.uris import absolute, is_bucket, is_file, is_folder, join, local_path, local_paths
 
@@ -29,7 +31,7 @@ class StoredEncoder:
     @classmethod
     def at(cls, uri: str) -> Self:
         try:
-            return cls(uri, digest([file_digest(path) for path in local_paths([join(uri, name) for name in FILES])]))
+            return cls(uri, digest([_digest_of(path) for path in local_paths([join(uri, name) for name in FILES])]))
         except OSError as error:
             raise Refusal(f"Cannot read {Path(error.filename).name} of the encoder {uri}: {error.strerror}.") from None
 
@@ -169,7 +171,13 @@ def _key(name: str, halves: Sequence[StoredEncoder | None]) -> str:
     spec = parse_frozen(name)
     files = sorted(spec.folder.glob("*.*")) if spec.folder else []
     fields = {field: value for field, value in asdict(spec).items() if value}  # An unused option changes no key.
-    return digest(VERSION, fields, [file_digest(file) for file in files if file.is_file()])
+    return digest(VERSION, fields, [_digest_of(file) for file in files if file.is_file()])
+
+
+def _digest_of(file: Path) -> str:
+    """A run looks an encoder up several times, and its weights may take seconds to hash."""
+    info = storage_at(str(file)).stat()
+    return remembered_digest(file) if info and may_be_remembered([info]) else file_digest(file)
 
 
 def _warn_of_a_lookalike(run: Run, spec: FrozenSpec) -> None:

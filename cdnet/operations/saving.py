@@ -67,7 +67,7 @@ def save_past_run(run: Run, out: str, listener: Listener) -> dict[str, Any]:
 def _features_if_left(run: Run, uri: str) -> Features:
     """A past run's features may have been freed or moved since. Its scores are then still worth having."""
     try:
-        return open_features(run.relocate(uri))
+        return open_features(run.relocate(uri), run.store.storage)
     except Refusal as refusal:
         run.warn(f"Heat maps and pre-training figures are left out, since the features cannot be read. {refusal}")
         return Features({})
@@ -116,8 +116,7 @@ def _draw_maps(run: Run, results: Results) -> dict[str, str]:
     tested = [row for row in rows if row["split"] == "test" and row["slide_id"] in drawable]
     if not (tested and run.settings.predict.heatmaps):
         return {}
-    errors = ModelCard.at(results["model"]).task.errors(tested)
-    shown = [tested[index] for index in sorted(range(len(tested)), key=lambda index: -errors[index])]
+    shown = ModelCard.at(results["model"]).task.worst_first(tested)
     del shown[_MAPS_AT_EACH_END:-_MAPS_AT_EACH_END]
     folds = Assessment.at(results["assessment"]).member_folds
     members = {row["slide_id"]: members_of_fold(folds, row["fold"]).tolist() for row in shown}

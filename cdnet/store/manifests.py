@@ -7,12 +7,11 @@ the outputs that are suspect.
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from cdnet.errors import Corrupt
-from cdnet.store.keys import file_digest
+from cdnet.store.keys import remembered_digest
 from cdnet.store.records import Record
 from cdnet.store.storage import ObjectInfo, Storage
 
@@ -23,6 +22,21 @@ ATTEMPT = r"[0-9a-f]{12}"
 NAME = re.compile(r"(?P<prefix>[^/]+/[^/]+)/manifest-(?P<number>\d+)\.json")
 SUSPECT_MARKER = ".doubted"
 """A reader that finds a file damaged leaves this in the attempt's folder. It removes nothing, so a user can restore."""
+
+
+class StoredFile(NamedTuple):
+    """The parts of the URI of a file at the top of an output."""
+
+    store: str
+    stage: str
+    key: str
+    attempt: str
+    name: str
+
+    @classmethod
+    def at(cls, uri: str) -> Self:
+        store, stage, key, attempt, name = uri.rsplit("/", 4)
+        return cls(store or "/", stage, key, attempt, name)
 
 
 class Manifest(Record):
@@ -43,12 +57,4 @@ def read_manifests(storage: Storage, listed: Mapping[str, ObjectInfo]) -> dict[s
 
 
 def has_digest(path: Path, digest: str) -> bool:
-    if not path.is_file():
-        return False
-    stat = path.stat()
-    return _cached_digest(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) == digest
-
-
-@lru_cache(maxsize=4096)
-def _cached_digest(path: Path, *_file_state: int) -> str:
-    return file_digest(path)
+    return path.is_file() and remembered_digest(path) == digest
