@@ -2,6 +2,7 @@
 
 import pkgutil
 import re
+from functools import cache
 from urllib.parse import urlsplit
 
 import pytest
@@ -32,13 +33,18 @@ def means(text, value):
     return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1) == pytest.approx(value)
 
 
+@cache
+def anchors_of(path):
+    return Page(path).anchors
+
+
 @pytest.mark.parametrize("page", [*MANUAL, CHANGELOG], ids=lambda page: page.name)
 def test_its_links_resolve(page):
     for link in map(urlsplit, page.links):
         if not link.scheme:
             target = page.path.parent / link.path if link.path else page.path
             assert target.is_file(), link.geturl()
-            assert not link.fragment or link.fragment in Page(target).anchors, link.geturl()
+            assert not link.fragment or link.fragment in anchors_of(target.resolve()), link.geturl()
 
 
 def test_the_readme_links_every_page():
