@@ -25,14 +25,14 @@ def execute_task(full_command):
 
 
 def _run_task_forked(full_command, env_vars=None):
-    """Replaces the new interpreter that `kfp.local` starts for a task. tests/flows/test_pipeline.py keeps that."""
+    """Replaces the new interpreter that `kfp.local` starts for a task."""
     done = forked.run(execute_task, full_command, variables=env_vars)
     print(done.stdout + done.stderr)
     return done.returncode
 
 
 @contextmanager
-def kfp_session(folder):
+def kfp_session(folder, new_interpreters=False):
     """Gives a list that holds the tasks' events afterwards."""
     events, log = [], io.StringIO()
     try:
@@ -40,7 +40,8 @@ def kfp_session(folder):
             warnings.filterwarnings("ignore", module="kfp")  # It warns that images and resources mean nothing here.
             for owner, name in ((LocalExecutionConfig, "instance"), (builtins, "print")):  # kfp replaces both.
                 patch.setattr(owner, name, getattr(owner, name))
-            patch.setattr(subprocess_task_handler, "run_local_subprocess", _run_task_forked)
+            if not new_interpreters:
+                patch.setattr(subprocess_task_handler, "run_local_subprocess", _run_task_forked)
             local.init(local.SubprocessRunner(use_venv=False), pipeline_root=str(folder / "tasks"))
             yield events
     finally:
