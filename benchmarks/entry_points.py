@@ -149,6 +149,7 @@ def main() -> None:
                 write_cohort(home, 24, across)
             for name, *seconds in timings(args.slides or home / "slides", args.labels or home / "labels.csv", home):
                 table.setdefault(name, []).extend(f"{value:.2f}" for value in seconds)
+                print(name, *table[name], file=sys.stderr)
     print(f"| | {' | '.join(f'{size} | again' for size in sizes)} |\n|---|{'--:|--:|' * len(sizes)}")
     print("\n".join(f"| {name} | {' | '.join(cells)} |" for name, cells in table.items()))
 
