@@ -157,6 +157,7 @@ def evaluate(
     features_encoder: FeaturesEncoder = None,
     patch_um: PatchUm = None,
     out: Out = None,
+    dry_run: DryRun = False,
     store: Store = DEFAULT_STORE,
     project: Project = None,
     preset: Preset = DEFAULT_PRESET,

@@ -32,6 +32,8 @@ _MIN_PRODUCTS_FOR_THREADS = 10**7
 _WHITENING_PATCHES = 8192
 _VALIDATION_PATCHES_AT_ONCE = 4096
 _SECONDS_BETWEEN_CHECKPOINTS = 60
+_SECONDS_WORTH_KEEPING = 5
+"""A network that took longer is also saved when it is finished, since an evaluation trains up to four in turn."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,8 @@ def fit(
             while not training.is_finished:
                 training.run_epoch()
                 now = time.monotonic()
-                if checkpoints and now - (started if training.is_finished else saved) > _SECONDS_BETWEEN_CHECKPOINTS:
+                is_worth_keeping = training.is_finished and now - started > _SECONDS_WORTH_KEEPING
+                if checkpoints and (is_worth_keeping or now - saved > _SECONDS_BETWEEN_CHECKPOINTS):
                     checkpoints.save(training.snapshot(), training.epoch)
                     saved = now
                 on_epoch(training.epoch)

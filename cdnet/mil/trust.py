@@ -148,7 +148,8 @@ class Checks:
 
 
 def _too_far(what: str, distance: float, limit: float) -> str:
+    above = "just above" if f"{distance:.2f}" == f"{limit:.2f}" else "above"
     return (
         f"{what} far from the training cohort: {distance:.2f} times the distance of a typical slide, "
-        f"above the limit of {limit:.2f}"
+        f"{above} the limit of {limit:.2f}"
     )

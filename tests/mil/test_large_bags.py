@@ -1,6 +1,7 @@
 """The paths that only large bags and large cohorts take, on small data with lowered limits."""
 
 import io
+import json
 from pathlib import Path
 
 import h5py
@@ -9,9 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import cdnet
 from cdnet.artifacts.feature_set import open_features
+from cdnet.cli.main import app
 from cdnet.config.evaluation import MilSettings
 from cdnet.mil import batches, fitting, parquet_bags, stack, stepping, training_bags
 from cdnet.mil.networks import NETWORKS
@@ -143,3 +146,12 @@ def test_an_interrupted_evaluation_of_large_bags_resumes_to_the_same_model(tmp_p
         assert Path(resumed.model, name).read_bytes() == Path(whole.model, name).read_bytes()
     assert len({path.read_bytes() for path in tmp_path.glob("*/evaluate/*/*/assessment.json")}) == 1
     assert not list(tmp_path.glob("broken/checkpoints/*"))
+
+
+def test_a_dry_run_of_evaluate_gives_its_hours_and_stores_nothing(tmp_path):
+    bags, sheet = write_cohort(tmp_path, 3)
+    inputs = "--features", write_bags(tmp_path / "f.parquet", bags), "--labels", sheet, "--store", tmp_path / "store"
+    done = CliRunner().invoke(app, ["evaluate", *map(str, inputs), "--dry-run", "--json"], catch_exceptions=False)
+    estimate = json.loads(done.stdout)["dry_run"]
+    assert estimate["hours"] > 0 and estimate["work"]["evaluate"]["computed"] == 1
+    assert not [path for path in tmp_path.glob("store/**/*") if path.is_file()]
