@@ -92,9 +92,8 @@ def _line(title: str, text: object) -> str:
 
 
 def _dry_run(estimate: dict[str, Any]) -> Iterator[str]:
-    if "n_tiles" in estimate:  # A run on given features has only its trainings to count.
-        tiles = count(estimate["n_tiles"], "tile")
-        yield f"Dry run: {tiles}, about {estimate['hours']:.2f} hours and {estimate['disk_gb']:.2f} GB of disk."
+    tiles = f"{count(estimate['n_tiles'], 'tile')}, " if estimate["n_tiles"] else ""  # Given features need none.
+    yield f"Dry run: {tiles}about {estimate['hours']:.2f} hours and {estimate['disk_gb']:.2f} GB of disk."
     for stage, work in estimate["work"].items():
         yield _line(stage, f"{work['computed']:,} to compute, {work['cached']:,} cached")
 
