@@ -314,7 +314,11 @@ def test_every_run_of_a_released_store_is_shown(sample, tmp_path):
 
 
 def test_the_command_listens_on_loopback_alone_and_stops_at_ctrl_c(planted, tmp_path):
-    with subprocess.Popen(command("view", "--store", planted.store), stdout=subprocess.PIPE, text=True) as process:
+    # A shell's background job ignores SIGINT, and its children inherit that unless it has a handler.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = subprocess.Popen(command("view", "--store", planted.store), stdout=subprocess.PIPE, text=True)
+    signal.signal(signal.SIGINT, before)
+    with process:
         try:
             address = process.stdout.readline().strip()
             assert planted.result.json["run"] in get(address).text
