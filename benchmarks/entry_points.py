@@ -8,7 +8,6 @@ A command's time includes its start. A page's is the server's time for it and it
 """
 
 import argparse
-import csv
 import sys
 import tempfile
 import time
@@ -16,9 +15,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 
 from benchmarks import measure
 from benchmarks.cohorts import write_cohort
+from benchmarks.soma import write_table
 from cdnet.graph.run import Run
 from tests.install.served import get, get_with_parts, serving
 
@@ -74,7 +75,7 @@ def timings(slides: Path, labels: Path, home: Path) -> Iterator[Row]:
     features = made["feature_set"]
     yield command("evaluate", "--features", features, "--labels", labels)
     model = made["model"]
-    outcomes = with_random_outcomes(labels, home / "outcomes.csv")
+    outcomes = random_outcomes(made["predictions"], home / "outcomes.csv")
     for kind, columns in TASKS.items():
         pairs = (f"--set={pair}" for pair in (f"task.kind={kind}", *columns))
         yield command(f"evaluate, {kind}", "--features", features, "--labels", outcomes, *pairs)
@@ -103,19 +104,18 @@ def timings(slides: Path, labels: Path, home: Path) -> Iterator[Row]:
         yield command(name, store="pipeline", settings=False)
 
 
-def with_random_outcomes(labels: Path, copy: Path) -> Path:
-    """Gives the sheet's patients an outcome of each kind."""
-    with labels.open(encoding="utf-8") as sheet:
-        rows = list(csv.DictReader(sheet))
-    _, patients = np.unique([row["patient_id"] for row in rows], return_inverse=True)
-    draws = np.random.default_rng(0).random(len(rows))
-    with copy.open("w", newline="", encoding="utf-8") as sheet:
-        writer = csv.writer(sheet)
-        writer.writerow(("slide_id", "patient_id", "grade", "purity", "days", "died"))
-        for row, patient in zip(rows, patients, strict=True):
-            outcomes = 1 + patient % 3, draws[patient], round(30 + 2000 * draws[patient]), int(patient % 4 > 0)
-            writer.writerow((row["slide_id"], row["patient_id"], *outcomes))
-    return copy
+def random_outcomes(predictions: str, sheet: Path) -> Path:
+    """Writes an outcome of each kind for each patient. Both sides of the split get every grade."""
+    rows = pq.read_table(predictions).sort_by("split").to_pylist()
+    patients = list(dict.fromkeys(row["patient_id"] for row in rows))
+    draws = np.random.default_rng(0).random(len(patients))
+    table = []
+    for row in rows:
+        number = patients.index(row["patient_id"])
+        outcomes = 1 + number % 3, draws[number], round(30 + 2000 * draws[number]), int(number % 4 > 0)
+        table.append((row["slide_id"], row["patient_id"], *outcomes))
+    write_table(sheet, ("slide_id", "patient_id", "grade", "purity", "days", "died"), table)
+    return sheet
 
 
 def viewer_timings(store: Path) -> Iterator[Row]:
