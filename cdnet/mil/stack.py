@@ -53,17 +53,9 @@ class Stack:
         is_large = features.is_cpu and features.numel() > _MAX_NUMBERS_TO_STANDARDISE
         chosen = self.standardisation.select(members)
         with _ONE_CALL_AT_A_TIME:
-            if not (is_large and self.network.READERS and chosen.is_near_zero):
-                return vmap(partial(self._run_standardised, features, mask), randomness="different")(layers, chosen)
-            # One member's products are already large enough to keep the cores busy.
-            scores = []
-            for number, own in enumerate(map(Standardisation, *chosen)):
-                own_layers = {name: layer[number] for name, layer in layers.items()}
-                scores.append(self._run_folded(features, mask, own_layers, own))
-        logits, attention, auxiliary = zip(*scores, strict=True)
-        return Scores(
-            torch.stack(logits), torch.stack(attention), tuple(map(torch.stack, zip(*auxiliary, strict=True)))
-        )
+            if is_large and self.network.READERS and chosen.is_near_zero:
+                return self._run_each_folded(features, mask, layers, chosen)
+            return vmap(partial(self._run_standardised, features, mask), randomness="different")(layers, chosen)
 
     def most_members(self, features: Tensor) -> int:
         """Returns how many members may read a batch at once. The limit keeps memory from growing with K."""
@@ -89,6 +81,16 @@ class Stack:
         if self.network.training and self.network.feature_dropout:
             features = features * self.network.feature_dropout(torch.ones_like(features[:, :1]))
         return functional_call(self.network, layers, (features, mask), tie_weights=False)
+
+    def _run_each_folded(self, features: Tensor, mask: Tensor, layers: Layers, chosen: Standardisation) -> Scores:
+        """Runs the members one by one, since one member's products are already large enough to keep the cores busy."""
+        scores = []
+        for number, own in enumerate(map(Standardisation, *chosen)):
+            own_layers = {name: layer[number] for name, layer in layers.items()}
+            scores.append(self._run_folded(features, mask, own_layers, own))
+        logits, attention, auxiliary = zip(*scores, strict=True)
+        heads = tuple(map(torch.stack, zip(*auxiliary, strict=True)))
+        return Scores(torch.stack(logits), torch.stack(attention), heads)
 
     def _run_folded(self, features: Tensor, mask: Tensor, layers: Layers, own: Standardisation) -> Scores:
         """Gives the result of `_run_standardised`, except that dropout hides the same features in all the bags."""
